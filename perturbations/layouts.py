@@ -1,0 +1,83 @@
+"""A layout says how a text and a label become one input."""
+
+from dataclasses import dataclass
+
+from perturbations.errors import InputError
+from perturbations.forms import LabelForms
+from perturbations.segments import Role, Segment
+from perturbations.templates import LABEL_FIELDS, field_names, parse_parts, up_to_first_answer
+from perturbations.wording import Wording
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A name, a training template and an evaluation template.
+
+    Templates hold `{text}` once, and any of `{label}`, `{synonym}`, `{paraphrase}`, `{random}` and `{slot}`.
+    `{lead}`, `{cue}` and `{trailer}` stand for the wording's phrases. `eval` defaults to `train` up to
+    its first label or slot, then the slot. The class shown is the gold one with probability
+    `reliability`, and otherwise a uniform draw.
+    """
+
+    name: str
+    train: str
+    eval: str = ""
+    reliability: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.name.strip():
+            raise InputError("A layout needs a name.")
+        if not 0 <= self.reliability <= 1:
+            raise InputError(f'Layout "{self.name}": reliability is a probability, not {self.reliability}.')
+        object.__setattr__(self, "reliability", float(self.reliability))
+        fields = _checked_fields(self.train)
+        if not self.eval:
+            if set(fields[: fields.index("text")]) & {*LABEL_FIELDS, "slot"}:
+                raise InputError(
+                    f"The template {self.train!r} has a label or slot before the text, so it needs an evaluation "
+                    "template too. Give one with --eval-template, or eval= in Python."
+                )
+            object.__setattr__(self, "eval", up_to_first_answer(self.train))
+        if set(_checked_fields(self.eval)) & set(LABEL_FIELDS):
+            raise InputError(
+                f"The evaluation template {self.eval!r} shows a label, which is unknown at evaluation. "
+                "Put {slot} in its place."
+            )
+
+    @property
+    def shows_label(self) -> bool:
+        return bool(set(field_names(self.train)) & set(LABEL_FIELDS))
+
+    def render(
+        self,
+        text: str,
+        forms: LabelForms,
+        shown: int | None = None,
+        *,
+        random: int | None = None,
+        wording: Wording | None = None,
+        slot: str = "[MASK]",
+    ) -> list[Segment]:
+        """The training input that shows class `shown`, or without one the evaluation input.
+
+        `random` is the class for a `{random}` field.
+        """
+        segments = []
+        for part in parse_parts(self.eval if shown is None else self.train, wording or Wording.builtin("en")):
+            value = {Role.TEXT: text, Role.SLOT: slot}.get(part.role, "")
+            if part.field in LABEL_FIELDS:
+                index = random if part.field == "random" else shown
+                if index is None:
+                    raise InputError(f'Layout "{self.name}" has a {{random}} field. Give its class as random=.')
+                value = forms.of(part.field)[index]
+            segments.append(Segment(part.role, part.text + value))
+        return segments
+
+
+def _checked_fields(template: str) -> list[str]:
+    fields = field_names(template)
+    if fields.count("text") != 1:
+        raise InputError(f"The template {template!r} must hold {{text}} exactly once.")
+    if fields.count("slot") > 1:
+        raise InputError(f"The template {template!r} may hold {{slot}} only once.")
+    return fields

@@ -1,0 +1,94 @@
+"""Template strings to parts with roles."""
+
+from dataclasses import dataclass, replace
+from string import Formatter
+
+from perturbations.errors import InputError
+from perturbations.segments import Role
+from perturbations.wording import Wording
+
+LABEL_FIELDS = ("label", "synonym", "paraphrase", "random")
+PHRASE_FIELDS = ("lead", "cue", "trailer")
+ANSWER_FIELDS = (*LABEL_FIELDS, "slot")
+FIELDS = ("text", *ANSWER_FIELDS, *PHRASE_FIELDS)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Fixed words, or a field to fill. A field's `text` is the space that goes before its value."""
+
+    role: Role
+    text: str = ""
+    field: str | None = None
+    slot: int = 0
+    is_answer: bool = False
+
+
+def split_template(template: str) -> list[tuple[str, str | None]]:
+    """Pairs of literal text and the field that follows it."""
+    try:
+        parsed = list(Formatter().parse(template))
+    except ValueError as error:
+        raise InputError(f"The template {template!r} has an unmatched brace. Write a literal one twice.") from error
+    for _, field, form, conversion in parsed:
+        if field is not None and (field not in FIELDS or form or conversion):
+            known = ", ".join(f"{{{name}}}" for name in FIELDS)
+            raise InputError(
+                f"The template {template!r} has a field that is none of {known}. Write a literal brace twice."
+            )
+    return [(literal, field) for literal, field, _, _ in parsed]
+
+
+def field_names(template: str) -> list[str]:
+    return [field for _, field in split_template(template) if field is not None]
+
+
+def up_to_first_answer(template: str) -> str:
+    """The template up to its first label or slot, then the slot."""
+    kept = ""
+    for literal, field in split_template(template):
+        kept += literal.replace("{", "{{").replace("}", "}}")
+        if field in ANSWER_FIELDS:
+            return kept + "{slot}"
+        kept += f"{{{field}}}" if field else ""
+    return kept
+
+
+def parse_parts(template: str, wording: Wording, slots: int = 1) -> list[Part]:
+    """Give each stretch of a template its role, and repeat labels and slots once for each of `slots`.
+
+    The answer, where a vocabulary head reads, is the slot, or else the last label after the text.
+    """
+    items = split_template(template)
+    fields = [field for _, field in items]
+    text_at = fields.index("text")
+    answers = [at for at, field in enumerate(fields) if field in ANSWER_FIELDS]
+    after_text = [at for at in answers if at > text_at]
+    answer_at = fields.index("slot") if "slot" in fields else max(after_text, default=None)
+
+    def literal_role(at: int) -> Role:
+        if at <= text_at:
+            return Role.LEAD if answers and answers[0] < text_at else Role.INSTRUCTION
+        return Role.TRAILER if after_text and at > after_text[-1] else Role.CUE
+
+    parts: list[Part] = []
+    words, role = "", Role.CUE
+    for at, (literal, field) in enumerate(items):
+        words, role = words + literal, literal_role(at)
+        if field in PHRASE_FIELDS and not _trails_a_label(items, at):
+            words += getattr(wording, field)
+        elif field == "text" or field in ANSWER_FIELDS:
+            space = " " if words.endswith(" ") else ""
+            parts.append(Part(role, words.removesuffix(space)))
+            words = ""
+            value = Part(Role.LABEL if field in LABEL_FIELDS else Role(field), space, field)
+            for slot in range(1 if field == "text" else slots):
+                parts.append(replace(value, slot=slot, is_answer=at == answer_at))
+                if _trails_a_label(items, at + 1):
+                    parts.append(Part(Role.TRAILER, wording.trailer))
+    parts.append(Part(role, words))
+    return [part for part in parts if part.field or part.text]
+
+
+def _trails_a_label(items: list[tuple[str, str | None]], at: int) -> bool:
+    return 0 < at < len(items) and items[at] == ("", "trailer") and items[at - 1][1] in LABEL_FIELDS
