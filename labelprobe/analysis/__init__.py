@@ -1,0 +1,1 @@
+"""Outcomes and summaries of stored runs. Tables only."""

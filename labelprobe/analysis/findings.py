@@ -1,0 +1,115 @@
+"""What a study found, in sentences computed from its results."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from labelprobe.analysis.panels import Panel, Variant
+
+VERBS = {
+    "held": "held",
+    "degraded": "degraded",
+    "collapsed": "collapsed",
+    "undertrained": "stayed undertrained",
+}
+HARMED = {"collapsed", "degraded"}
+
+
+def headline(panels: Sequence[Panel]) -> str:
+    """The finding in a sentence or two."""
+    if not panels:
+        return "No run has finished."
+    variants = [variant for panel in panels for variant in panel.perturbed]
+    if len(panels) == 1:
+        return f"{finding(panels[0])} {_agreement(variants)}".strip()
+    if not variants:
+        return " ".join(map(finding, panels))
+    clauses = []
+    for leaks, subject in ((True, "let the read position see the gold label"), (False, "do not leak it")):
+        outcomes = Counter(o for v in variants if (v.verdict == "leak") is leaks for o in _outcomes(v))
+        if outcomes:
+            counts = _and(f"{count} {VERBS.get(name, name)}" for name, count in outcomes.most_common())
+            clauses.append(f"of {_count(outcomes.total(), 'run')} whose layouts {subject}, {counts}")
+    return f"Across {len(panels)} set-ups: {'; '.join(clauses)}. {_agreement(variants)}".strip()
+
+
+def finding(panel: Panel) -> str:
+    if panel.excl is None:
+        scores = _and(f"{variant.name} scores {_span([variant])}" for variant in panel.variants)
+        return f"With {panel.title}, {scores} {panel.split} macro-F1; there is no excl run to compare with."
+    start = f"With no label in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
+    if panel.excl.outcome == "inconclusive":
+        chance = 100 * panel.excl.rows.chance.mean()
+        return f"{start}, not clearly above chance ({chance:.1f}), so nothing follows. Train longer or on more data."
+    groups: dict[str, list[Variant]] = {name: [] for name in VERBS}
+    for variant in panel.perturbed:
+        groups.setdefault(variant.outcome if variant.outcome in VERBS else "", []).append(variant)
+    clauses = [
+        f"{_names(group)} {VERBS.get(outcome, 'varied by seed')} ({_span(group)})"
+        for outcome, group in groups.items()
+        if group
+    ]
+    return "; ".join([start, *clauses]) + "."
+
+
+def remarks(panel: Panel) -> list[str]:
+    """What a reader must know before quoting the panel: disagreements, unfinished learning, shared fits."""
+    notes = []
+    for leaks, outcomes, remark in (
+        (
+            True,
+            {"held"},
+            "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
+        ),
+        (
+            False,
+            HARMED,
+            "the verdict finds no leak, yet the score fell. The training and evaluation inputs differ.",
+        ),
+    ):
+        if odd := [v for v in panel.perturbed if (v.verdict == "leak") is leaks and outcomes & set(_outcomes(v))]:
+            notes.append(f"{_names(odd)}: {remark}")
+    if slow := [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]:
+        notes.append(f"{_names(slow)}: low in the training layout too, so this shows no shortcut. Train longer.")
+    notes += [
+        f"{_and(names)} show the read position the same tokens, so they are one fit, not independent results."
+        for names in panel.shared_fits()
+    ]
+    return notes
+
+
+def _agreement(variants: Sequence[Variant]) -> str:
+    # Runs that share a fit are one piece of evidence.
+    foretold = {
+        row.fit: (variant.verdict == "leak") == (row.outcome in HARMED)
+        for variant in variants
+        for row in variant.rows.itertuples()
+        if row.outcome in ("held", *HARMED)
+    }
+    if not foretold:
+        return ""
+    return f"The verdict, given before training, foretold {sum(foretold.values())} of {_count(len(foretold), 'fit')} with a clear outcome."
+
+
+def _outcomes(variant: Variant) -> list[str]:
+    return variant.rows.outcome.fillna("without a baseline").tolist()
+
+
+def _names(variants: Sequence[Variant]) -> str:
+    numbers = [variant.name.removeprefix("case-") for variant in variants]
+    if all(variant.runs[0].spec.case is not None for variant in variants):
+        return f"Case{'s' * (len(numbers) > 1)} {_and(numbers)}"
+    return _and(variant.name for variant in variants)
+
+
+def _span(variants: Sequence[Variant]) -> str:
+    scores = [100 * variant.mean.macro_f1 for variant in variants]
+    return " to ".join(dict.fromkeys(f"{score:.1f}" for score in (min(scores), max(scores))))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _and(items: Iterable[str]) -> str:
+    *most, last = items
+    return f"{', '.join(most)} and {last}" if most else last

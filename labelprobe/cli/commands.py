@@ -1,0 +1,147 @@
+"""The commands. Each parses its options, calls its Python twin and prints."""
+
+import json
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import labelprobe as lp
+from labelprobe.cli.messages import RUN_FAILED, reporting, say
+from labelprobe.cli.options import CASES, DATA, MACHINE, STUDY, TEXTS, Options, given, option, taking
+from perturbations import InputError, Layout
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+DATA_HELP = "A file, a folder of split files, a save_to_disk folder or a Hub id."
+Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="the built-in set")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"labelprobe {lp.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find out whether a label in the training input ruins a classifier, and how."""
+
+
+@app.command()
+@taking(CASES | STUDY | DATA)
+def perturb(data: Data = None, **options: Any) -> None:
+    """Train Cases 0-8 beside the excl baseline. The head is voc unless --head says."""
+    with reporting():
+        values = given(options)
+        layouts = _layouts(values.pop("template", []), values.pop("eval_template", []))
+        _run_study("perturb", data, {**values, "layouts": layouts})
+
+
+@app.command()
+@taking(STUDY | DATA)
+def matrix(data: Data = None, **options: Any) -> None:
+    """Train the eight strategies: head x instruction x label in the input."""
+    with reporting():
+        _run_study("matrix", data, given(options))
+
+
+@app.command()
+@taking(DATA)
+def data(
+    source: Data = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    **options: Any,
+) -> None:
+    """Show what was read: splits, classes, lengths and duplicates."""
+    from labelprobe.cli.show_task import show_task
+
+    with reporting():
+        task = lp.load_task(source, **given(options))
+        if as_json:
+            _print_json({"classes": task.classes, "multi_label": task.multi_label, "splits": task.counts().to_dict()})
+        else:
+            show_task(task)
+
+
+@app.command()
+@taking(
+    {
+        "out": option(str, "Write the CSV here instead of printing it.", "Output", metavar="FILE"),
+        **TEXTS,
+        "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
+        **MACHINE,
+    }
+)
+def predict(
+    run: Annotated[str, typer.Argument(help="A folder under OUT/runs.", metavar="RUN")],
+    data: Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA")],
+    **options: Any,
+) -> None:
+    """Classify new texts with a stored run. Prints CSV with a prediction column."""
+    from labelprobe.models.errors import RunError
+    from labelprobe.report.tables import to_csv
+    from labelprobe.store.folder import write_atomically
+
+    with reporting():
+        values = given(options)
+        out = values.pop("out", None)
+        if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
+            raise InputError(f"--out would overwrite {data}. Choose another file.")
+        try:
+            table = lp.predict(run, data, **values)
+        except RunError as error:
+            say("error", error)
+            raise typer.Exit(RUN_FAILED) from None
+        joined = table.prediction.map(lambda names: "|".join(names) if isinstance(names, list) else names)
+        text = to_csv(table.assign(prediction=joined))
+        if out:
+            write_atomically(Path(out), text.encode())
+        else:
+            print(text, end="")
+
+
+@app.command()
+def report(out: Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]) -> None:
+    """Redraw results.csv and report.html from stored runs. Loads no model."""
+    from labelprobe.cli.show_study import show_study
+
+    with reporting():
+        study = lp.load_study(out)
+        study.write_report()
+        show_study(study, out)
+
+
+def _run_study(name: str, data: str | None, values: Options) -> None:
+    from labelprobe.cli.show_study import show_preview, show_study
+
+    as_json = values.pop("json", False)
+    task = lp.load_task(data, **{key: values.pop(key) for key in DATA if key in values})
+    result = getattr(lp, name)(task, **values)
+    if isinstance(result, lp.Preview):
+        _print_json(result.layouts()) if as_json else show_preview(result)
+        return
+    if as_json:
+        print(result.results.to_json(orient="records", indent=1, double_precision=15))
+    else:
+        show_study(result, values.get("out", "out"))
+    for failure in result.failures:
+        say("failed", "{model} {strategy} {layout} seed {seed}: {cause}".format(**failure))
+    if result.failures:
+        raise typer.Exit(RUN_FAILED)
+
+
+def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:
+    if evaluations and len(evaluations) != len(templates):
+        raise InputError("Give one --eval-template for each --template, or none.")
+    return [
+        Layout("template" if at == 1 else f"template-{at}", train, evaluation)
+        for at, (train, evaluation) in enumerate(zip_longest(templates, evaluations, fillvalue=""), start=1)
+    ]
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, indent=1, ensure_ascii=False))

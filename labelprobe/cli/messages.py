@@ -1,0 +1,58 @@
+"""Errors and notices on standard error, and the exit status."""
+
+import errno
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from perturbations import InputError
+
+RUN_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+KEPT = "Finished work is kept, and the same command continues from it."
+
+
+def printable(text: object) -> str:
+    """Control characters in users' text are spelt out, so that they cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+
+
+def say(kind: str, message: object) -> None:
+    print(f"{kind}: " + printable(message).replace("\n", "\n" + " " * (len(kind) + 2)), file=sys.stderr)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("note", record.getMessage())
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Print notices, and turn what a user can put right into a message and an exit status."""
+    log, handler = logging.getLogger("labelprobe"), _Notices()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    except InputError as error:
+        say("error", error)
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        say("stopped", KEPT)
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        say("error", f"{cause}. {KEPT}" if full else f"{cause}.")
+        raise typer.Exit(RUN_FAILED if full else BAD_INPUT) from None
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate

@@ -1,0 +1,123 @@
+"""Options that commands share. A run's settings come from RunSpec, so that they are declared once."""
+
+import re
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
+
+import typer
+
+from labelprobe.spec import DEFAULT_MODEL, RunSpec
+from perturbations import InputError
+
+MOST_NUMBERS = 1000
+Options = dict[str, Any]
+
+
+def option(kind: Any, help: str, panel: str, *names: str, **details: Any) -> Any:
+    """An option that is None unless given, so that the defaults stay with the Python functions."""
+    return Annotated[kind | None, typer.Option(*names, help=help, rich_help_panel=panel, **details)]
+
+
+def flag(name: str, help: str, panel: str) -> Any:
+    return option(bool, help, panel, f"--{name.replace('_', '-')}")
+
+
+def settings(panel: str, *names: str) -> Options:
+    options = {}
+    for name in names:
+        field = RunSpec.model_fields[name]
+        if field.annotation is bool:
+            options[name] = flag(name, field.description or "", panel)
+        else:
+            shown = field.default is not None and name != "checkpoint" and str(field.default)
+            options[name] = option(field.annotation, field.description or "", panel, show_default=shown)
+    return options
+
+
+TEXTS: Options = {
+    "text_column": option(str, "The column of texts, where it has no usual name.", "Data", metavar="NAME"),
+    "config": option(str, "The configuration of a Hub data set.", "Data", metavar="NAME"),
+    "encoding": option(str, "The encoding of a text file.", "Data", metavar="NAME", show_default="UTF-8"),
+}
+DATA: Options = {
+    **TEXTS,
+    "label_column": option(str, "The column of labels, where it has no usual name.", "Data", metavar="NAME"),
+    "class_names": option(str, "Names in label order (bad,good), or pairs (0=bad,1=good).", "Data", metavar="NAMES"),
+    "label_separator": option(str, "What joins the labels of a multi-label row.", "Data", metavar="TEXT"),
+}
+MACHINE: Options = {
+    "device": option(str, "auto, cpu, cuda or cuda:N.", "Machine", metavar="NAME", show_default="auto"),
+    **settings("Machine", "trust_remote_code"),
+}
+CASES: Options = {
+    "cases": option(str, "Such as 0,4,6-8. All by default; none if --template is given.", "Study", metavar="LIST"),
+    "template": option(list[str], "A layout of your own, such as '{text} Answer: {label}'. Repeatable.", "Study"),
+    "eval_template": option(list[str], "The evaluation template of each --template.", "Study"),
+}
+STUDY: Options = {
+    "model": option(
+        list[str], "A Hub id or a folder. Repeatable.", "Study", metavar="NAME", show_default=DEFAULT_MODEL
+    ),
+    "head": option(str, "lab, voc, answer, or both for lab and voc.", "Study", metavar="NAME"),
+    "strategies": option(str, "Such as lab-dir-excl,voc-inst-incl.", "Study", metavar="LIST"),
+    "seeds": option(str, "Such as 42-46.", "Study", metavar="LIST", show_default="42"),
+    **settings("Study", "train_per_class", "eval_rows", "probe_rows", "checkpoint"),
+    "no_share": flag("no_share", "Train each layout, even those that come to the same fit.", "Study"),
+    "out": option(
+        str, "The folder for runs, results.csv and report.html.", "Output", metavar="DIR", show_default="out"
+    ),
+    "dry_run": flag("dry_run", "Show verdicts and tokens, and load no weights.", "Output"),
+    "export": option(str, "Write each layout's inputs as JSON Lines instead of training.", "Output", metavar="DIR"),
+    "json": flag("json", "Print JSON instead of tables.", "Output"),
+    **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
+    "wording": option(str, "A TOML file of phrases and label forms.", "Input", metavar="FILE"),
+    **settings("Training", "epochs", "lr", "batch_size", "schedule", "loss", "weight_decay"),
+    **settings("Training", "lora_rank", "lora_alpha", "lora_dropout"),
+    "lora_targets": option(str, "Modules to adapt, such as q_proj,v_proj.", "Training", metavar="LIST"),
+    **MACHINE,
+    **settings("Machine", "dtype", "micro_batch_tokens", "gradient_checkpointing"),
+    "workers": option(int, "Train in this many processes, on a local Dask cluster.", "Machine"),
+    "scheduler": option(str, "Train on the Dask cluster at this address.", "Machine", metavar="ADDRESS"),
+}
+
+
+def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show Typer these options in place of a command's `**options`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in options.items()
+        ]
+        command.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return command
+
+    return decorate
+
+
+def given(options: Options) -> Options:
+    """The options that the user gave, as the Python functions take them."""
+    values = {name: value for name, value in options.items() if value is not None}
+    for name in values.keys() & {"cases", "seeds"}:
+        values[name] = _numbers(values[name], name)
+    for name in values.keys() & {"strategies", "lora_targets", "class_names"}:
+        values[name] = [item.strip() for item in values[name].split(",")]
+    if all("=" in item for item in values.get("class_names", [""])):
+        values["class_names"] = dict(item.split("=", 1) for item in values["class_names"])
+    if values.pop("no_share", False):
+        values["share"] = False
+    return values
+
+
+def _numbers(text: str, name: str) -> list[int]:
+    numbers: list[int] = []
+    for item in text.split(","):
+        span = re.fullmatch(r"\s*(\d{1,10})\s*(?:-\s*(\d{1,10})\s*)?", item)
+        if not span or not 0 <= int(span[2] or span[1]) - int(span[1]) < MOST_NUMBERS:
+            raise InputError(
+                f'--{name} takes numbers and rising ranges of up to {MOST_NUMBERS:,}, such as 0,4,6-8, not "{text}".'
+            )
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return numbers

@@ -1,0 +1,50 @@
+"""What `labelprobe data` prints."""
+
+import numpy as np
+
+from labelprobe.cli.messages import printable
+from labelprobe.cli.terminal import console, table
+from labelprobe.data.task import Task
+
+BAR_WIDTH, LENGTH_BINS, MOST_CLASSES = 28, 8, 100
+
+
+def show_task(task: Task) -> None:
+    out = console()
+    kind = "multi-label" if task.multi_label else "single-label"
+    out.print(printable(f"{task.name}: {len(task.classes):,} classes, {kind}, wording {task.language}"))
+    lengths = {name: np.fromiter(map(len, split.texts), dtype=int) for name, split in task.splits.items()}
+    header = ["split", "rows", "repeated", "shortest", "median", "95%", "longest"]
+    rows = [
+        [
+            name,
+            f"{len(split):,}",
+            f"{len(split) - len(set(split.texts)):,}",
+            *(f"{length:,.0f}" for length in np.percentile(lengths[name], [0, 50, 95, 100])),
+        ]
+        for name, split in task.splits.items()
+    ]
+    out.print(table("Splits, with text lengths in characters", header, rows, ["split"]))
+
+    counts = task.counts()
+    totals = counts.sum(axis=1)
+    rows = [
+        [str(name), *(f"{count:,}" for count in counts.loc[name]), _bar(totals[name], totals.max())]
+        for name in counts.index[:MOST_CLASSES]
+    ]
+    out.print(table("Rows by class", ["class", *counts.columns, ""], rows, ["class", ""]))
+    if len(counts) > MOST_CLASSES:
+        out.print(f"and {len(counts) - MOST_CLASSES:,} more classes, which --json lists")
+
+    every = np.concatenate(list(lengths.values()))
+    edges = np.unique(np.geomspace(every.min(), every.max() + 1, LENGTH_BINS + 1).round().astype(int))
+    bins = np.histogram(every, edges)[0]
+    rows = [
+        [f"{low:,}-{high - 1:,}", f"{count:,}", _bar(count, bins.max())]
+        for low, high, count in zip(edges, edges[1:], bins, strict=False)
+    ]
+    out.print(table("Rows by text length", ["characters", "rows", ""], rows, [""]))
+
+
+def _bar(count: int, most: int) -> str:
+    return "█" * round(BAR_WIDTH * count / most) or "▏" * bool(count)

@@ -1,0 +1,41 @@
+"""Results on standard output, with users' text never read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from labelprobe.cli.messages import printable
+
+STYLES = {
+    "leak": "red",
+    "collapsed": "red",
+    "mismatch": "yellow",
+    "degraded": "yellow",
+    "undertrained": "yellow",
+}
+
+
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], words: Iterable[str]) -> Table:
+    """Columns named in `words` are set left, and the others right."""
+    left = set(words)
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    drawn.title, drawn.title_justify = (
+        Text("\n" + printable(title), "bold", no_wrap=True, overflow="ignore"),
+        "left",
+    )
+    for name in header:
+        drawn.add_column(name, justify="left" if name in left else "right", overflow="fold")
+    for row in rows:
+        styles = [
+            STYLES.get(str(c), "") if n in ("verdict", "outcome") else "" for n, c in zip(header, row, strict=True)
+        ]
+        drawn.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
+    return drawn

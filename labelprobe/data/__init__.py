@@ -1,0 +1,1 @@
+"""Files, Hub sets and tables in memory, read into a Task."""

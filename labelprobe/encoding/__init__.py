@@ -1,0 +1,1 @@
+"""Layouts to tokens with roles and read positions, and the verdict on them. Needs no weights."""

@@ -1,0 +1,140 @@
+"""What is known of a pretrained model without its weights: tokenizer, architecture and revision."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.spec import digest
+from perturbations import InputError
+
+MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safetensors")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A masked or causal language model. `location` is a Hub id or an absolute path."""
+
+    location: str
+    revision: str
+    causal: bool
+    max_length: int | None
+    config: Any
+    vocabulary: Vocabulary
+    options: dict[str, Any]
+
+
+def open_checkpoint(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
+    """Read a model's config and tokenizer. With `revision`, refuse any other content."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return _open(name, revision or _hub_revision(name), trust_remote_code)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"The folder {name} has no config.json. Give a folder written by save_pretrained.")
+    found = _folder_revision(folder)
+    if revision not in (None, found):
+        raise InputError(f"The files in {name} are not those of the model that this run was trained on.")
+    return _open(str(folder.resolve()), found, trust_remote_code)
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Keep Transformers quiet while it loads, and turn its many kinds of failure into a short message."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name} comes with code of its own. If you trust it, allow it with --trust-remote-code."
+            ) from error
+        raise InputError(f"Cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@lru_cache(maxsize=8)
+def _open(location: str, revision: str, trust_remote_code: bool) -> Checkpoint:
+    from transformers import AutoConfig, AutoTokenizer
+
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if not Path(location).is_dir():
+        options["revision"] = revision
+    with loading(location):
+        config = AutoConfig.from_pretrained(location, **options)
+        causal = _is_causal(location, config)
+        tokenizer = AutoTokenizer.from_pretrained(location, **options)
+    vocabulary = Vocabulary(tokenizer, causal)
+    return Checkpoint(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
+
+
+def _is_causal(name: str, config: Any) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    way_out = "labelprobe needs a masked language model, such as BERT, or a causal one, such as GPT-2."
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{name} is an encoder-decoder. {way_out}")
+    custom = getattr(config, "auto_map", {})
+    masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in custom
+    causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in custom
+    if not masked and not causal:
+        raise InputError(f"{name} is a {config.model_type} model, which has no language-model head. {way_out}")
+    return causal and (not masked or bool(getattr(config, "is_decoder", False)))
+
+
+def _max_length(config: Any, tokenizer: Any) -> int | None:
+    text_config = config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
+    # RoBERTa and its kin count positions from after the padding id, and make their table two rows longer.
+    return positions - 2 if positions % 8 == 2 and getattr(text_config, "pad_token_id", None) == 1 else positions
+
+
+def _hub_revision(name: str) -> str:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        # Only the config is fetched. The cache files it under its commit, also when offline.
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise InputError(
+            f'"{name}" is not a folder, is not in the local cache, and could not be fetched from the Hugging Face '
+            "Hub. Check its spelling and the network, or give a model folder."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f'"{name}" is neither a folder nor a model that you can read on the Hugging Face Hub. Check its '
+            "spelling; an id looks like distilbert/distilgpt2."
+        ) from error
+
+
+def _folder_revision(folder: Path) -> str:
+    files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_FILES and path.is_file())
+    return digest([(path.name, _file_hash(path.resolve(), _stamp(path.stat()))) for path in files])
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=1024)
+def _file_hash(path: Path, stamp: tuple[int, int, int]) -> str:
+    """`stamp` is there for the cache alone: a changed file is hashed again."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

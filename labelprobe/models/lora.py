@@ -1,0 +1,54 @@
+"""LoRA adapters through PEFT."""
+
+from typing import Any
+
+from torch import nn
+
+from labelprobe.models.backbone import Backbone
+from labelprobe.spec import RunSpec
+from perturbations import InputError
+from perturbations.errors import listing
+
+# Query and value projections, then fused matrices, by the names that model families give them.
+ATTENTION_NAMES = (
+    ("q_proj", "v_proj"),
+    ("query", "value"),
+    ("q_lin", "v_lin"),
+    ("query_proj", "value_proj"),
+    ("c_attn",),
+    ("query_key_value",),
+    ("qkv_proj",),
+    ("Wqkv",),
+)
+
+
+def linear_modules(model: nn.Module) -> dict[str, nn.Module]:
+    from transformers.pytorch_utils import Conv1D
+
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+
+
+def lora_config(backbone: Backbone, spec: RunSpec) -> Any:
+    from peft import LoraConfig
+
+    head = backbone.model.get_output_embeddings()
+    linear = {name: module for name, module in linear_modules(backbone.model).items() if module is not head}
+
+    def matching(target: str) -> list[nn.Module]:
+        return [module for name, module in linear.items() if f".{name}".endswith(f".{target}")]
+
+    targets = spec.lora_targets or next((names for names in ATTENTION_NAMES if all(map(matching, names))), ())
+    if not targets or not all(map(matching, targets)):
+        sought = listing(name for name in targets if not matching(name)) or "query and value projections"
+        names = listing(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+        raise InputError(
+            f"Found no {sought} in {spec.model}. Its linear modules are {names}. Choose with --lora-targets."
+        )
+    return LoraConfig(
+        r=spec.lora_rank,
+        lora_alpha=spec.lora_alpha,
+        lora_dropout=spec.lora_dropout,
+        target_modules=list(targets),
+        fan_in_fan_out=not isinstance(matching(targets[0])[0], nn.Linear),
+        revision=backbone.checkpoint.options.get("revision"),
+    )

@@ -1,0 +1,133 @@
+"""A batch without padding: one line of tokens, which attention regroups into rows under a block mask."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models.kernels import dropout
+from labelprobe.models.rows import Inputs, Row
+
+
+class Block(NamedTuple):
+    """Rows of equal length, as places in the line of tokens."""
+
+    queries: Int[Tensor, "row query"]
+    keys: Int[Tensor, "row key"]
+    mask: Float[Tensor, "row 1 query key"]
+
+
+class Pack:
+    """`inputs` goes to the model, and `attend` stands in for its attention.
+
+    Rows form a tree by their chunks. Each level of the tree is one block, in which a chunk
+    attends to itself and to the chunks above it.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], causal: bool, first_position: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        reads: list[int] = []
+        placed: dict[tuple[tuple[range, ...], Ids], range] = {}
+        levels: dict[int, dict[tuple[range, ...], list[range]]] = defaultdict(lambda: defaultdict(list))
+        for row in rows:
+            path: tuple[range, ...] = ()
+            for depth, chunk in enumerate(row.chunks):
+                shareable = depth < len(row.chunks) - 1
+                if not chunk:
+                    continue
+                span = placed.get((path, chunk)) if shareable else None
+                if span is None:
+                    span = range(len(ids), len(ids) + len(chunk))
+                    before = first_position + sum(map(len, path))
+                    ids += chunk
+                    positions += range(before, before + len(chunk))
+                    levels[depth][path].append(span)
+                    if shareable:
+                        placed[path, chunk] = span
+                path += (span,)
+            places = [place for span in path for place in span]
+            reads += [places[position] for position in row.reads]
+
+        line = torch.tensor([ids, positions], device=device)
+        columns = torch.tensor(reads, device=device)
+        arguments = {
+            "input_ids": line[:1],
+            "position_ids": line[1:],
+            "attention_mask": torch.ones_like(line[:1]),
+        }
+        self.inputs = Inputs(arguments, (torch.zeros_like(columns), columns))
+        self.length = len(ids)
+        self.longest = max(positions) - first_position + 1
+        self.read_places = columns.unique()
+        self.blocks = [_block(level, causal, device, dtype) for level in levels.values()]
+        laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
+        self.unpack = laid_out.argsort()[-self.length :]  # Padding is -1 and sorts first.
+
+    def attend(
+        self,
+        query: Float[Tensor, "1 head token dim"],
+        key: Float[Tensor, "1 kv_head token dim"],
+        value: Float[Tensor, "1 kv_head token dim"],
+        scale: float,
+        drop: float,
+    ) -> Float[Tensor, "1 token head dim"]:
+        outputs = []
+        for block in self.blocks:
+            q, k, v = _gather(query, block.queries), _gather(key, block.keys), _gather(value, block.keys)
+            if (repeats := q.shape[1] // k.shape[1]) > 1:
+                k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+            if drop and q.is_cpu:
+                weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
+                mixed = dropout(weights, drop) @ v
+            else:
+                mixed = nn.functional.scaled_dot_product_attention(q, k, v, block.mask, drop, scale=scale)
+            outputs.append(mixed.transpose(1, 2).flatten(0, 1))
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return joined.index_select(0, self.unpack)[None]
+
+
+def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim"]:
+    by_token = states.squeeze(0).transpose(0, 1)
+    return by_token.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape).transpose(1, 2)
+
+
+def _block(
+    level: dict[tuple[range, ...], list[range]], causal: bool, device: torch.device, dtype: torch.dtype
+) -> Block:
+    """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
+    width = max(len(span) for spans in level.values() for span in spans)
+    above_rows, own_rows, owner_rows = [], [], []
+    for path, spans in level.items():
+        bins: list[list[range]] = []
+        free: list[int] = []
+        for span in sorted(spans, key=len, reverse=True):
+            at = next((at for at, room in enumerate(free) if room >= len(span)), len(bins))
+            if at == len(bins):
+                bins.append([])
+                free.append(width)
+            bins[at].append(span)
+            free[at] -= len(span)
+        for members in bins:
+            above_rows.append([place for span in path for place in span])
+            own_rows.append([place for span in members for place in span])
+            owner_rows.append([span.start for span in members for _ in span])
+
+    above, own, owner = (_padded(rows, device) for rows in (above_rows, own_rows, owner_rows))
+    sees_own = owner[:, :, None] == owner[:, None, :]
+    sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
+    sees = torch.cat([sees_above, sees_own.tril() if causal else sees_own], dim=2)
+    # Additive, since a boolean mask added to scores would hide nothing.
+    mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, -torch.inf)
+    return Block(own, torch.cat([above, own], dim=1), mask[:, None])
+
+
+def _padded(rows: list[list[int]], device: torch.device) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([row + [-1] * (width - len(row)) for row in rows], dtype=torch.long, device=device)

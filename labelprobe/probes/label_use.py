@@ -1,0 +1,92 @@
+"""The alignment checked on the model: does a gradient reach the label, and does a swapped label get followed?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from labelprobe.data.task import Split
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.errors import RunError
+from labelprobe.models.scoring import in_batches, score_all
+from perturbations import Role
+
+
+def label_use_table(classifier: Classifier, split: Split) -> pd.DataFrame:
+    """For each text, the gradient by role with the gold label shown, and what a wrong label does.
+
+    In a multi-label task one slot's value is flipped, and that slot is watched.
+    """
+    prompt, examples = classifier.prompt, np.arange(len(split))
+    random = np.random.RandomState(classifier.spec.seed)
+    slot = random.randint(prompt.slots, size=len(split))
+    wrong = (split.targets[examples, slot] + random.randint(1, prompt.choices, size=len(split))) % prompt.choices
+    swapped = split.targets.copy()
+    swapped[examples, slot] = wrong
+
+    with_gold = classifier.encode(split.texts, split.targets.tolist())
+    norms, before = _gradient_norms(classifier, with_gold, split.targets, slot)
+    if classifier.spec.head == "answer":  # Its first token alone does not rank the classes.
+        before = score_all(classifier, with_gold, plain=True).predicted[examples, slot]
+    after = score_all(classifier, classifier.encode(split.texts, swapped.tolist()), plain=True).predicted
+
+    def total(role: Role) -> list[float]:
+        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, with_gold, strict=True)]
+
+    return pd.DataFrame(
+        {
+            "example": examples,
+            "label_gradient": total(Role.LABEL),
+            "text_gradient": total(Role.TEXT),
+            "total_gradient": [float(row.sum()) for row in norms],
+            "slot": slot,
+            "swapped_to": wrong,
+            "before_swap": before,
+            "after_swap": after[examples, slot],
+        }
+    )
+
+
+def swap_follow(table: pd.DataFrame) -> float | None:
+    """The share of texts that take the wrong label, among those not predicted as that class already."""
+    could = table[table.before_swap != table.swapped_to]
+    return float((could.after_swap == could.swapped_to).mean()) if len(could) else None
+
+
+def _gradient_norms(
+    classifier: Classifier, inputs: Sequence[Encoded], gold: NDArray[np.integer], slots: NDArray[np.integer]
+) -> tuple[list[NDArray[np.floating]], NDArray[np.integer]]:
+    """Each token embedding's gradient norm for one slot's gold log-odds, and that slot's best choice.
+
+    The loss's gradient is this one times 1 - p, which underflows once a shortcut makes p nearly 1.
+    """
+    norms: list[NDArray[np.floating]] = [np.empty(0)] * len(inputs)
+    best = np.empty(len(inputs), dtype=int)
+    by_token = classifier.spec.head == "answer"
+    embedded: list[Tensor] = []
+
+    def track(module: object, arguments: object, output: Tensor) -> Tensor:
+        embedded[:] = [output.detach().requires_grad_()]
+        return embedded[0].clone()
+
+    def measure(group: list[int]) -> None:
+        logits = classifier.logits([inputs[at] for at in group], full_vocab=by_token)
+        logits = logits[np.arange(len(group)), slots[group]]
+        target = torch.tensor(gold[group, slots[group]], device=logits.device).long()[:, None]
+        target = classifier.label_tokens[target] if by_token else target
+        log_odds = logits.gather(1, target)[:, 0] - logits.scatter(1, target, -torch.inf).logsumexp(dim=1)
+        gradient = torch.autograd.grad(log_odds.sum(), embedded)[0].float().norm(dim=-1).cpu()
+        if not (gradient.isfinite().all() and logits.isfinite().all()):
+            raise RunError("The gradient at the input is not finite. Lower --lr, or use --dtype float32.")
+        best[group] = logits.argmax(dim=1).cpu().numpy()
+        for at, row in zip(group, gradient.numpy(), strict=True):
+            norms[at] = row[: len(inputs[at].ids)]
+
+    embeddings = classifier.backbone.model.get_input_embeddings()
+    with torch.enable_grad(), classifier.evaluating(), embeddings.register_forward_hook(track):
+        in_batches(classifier, inputs, measure, padded=True)
+    return norms, best

@@ -1,0 +1,1 @@
+"""The page and the tables that people read. Never loads a model."""

@@ -1,0 +1,134 @@
+"""RunSpec: the one settings type, for the command line, Python and stored keys."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from perturbations import InputError, Layout
+from perturbations.cases import BASELINE_NAME, baseline, case_number
+from perturbations.wording import Language, check_wording
+
+DEFAULT_MODEL = "distilbert/distilgpt2"
+
+Head = Literal["lab", "voc", "answer"]
+
+
+class RunSpec(BaseModel):
+    """Everything that decides one run, apart from its data. docs/reference.md explains each setting.
+
+    Keys leave out settings that are at their default, so a default must never change.
+    None means that the model or the data decides; planning fills it in where it applies.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    head: Head = "voc"
+    instruction: Literal["none", "list", "question", "few-shot"] = Field(
+        default="none", description="The instruction that goes before the text."
+    )
+    layout: Layout = baseline("voc")
+    seed: int = Field(default=42, ge=0, lt=2**32)
+
+    read_at: Literal["last", "label"] | None = Field(
+        default=None,
+        description="Where a decoder's voc head reads: before the last token (Cases) or before the label (templates).",
+    )
+    pooling: Literal["first", "last", "mean"] | None = Field(
+        default=None,
+        description="What the lab head reads: by default an encoder's first token and a decoder's last.",
+    )
+    language: Language | None = Field(
+        default=None, description="The language of the wording; by default that of the texts."
+    )
+    wording: dict[str, Any] = {}
+    chat_template: bool = Field(default=False, description="Wrap each input in the tokenizer's chat template.")
+    max_length: int | None = Field(
+        default=None,
+        gt=0,
+        description="Tokens in a whole input; by default 512, or the model's limit if lower.",
+    )
+
+    train_per_class: int | None = Field(default=None, gt=0, description="Train on this many rows of each class.")
+    eval_rows: int | None = Field(default=None, gt=0, description="Score this many rows of each held-out split.")
+    probe_rows: int = Field(
+        default=64, gt=0, description="Rows of each held-out split for attention, gradient and swap."
+    )
+
+    epochs: int = Field(default=3, gt=0, description="Passes over the training rows.")
+    lr: float = Field(default=1e-3, gt=0, description="Learning rate.")
+    batch_size: int = Field(default=16, gt=0, description="Examples in a step.")
+    schedule: Literal["constant", "linear"] = Field(
+        default="constant", description="linear decays the rate to zero and clips gradients at 1."
+    )
+    loss: Literal["label-tokens", "full-vocab"] = Field(
+        default="label-tokens", description="What the voc head's softmax runs over."
+    )
+    weight_decay: float = Field(default=0.01, ge=0, description="AdamW's weight decay.")
+    lora_rank: int = Field(default=8, gt=0, description="LoRA's rank.")
+    lora_alpha: int = Field(default=32, gt=0, description="LoRA's alpha.")
+    lora_dropout: float = Field(default=0.1, ge=0, lt=1, description="LoRA's dropout.")
+    lora_targets: tuple[str, ...] | None = Field(default=None, min_length=1)
+    checkpoint: Literal["best", "last"] = Field(
+        default="last",
+        description="Which weights are scored: by default last for perturb and best for matrix.",
+    )
+    share: bool = True
+
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto", description="auto is bfloat16 on a GPU that has it, and float32 otherwise."
+    )
+    micro_batch_tokens: int = Field(
+        default=4096, gt=0, description="Split a batch above this many tokens, and accumulate gradients."
+    )
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
+    trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
+
+    @field_validator("wording")
+    @classmethod
+    def _check_wording(cls, wording: dict[str, Any]) -> dict[str, Any]:
+        return check_wording(wording)
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> Self:
+        """Build a spec from a user's settings, with errors that name the setting."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            faults = [
+                f"There is no setting {fault['loc'][0]!r}."
+                if fault["type"] == "extra_forbidden"
+                else f"{fault['loc'][0]} = {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()
+            ]
+            raise InputError("\n".join(faults)) from None
+
+    @property
+    def case(self) -> int | None:
+        return case_number(self.layout)
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.layout.name == BASELINE_NAME
+
+    @property
+    def strategy(self) -> str:
+        """The paper's name for the three design choices, such as `voc-dir-incl`."""
+        paradigm = "dir" if self.instruction == "none" else "inst"
+        return f"{self.head}-{paradigm}-{'incl' if self.layout.shows_label else 'excl'}"
+
+    def steps(self, train_rows: int) -> int:
+        return self.epochs * -(-train_rows // self.batch_size)
+
+    def keyed(self, *without: str) -> dict[str, Any]:
+        """The settings that enter a key. The model enters by its revision, since its name may be a path."""
+        left_out = {"model", "trust_remote_code", "gradient_checkpointing", *without}
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+
+
+def digest(*values: object) -> str:
+    """A short, stable hash of JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

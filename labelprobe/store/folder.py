@@ -1,0 +1,123 @@
+"""An output folder. Whatever appears in it is whole, whoever else is writing and whenever they are killed."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from uuid import uuid4
+
+import pandas as pd
+from filelock import FileLock
+
+from labelprobe.data.task import Task
+from labelprobe.store.record import FORMAT
+from labelprobe.store.run import Files, Run, read_versioned, table_bytes
+from perturbations import InputError
+
+MARKER = "labelprobe.json"
+SUMMARIES = ("results.csv", "report.html", "figures", "runs")
+
+
+class Folder:
+    """`work/` holds locks, checkpoints and half-written runs. Nothing finished lives there."""
+
+    def __init__(self, path: str | Path, create: bool = False) -> None:
+        self.path = Path(path).expanduser().resolve()
+        if create:
+            self._create()
+        if not (self.path / MARKER).is_file():
+            raise InputError(f"{path} holds no study. Give a folder that was written with --out.")
+        read_versioned(self.path / MARKER)
+
+    def has(self, key: str) -> bool:
+        return (self.path / "runs" / key).is_dir()
+
+    def run(self, key: str) -> Run:
+        return Run(self.path / "runs" / key)
+
+    def finished(self) -> set[str]:
+        return {path.name for path in self.path.glob("runs/[0-9a-f]*/") if len(path.name) == 16}
+
+    def runs(self) -> list[Run]:
+        return [self.run(key) for key in sorted(self.finished())]
+
+    def lock(self, name: str) -> FileLock:
+        """The operating system releases it when its holder dies."""
+        return FileLock(self._work(f"{name}.lock"))
+
+    def add_task(self, task: Task) -> None:
+        path = self.path / "tasks" / f"{task.fingerprint}.parquet"
+        if not path.exists():
+            splits = [
+                pd.DataFrame({"split": name, "text": split.texts, "target": list(split.targets)})
+                for name, split in task.splits.items()
+            ]
+            write_atomically(path, table_bytes(pd.concat(splits)))
+
+    def add_run(self, key: str, files: Files) -> None:
+        """The caller holds the lock of the run's fit."""
+        staging = self._work(f"{key}.staging")
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            for name, data in files.items():
+                _write(staging / name, data)
+            (self.path / "runs").mkdir(exist_ok=True)
+            staging.rename(self.path / "runs" / key)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        (self.path / "failures" / f"{key}.json").unlink(missing_ok=True)
+
+    def add_failure(self, key: str, failure: dict[str, str | int]) -> None:
+        write_atomically(self.path / "failures" / f"{key}.json", json.dumps(failure, indent=1).encode())
+
+    def failures(self) -> list[dict[str, str | int]]:
+        paths = sorted(self.path.glob("failures/*.json"))
+        return [json.loads(path.read_bytes()) for path in paths if not self.has(path.stem)]
+
+    def replace_report(self, files: Files) -> None:
+        """Write the page and its figures, and remove the figures of the previous page alone."""
+        index = self.path / "figures" / ".written"
+        previous = index.read_text().splitlines() if index.exists() else []
+        for name, data in files.items():
+            write_atomically(self.path / name, data)
+        for name in set(previous) - set(files):
+            (index.parent / Path(name).name).unlink(missing_ok=True)
+        write_atomically(index, "\n".join(files).encode())
+
+    def checkpoint(self, fit: str) -> Path:
+        return self._work(f"{fit}.safetensors")
+
+    def _work(self, name: str) -> Path:
+        (self.path / "work").mkdir(exist_ok=True)
+        return self.path / "work" / name
+
+    def _create(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give a folder with --out.")
+        # Looked for before the marker, which another process writes before any of them.
+        theirs = [name for name in SUMMARIES if (self.path / name).exists()]
+        if (self.path / MARKER).exists():
+            return
+        if theirs:
+            raise InputError(
+                f"{self.path} holds {theirs[0]}, which labelprobe did not write and would overwrite. "
+                "Choose another folder with --out."
+            )
+        write_atomically(self.path / MARKER, json.dumps({"format": FORMAT}).encode())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}")
+    try:
+        _write(temporary, data)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,93 @@
+"""The schema of `run.json`. docs/output.md describes it."""
+
+from pydantic import BaseModel, ConfigDict
+
+from labelprobe.encoding.prompt import Prompt
+from labelprobe.encoding.verdict import Verdict
+from labelprobe.spec import RunSpec
+
+FORMAT = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class DataRecord(_Record):
+    """`fingerprint` is the whole task's, and `sample` that of the rows used, which the folder keeps."""
+
+    name: str
+    fingerprint: str
+    sample: str
+    classes: tuple[str, ...]
+    multi_label: bool
+    rows: dict[str, int]
+
+
+class ModelRecord(_Record):
+    location: str
+    revision: str
+
+
+class Plan(_Record):
+    """What is known of a run before it trains. `baseline` is the key of the `excl` run with its settings."""
+
+    format: int = FORMAT
+    key: str
+    fit: str
+    baseline: str
+    spec: RunSpec
+    data: DataRecord
+    model: ModelRecord
+    prompt: Prompt
+    codes: tuple[str, ...]
+    verdict: Verdict
+    notices: tuple[str, ...]
+
+
+class Fitting(_Record):
+    """How the weights came about. `micro_batch_tokens` is below the setting if memory ran out."""
+
+    steps: int
+    best_step: int
+    seconds: float
+    tokens: int
+    path: str
+    plain_reason: str
+    device: str
+    dtype: str
+    threads: int
+    micro_batch_tokens: int
+    versions: dict[str, str]
+
+
+class Measures(_Record):
+    """One held-out split. The measures of a label are None where the layout shows none."""
+
+    rows: int
+    probed_rows: int
+    macro_f1: float
+    micro_f1: float
+    accuracy: float
+    training_layout_f1: float
+    chance: float
+    chance_sd: float
+    top_class_share: float
+    effective_classes: float
+    truncated_share: float
+    outside_share: float | None = None
+    label_attention: float | None = None
+    label_attention_pretrained: float | None = None
+    label_attention_uniform: float | None = None
+    top_layer: int | None = None
+    top_head: int | None = None
+    top_head_attention: float | None = None
+    label_gradient_share: float | None = None
+    swap_follow: float | None = None
+
+
+class Record(Plan):
+    """A finished run."""
+
+    fitting: Fitting
+    measures: dict[str, Measures]

@@ -1,0 +1,35 @@
+"""A stored run's measurements, summed over texts."""
+
+import numpy as np
+import pandas as pd
+
+from labelprobe.store.run import Run
+
+
+def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
+    """Texts by `gold` and `predicted` class, leaving out empty cells. Multi-label: each class's four counts."""
+    table = run.table("predictions", run.split(split))
+    gold, predicted = np.stack(table.gold.tolist()), np.stack(table.predicted.tolist())
+    if run.record.data.multi_label:
+        cells = {
+            "true_positive": (1, 1),
+            "false_positive": (0, 1),
+            "false_negative": (1, 0),
+            "true_negative": (0, 0),
+        }
+        counts = {name: ((gold == has) & (predicted == gets)).sum(axis=0) for name, (has, gets) in cells.items()}
+        shares = {"gold_share": gold.mean(axis=0), "predicted_share": predicted.mean(axis=0)}
+        return pd.DataFrame({"class": run.classes, **counts, **shares})
+    pairs = pd.DataFrame(
+        {
+            name: pd.Categorical.from_codes(values[:, 0], list(run.classes))
+            for name, values in (("gold", gold), ("predicted", predicted))
+        }
+    )
+    return pairs.groupby(["gold", "predicted"], observed=True).size().rename("texts").reset_index()
+
+
+def attention_table(run: Run, split: str | None = None) -> pd.DataFrame:
+    """The read position's mean attention by layer, head and role, beside the pretrained and the uniform share."""
+    per_text = run.table("attention", run.split(split)).drop(columns="row")
+    return per_text.groupby(["layer", "head", "role"], sort=False).mean().reset_index()

@@ -1,0 +1,1 @@
+"""Plan runs, carry them out, and read them back."""

@@ -1,0 +1,124 @@
+"""Jobs on a Dask cluster. Dask schedules them and reruns those of a lost worker; files come back to the caller."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from labelprobe.data.task import Task
+from labelprobe.store.record import Plan
+from labelprobe.store.run import Files
+from labelprobe.studies.job import Job, check_model, run_job
+from perturbations import InputError
+
+log = logging.getLogger("labelprobe")
+
+CONNECT_SECONDS = 15
+_ONE_AT_A_TIME = threading.Lock()  # A process has one backbone and one random state.
+
+
+class Cluster:
+    """`threads` is set where the workers are ours: each then takes that many cores, or a GPU by its number."""
+
+    def __init__(self, client: Any, threads: int | None = None) -> None:
+        self.client, self.threads = client, threads
+        self._tasks: dict[str, Any] = {}
+
+    def check_model(self, plans: list[Plan], device: str) -> None:
+        self.client.submit(_check, _Parcel(plans), device, self.threads, pure=False).result()
+
+    def submit(self, job: Job) -> Any:
+        name = job.task.fingerprint
+        if name not in self._tasks:
+            # A task, unlike scattered data, is computed again if the worker that holds it is lost.
+            self._tasks[name] = self.client.submit(_unwrap, _Parcel(job.task), pure=False)
+        bare = _Parcel(replace(job, task=replace(job.task, splits={})))
+        return self.client.submit(_work, bare, self._tasks[name], self.threads, pure=False)
+
+    def completed(self) -> Any:
+        from distributed import as_completed
+
+        return as_completed(loop=self.client.loop)
+
+
+@contextmanager
+def connected(workers: int, scheduler: str | None, client: Any) -> Iterator[Cluster | None]:
+    """None where the study runs in this process."""
+    if workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}.")
+    if (workers > 1) + (scheduler is not None) + (client is not None) > 1:
+        raise InputError("Give only one of --workers, --scheduler and client=.")
+    if client is not None:
+        yield _theirs(client)
+    elif scheduler is not None:
+        try:
+            own = _distributed().Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error
+        with own:
+            yield _theirs(own)
+    elif workers > 1:
+        distributed = _distributed()
+        options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None, "memory_limit": 0}
+        options |= {"n_workers": workers, "threads_per_worker": 1, "silence_logs": logging.ERROR}
+        with (
+            distributed.LocalCluster(**options) as local,
+            distributed.Client(local, set_as_default=False) as own,
+        ):
+            yield Cluster(own, max(1, torch.get_num_threads() // workers))
+    else:
+        yield None
+
+
+def _distributed() -> Any:
+    try:
+        import distributed
+    except ImportError as error:
+        raise InputError("Several workers need Dask. Install it with: pip install distributed") from error
+    return distributed
+
+
+def _theirs(client: Any) -> Cluster:
+    threads = client.nthreads()
+    if not threads:
+        log.warning("The cluster has no workers yet. The study waits for them.")
+    elif max(threads.values()) > 1:
+        log.warning("A worker trains one run at a time. Start workers with --nthreads 1, or runs queue up unevenly.")
+    return Cluster(client)
+
+
+class _Parcel:
+    """Dask takes dataclasses apart to look for futures in them. This it leaves whole."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def _unwrap(parcel: _Parcel) -> Any:
+    return parcel.content
+
+
+def _check(plans: _Parcel, device: str, threads: int | None) -> None:
+    with _ONE_AT_A_TIME:
+        check_model(plans.content, _settle(device, threads))
+
+
+def _work(parcel: _Parcel, task: Task, threads: int | None) -> list[tuple[str, Files]]:
+    with _ONE_AT_A_TIME:
+        return list(run_job(replace(parcel.content, task=task, device=_settle(parcel.content.device, threads))))
+
+
+def _settle(device: str, threads: int | None) -> str:
+    """Give a local worker its share of the cores, and return its device."""
+    from distributed import get_worker
+
+    if threads is None:
+        return device
+    torch.set_num_threads(threads)
+    if device in ("auto", "cuda") and torch.cuda.is_available():
+        return f"cuda:{int(get_worker().name) % torch.cuda.device_count()}"
+    return device

@@ -1,0 +1,129 @@
+"""The unit of work: the runs that share a fit, plus their task, giving files. It never touches the store."""
+
+import platform
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+
+from labelprobe.data.task import Task
+from labelprobe.encoding.checkpoint import open_checkpoint
+from labelprobe.models.backbone import Backbone, shared_backbone
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.lora import lora_config
+from labelprobe.models.scoring import longest_input
+from labelprobe.models.weights import from_files, set_weights, to_files
+from labelprobe.probes.measuring import Scoring, measure, score_layouts
+from labelprobe.store.record import Fitting, Plan, Record
+from labelprobe.store.run import Files, run_files
+from labelprobe.studies.preview import example_alignment
+from labelprobe.training.loop import Fit
+from labelprobe.training.state import State
+from perturbations import InputError
+
+
+class Trained(NamedTuple):
+    """A finished fit: its record, its curves, and the files of its best and last checkpoints."""
+
+    fitting: Fitting
+    curves: pd.DataFrame
+    checkpoints: dict[str, Files]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`trained` is the fit if a stored run has it already, and `resume` a state to continue from."""
+
+    plans: tuple[Plan, ...]
+    task: Task
+    device: str
+    trained: Trained | None = None
+    resume: bytes | None = None
+
+
+def check_model(plans: list[Plan], device: str) -> None:
+    """Load the plans' model and raise whatever would stop one of them."""
+    for plan in plans:
+        backbone = _backbone(plan, device)
+        lora_config(backbone, plan.spec)
+        if plan.spec.head != "lab":
+            backbone.require_lm_head()
+        if plan.spec.gradient_checkpointing and not backbone.model.supports_gradient_checkpointing:
+            raise InputError(f"{plan.spec.model} does not support --gradient-checkpointing.")
+
+
+def run_job(
+    job: Job,
+    on_step: Callable[[int], None] | None = None,
+    on_checkpoint: Callable[[bytes], None] | None = None,
+) -> Generator[tuple[str, Files]]:
+    """Train once, then yield each run's key and files."""
+    first, task = job.plans[0], job.task
+    backbone = _backbone(first, job.device)
+    lengths = [
+        len(ids)
+        for split in task.splits.values()
+        for training in (True, False)
+        for ids in first.prompt.tokenize(backbone.checkpoint.vocabulary, split.texts, training)
+    ]
+    with Classifier(backbone, first.spec, first.prompt, longest_input(first.prompt, lengths)) as classifier:
+        trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
+        scorings: dict[str, dict[str, Scoring]] = {}
+        for plan in job.plans:
+            # Plans of one fit differ only in tokens that no read position sees, and in how they are measured.
+            classifier.spec, classifier.prompt = plan.spec, plan.prompt
+            checkpoint = plan.spec.checkpoint
+            set_weights(classifier, from_files(trained.checkpoints[checkpoint]))
+            if checkpoint not in scorings:
+                scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in task.held_out}
+            yield plan.key, _measured_files(classifier, plan, task, trained, scorings[checkpoint])
+
+
+def _backbone(plan: Plan, device: str) -> Backbone:
+    checkpoint = open_checkpoint(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
+    return shared_backbone(checkpoint, device, plan.spec.dtype)
+
+
+def _train(
+    classifier: Classifier,
+    job: Job,
+    on_step: Callable[[int], None] | None,
+    on_checkpoint: Callable[[bytes], None] | None,
+) -> Trained:
+    fit = Fit(classifier, job.task, State.from_bytes(job.resume) if job.resume else None)
+    state = fit.run(on_step, (lambda state: on_checkpoint(state.to_bytes())) if on_checkpoint else None)
+    tally, backbone = state.tally, classifier.backbone
+    packages = {name: version(name) for name in ("labelprobe", "torch", "transformers", "peft", "tokenizers")}
+    fitting = Fitting(
+        steps=tally.step,
+        best_step=tally.best_step,
+        seconds=tally.seconds,
+        tokens=tally.tokens,
+        path="fast" if classifier.fast else "plain",
+        plain_reason=classifier.plain_reason,
+        device=backbone.device.type,
+        dtype=str(backbone.dtype).removeprefix("torch."),
+        threads=torch.get_num_threads(),
+        micro_batch_tokens=tally.micro_batch_tokens,
+        versions={"python": platform.python_version(), **packages},
+    )
+    checkpoints = {"best": to_files(classifier, state.best), "last": to_files(classifier, state.last)}
+    return Trained(fitting, pd.DataFrame(tally.curve), checkpoints)
+
+
+def _measured_files(
+    classifier: Classifier, plan: Plan, task: Task, trained: Trained, scorings: dict[str, Scoring]
+) -> Files:
+    measured = {name: measure(classifier, task.splits[name], scoring) for name, scoring in scorings.items()}
+    tables = {
+        table: pd.concat([parts[table].assign(split=name) for name, (_, parts) in measured.items()])
+        for table in measured["validation"][1]
+    }
+    tables["curves"] = trained.curves
+    tables["alignment"] = example_alignment(plan, task, classifier.vocabulary)
+    measures = {name: summary for name, (summary, _) in measured.items()}
+    record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
+    return run_files(record, tables, trained.checkpoints)

@@ -1,0 +1,130 @@
+"""From settings to plans: each run resolved, compiled, judged and keyed, before any weights load."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from labelprobe.data.sampling import sample_task
+from labelprobe.data.task import Task
+from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
+from labelprobe.encoding.compiling import Compiler
+from labelprobe.encoding.prompt import Prompt
+from labelprobe.encoding.verdict import judge, visible_signature
+from labelprobe.spec import RunSpec, digest
+from labelprobe.store.record import DataRecord, ModelRecord, Plan
+from perturbations import InputError, baseline
+
+DEFAULT_MAX_LENGTH = 512
+
+
+class Planned(NamedTuple):
+    """A plan, with the rows and the tokenizer that it uses."""
+
+    plan: Plan
+    task: Task
+    checkpoint: Checkpoint
+
+
+def plan_runs(task: Task, specs: Iterable[RunSpec]) -> list[Planned]:
+    """Specs that come to the same run are planned once."""
+    planner = _Planner(task)
+    planned: dict[str, Planned] = {}
+    for spec in specs:
+        item = planner.plan(spec)
+        planned.setdefault(item.plan.key, item)
+    return list(planned.values())
+
+
+def resolve(spec: RunSpec, task: Task, checkpoint: Checkpoint) -> RunSpec:
+    """Fill in what the model and the data decide, and clear settings that do not apply to this run."""
+    limit = checkpoint.max_length
+    if spec.max_length and limit and spec.max_length > limit:
+        raise InputError(f"{spec.model} takes at most {limit:,} tokens. Lower --max-length from {spec.max_length:,}.")
+    if spec.head == "answer":
+        if not checkpoint.causal:
+            raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
+        if task.multi_label:
+            raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")
+        if spec.read_at == "last":
+            raise InputError("--head answer reads before each token of the answer. Leave out --read-at last.")
+    changes: dict[str, Any] = {
+        "language": spec.language or task.language,
+        "max_length": spec.max_length or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH),
+        "pooling": None,
+        "read_at": None,
+    }
+    if spec.head == "lab":
+        changes["pooling"] = spec.pooling or ("last" if checkpoint.causal else "first")
+    elif spec.head == "voc" and checkpoint.causal and not spec.is_baseline:
+        changes["read_at"] = spec.read_at or ("label" if spec.case is None else "last")
+    if spec.head != "voc":
+        changes["loss"] = RunSpec().loss
+    return spec.model_copy(update=changes)
+
+
+class _Planner:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.samples: dict[tuple[int | None, int | None], Task] = {}
+        self.checkpoints: dict[str, Checkpoint] = {}
+        self.compilers: dict[str, Compiler] = {}
+
+    def plan(self, wanted: RunSpec) -> Planned:
+        if wanted.model not in self.checkpoints:
+            self.checkpoints[wanted.model] = open_checkpoint(wanted.model, wanted.trust_remote_code)
+        checkpoint = self.checkpoints[wanted.model]
+        size = wanted.train_per_class, wanted.eval_rows
+        if size not in self.samples:
+            self.samples[size] = sample_task(self.task, *size)
+        sample = self.samples[size]
+
+        spec = resolve(wanted, self.task, checkpoint)
+        excl = resolve(wanted.model_copy(update={"layout": baseline(spec.head)}), self.task, checkpoint)
+        compiler = self._compile(spec, sample, checkpoint)
+        prompt = compiler.prompt
+        source = self.task.fingerprint, checkpoint.revision
+        unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
+        plan = Plan(
+            key=digest(source, spec.keyed(), asdict(prompt)),
+            fit=digest(source, spec.keyed(*unseen_by_training), visible_signature(prompt)),
+            baseline=digest(source, excl.keyed(), asdict(self._compile(excl, sample, checkpoint).prompt)),
+            spec=spec,
+            data=DataRecord(
+                name=self.task.name,
+                fingerprint=self.task.fingerprint,
+                sample=sample.fingerprint,
+                classes=sample.classes,
+                multi_label=sample.multi_label,
+                rows={name: len(split) for name, split in sample.splits.items()},
+            ),
+            model=ModelRecord(location=checkpoint.location, revision=checkpoint.revision),
+            prompt=prompt,
+            codes=compiler.forms.codes,
+            verdict=judge(prompt),
+            notices=(*self.task.notices, *compiler.notices, *_notices(spec, sample, checkpoint, prompt)),
+        )
+        return Planned(plan, sample, checkpoint)
+
+    def _compile(self, spec: RunSpec, sample: Task, checkpoint: Checkpoint) -> Compiler:
+        name = digest(spec.model, spec.keyed("seed"))
+        if name not in self.compilers:
+            self.compilers[name] = Compiler(spec, sample, checkpoint.vocabulary)
+        return self.compilers[name]
+
+
+def _notices(spec: RunSpec, task: Task, checkpoint: Checkpoint, prompt: Prompt) -> list[str]:
+    notices = []
+    vocabulary = checkpoint.vocabulary
+    texts = [ids for split in task.splits.values() for ids in prompt.tokenize(vocabulary, split.texts, False)]
+    if cut := sum(len(ids) > prompt.room for ids in texts):
+        notices.append(
+            f"{spec.model}: {cut:,} of {len(texts):,} texts ({cut / len(texts):.1%}) are cut to their first "
+            f"{prompt.room:,} tokens, so that inputs stay within --max-length {spec.max_length:,}."
+        )
+    some = texts[:2000]
+    unknown = sum(ids.count(vocabulary.unknown) for ids in some) / max(1, sum(map(len, some)))
+    if unknown > 0.1:
+        notices.append(f"{spec.model} does not know {unknown:.0%} of the texts' tokens. Is it made for their language?")
+    if spec.pooling == "first" and checkpoint.causal:
+        notices.append("A decoder's first token sees nothing after itself, so --pooling first cannot learn the task.")
+    return notices

@@ -1,0 +1,162 @@
+"""What a study will feed its models, shown or written out without loading any weights."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import pandas as pd
+
+from labelprobe.data.task import Task, class_names
+from labelprobe.encoding.alignment import alignment_table, answer_alignment_table
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.spec import digest
+from labelprobe.store.folder import write_atomically
+from labelprobe.store.record import Plan
+from labelprobe.studies.planning import Planned
+
+IGNORED = -100  # Transformers' mark for a position without a target.
+
+
+def example_alignment(plan: Plan, task: Task, vocabulary: Vocabulary) -> pd.DataFrame:
+    """One short validation text, token by token, in the `training` and the `evaluation` layout."""
+    split, prompt = task.splits["validation"], plan.prompt
+    row = min(range(len(split)), key=lambda row: abs(len(split.texts[row]) - 30))
+    text, gold = split.texts[row], split.targets[row].tolist()
+    if plan.spec.head == "lab" and not task.multi_label:
+        targets = [task.classes[gold[0]]]
+    else:
+        targets = [plan.codes[value] for value in gold]
+    (training,) = prompt.encode(vocabulary, [text], [prompt.draw(gold, Random(0))])
+    (evaluation,) = prompt.encode(vocabulary, [text])
+    if plan.spec.head == "answer":
+        trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
+    else:
+        trained = alignment_table(prompt, vocabulary, training, targets)
+    evaluated = alignment_table(prompt, vocabulary, evaluation, targets)
+    return pd.concat([trained.assign(stage="training"), evaluated.assign(stage="evaluation")])
+
+
+class Preview:
+    """The result of a dry run: each layout's verdict and tokens, and the size of the study."""
+
+    def __init__(self, planned: Sequence[Planned]) -> None:
+        self._planned = planned
+        self._layouts = [item for item in planned if item.plan.spec.seed == planned[0].plan.spec.seed]
+
+    def layouts(self) -> list[dict[str, Any]]:
+        """One object for each model, head and layout, as `--dry-run --json` prints them."""
+        objects = []
+        for plan, task, checkpoint in self._layouts:
+            table = example_alignment(plan, task, checkpoint.vocabulary)
+            training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
+            objects.append(
+                {
+                    "model": plan.spec.model,
+                    "head": plan.spec.head,
+                    "strategy": plan.spec.strategy,
+                    "layout": plan.spec.layout.name,
+                    "verdict": plan.verdict.verdict,
+                    "leak_bits": plan.verdict.leak_bits,
+                    "route": plan.verdict.route,
+                    "tokens": training.token.tolist(),
+                    "roles": training.role.tolist(),
+                    "reads": training.position[training.read].tolist(),
+                    "eval_tokens": evaluation.token.tolist(),
+                    "eval_roles": evaluation.role.tolist(),
+                    "eval_reads": evaluation.position[evaluation.read].tolist(),
+                }
+            )
+        return objects
+
+    @property
+    def verdicts(self) -> pd.DataFrame:
+        return pd.DataFrame(self.layouts())[["model", "head", "strategy", "layout", "verdict", "leak_bits", "route"]]
+
+    @property
+    def runs(self) -> int:
+        return len(self._planned)
+
+    @property
+    def fits(self) -> int:
+        return len({item.plan.fit for item in self._planned})
+
+    @property
+    def train_tokens(self) -> int:
+        """The tokens that all fits will train on, counted with the gold label shown."""
+        return sum(training_tokens(item) for item in {item.plan.fit: item for item in self._planned}.values())
+
+    def export(self, folder: str | Path) -> list[Path]:
+        """Write each layout's inputs as `MODEL/STRATEGY/LAYOUT/SPLIT.jsonl`, and return the files."""
+        paths = []
+        for plan, task, checkpoint in self._layouts:
+            spec = plan.spec
+            place = Path(folder, _file_name(spec.model), spec.strategy, _file_name(spec.layout.name))
+            for split in task.splits:
+                rows = _exported_rows(plan, task, split, checkpoint.vocabulary)
+                paths.append(place / f"{split}.jsonl")
+                write_atomically(
+                    paths[-1], "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+                )
+        return paths
+
+    def __repr__(self) -> str:
+        return self.verdicts.to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
+
+
+def training_tokens(item: Planned) -> int:
+    plan, task, checkpoint = item
+    prompt, train = plan.prompt, task.splits["train"]
+    frames = [
+        len(prompt.visible(encoded)) - 1 + len(target) - len(prompt.stem) - 1
+        for encoded, target in zip(prompt.every_form((0,))[1:], prompt.targets, strict=True)
+    ]
+    texts = prompt.tokenize(checkpoint.vocabulary, train.texts, training=True)
+    total = sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
+    return total * plan.spec.epochs
+
+
+def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    split, prompt, random = task.splits[name], plan.prompt, Random(plan.spec.seed)
+    golds = split.targets.tolist()
+    shown = [prompt.draw(gold, random) for gold in golds] if name == "train" else None
+    for encoded, gold in zip(prompt.encode(vocabulary, split.texts, shown), golds, strict=True):
+        runs = groupby(zip(encoded.roles, encoded.ids, strict=True), key=lambda pair: pair[0])
+        segments = [{"role": role, "text": vocabulary.tokenizer.decode([i for _, i in run])} for role, run in runs]
+        yield {
+            "text": vocabulary.tokenizer.decode(encoded.ids),
+            "label": class_names(gold, task.classes, task.multi_label),
+            "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
+            "segments": segments,
+            "reads": sorted({position for group in encoded.reads for position in group}),
+            **(_supervised(plan, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
+        }
+
+
+def _supervised(plan: Plan, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
+    """`input_ids` and `labels` as the head's Transformers class takes them."""
+    prompt = plan.prompt
+    if plan.spec.head == "lab":
+        return {"input_ids": encoded.ids, "labels": gold if plan.data.multi_label else gold[0]}
+    if plan.spec.head == "answer":
+        question, answer = encoded.ids[: encoded.last_read + 1 - len(prompt.stem)], prompt.targets[gold[0]]
+        return {"input_ids": question + answer, "labels": [*[IGNORED] * len(question), *answer]}
+    labels = [IGNORED] * len(encoded.ids)
+    for (read,), value in zip(encoded.reads, gold, strict=True):
+        labels[read + prompt.causal] = prompt.targets[value][0]
+    return {"input_ids": encoded.ids, "labels": labels}
+
+
+def _file_name(name: str) -> str:
+    """A name that stays one file name. A hash keeps apart those that had to change."""
+    if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,60}(/[A-Za-z0-9][\w.-]{0,60})?", name, re.ASCII):
+        return name.replace("/", "--")
+    plain = re.sub(r"[^\w-]+", "-", name)[-40:].strip("-")
+    return f"{plain}-{digest(name)[:6]}".lstrip("-")

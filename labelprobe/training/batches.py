@@ -1,0 +1,38 @@
+"""The batch of any step, from the seed and the step alone."""
+
+from random import Random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labelprobe.data.task import Split
+from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.spec import RunSpec
+
+
+class Batches:
+    """Every layout under one seed gets the same texts at the same step."""
+
+    def __init__(self, spec: RunSpec, prompt: Prompt, vocabulary: Vocabulary, split: Split) -> None:
+        self.spec, self.prompt, self.split = spec, prompt, split
+        self.texts = prompt.tokenize(vocabulary, split.texts, training=True)
+        self.per_epoch = spec.steps(len(split)) // spec.epochs
+        self._order = (-1, np.empty(0, dtype=int))
+
+    def __len__(self) -> int:
+        return self.per_epoch * self.spec.epochs
+
+    def __getitem__(self, step: int) -> tuple[list[Encoded], Tensor]:
+        epoch, at = divmod(step, self.per_epoch)
+        if self._order[0] != epoch:
+            self._order = epoch, np.random.RandomState([self.spec.seed, epoch]).permutation(len(self.split))
+        rows = self._order[1][at * self.spec.batch_size : (at + 1) * self.spec.batch_size]
+        gold = self.split.targets[rows].tolist()
+        random = Random(f"{self.spec.seed}/{step}")
+        inputs = [
+            self.prompt.assemble(self.texts[row], self.prompt.draw(target, random))
+            for row, target in zip(rows, gold, strict=True)
+        ]
+        return inputs, torch.tensor(gold)

@@ -1,0 +1,169 @@
+"""One fit: AdamW on an adapter and a head, validated twice an epoch in the evaluation layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import isfinite
+from statistics import fmean
+from time import monotonic, perf_counter
+
+import torch
+from torch import Tensor, nn
+
+from labelprobe.data.metrics import f1_scores
+from labelprobe.data.task import Task
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.errors import RunError, is_out_of_memory
+from labelprobe.models.scoring import score_all
+from labelprobe.models.weights import copy_weights, set_weights
+from labelprobe.spec import digest
+from labelprobe.training.batches import Batches
+from labelprobe.training.state import State, Tally
+
+SECONDS_BETWEEN_CHECKPOINTS = 120
+
+
+class Fit:
+    """Trains `classifier` on `task`, from the start or from a saved state."""
+
+    def __init__(self, classifier: Classifier, task: Task, state: State | None = None) -> None:
+        self.classifier, self.spec = classifier, classifier.spec
+        self.batches = Batches(self.spec, classifier.prompt, classifier.vocabulary, task.splits["train"])
+        self.validation = task.splits["validation"]
+        self.parameters = classifier.parameters()
+        matrices = [p for p in self.parameters.values() if p.ndim > 1]
+        biases = [p for p in self.parameters.values() if p.ndim == 1]
+        self.optimizer = torch.optim.AdamW(
+            [{"params": matrices}, {"params": biases, "weight_decay": 0.0}],
+            lr=self.spec.lr,
+            weight_decay=self.spec.weight_decay,
+            fused=True,
+        )
+        self.state = state or State(Tally(self.spec.micro_batch_tokens))
+        if state:
+            self._resume(state)
+
+    def run(
+        self,
+        on_step: Callable[[int], None] | None = None,
+        on_checkpoint: Callable[[State], None] | None = None,
+    ) -> State:
+        """Train to the end. `on_step` gets the number of steps done, and may use the classifier freely."""
+        tally, per_epoch = self.state.tally, self.batches.per_epoch
+        saved_at = monotonic()
+        with self.training():
+            while tally.step < len(self.batches):
+                self.step()
+                validating = tally.step % per_epoch in (0, per_epoch // 2)
+                if validating:
+                    self._validate()
+                if on_checkpoint and (validating or monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
+                    on_checkpoint(self._snapshot())
+                    saved_at = monotonic()
+                if on_step:
+                    on_step(tally.step)
+        return self._snapshot()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Dropout on, and the caller's random state set aside."""
+        backbone = self.classifier.backbone
+        if self.spec.gradient_checkpointing:
+            backbone.model.activation_checkpointing_enable()
+        try:
+            gpus = range(torch.cuda.device_count()) if backbone.device.type == "cuda" else []
+            with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+                self.classifier.model.train()
+                yield
+        finally:
+            self.classifier.model.eval()
+            if self.spec.gradient_checkpointing:
+                backbone.model.activation_checkpointing_disable()
+                backbone.model.disable_input_require_grads()
+
+    def step(self) -> None:
+        tally, started = self.state.tally, perf_counter()
+        whole, gold = self.batches[tally.step]
+        inputs = [self.classifier.visible(encoded) for encoded in whole]
+        loss = self._backward_within_memory(inputs, gold)
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        if not (isfinite(loss) and norm.isfinite()):
+            raise RunError(
+                f"The {'gradient' if isfinite(loss) else 'loss'} is not finite at step {tally.step + 1}. "
+                "Lower --lr, or use --dtype float32."
+            )
+        if self.spec.schedule == "linear":
+            nn.utils.clip_grads_with_norm_(self.parameters.values(), 1.0, norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.spec.lr * (1 - tally.step / len(self.batches))
+        self.optimizer.step()
+        tally.step += 1
+        tally.losses.append(loss)
+        tally.gradient_norms.append(float(norm))
+        tally.tokens += sum(len(encoded.ids) for encoded in inputs)
+        if self.spec.head == "answer":
+            tally.tokens += self.classifier.loss_units(gold) - len(gold) * (len(self.classifier.prompt.stem) + 1)
+        tally.seconds += perf_counter() - started
+
+    def _backward_within_memory(self, inputs: list[Encoded], gold: Tensor) -> float:
+        tally = self.state.tally
+        while True:
+            groups = self.classifier.batches(inputs, tally.micro_batch_tokens)
+            try:
+                return self._backward(inputs, gold, groups)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(groups) == len(inputs):
+                    raise RunError(
+                        "One example alone does not fit in memory. Use --gradient-checkpointing or a lower --max-length."
+                    ) from None
+            tally.micro_batch_tokens = max(sum(len(inputs[at].ids) for at in group) for group in groups) // 2
+
+    def _backward(self, inputs: list[Encoded], gold: Tensor, groups: list[list[int]]) -> float:
+        self.optimizer.zero_grad()
+        torch.manual_seed(int(digest(self.spec.seed, self.state.tally.step), 16))
+        total, units = 0.0, self.classifier.loss_units(gold)
+        with self.classifier.packed():
+            for group in groups:
+                loss = self.classifier.loss([inputs[at] for at in group], gold[group]) / units
+                loss.backward()
+                total += loss.item()
+        return total
+
+    def _validate(self) -> None:
+        tally, gold = self.state.tally, self.validation.targets
+        scored = score_all(self.classifier, self.classifier.encode(self.validation.texts))
+        f1 = f1_scores(gold, scored.predicted)["macro_f1"]
+        logits, targets = torch.from_numpy(scored.scores).flatten(0, 1), torch.tensor(gold).long().flatten()
+        tally.curve.append(
+            {
+                "step": tally.step,
+                "epoch": tally.step / self.batches.per_epoch,
+                "train_loss": fmean(tally.losses),
+                "gradient_norm": fmean(tally.gradient_norms),
+                "validation_loss": float(nn.functional.cross_entropy(logits, targets, reduction="sum")) / len(gold),
+                "validation_macro_f1": f1,
+            }
+        )
+        tally.losses, tally.gradient_norms = [], []
+        if f1 > tally.best_f1:
+            tally.best_f1, tally.best_step, self.state.best = f1, tally.step, copy_weights(self.classifier)
+
+    def _snapshot(self) -> State:
+        self.state.last = copy_weights(self.classifier)
+        self.state.optimizer = {
+            f"{index}/{name}": tensor.to("cpu", copy=True)
+            for index, moments in self.optimizer.state_dict()["state"].items()
+            for name, tensor in moments.items()
+        }
+        return self.state
+
+    def _resume(self, state: State) -> None:
+        set_weights(self.classifier, state.last)
+        saved = self.optimizer.state_dict()
+        for key, tensor in state.optimizer.items():
+            index, name = key.split("/")
+            saved["state"].setdefault(int(index), {})[name] = tensor.clone()
+        self.optimizer.load_state_dict(saved)

@@ -1,0 +1,172 @@
+from collections import defaultdict
+
+import pytest
+import tiny
+import torch
+
+import labelprobe as lp
+from labelprobe.models.backbone import _slot
+from labelprobe.models.errors import RunError
+from labelprobe.models.scoring import score_all
+from labelprobe.probes.attention_rows import attention_table
+from labelprobe.training.loop import Fit
+from labelprobe.training.state import State
+
+SHORT = {"epochs": 2, "batch_size": 4}
+
+
+def assert_same_weights(one, other):
+    assert one.keys() == other.keys()
+    assert all(torch.equal(one[name], other[name]) for name in one)
+
+
+def stored(run):
+    return run.checkpoint_files("last")["adapter_model.safetensors"], run.table("predictions").scores.map(list).tolist()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+def test_no_share_gives_the_shared_result(model, task, tmp_path, no_report, family):
+    shared, apart = (
+        lp.perturb(task, model=model(family), cases=[0, 2, 4], share=share, out=tmp_path / str(share), **SHORT)
+        for share in (True, False)
+    )
+    assert (shared.results.fit.nunique(), apart.results.fit.nunique()) == (1, 4)
+    assert [stored(run) for run in shared.runs] == [stored(run) for run in apart.runs]
+
+
+@pytest.mark.parametrize(("family", "head", "fits"), [("gpt2", "voc", 7), ("gpt2", "lab", 10), ("bert", "voc", 10)])
+def test_only_layouts_that_look_alike_share_a_fit(model, task, family, head, fits):
+    assert lp.perturb(task, model=model(family), head=head, dry_run=True).fits == fits
+
+
+@pytest.mark.parametrize("family", tiny.CORE)
+def test_a_run_after_others_equals_that_run_alone(model, task, tmp_path, no_report, family):
+    after = lp.perturb(task, model=model(family), head="both", cases=[3], out=tmp_path / "a", **SHORT)
+    _slot.cache_clear()
+    alone = lp.matrix(
+        task, model=model(family), strategies=["voc-dir-excl"], checkpoint="last", out=tmp_path / "b", **SHORT
+    )
+    assert stored(after.get(head="voc", layout="excl")) == stored(alone.get())
+
+
+@pytest.mark.parametrize("family", tiny.CORE)
+def test_dropout_is_on_in_every_step_and_off_in_every_evaluation(classifier, task, family):
+    built = classifier(family, fresh=True, **SHORT)
+    modes = []
+
+    def note_mode(*_):
+        active = {module.training for module in built.model.modules() if isinstance(module, torch.nn.Dropout)}
+        modes.append((torch.is_grad_enabled(), *active))
+
+    built.backbone.model.get_input_embeddings().register_forward_pre_hook(note_mode)
+    state = Fit(built, task).run()
+    assert set(modes) == {(True, True), (False, False)}
+    assert modes.count((True, True)) == 10
+    assert [row["step"] for row in state.tally.curve] == [2, 5, 7, 10]
+
+
+def test_neither_probing_nor_resuming_nor_checkpointing_disturbs_a_run(classifier, task):
+    def fresh(**settings):
+        return classifier("gpt2", 3, fresh=True, head="lab", schedule="linear", **SHORT, **settings)
+
+    saved = []
+    expected = Fit(fresh(), task).run(on_checkpoint=lambda state: saved.append(state.to_bytes()))
+
+    probed = fresh()
+
+    def probe(step):
+        torch.rand(5)
+        attention_table(probed, probed.encode(["Fry the onions"], [0]))
+
+    assert_same_weights(Fit(probed, task).run(on_step=probe).last, expected.last)
+    assert_same_weights(Fit(fresh(gradient_checkpointing=True), task).run().last, expected.last)
+    for data in saved:
+        resumed = Fit(fresh(), task, State.from_bytes(data)).run()
+        assert_same_weights(resumed.last, expected.last)
+        assert_same_weights(resumed.best, expected.best)
+        assert resumed.tally.curve == expected.tally.curve
+
+
+def test_layouts_see_the_same_batches_and_random_labels_are_drawn_anew(classifier, task):
+    plain, random = (Fit(classifier("bert", case, epochs=6, batch_size=4), task).batches for case in (None, 3))
+    shown = defaultdict(set)
+    for step in range(len(plain)):
+        assert torch.equal(plain[step][1], random[step][1])
+        for without, labelled in zip(plain[step][0], random[step][0], strict=True):
+            assert labelled.ids[-len(without.ids) + 1 :] == without.ids[1:]
+            shown[without.ids].add(labelled.ids[labelled.roles.index("label")])
+    assert len(shown) == 18
+    assert all(len(labels) > 1 for labels in shown.values())
+
+
+def without_dropout(built):
+    for module in built.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return built
+
+
+@pytest.mark.parametrize("head", ["voc", "answer"])
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(classifier, task, head):
+    whole, cramped = (without_dropout(classifier("gpt2", head=head)) for _ in range(2))
+    loss = cramped.loss
+
+    def small_only(batch, gold):
+        if len(batch) > 3:
+            raise torch.OutOfMemoryError
+        return loss(batch, gold)
+
+    cramped.loss = small_only
+    fits = [Fit(built, task) for built in (whole, cramped)]
+    for fit in fits:
+        with fit.training():
+            fit.step()
+    assert fits[1].state.tally.micro_batch_tokens < 100 < fits[0].state.tally.micro_batch_tokens
+    torch.testing.assert_close(*([p.grad for p in fit.parameters.values()] for fit in fits), rtol=1e-3, atol=1e-5)
+
+
+def test_the_linear_schedule_decays_and_clips(classifier, task):
+    fit = Fit(classifier("gpt2", schedule="linear", **SHORT), task)
+    rates, norms = [], []
+
+    def note(step):
+        rates.append(fit.optimizer.param_groups[0]["lr"])
+        norms.append(float(torch.nn.utils.get_total_norm([p.grad for p in fit.parameters.values()])))
+
+    state = fit.run(on_step=note)
+    assert rates == pytest.approx([1e-3 * (1 - step / 10) for step in range(10)])
+    assert max(norms) <= 1.0001 < state.tally.curve[0]["gradient_norm"]
+
+
+def test_numbers_that_are_not_finite_stop_the_run(classifier, task):
+    built = classifier("gpt2")
+    next(iter(built.parameters().values())).data.fill_(torch.nan)
+    with pytest.raises(RunError, match="scores are not finite"):
+        score_all(built, built.encode(["Fry the onions"]))
+    with pytest.raises(RunError, match="loss is not finite at step 1"):
+        Fit(built, task).run()
+
+
+def test_best_is_the_checkpoint_with_the_highest_validation_score(model, task, tmp_path, no_report):
+    best, last = (
+        lp.perturb(task, model=model("gpt2"), cases=[], checkpoint=name, lr=0.3, out=tmp_path, **SHORT).get()
+        for name in ("best", "last")
+    )
+    curve = best.curves.validation_macro_f1
+    assert curve.max() > curve.iloc[-1]
+    assert best.record.measures["validation"].macro_f1 == curve.max()
+    assert last.record.measures["validation"].macro_f1 == curve.iloc[-1]
+    assert best.record.fit == last.record.fit
+
+
+def test_training_leaves_the_callers_random_state_alone(model, task, tmp_path, no_report):
+    name = model("gpt2")
+    before = torch.get_rng_state()
+    lp.perturb(task, model=name, cases=[], out=tmp_path, epochs=1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_bfloat16_trains(model, task, tmp_path, no_report):
+    run = lp.perturb(task, model=model("llama"), cases=[], dtype="bfloat16", epochs=4, lr=0.01, out=tmp_path).get()
+    assert (run.record.fitting.dtype, run.record.fitting.path) == ("bfloat16", "fast")
+    assert run.curves.train_loss.iloc[-2] < run.curves.train_loss.iloc[0]
