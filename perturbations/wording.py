@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import resources
@@ -76,7 +77,7 @@ def check_wording(changes: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in _table(changes, "the wording", [item.name for item in fields(Wording)]).items():
         if key == "classes":
             checked[key] = {
-                name: {
+                _as_typed(str(name)): {
                     form: _words(words, f"classes.{name}.{form}")
                     for form, words in _table(forms, f"classes.{name}", CLASS_KEYS).items()
                 }
@@ -97,7 +98,7 @@ def check_wording(changes: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError("paraphrase must hold {name}, or every class would get the same one.")
         else:
             words = _words(value, key)
-            checked[key] = value.rstrip(" ") if key == "trailer" else words
+            checked[key] = _as_typed(value).rstrip(" ") if key == "trailer" else words
     return checked
 
 
@@ -110,9 +111,14 @@ def _table(value: Any, place: str, keys: Sequence[str] | None = None) -> Mapping
 
 
 def _words(value: Any, place: str) -> str:
-    if not isinstance(value, str) or not value.strip(" "):
+    if not isinstance(value, str) or not _as_typed(value).strip(" "):
         raise InputError(f"{place} must be text in quotes, and not empty.")
-    return value.strip(" ")
+    return _as_typed(value).strip(" ")
+
+
+def _as_typed(text: str) -> str:
+    """Without the no-break spaces and split accents that pasting brings, which would tokenize differently."""
+    return unicodedata.normalize("NFC", text.replace("\xa0", " "))
 
 
 def _template(value: Any, place: str, allowed: set[str]) -> str:

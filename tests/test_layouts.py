@@ -69,7 +69,9 @@ def test_reliability_sets_how_often_the_gold_class_is_shown(reliability, gold_sh
 
 def test_a_wording_file_overrides_only_its_keys(tmp_path):
     path = tmp_path / "wording.toml"
-    path.write_bytes('\ufeffcue = " Topic: "\r\n[classes.money]\r\ncode = "0"\r\nparaphrase = "on cash"\r\n'.encode())
+    path.write_bytes(
+        '\ufeffcue = " Topic: "\r\n[classes.money]\r\ncode = "0"\r\nparaphrase = "on\xa0cash"\r\n'.encode()
+    )
     wording = Wording.from_toml(path)
     forms = choose_forms(["sport", "money"], wording)
     assert (wording.cue, wording.lead) == ("Topic:", LEAD)

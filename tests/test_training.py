@@ -147,16 +147,17 @@ def test_numbers_that_are_not_finite_stop_the_run(classifier, task):
         Fit(built, task).run()
 
 
-def test_best_is_the_checkpoint_with_the_highest_validation_score(model, task, tmp_path, no_report):
-    best, last = (
-        lp.perturb(task, model=model("gpt2"), cases=[], checkpoint=name, lr=0.3, out=tmp_path, **SHORT).get()
-        for name in ("best", "last")
-    )
-    curve = best.curves.validation_macro_f1
-    assert curve.max() > curve.iloc[-1]
-    assert best.record.measures["validation"].macro_f1 == curve.max()
-    assert last.record.measures["validation"].macro_f1 == curve.iloc[-1]
-    assert best.record.fit == last.record.fit
+def test_best_is_the_first_checkpoint_with_the_highest_validation_score(model, task, tmp_path, no_report, monkeypatch):
+    def run(out, **settings):
+        return lp.perturb(task, model=model("gpt2"), cases=[], batch_size=4, out=tmp_path / out, **settings).get()
+
+    after_one_epoch, after_two = run("a", epochs=1), run("a", epochs=2)
+    scores = iter([0.1, 0.9, 0.9, 0.2])
+    monkeypatch.setattr("labelprobe.training.loop.f1_scores", lambda *_: {"macro_f1": next(scores)})
+    best, last = run("b", epochs=2, checkpoint="best"), run("b", epochs=2, checkpoint="last")
+    assert best.record.fitting.best_step == 5
+    assert stored(best)[1] == stored(after_one_epoch)[1] != stored(after_two)[1]
+    assert stored(last) == stored(after_two)
 
 
 def test_training_leaves_the_callers_random_state_alone(model, task, tmp_path, no_report):

@@ -87,7 +87,8 @@ def _agreement(variants: Sequence[Variant]) -> str:
     }
     if not foretold:
         return ""
-    return f"The verdict, given before training, foretold {sum(foretold.values())} of {_count(len(foretold), 'fit')} with a clear outcome."
+    right, fits = sum(foretold.values()), _count(len(foretold), "fit")
+    return f"The verdict, given before training, foretold {right} of {fits} with a clear outcome."
 
 
 def _outcomes(variant: Variant) -> list[str]:

@@ -97,11 +97,11 @@ def predict(
             say("error", error)
             raise typer.Exit(RUN_FAILED) from None
         joined = table.prediction.map(lambda names: "|".join(names) if isinstance(names, list) else names)
-        text = to_csv(table.assign(prediction=joined))
+        content = to_csv(table.assign(prediction=joined)).encode()
         if out:
-            write_atomically(Path(out), text.encode())
+            write_atomically(Path(out), content)
         else:
-            print(text, end="")
+            typer.echo(content, nl=False)
 
 
 @app.command()
@@ -144,4 +144,4 @@ def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:
 
 
 def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=1, ensure_ascii=False))
+    print(json.dumps(value, indent=1))

@@ -1,5 +1,7 @@
 """What `labelprobe data` prints."""
 
+from math import ceil
+
 import numpy as np
 
 from labelprobe.cli.messages import printable
@@ -47,4 +49,4 @@ def show_task(task: Task) -> None:
 
 
 def _bar(count: int, most: int) -> str:
-    return "█" * round(BAR_WIDTH * count / most) or "▏" * bool(count)
+    return "#" * ceil(BAR_WIDTH * count / most)

@@ -41,6 +41,17 @@ def check_values(counts: Counter[str], rows: int) -> None:
             raise InputError(f'The labels "{value}" and "{bare}" may be one class or two. Spell each class one way.')
 
 
+def odd_values(counts: Counter[str]) -> list[str]:
+    """Notices on labels that may be slips. They stay classes, since only the user can tell."""
+    notices = []
+    words = [value for value in counts if not is_number(value)]
+    if 0 < len(words) < len(counts) / 2:
+        notices.append(f"Most labels are numbers, but not {listing(words)}. Each counts as a class.")
+    if single := [value for value, rows in counts.items() if rows == 1]:
+        notices.append(f"These labels are on one row only: {listing(single)}. Check their spelling.")
+    return notices
+
+
 def name_classes(values: Iterable[str], given: ClassNames | None, known: Mapping[str, str]) -> dict[str, str]:
     """Each value's class name, in class order. `known` has the names that the data itself gives."""
     ordered = sorted(values, key=lambda v: (not is_number(v), float(v) if is_number(v) else 0, v.casefold()))

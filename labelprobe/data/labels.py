@@ -71,14 +71,14 @@ def merge_letter_case(rows: list[Values]) -> tuple[list[Values], list[str]]:
 
 def _with_written_lists(cells: Sequence[Any]) -> Sequence[Any]:
     """A list saved to CSV comes back as its text, such as "['a', 'b']"."""
-    if not all(isinstance(cell, str) and cell.strip()[:1] in ("[", "") for cell in cells if cell is not None):
+    if not all(cell.strip()[:1] in ("[", "") if isinstance(cell, str) else pd.isna(cell) is True for cell in cells):
         return cells
     try:
         # NumPy writes its arrays without commas, and Python would join ['a' 'b'] into one string.
         lists = {
             cell: ast.literal_eval(re.sub(r"(?<=['\"\d.])\s+(?=['\"\d])", ",", cell) if "," not in cell else cell)
             for cell in set(cells)
-            if cell and cell.strip()
+            if isinstance(cell, str) and cell.strip()
         }
     except (ValueError, SyntaxError, TypeError, RecursionError):
         return cells

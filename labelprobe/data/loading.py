@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from labelprobe.data.classes import ClassNames, check_values, name_classes, names_from_column
+from labelprobe.data.classes import ClassNames, check_values, name_classes, names_from_column, odd_values
 from labelprobe.data.files import split_named
 from labelprobe.data.labels import Values, label_text, merge_letter_case, read_labels
 from labelprobe.data.sources import Tables, read_source
@@ -67,7 +67,7 @@ def load_task(
     }
     splits, made = complete_splits(given, unlabelled_test="test" in cells.splits and "test" not in kept)
     task = Task(_name(source), tuple(names.values()), splits, multi_label)
-    task = replace(task, notices=(*cells.notices, *merged, *left_out, *made, *check_splits(task)))
+    task = replace(task, notices=(*cells.notices, *merged, *odd_values(values), *left_out, *made, *check_splits(task)))
     for notice in task.notices:
         log.warning(notice)
     return task

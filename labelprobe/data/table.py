@@ -1,5 +1,6 @@
 """Table: cells as they were read, and how to find the text and the label among its columns."""
 
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class Table:
                 )
             if not is_unicode(cell):
                 raise InputError(f"{self.source}, row {row}: the text holds half of a Unicode surrogate pair.")
-            texts.append(cell.replace("\r\n", "\n").strip())
+            texts.append(unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip()))
         return texts
 
 

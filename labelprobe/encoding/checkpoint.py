@@ -32,6 +32,8 @@ class Checkpoint:
 def open_checkpoint(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
     """Read a model's config and tokenizer. With `revision`, refuse any other content."""
     folder = Path(name).expanduser()
+    if folder.is_absolute() and not folder.is_dir():
+        raise InputError(f"There is no model folder {name}. Say where it is with --model.")
     if not folder.is_dir():
         return _open(name, revision or _hub_revision(name), trust_remote_code)
     if not (folder / "config.json").is_file():

@@ -43,7 +43,7 @@ class Compiler:
 
     @property
     def notices(self) -> list[str]:
-        notices = []
+        notices: list[str] = []
         if "{paraphrase}" in self.spec.layout.train and not self.task.multi_label:
             notices += self.forms.notices
         if any(self.vocabulary.unknown in ids for piece in self.prompt.train for ids in piece.options):

@@ -72,7 +72,7 @@ def _draw_row(axes: Axes, row: int, name: str, boxes: list[dict[str, Any]]) -> N
     left = seen = written = 0.0
     for box in boxes:
         middle, read = left + box["width"] / 2, box["read"]
-        edge = (
+        edge: Any = (
             {"edgecolor": "black", "linewidth": 1.8, "zorder": 2} if read else {"edgecolor": "grey", "linewidth": 0.4}
         )
         axes.add_patch(Rectangle((left, row + 0.12), box["width"], 0.34, facecolor=ROLE_COLOURS[box["role"]], **edge))

@@ -1,5 +1,7 @@
 """Score by layout, beside the verdict."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -17,14 +19,16 @@ def plot_scores(table: pd.DataFrame, split: str) -> Figure:
     with styled(10, 1.5 + 0.32 * len(means), "Does the classifier still work once the label is gone?") as figure:
         axes = figure.add_subplot()
         axes.barh(range(len(means)), 100 * means.score, 0.68, color=[VERDICT_COLOURS[v] for v in means.verdict])
-        diamond = {
+        diamond: Any = {
             "marker": "D",
             "color": "black",
             "markerfacecolor": "white",
             "markersize": 5,
             "linestyle": "",
         }
-        handles = [Patch(color=c, label=f"verdict: {v}") for v, c in VERDICT_COLOURS.items() if v in set(means.verdict)]
+        handles: list[Any] = [
+            Patch(color=c, label=f"verdict: {v}") for v, c in VERDICT_COLOURS.items() if v in set(means.verdict)
+        ]
         handles += axes.plot(
             100 * means.own, range(len(means)), **diamond, clip_on=False, label="in its training layout"
         )

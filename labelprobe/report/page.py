@@ -17,7 +17,8 @@ from labelprobe.spec import digest
 
 def report_files(panels: Sequence[Panel], failures: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
     """The figures and the page, by their paths in the output folder."""
-    files, sections = {}, []
+    files: dict[str, bytes] = {}
+    sections = []
     for panel in panels:
         stem = f"{re.sub('[^a-z0-9]+', '-', panel.title.lower())[:50].strip('-')}-{digest(panel.title)[:4]}"
         images = {name: figure.png() for name, figure in panel_figures(panel).items()}

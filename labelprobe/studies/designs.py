@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any
 
 from labelprobe.spec import RunSpec
 from perturbations import CASES, InputError, Layout, baseline
@@ -11,7 +11,6 @@ from perturbations.cases import DESCRIPTIONS
 from perturbations.errors import listing
 from perturbations.wording import read_wording
 
-T = TypeVar("T")
 HEADS = {"lab": ("lab",), "voc": ("voc",), "answer": ("answer",), "both": ("lab", "voc")}
 
 
@@ -31,7 +30,7 @@ def perturb_specs(
     own = _several(layouts)
     if not all(isinstance(layout, Layout) for layout in own):
         raise InputError('layouts takes Layout objects, such as Layout("mine", "{text} Answer: {label}").')
-    names = [layout.name for layout in own if layout not in CASES]
+    names = [layout.name.casefold() for layout in own if layout not in CASES]
     if taken := [name for name in names if name in DESCRIPTIONS or names.count(name) > 1]:
         raise InputError(f'The layout name "{taken[0]}" is taken. Give each layout a name of its own.')
     shown = [*(CASES[number] for number in numbers), *own]
@@ -115,5 +114,5 @@ def _parse(strategies: Sequence[str], head: str | None) -> list[tuple[str, str, 
     return [known[name] for name in names]
 
 
-def _several(values: T | Iterable[T]) -> list[T]:
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]  # type: ignore[list-item]
+def _several(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]

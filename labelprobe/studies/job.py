@@ -10,7 +10,8 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.checkpoint import open_checkpoint
+from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
+from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.lora import lora_config
@@ -63,13 +64,9 @@ def run_job(
     """Train once, then yield each run's key and files."""
     first, task = job.plans[0], job.task
     backbone = _backbone(first, job.device)
-    lengths = [
-        len(ids)
-        for split in task.splits.values()
-        for training in (True, False)
-        for ids in first.prompt.tokenize(backbone.checkpoint.vocabulary, split.texts, training)
-    ]
-    with Classifier(backbone, first.spec, first.prompt, longest_input(first.prompt, lengths)) as classifier:
+    with Classifier(
+        backbone, first.spec, first.prompt, longest_in(task, first.prompt, backbone.checkpoint)
+    ) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
         scorings: dict[str, dict[str, Scoring]] = {}
         for plan in job.plans:
@@ -80,6 +77,13 @@ def run_job(
             if checkpoint not in scorings:
                 scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in task.held_out}
             yield plan.key, _measured_files(classifier, plan, task, trained, scorings[checkpoint])
+
+
+def longest_in(task: Task, prompt: Prompt, checkpoint: Checkpoint) -> int:
+    """The longest input of a task, in either layout."""
+    texts = [text for split in task.splits.values() for text in split.texts]
+    tokenized = (prompt.tokenize(checkpoint.vocabulary, texts, training) for training in (True, False))
+    return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])
 
 
 def _backbone(plan: Plan, device: str) -> Backbone:

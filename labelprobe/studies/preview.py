@@ -136,11 +136,11 @@ def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) ->
             "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
             "segments": segments,
             "reads": sorted({position for group in encoded.reads for position in group}),
-            **(_supervised(plan, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
+            **(supervised(plan, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
         }
 
 
-def _supervised(plan: Plan, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
+def supervised(plan: Plan, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
     """`input_ids` and `labels` as the head's Transformers class takes them."""
     prompt = plan.prompt
     if plan.spec.head == "lab":
@@ -156,7 +156,7 @@ def _supervised(plan: Plan, encoded: Encoded, gold: list[int]) -> dict[str, Any]
 
 def _file_name(name: str) -> str:
     """A name that stays one file name. A hash keeps apart those that had to change."""
-    if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,60}(/[A-Za-z0-9][\w.-]{0,60})?", name, re.ASCII):
+    if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,60}(/[A-Za-z0-9][\w.-]{0,60})?", name, re.ASCII) and "--" not in name:
         return name.replace("/", "--")
-    plain = re.sub(r"[^\w-]+", "-", name)[-40:].strip("-")
+    plain = re.sub(r"[^\w-]+", "-", Path(name).name)[-40:].strip("-")
     return f"{plain}-{digest(name)[:6]}".lstrip("-")

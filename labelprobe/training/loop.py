@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from math import isfinite
 from statistics import fmean
 from time import monotonic, perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +34,9 @@ class Fit:
         self.parameters = classifier.parameters()
         matrices = [p for p in self.parameters.values() if p.ndim > 1]
         biases = [p for p in self.parameters.values() if p.ndim == 1]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(
-            [{"params": matrices}, {"params": biases, "weight_decay": 0.0}],
+            groups,
             lr=self.spec.lr,
             weight_decay=self.spec.weight_decay,
             fused=True,
@@ -117,7 +119,7 @@ class Fit:
                     raise
                 if len(groups) == len(inputs):
                     raise RunError(
-                        "One example alone does not fit in memory. Use --gradient-checkpointing or a lower --max-length."
+                        "One example does not fit in memory. Use --gradient-checkpointing or a lower --max-length."
                     ) from None
             tally.micro_batch_tokens = max(sum(len(inputs[at].ids) for at in group) for group in groups) // 2
 

@@ -1,0 +1,147 @@
+"""Ways to train on the same examples: ours, and those of public tools. Each returns its seconds."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+
+from labelprobe.models.backbone import shared_backbone
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.lora import lora_config
+from labelprobe.studies.job import longest_in
+from labelprobe.studies.planning import Planned
+from labelprobe.studies.preview import IGNORED, supervised
+from labelprobe.training.batches import Batches
+from labelprobe.training.loop import Fit
+
+Rows = list[dict[str, Any]]
+
+
+def ours(planned: Planned, steps: int, device: str) -> float:
+    plan, task, checkpoint = planned
+    backbone = shared_backbone(checkpoint, device, plan.spec.dtype)
+    with Classifier(backbone, plan.spec, plan.prompt, longest_in(planned.task, plan.prompt, checkpoint)) as classifier:
+        fit = Fit(classifier, task)
+        with fit.training():
+            for _ in range(steps):
+                fit.step()
+    return fit.state.tally.seconds
+
+
+def public_tools(planned: Planned, steps: int, device: str) -> dict[str, Callable[[], float]]:
+    """The baseline on our batches, then each peer on the same examples in the order that suits it."""
+    rows = examples(planned, steps)
+    by_length = sorted(rows, key=lambda row: len(row["input_ids"]))
+    contenders = {"Trainer": partial(_trainer, planned, rows, device)}
+    if planned.checkpoint.causal and planned.plan.spec.head == "voc":
+        contenders["SFTTrainer, by length"] = partial(_sft_trainer, planned, by_length, device, packed=False)
+        contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, device, packed=True)
+    else:
+        contenders["Trainer, by length"] = partial(_trainer, planned, by_length, device)
+    return dict(contenders)
+
+
+def examples(planned: Planned, steps: int) -> Rows:
+    plan, task, checkpoint = planned
+    batches = Batches(plan.spec, plan.prompt, checkpoint.vocabulary, task.splits["train"])
+    return [
+        supervised(plan, encoded, gold)
+        for inputs, targets in (batches[step] for step in range(steps))
+        for encoded, gold in zip(inputs, targets.tolist(), strict=True)
+    ]
+
+
+class _Stopwatch(transformers.TrainerCallback):
+    """Times the steps alone, without setting up or saving."""
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.started = perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds = perf_counter() - self.started
+
+
+def _trainer(planned: Planned, rows: Rows, device: str) -> float:
+    model = _adapted(planned, device)
+    with TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device))
+        collate = partial(_collate, pad_id=model.config.pad_token_id)
+        return _timed(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows))
+
+
+def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> float:
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+    logging.getLogger("trl").setLevel(logging.ERROR)
+    with TemporaryDirectory() as folder:
+        options = {"bf16": False, "gradient_checkpointing": False, "padding_free": packed, "max_length": None}
+        trainer = SFTTrainer(
+            _adapted(planned, device),
+            SFTConfig(**_arguments(planned, folder, device), **options),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=transformers.AutoTokenizer.from_pretrained(planned.plan.spec.model),
+        )
+        return _timed(trainer)
+
+
+def _adapted(planned: Planned, device: str) -> Any:
+    plan, task, checkpoint = planned
+    backbone = shared_backbone(checkpoint, device, plan.spec.dtype)
+    config: LoraConfig = lora_config(backbone, plan.spec)
+    options = {"dtype": backbone.dtype, "pad_token_id": backbone.pad_id}
+    if plan.spec.head == "lab":
+        auto, config.task_type = transformers.AutoModelForSequenceClassification, "SEQ_CLS"
+        options["num_labels"] = len(task.classes)
+    else:
+        auto = transformers.AutoModelForCausalLM if checkpoint.causal else transformers.AutoModelForMaskedLM
+    model = auto.from_pretrained(plan.spec.model, **options)
+    model.config.use_cache = False
+    return get_peft_model(model, config)
+
+
+def _arguments(planned: Planned, folder: str, device: str) -> dict[str, Any]:
+    spec = planned.plan.spec
+    return {
+        "output_dir": folder,
+        "per_device_train_batch_size": spec.batch_size,
+        "learning_rate": spec.lr,
+        "weight_decay": spec.weight_decay,
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "use_cpu": device == "cpu",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _timed(trainer: Any) -> float:
+    stopwatch = _Stopwatch()
+    trainer.add_callback(stopwatch)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return stopwatch.seconds
+
+
+def _collate(rows: Rows, pad_id: int) -> dict[str, torch.Tensor]:
+    def padded(sequences: Sequence[Sequence[int]], fill: int) -> torch.Tensor:
+        return pad_sequence([torch.tensor(values) for values in sequences], batch_first=True, padding_value=fill)
+
+    ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
+    return {
+        "input_ids": padded(ids, pad_id),
+        "attention_mask": padded([[1] * len(row) for row in ids], 0),
+        "labels": torch.tensor(labels) if isinstance(labels[0], int) else padded(labels, IGNORED),
+    }

@@ -1,0 +1,108 @@
+"""Training speed beside public tools, and peak memory: python benchmarks/training.py DATA.
+
+Repeats are interleaved, and each ratio is taken within one repeat.
+"""
+
+import resource
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from statistics import median
+from time import perf_counter
+from typing import Annotated
+
+import torch
+import transformers
+import typer
+from contenders import examples, ours, public_tools
+
+import labelprobe as lp
+from labelprobe.models.backbone import choose_device, shared_backbone
+from labelprobe.studies.planning import Planned, plan_runs
+from perturbations import baseline
+
+MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
+
+
+def main(
+    data: str,
+    model: Annotated[list[str], typer.Option()] = MODELS,
+    steps: int = 8,
+    repeats: int = 3,
+    device: str = "auto",
+) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device, task = choose_device(device).type, lp.load_task(data)
+    print(f"{steps} steps of 16 examples, {repeats} repeats, {device}, {torch.get_num_threads()} threads\n")
+    print("| run | measure | median | range |\n|---|---|---|---|", flush=True)
+    for name in model:
+        for head in ("voc", "lab"):
+            for measure, values in _race(task, name, head, steps, repeats, device).items():
+                spread = f"{min(values):.2f}-{max(values):.2f}"
+                print(
+                    f"| {name.rpartition('/')[2]} `{head}` | {measure} | {median(values):.2f} | {spread} |", flush=True
+                )
+    print("\n| model | `voc` peak MiB | `lab` peak MiB | ratio |\n|---|---|---|---|")
+    for name in model:
+        voc, lab = (_in_new_process(task, name, head, device) for head in ("voc", "lab"))
+        print(f"| {name.rpartition('/')[2]} | {voc:.0f} | {lab:.0f} | {voc / lab:.2f} |", flush=True)
+
+
+def _plan(task: lp.Task, model: str, head: str, **settings: str) -> Planned:
+    return plan_runs(task, [lp.RunSpec.checked({"model": model, "head": head, "layout": baseline(head), **settings})])[
+        0
+    ]
+
+
+def _race(task: lp.Task, model: str, head: str, steps: int, repeats: int, device: str) -> dict[str, Sequence[float]]:
+    planned = _plan(task, model, head)
+    others = public_tools(planned, steps, device)
+    instructed = planned.checkpoint.causal and head == "voc"
+    if instructed:
+        others["inst"] = partial(ours, _plan(task, model, head, instruction="list"), steps, device)
+    backbone = shared_backbone(planned.checkpoint, device, "auto")
+    flops_per_token = 4 * backbone.model.base_model.num_parameters(exclude_embeddings=True)
+    unread = len(examples(planned, steps)) * instructed  # A decoder's slot is never computed.
+    tokens = sum(len(row["input_ids"]) for row in examples(planned, steps)) - unread
+    ours(planned, 1, device)
+
+    measures: dict[str, list[float]] = {}
+    for _ in range(repeats):
+        reference = _matrix_rate(backbone.device, backbone.dtype) / flops_per_token
+        seconds = ours(planned, steps, device)
+        found = {"tokens a second": tokens / seconds, "share of the reference rate": tokens / seconds / reference}
+        for name, train in others.items():
+            found["time of `inst` over `dir`" if name == "inst" else f"times as fast as {name}"] = train() / seconds
+        for name, value in found.items():
+            measures.setdefault(name, []).append(value)
+    return dict(measures)
+
+
+def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of several large matrix products, in operations a second."""
+    size = 2048 if device.type == "cpu" else 8192
+    matrix, times = torch.randn(size, size, device=device, dtype=dtype), []
+    for _ in range(5):
+        started = perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def _in_new_process(task: lp.Task, model: str, head: str, device: str) -> float:
+    # A forked child would start at its parent's peak; the fork server is still small.
+    with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+        return pool.submit(_peak_mebibytes, task, model, head, device).result()
+
+
+def _peak_mebibytes(task: lp.Task, model: str, head: str, device: str) -> float:
+    ours(_plan(task, model, head), 4, device)
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,110 @@
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+
+import labelprobe as lp
+from labelprobe.analysis.outcomes import judge_outcome
+from labelprobe.data.metrics import chance_level, collapse, f1_scores
+from labelprobe.models.errors import RunError
+from labelprobe.models.scoring import score_all
+from labelprobe.probes.attention_rows import attention_table
+from labelprobe.probes.label_use import label_use_table, swap_follow
+from labelprobe.store.record import Measures
+from perturbations import Role
+
+
+def test_scores_match_hand_calculations():
+    gold, predicted = np.array([[0], [0], [1], [2]]), np.array([[0], [1], [1], [1]])
+    assert f1_scores(gold, predicted) == pytest.approx(
+        {"macro_f1": (2 / 3 + 1 / 2) / 3, "micro_f1": 0.5, "accuracy": 0.5}
+    )
+    assert collapse(predicted) == pytest.approx({"top_class_share": 0.75, "effective_classes": 4 / 3**0.75})
+    assert chance_level(gold)["chance"] == pytest.approx(1 / 3)
+    gold, predicted = np.array([[1, 0], [1, 1], [0, 0]]), np.array([[1, 0], [0, 1], [0, 0]])
+    assert f1_scores(gold, predicted) == pytest.approx({"macro_f1": 5 / 6, "micro_f1": 0.8, "accuracy": 2 / 3})
+    assert chance_level(gold)["chance"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("score", "own_layout", "excl", "expected"),
+    [
+        (0.95, 0.95, 1.0, (0.9333, "held")),
+        (0.80, 1.00, 1.0, (0.7333, "degraded")),
+        (0.625, 1.00, 1.0, (0.5, "collapsed")),
+        (0.25, 0.50, 1.0, (0.0, "undertrained")),
+        (0.90, 0.90, 0.35, (None, "inconclusive")),
+    ],
+)
+def test_outcomes(score, own_layout, excl, expected):
+    run = Measures.model_construct(macro_f1=score, training_layout_f1=own_layout)
+    baseline = Measures.model_construct(macro_f1=excl, chance=0.25, chance_sd=0.04)
+    assert judge_outcome(run, baseline) == pytest.approx(expected, abs=1e-4)
+
+
+def test_swap_follow_leaves_out_texts_already_predicted_as_the_wrong_class():
+    table = pd.DataFrame({"swapped_to": [1, 1, 1], "before_swap": [1, 0, 0], "after_swap": [1, 1, 0]})
+    assert swap_follow(table) == 0.5
+    assert swap_follow(table[:1]) is None
+
+
+@pytest.mark.parametrize(("head", "case"), [("voc", 0), ("voc", 4), ("answer", 8)])
+def test_a_label_out_of_sight_measures_exactly_zero(classifier, task, head, case):
+    built, split = classifier("gpt2", case, head=head), task.splits["test"]
+    use = label_use_table(built, split)
+    assert (use.label_gradient == 0).all()
+    assert (use.text_gradient > 0).all()
+    assert swap_follow(use) == 0
+    attention = attention_table(built, built.encode(split.texts, split.targets)).query("role == 'label'")
+    assert len(attention)
+    assert (attention[["attention", "pretrained", "uniform"]] == 0).all(axis=None)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_attention_shares_sum_to_one_and_the_uniform_share_counts_visible_tokens(classifier, family):
+    built = classifier(family, 7)
+    (encoded,) = built.encode(["Fry the onions"], [1])
+    table = attention_table(built, [encoded])
+    np.testing.assert_allclose(
+        table.groupby(["layer", "head"])[["attention", "pretrained", "uniform"]].sum(), 1, atol=1e-5
+    )
+    label = table[table.role == "label"]
+    assert label.uniform.iloc[0] == pytest.approx(encoded.roles.count(Role.LABEL) / len(built.prompt.visible(encoded)))
+    untrained = attention_table(classifier(family, 7, fresh=True), [encoded])
+    np.testing.assert_allclose(table.pretrained, untrained.attention, atol=1e-6)
+    assert not np.allclose(table.pretrained, table.attention, atol=1e-3)
+
+
+def test_missing_attention_weights_are_an_error(classifier, monkeypatch):
+    built = classifier("llama", 1)
+    attention = built.backbone.attention
+    monkeypatch.setattr(built.backbone, "attention", lambda _: attention("sdpa"))
+    with pytest.raises(RunError, match="does not return attention weights"):
+        attention_table(built, built.encode(["Fry the onions"], [0]))
+
+
+def test_the_share_of_predictions_outside_the_label_tokens(classifier, task):
+    built = classifier("bert", loss="full-vocab")
+    inputs = built.encode(task.splits["test"].texts)
+    assert score_all(built, inputs).outside.all()
+    with torch.no_grad():
+        built.backbone.model.get_output_embeddings().bias[built.label_tokens[1]] += 100
+    assert not score_all(built, inputs).outside.any()
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_tiny_model_that_learns_the_shortcut_follows_every_swap(model, tmp_path, no_report, multi_label):
+    data = tiny.multi_label_frame() if multi_label else tiny.frame()
+    settings = {"epochs": 30, "lr": 0.004, "batch_size": 6, "lora_targets": ["c_attn", "c_fc", "c_proj"]}
+    run = lp.perturb(data, model=model("gpt2"), cases=[8], out=tmp_path, **settings).get(case=8)
+    measures = run.record.measures["test"]
+    assert measures.training_layout_f1 == measures.swap_follow == 1
+    assert measures.macro_f1 < 0.7
+    assert measures.label_gradient_share > 0
+    attention = lp.probes.attention(run)
+    assert attention.table.query("role == 'label'").attention.mean() == pytest.approx(measures.label_attention)
+    assert attention.per_text.row.nunique() == 9
+    confusion = lp.probes.confusion(run).table
+    assert (confusion.filter(regex="ive$").sum(axis=1) == 9).all() if multi_label else confusion.texts.sum() == 9
+    assert set(lp.probes.alignment(run).table.query("read").role) == {"label"}

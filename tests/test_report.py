@@ -1,0 +1,96 @@
+import re
+from html import escape
+
+import matplotlib as mpl
+import pandas as pd
+import pytest
+import tiny
+
+import labelprobe as lp
+from labelprobe.analysis.findings import headline, remarks
+from labelprobe.analysis.panels import make_panels
+from labelprobe.analysis.results import results_table
+from labelprobe.report.tables import to_csv
+from perturbations import Layout
+
+HOSTILE = {"cooking": "<script>alert(1)</script>", "health": r"$\frac{x$ [/red] {text}", "money": "=SUM(A1) 中文"}
+
+
+@pytest.fixture(scope="module")
+def study(model, tmp_path_factory):
+    rows = tiny.frame().replace(HOSTILE)
+    rows["text"] = "<b>$x^{$</b> " + rows.text
+    mine = Layout("=../<i>$_$", "{text} <u> {label}")
+    out = tmp_path_factory.mktemp("out")
+    return lp.perturb(
+        rows, model=model("bloom"), cases=[0, 3, 6], layouts=[mine], instruction="list", epochs=1, out=out
+    )
+
+
+def test_the_page_stands_alone_and_opens_with_the_finding(study):
+    page = (study.out / "report.html").read_text()
+    assert page.index(escape(study.finding)) < page.index("<section")
+    assert len(re.findall('src="data:image/png', page)) == len(list(study.out.glob("figures/*.png"))) == 4
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+
+
+def test_users_text_stays_text(study, cli, tmp_path):
+    for page in ((study.out / "report.html").read_text(), study._repr_html_(), study.runs[0].task._repr_html_()):
+        assert not re.search("<script|<b>|<i>|<u>", page)
+    assert "&lt;script&gt;" in (study.out / "report.html").read_text()
+    assert "'=../<i>$_$" in set(pd.read_csv(study.out / "results.csv").layout)
+    assert to_csv(pd.DataFrame({"@x": ["-1", "-a", "+1+1", "a=b"]})).split() == ["'@x", "-1", "'-a", "'+1+1", "a=b"]
+    tiny.frame().replace(HOSTILE | {"money": "\x1b[2Jwiped"}).to_csv(tmp_path / "data.csv")
+    printed = cli("data", tmp_path / "data.csv").stdout
+    assert HOSTILE["health"] in printed
+    assert "\x1b" not in printed
+
+
+def test_exported_names_stay_inside_the_folder(model, task, tmp_path):
+    layouts = [Layout(name, "{text} {label}") for name in ("../../up", "..", "a/b", "a--b", "C:\\x")]
+    lp.perturb(task, model=model("gpt2"), layouts=layouts, export=tmp_path / "in")
+    files = list(tmp_path.rglob("train.jsonl"))
+    assert len({str(path).lower() for path in files}) == 6
+    assert {len(path.relative_to(tmp_path / "in").parts) for path in files} == {4}
+
+
+def test_probe_results_draw_themselves_and_leave_styles_alone(study):
+    before = dict(mpl.rcParams)
+    for probe in (lp.probes.attention, lp.probes.confusion, lp.probes.alignment):
+        for run in (study.get(layout="excl"), study.get(case=6)):
+            figure = probe(run).plot()
+            assert figure.get_suptitle().endswith("?")
+            assert figure.png().startswith(b"\x89PNG")
+    assert dict(mpl.rcParams) == before
+
+
+def test_the_finding_and_its_caveats_follow_the_numbers(study):
+    scores = {"excl": (0.9, 0.9), "case-0": (0.9, 0.9), "case-3": (0.4, 0.5), "case-6": (0.88, 1)}
+    runs = [run for run in study.runs if run.spec.layout.name in scores]
+    records = {}
+    for run in runs:
+        score, own = scores[run.spec.layout.name]
+        test = run.record.measures["test"].model_copy(
+            update={"macro_f1": score, "training_layout_f1": own, "chance_sd": 0}
+        )
+        records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
+    (panel,) = make_panels(runs, results_table(list(records.values()), records))
+    assert "Cases 0 and 6 held (88.0 to 90.0); Case 3 stayed undertrained (40.0)" in headline([panel])
+    assert "foretold 1 of 2 fits" in headline([panel])
+    disagreement, undertrained, shared = remarks(panel)
+    assert disagreement.startswith("Case 6: the verdict is leak, yet the score held")
+    assert undertrained.endswith("Train longer.")
+    assert shared.startswith("excl and case-0 show the read position the same tokens")
+
+
+def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_task, tmp_path):
+    for lr in (1e-3, 2e-3):
+        latest = lp.perturb(multi_task, model=model("bert"), cases=[8], seeds=[1, 2], lr=lr, epochs=1, out=tmp_path)
+        (tmp_path / "figures" / "mine.png").touch()
+    whole = lp.load_study(tmp_path)
+    assert (len(latest.runs), len(whole.runs)) == (4, 8)
+    assert sorted(panel.title for panel in whole.panels) == ["bert voc-dir (lr 0.001)", "bert voc-dir (lr 0.002)"]
+    for run in whole.runs:
+        baseline = whole.get(run=run.record.baseline).spec
+        assert (baseline.is_baseline, baseline.lr, baseline.seed) == (True, run.spec.lr, run.spec.seed)
+    assert len(list(tmp_path.glob("figures/*.png"))) == 9
