@@ -13,7 +13,7 @@ from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.spec import digest
 from perturbations import InputError
 
-MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safetensors")
+MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safetensors", ".bin")
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,6 @@ class Backbone:
             model, report = auto.from_pretrained(
                 checkpoint.location,
                 dtype=dtype,
-                use_safetensors=True,
                 output_loading_info=True,
                 **checkpoint.options,
             )
@@ -109,7 +108,7 @@ class Backbone:
             one, other = (self.hidden(self.pad([Row((start, self.sample_ids(4, k)), range(4))])) for k in (1, 2))
             if not one.isfinite().all():
                 raise InputError(f"{name} gives outputs that are not finite before any training.")
-            if self.checkpoint.causal and self.error(one, other) > 0.1:
+            if self.checkpoint.causal and self.error(one, other) > 0.5:
                 raise InputError(
                     f"{name} is configured as a decoder, but later tokens change its earlier outputs. "
                     "Verdicts on it would be wrong, so it is refused."

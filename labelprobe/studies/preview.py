@@ -18,6 +18,7 @@ from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.studies.planning import Planned
+from perturbations import Role
 
 IGNORED = -100  # Transformers' mark for a position without a target.
 
@@ -130,8 +131,11 @@ def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) ->
     for encoded, gold in zip(prompt.encode(vocabulary, split.texts, shown), golds, strict=True):
         runs = groupby(zip(encoded.roles, encoded.ids, strict=True), key=lambda pair: pair[0])
         segments = [{"role": role, "text": vocabulary.tokenizer.decode([i for _, i in run])} for role, run in runs]
+        # Tokenizing the text again adds the tokenizer's special tokens, but not a chat template's.
+        pairs = zip(encoded.ids, encoded.roles, strict=True)
+        written = [index for index, role in pairs if role is not Role.SPECIAL or plan.spec.chat_template]
         yield {
-            "text": vocabulary.tokenizer.decode(encoded.ids),
+            "text": vocabulary.tokenizer.decode(written),
             "label": class_names(gold, task.classes, task.multi_label),
             "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
             "segments": segments,
