@@ -28,7 +28,7 @@ MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
 def main(
     data: str,
     model: Annotated[list[str], typer.Option()] = MODELS,
-    steps: int = 8,
+    steps: int = 6,
     repeats: int = 3,
     device: str = "auto",
 ) -> None:

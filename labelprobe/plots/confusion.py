@@ -17,11 +17,12 @@ def plot_confusion(tables: Mapping[str, pd.DataFrame]) -> Figure:
     classes = list(first["class"] if multi_label else first.gold.cat.categories)[:MOST_DRAWN]
     rows, columns = shape = grid_shape(len(tables), 5 if len(classes) <= MOST_COUNTED else 3)
     side = float(np.clip(0.22 * len(classes), 2.0 if columns > 1 else 3.2, 4.0))
-    margin = 0.7 + 0.07 * min(22, max(map(len, classes)))
+    longest = 40 if multi_label else 22
+    margin = 0.7 + 0.07 * min(longest, max(map(len, classes)))
     title = "How often is each class predicted?" if multi_label else "Do predictions collapse onto a few classes?"
-    with styled(side * columns + margin + 0.7, (side + 0.25) * rows + margin, title) as figure:
+    with styled(side * columns + margin + 0.7, (side + 0.25) * rows + (1 if multi_label else margin), title) as figure:
         panels = grid(figure, len(tables), shape)
-        labels = [plain(name, 22) for name in classes]
+        labels = [plain(name, longest) for name in classes]
         for at, (axes, (name, table)) in enumerate(zip(panels, tables.items(), strict=True)):
             left, bottom = at % columns == 0, at + columns >= len(tables)
             (_shares if multi_label else _matrix)(axes, table)
@@ -33,6 +34,9 @@ def plot_confusion(tables: Mapping[str, pd.DataFrame]) -> Figure:
             axes.set_ylabel(("class" if multi_label else "gold") if left else "")
             axes.set_xlabel(("share of texts (%)" if multi_label else "predicted") if bottom else "")
         if multi_label:
+            widest = max(axes.get_xlim()[1] for axes in panels)
+            for axes in panels:
+                axes.set_xlim(0, widest)
             figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
         else:
             figure.colorbar(panels[0].images[0], ax=panels, shrink=0.7, pad=0.02, label="share of the gold class")
