@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import pandas as pd
@@ -70,7 +71,7 @@ def _from_hub(name: str, config: str | None) -> Tables:
     try:
         dataset = load_dataset(name, config)
     except Exception as error:  # The Hub, the network and each builder have errors of their own.
-        cause = " ".join(str(error).split())[:300]
+        cause = shorten(str(error), 200)
         raise InputError(
             f'"{name}" is not a file or folder, and could not be loaded from the Hugging Face Hub: {cause}\n'
             "Check its spelling and the network. Name a configuration with --config."

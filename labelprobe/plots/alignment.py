@@ -40,7 +40,7 @@ def plot_alignment(tables: Mapping[str, pd.DataFrame]) -> Figure:
             Line2D([], [], color=SEEN, linewidth=2, label="visible to it"),
             Line2D([], [], color="grey", marker="x", markersize=4, linestyle="", label="output discarded"),
         ]
-        figure.legend(handles=handles, loc="outside lower left", ncols=min(len(handles), 7), columnspacing=1.0)
+        figure.legend(handles=handles, loc="outside lower left", ncols=5)
     return figure
 
 
