@@ -125,6 +125,8 @@ def test_class_names(tmp_path):
     )
     typed.to_parquet(tmp_path / "typed.parquet")
     assert lp.load_task(tmp_path / "typed.parquet").classes == ("z", "a")
+    with pytest.raises(lp.InputError, match="the same ClassLabel"):
+        lp.load_task({"train": typed, "test": typed.cast_column("label", datasets.ClassLabel(names=["a", "z"]))})
 
 
 def test_spellings_of_one_label_are_merged_and_losses_are_counted_aloud(tmp_path, caplog):

@@ -105,8 +105,12 @@ def _gather(tables: Tables, columns: Columns) -> _Cells:
             beside = matching(frame.columns, [f"{label}_text", *(() if columns.label else CLASS_NAME_COLUMNS)])
             labels = frame[label].tolist()
             names = frame[beside[:1]].iloc[:, 0].astype("str").tolist() if beside else [None] * len(frame)
-            listed = table.class_labels.get(str(label), ())
-            cells.class_labels |= {str(at): label_text(name) for at, name in enumerate(listed)}
+            for at, listed in enumerate(map(label_text, table.class_labels.get(str(label), ()))):
+                if cells.class_labels.setdefault(str(at), listed) != listed:
+                    raise InputError(
+                        f'{table.source} calls class {at} "{listed}", and another split calls it '
+                        f'"{cells.class_labels[str(at)]}". Give every split the same ClassLabel.'
+                    )
         texts = table.texts(text)
         cells.texts += texts
         cells.labels += labels
