@@ -36,16 +36,28 @@ def ours(planned: Planned, steps: int, device: str) -> float:
 
 
 def public_tools(planned: Planned, steps: int, device: str) -> dict[str, Callable[[], float]]:
-    """The baseline on our batches, then each peer on the same examples in the order that suits it."""
-    rows = examples(planned, steps)
-    by_length = sorted(rows, key=lambda row: len(row["input_ids"]))
-    contenders = {"Trainer": partial(_trainer, planned, rows, device)}
+    """The baseline and a packing peer on our batches, and a length-grouped peer scaled to as many real tokens."""
+    rows, grouped = examples(planned, steps), _length_grouped(planned, steps)
+    scale = count_tokens(rows) / count_tokens(grouped)
+    contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, device)}
     if planned.checkpoint.causal and planned.plan.spec.head == "voc":
-        contenders["SFTTrainer, by length"] = partial(_sft_trainer, planned, by_length, device, packed=False)
+        contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, device, packed=False)
         contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, device, packed=True)
     else:
-        contenders["Trainer, by length"] = partial(_trainer, planned, by_length, device)
-    return dict(contenders)
+        contenders["Trainer, by length"] = lambda: scale * trainer_seconds(planned, grouped, device)
+    return contenders
+
+
+def count_tokens(rows: Rows) -> int:
+    return sum(len(row["input_ids"]) for row in rows)
+
+
+def _length_grouped(planned: Planned, steps: int) -> Rows:
+    """Evenly spaced batches of a sorted group of 50, which is the size that Trainer sorts."""
+    size = planned.plan.spec.batch_size
+    group = sorted(examples(planned, 50), key=lambda row: len(row["input_ids"]))
+    starts = [size * int(50 * (at + 0.5) / steps) for at in range(steps)]
+    return [row for start in starts for row in group[start : start + size]]
 
 
 def examples(planned: Planned, steps: int) -> Rows:
@@ -70,12 +82,24 @@ class _Stopwatch(transformers.TrainerCallback):
         self.seconds = perf_counter() - self.started
 
 
-def _trainer(planned: Planned, rows: Rows, device: str) -> float:
+def trainer_seconds(planned: Planned, rows: Rows, device: str) -> float:
     model = _adapted(planned, device)
     with TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(**_arguments(planned, folder, device))
         collate = partial(_collate, pad_id=model.config.pad_token_id)
         return _timed(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows))
+
+
+def trainer_evaluation_seconds(planned: Planned, rows: Rows, device: str) -> float:
+    model = _adapted(planned, device)
+    with TemporaryDirectory() as folder:
+        options = {"per_device_eval_batch_size": planned.plan.spec.batch_size, "prediction_loss_only": True}
+        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device), **options)
+        trainer = transformers.Trainer(
+            model, arguments, data_collator=partial(_collate, pad_id=model.config.pad_token_id)
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        return trainer.evaluate(rows)["eval_runtime"]
 
 
 def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> float:
@@ -85,7 +109,7 @@ def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> flo
     datasets.disable_progress_bars()
     logging.getLogger("trl").setLevel(logging.ERROR)
     with TemporaryDirectory() as folder:
-        options = {"bf16": False, "gradient_checkpointing": False, "padding_free": packed, "max_length": None}
+        options = {"bf16": False, "activation_checkpointing": False, "padding_free": packed, "max_length": None}
         trainer = SFTTrainer(
             _adapted(planned, device),
             SFTConfig(**_arguments(planned, folder, device), **options),

@@ -15,7 +15,7 @@ from typing import Annotated
 import torch
 import transformers
 import typer
-from contenders import examples, ours, public_tools
+from contenders import count_tokens, examples, ours, public_tools
 
 import labelprobe as lp
 from labelprobe.models.backbone import choose_device, shared_backbone
@@ -28,7 +28,7 @@ MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
 def main(
     data: str,
     model: Annotated[list[str], typer.Option()] = MODELS,
-    steps: int = 6,
+    steps: int = 4,
     repeats: int = 3,
     device: str = "auto",
 ) -> None:
@@ -51,9 +51,8 @@ def main(
 
 
 def _plan(task: lp.Task, model: str, head: str, **settings: str) -> Planned:
-    return plan_runs(task, [lp.RunSpec.checked({"model": model, "head": head, "layout": baseline(head), **settings})])[
-        0
-    ]
+    spec = lp.RunSpec.checked({"model": model, "head": head, "layout": baseline(head), **settings})
+    return plan_runs(task, [spec])[0]
 
 
 def _race(task: lp.Task, model: str, head: str, steps: int, repeats: int, device: str) -> dict[str, Sequence[float]]:
@@ -65,7 +64,7 @@ def _race(task: lp.Task, model: str, head: str, steps: int, repeats: int, device
     backbone = shared_backbone(planned.checkpoint, device, "auto")
     flops_per_token = 4 * backbone.model.base_model.num_parameters(exclude_embeddings=True)
     unread = len(examples(planned, steps)) * instructed  # A decoder's slot is never computed.
-    tokens = sum(len(row["input_ids"]) for row in examples(planned, steps)) - unread
+    tokens = count_tokens(examples(planned, steps)) - unread
     ours(planned, 1, device)
 
     measures: dict[str, list[float]] = {}

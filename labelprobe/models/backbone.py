@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.checkpoint import Checkpoint, loading
 from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models.prepacking import prepacked
 from labelprobe.models.rows import Inputs, Row, pad
 from perturbations import InputError
 from perturbations.errors import listing
@@ -34,7 +35,13 @@ class Backbone:
         self.model: Any = model.to(device).eval().requires_grad_(False)
         self.missing = sorted(report["missing_keys"])
         self.pad_id: int = getattr(model.config, "pad_token_id", None) or 0
+        self.linear = _linear_modules(self.model)
         self._check()
+
+    @cached_property
+    def prepacked(self) -> dict[nn.Module, nn.Module]:
+        # A subclass may compute something else.
+        return prepacked([m for m in self.linear.values() if type(m).__name__ in ("Linear", "Conv1D")])
 
     @cached_property
     def width(self) -> int:
@@ -124,6 +131,14 @@ class Backbone:
             return self.error(self._narrow_logits(inputs, tokens), self._own_logits(inputs, tokens)) <= 1
         except Exception:  # A head built another way fails in a way of its own.
             return False
+
+
+def _linear_modules(model: Any) -> dict[str, nn.Module]:
+    """All but the projection onto the vocabulary."""
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
 
 
 class _NarrowProjection(nn.Module):

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from labelprobe.models.backbone import Backbone, replaced
 from labelprobe.models.errors import is_out_of_memory
 from labelprobe.models.kernels import stand_ins
-from labelprobe.models.lora import linear_modules
 from labelprobe.models.packing import Pack
 from labelprobe.models.rows import Inputs, Row
 
@@ -36,7 +35,7 @@ class FastPath:
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         model = self.backbone.model
-        modules = stand_ins(model, self.backbone.device)
+        modules = stand_ins(self.backbone)
         with ExitStack() as stack:
             ALL_ATTENTION_FUNCTIONS[IMPLEMENTATION] = self._attend
             stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, IMPLEMENTATION)
@@ -50,11 +49,11 @@ class FastPath:
         """Find the linear maps that run only after the last attention. Only read positions need them."""
         calls: list[str | None] = []
         self._calls = calls
-        with ExitStack() as stack:
-            for name, module in linear_modules(self.backbone.model).items():
+        with self.active(), ExitStack() as stack:
+            for name in self.backbone.linear:
+                module = self.backbone.model.get_submodule(name)
                 stack.enter_context(module.register_forward_pre_hook(_recorder(calls, name)))
-            with self.active():
-                self.backbone.hidden(self.pack(rows))
+            self.backbone.hidden(self.pack(rows))
         self._calls = None
         last = max(at for at, name in enumerate(calls) if name is None)
         self.tail = [name for name in calls[last:] if name is not None and name not in calls[:last]]

@@ -1,8 +1,10 @@
-"""Cheaper equals of two stock modules. Together they are a fifth of a training step on a CPU."""
+"""Cheaper equals of stock modules, which stand in for them on the fast path."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from labelprobe.models.backbone import Backbone
 
 LEVELS = 2**16
 
@@ -23,14 +25,16 @@ class _Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training and self.p else input
 
 
-def stand_ins(model: nn.Module, device: torch.device) -> dict[str, nn.Module]:
+def stand_ins(backbone: Backbone) -> dict[str, nn.Module]:
     """Replacements by module name, each in the mode of the module it replaces."""
     from transformers.activations import NewGELUActivation
 
     modules: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        if type(module) is NewGELUActivation:
+    for name, module in backbone.model.named_modules():
+        if module in backbone.prepacked:
+            modules[name] = backbone.prepacked[module]
+        elif type(module) is NewGELUActivation:
             modules[name] = nn.GELU(approximate="tanh")
-        elif type(module) is nn.Dropout and device.type == "cpu":
+        elif type(module) is nn.Dropout and backbone.device.type == "cpu":
             modules[name] = _Dropout(module.p).train(module.training)
     return modules

@@ -22,17 +22,10 @@ ATTENTION_NAMES = (
 )
 
 
-def linear_modules(model: nn.Module) -> dict[str, nn.Module]:
-    from transformers.pytorch_utils import Conv1D
-
-    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
-
-
 def lora_config(backbone: Backbone, spec: RunSpec) -> Any:
     from peft import LoraConfig
 
-    head = backbone.model.get_output_embeddings()
-    linear = {name: module for name, module in linear_modules(backbone.model).items() if module is not head}
+    linear = backbone.linear
 
     def matching(target: str) -> list[nn.Module]:
         return [module for name, module in linear.items() if f".{name}".endswith(f".{target}")]

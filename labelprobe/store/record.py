@@ -52,6 +52,9 @@ class Fitting(_Record):
     best_step: int
     seconds: float
     tokens: int
+    validation_seconds: float
+    validation_tokens: int
+    peak_bytes: int
     path: str
     plain_reason: str
     device: str

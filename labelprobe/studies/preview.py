@@ -26,7 +26,7 @@ IGNORED = -100  # Transformers' mark for a position without a target.
 def example_alignment(plan: Plan, task: Task, vocabulary: Vocabulary) -> pd.DataFrame:
     """One short validation text, token by token, in the `training` and the `evaluation` layout."""
     split, prompt = task.splits["validation"], plan.prompt
-    classless = task.multi_label & ~split.targets.any(axis=1)
+    classless = [task.multi_label and not target.any() for target in split.targets]
     row = min(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - 30)))
     text, gold = split.texts[row], split.targets[row].tolist()
     if plan.spec.head == "lab" and not task.multi_label:

@@ -8,6 +8,7 @@ from time import monotonic, perf_counter
 from typing import Any
 
 import torch
+from psutil import Process
 from torch import Tensor, nn
 
 from labelprobe.data.metrics import f1_scores
@@ -72,6 +73,8 @@ class Fit:
         backbone = self.classifier.backbone
         if self.spec.gradient_checkpointing:
             backbone.model.activation_checkpointing_enable()
+        if backbone.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(backbone.device)
         try:
             gpus = range(torch.cuda.device_count()) if backbone.device.type == "cuda" else []
             with torch.random.fork_rng(devices=gpus), torch.enable_grad():
@@ -130,13 +133,23 @@ class Fit:
         with self.classifier.packed():
             for group in groups:
                 loss = self.classifier.loss([inputs[at] for at in group], gold[group]) / units
+                self._note_memory()
                 loss.backward()
                 total += loss.item()
         return total
 
+    def _note_memory(self) -> None:
+        """A CPU keeps no peak that can be reset, so it is sampled while all activations are held."""
+        device, tally = self.classifier.backbone.device, self.state.tally
+        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else Process().memory_info().rss
+        tally.peak_bytes = max(tally.peak_bytes, used)
+
     def _validate(self) -> None:
         tally, gold = self.state.tally, self.validation.targets
-        scored = score_all(self.classifier, self.classifier.encode(self.validation.texts))
+        inputs, started = self.classifier.encode(self.validation.texts), perf_counter()
+        scored = score_all(self.classifier, inputs)
+        tally.validation_seconds += perf_counter() - started
+        tally.validation_tokens += sum(len(self.classifier.prompt.visible(encoded)) for encoded in inputs)
         f1 = f1_scores(gold, scored.predicted)["macro_f1"]
         logits, targets = torch.from_numpy(scored.scores).flatten(0, 1), torch.tensor(gold).long().flatten()
         tally.curve.append(

@@ -18,6 +18,9 @@ class Tally:
     step: int = 0
     seconds: float = 0.0
     tokens: int = 0
+    validation_seconds: float = 0.0
+    validation_tokens: int = 0
+    peak_bytes: int = 0
     best_step: int = 0
     best_f1: float = -1.0
     losses: list[float] = field(default_factory=list)
