@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from labelprobe import probes
-    from labelprobe.api import load_classifier, load_run, load_study, matrix, perturb, predict
+    from labelprobe.api.auditing import audit
+    from labelprobe.api.examining import examine
+    from labelprobe.api.probing import probe
+    from labelprobe.api.stored import load_classifier, load_run, load_study, predict
+    from labelprobe.api.training import matrix, perturb, run
+    from labelprobe.auditing.callback import AuditCallback
+    from labelprobe.auditing.result import Audit
     from labelprobe.data.loading import load_task
     from labelprobe.data.task import Task
     from labelprobe.spec import RunSpec
@@ -15,12 +21,16 @@ if TYPE_CHECKING:
     from perturbations import InputError
 
 __all__ = [
+    "Audit",
+    "AuditCallback",
     "InputError",
     "Preview",
     "Run",
     "RunSpec",
     "Study",
     "Task",
+    "audit",
+    "examine",
     "load_classifier",
     "load_run",
     "load_study",
@@ -28,17 +38,31 @@ __all__ = [
     "matrix",
     "perturb",
     "predict",
+    "probe",
     "probes",
+    "run",
 ]
 
 _HOMES = {
+    "Audit": "labelprobe.auditing.result",
+    "AuditCallback": "labelprobe.auditing.callback",
     "InputError": "perturbations",
     "Preview": "labelprobe.studies.preview",
     "Run": "labelprobe.store.run",
     "RunSpec": "labelprobe.spec",
     "Study": "labelprobe.studies.study",
     "Task": "labelprobe.data.task",
+    "audit": "labelprobe.api.auditing",
+    "examine": "labelprobe.api.examining",
+    "load_classifier": "labelprobe.api.stored",
+    "load_run": "labelprobe.api.stored",
+    "load_study": "labelprobe.api.stored",
     "load_task": "labelprobe.data.loading",
+    "matrix": "labelprobe.api.training",
+    "perturb": "labelprobe.api.training",
+    "predict": "labelprobe.api.stored",
+    "probe": "labelprobe.api.probing",
+    "run": "labelprobe.api.training",
 }
 
 
@@ -48,7 +72,7 @@ def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("labelprobe")
     if name in __all__:
-        return getattr(import_module(_HOMES.get(name, "labelprobe.api")), name)
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'labelprobe' has no attribute {name!r}")
 
 

@@ -13,17 +13,35 @@ from perturbations.wording import Language, check_wording
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 
+TUNABLE = ("lr", "batch_size", "epochs", "schedule", "weight_decay", "lora_rank", "lora_alpha", "lora_dropout")
+
 Head = Literal["lab", "voc", "answer"]
 
 
-class RunSpec(BaseModel):
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> Self:
+        """Build from a user's settings, with errors that name the setting."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            faults = [
+                f"There is no setting {fault['loc'][0]!r}."
+                if fault["type"] == "extra_forbidden"
+                else f"{fault['loc'][0]} = {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()
+            ]
+            raise InputError("\n".join(faults)) from None
+
+
+class RunSpec(Settings):
     """Everything that decides one run, apart from its data. docs/reference.md explains each setting.
 
     Keys leave out settings that are at their default, so a default must never change.
     None means that the model or the data decides; planning fills it in where it applies.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
     head: Head = "voc"
@@ -91,20 +109,6 @@ class RunSpec(BaseModel):
     @classmethod
     def _check_wording(cls, wording: dict[str, Any]) -> dict[str, Any]:
         return check_wording(wording)
-
-    @classmethod
-    def checked(cls, settings: Mapping[str, Any]) -> Self:
-        """Build a spec from a user's settings, with errors that name the setting."""
-        try:
-            return cls(**settings)
-        except ValidationError as error:
-            faults = [
-                f"There is no setting {fault['loc'][0]!r}."
-                if fault["type"] == "extra_forbidden"
-                else f"{fault['loc'][0]} = {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}"
-                for fault in error.errors()
-            ]
-            raise InputError("\n".join(faults)) from None
 
     @property
     def case(self) -> int | None:

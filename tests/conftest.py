@@ -70,7 +70,7 @@ def classifier(planned):
 @pytest.fixture
 def no_report(monkeypatch):
     """Skip the figures, in tests that are about runs."""
-    monkeypatch.setattr("labelprobe.report.page.report_files", lambda panels, failures: {})
+    monkeypatch.setattr("labelprobe.report.page.render_report", lambda *_: "")
 
 
 @pytest.fixture

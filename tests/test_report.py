@@ -10,7 +10,7 @@ import labelprobe as lp
 from labelprobe.analysis.findings import headline, remarks
 from labelprobe.analysis.panels import make_panels
 from labelprobe.analysis.results import results_table
-from labelprobe.report.tables import to_csv
+from labelprobe.report.formats import to_csv
 from perturbations import Layout
 
 HOSTILE = {"cooking": "<script>alert(1)</script>", "health": r"$\frac{x$ [/red] {text}", "money": "=SUM(A1) 中文"}

@@ -1,8 +1,9 @@
 """What a study found, in sentences computed from its results."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from labelprobe.analysis.naming import and_list, counted
 from labelprobe.analysis.panels import Panel, Variant
 
 VERBS = {
@@ -12,6 +13,7 @@ VERBS = {
     "undertrained": "stayed undertrained",
 }
 HARMED = {"collapsed", "degraded"}
+RELIES_FROM = 0.5
 
 
 def headline(panels: Sequence[Panel]) -> str:
@@ -22,19 +24,23 @@ def headline(panels: Sequence[Panel]) -> str:
     if len(panels) == 1:
         return f"{finding(panels[0])} {_agreement(variants)}".strip()
     if not variants:
-        return " ".join(map(finding, panels))
+        worst, *_, best = sorted(panels, key=lambda panel: panel.variants[0].mean.macro_f1)
+        ends = (f"{_span(panel.variants)} ({panel.title})" for panel in (worst, best))
+        return f"Across {len(panels)} set-ups with no label in the input, macro-F1 runs from {' to '.join(ends)}."
     clauses = []
     for leaks, subject in ((True, "let the read position see the gold label"), (False, "do not leak it")):
         outcomes = Counter(o for v in variants if (v.verdict == "leak") is leaks for o in _outcomes(v))
         if outcomes:
-            counts = _and(f"{count} {VERBS.get(name, name)}" for name, count in outcomes.most_common())
-            clauses.append(f"of {_count(outcomes.total(), 'run')} whose layouts {subject}, {counts}")
+            counts = and_list(f"{count} {VERBS.get(name, name)}" for name, count in outcomes.most_common())
+            clauses.append(f"of {counted(outcomes.total(), 'run')} whose layouts {subject}, {counts}")
     return f"Across {len(panels)} set-ups: {'; '.join(clauses)}. {_agreement(variants)}".strip()
 
 
 def finding(panel: Panel) -> str:
+    if panel.first.record.fitting is None:
+        return " ".join(_examined(panel, variant) for variant in panel.variants)
     if panel.excl is None:
-        scores = _and(f"{variant.name} scores {_span([variant])}" for variant in panel.variants)
+        scores = and_list(f"{variant.name} scores {_span([variant])}" for variant in panel.variants)
         return f"With {panel.title}, {scores} {panel.split} macro-F1; there is no excl run to compare with."
     start = f"With no label in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
     if panel.excl.outcome == "inconclusive":
@@ -71,10 +77,23 @@ def remarks(panel: Panel) -> list[str]:
     if slow := [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]:
         notes.append(f"{_names(slow)}: low in the training layout too, so this shows no shortcut. Train longer.")
     notes += [
-        f"{_and(names)} show the read position the same tokens, so they are one fit, not independent results."
+        f"{and_list(names)} show the read position the same tokens, so they are one fit, not independent results."
         for names in panel.shared_fits()
     ]
     return notes
+
+
+def _examined(panel: Panel, variant: Variant) -> str:
+    """A model trained elsewhere has no excl run, so it is held against itself with the label shown."""
+    mean, chance = variant.mean, variant.rows.chance.mean()
+    start = f"{panel.title} scores {_span([variant])} {panel.split} macro-F1 with no label in its input"
+    start += f" (chance is {100 * chance:.1f})"
+    if variant.verdict != "leak":
+        return f"{start}. Its training layout does not let the read position see the gold label."
+    start += f" and {100 * mean.training_layout_f1:.1f} in its training layout, where the read position sees the label."
+    if not mean.swap_follow >= RELIES_FROM:
+        return f"{start} Most texts do not follow a wrong label put in its place."
+    return f"{start} It follows a wrong label on {mean.swap_follow:.0%} of texts: it has learnt to copy the label."
 
 
 def _agreement(variants: Sequence[Variant]) -> str:
@@ -87,7 +106,7 @@ def _agreement(variants: Sequence[Variant]) -> str:
     }
     if not foretold:
         return ""
-    right, fits = sum(foretold.values()), _count(len(foretold), "fit")
+    right, fits = sum(foretold.values()), counted(len(foretold), "fit")
     return f"The verdict, given before training, foretold {right} of {fits} with a clear outcome."
 
 
@@ -98,19 +117,10 @@ def _outcomes(variant: Variant) -> list[str]:
 def _names(variants: Sequence[Variant]) -> str:
     numbers = [variant.name.removeprefix("case-") for variant in variants]
     if all(variant.runs[0].spec.case is not None for variant in variants):
-        return f"Case{'s' * (len(numbers) > 1)} {_and(numbers)}"
-    return _and(variant.name for variant in variants)
+        return f"Case{'s' * (len(numbers) > 1)} {and_list(numbers)}"
+    return and_list(variant.name for variant in variants)
 
 
 def _span(variants: Sequence[Variant]) -> str:
     scores = [100 * variant.mean.macro_f1 for variant in variants]
     return " to ".join(dict.fromkeys(f"{score:.1f}" for score in (min(scores), max(scores))))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _and(items: Iterable[str]) -> str:
-    *most, last = items
-    return f"{', '.join(most)} and {last}" if most else last

@@ -7,20 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.spec import digest
+from labelprobe.analysis.naming import family, short_model, told_apart
 from labelprobe.store.run import Run
 from perturbations.cases import DESCRIPTIONS
 
 MEANS = (
-    *(
-        "macro_f1",
-        "micro_f1",
-        "training_layout_f1",
-        "retained",
-        "leak_bits",
-        "top_class_share",
-        "effective_classes",
-    ),
+    *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
     *("label_attention", "label_attention_pretrained", "label_attention_uniform"),
     *("label_gradient_share", "swap_follow", "outside_share"),
 )
@@ -94,6 +86,7 @@ def in_reading_order(runs: Sequence[Run]) -> list[Run]:
             spec.model,
             spec.head,
             spec.instruction != "none",
+            run.record.data.rows["train"],
             _panel_key(run),
             within,
         )
@@ -106,7 +99,8 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
     for run in runs:
         groups[_panel_key(run)][run.spec.layout, run.spec.read_at].append(run)
     by_run = results.set_index(["run", "split"])
-    titles = _titles([next(iter(group.values()))[0] for group in groups.values()])
+    firsts = [next(iter(group.values()))[0] for group in groups.values()]
+    titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
     return [
         Panel(
             title,
@@ -120,8 +114,7 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
 
 
 def _panel_key(run: Run) -> str:
-    record = run.record
-    return digest(record.data.fingerprint, record.model.revision, run.spec.keyed("layout", "read_at", "seed"))
+    return run.record.condition("layout", "read_at", "seed")
 
 
 def _name(run: Run) -> str:
@@ -133,23 +126,3 @@ def _numbered(names: list[str]) -> list[str]:
     return [
         name if names.count(name) == 1 else f"{name} #{names[: at + 1].count(name)}" for at, name in enumerate(names)
     ]
-
-
-def _titles(runs: list[Run]) -> list[str]:
-    """Model and strategy, then whatever else tells apart the panels that agree on those."""
-    stems = [f"{run.spec.model.rstrip('/').rpartition('/')[2]} {run.spec.strategy.rpartition('-')[0]}" for run in runs]
-    facts = [
-        {
-            "data": f"{run.record.data.name} {run.record.data.fingerprint[:6]}",
-            "revision": run.record.model.revision[:6],
-            **run.spec.model_dump(exclude={"model", "layout", "read_at", "seed"}),
-            "wording": digest(run.spec.wording)[:6] if run.spec.wording else "built in",
-        }
-        for run in runs
-    ]
-    titles = []
-    for stem, own in zip(stems, facts, strict=True):
-        peers = [other for name, other in zip(stems, facts, strict=True) if name == stem]
-        differing = [f"{key} {value}" for key, value in own.items() if any(peer[key] != value for peer in peers)]
-        titles.append(f"{stem} ({', '.join(differing)})" if differing else stem)
-    return titles

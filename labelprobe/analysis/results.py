@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.analysis.outcomes import judge_outcome
-from labelprobe.spec import RunSpec
+from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Measures, Record
 
 LEADING = (
@@ -15,17 +15,9 @@ LEADING = (
     *("macro_f1", "micro_f1", "accuracy", "verdict", "leak_bits", "route", "retained", "outcome"),
     *("label_attention", "swap_follow", "top_class_share", "train_seconds", "train_tokens"),
 )
-SOURCES = (
-    "template",
-    "eval_template",
-    "reliability",
-    "data",
-    "data_fingerprint",
-    "revision",
-    "baseline",
-    "path",
-)
-COLUMNS = tuple(dict.fromkeys((*LEADING, *RunSpec.model_fields, *SOURCES, *Measures.model_fields)))
+SOURCES = ("template", "eval_template", "reliability", "data", "data_fingerprint", "revision", "baseline", "path")
+COSTS = ("train_rows", "validation_seconds", "validation_tokens", "peak_bytes")
+COLUMNS = tuple(dict.fromkeys((*LEADING, *RunSpec.model_fields, *SOURCES, *Measures.model_fields, *COSTS, "tuned")))
 WHOLE_NUMBERS = ("case", "train_per_class", "eval_rows", "top_layer", "top_head")
 FRACTIONS = ("retained", *(name for name, f in Measures.model_fields.items() if f.annotation == float | None))
 
@@ -50,12 +42,8 @@ def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
         "layout": spec.layout.name,
         "case": spec.case,
         "split": split,
-        "train_seconds": record.fitting.seconds,
-        "train_tokens": record.fitting.tokens,
         "wording": json.dumps(spec.wording, ensure_ascii=False) if spec.wording else None,
         "lora_targets": ",".join(spec.lora_targets) if spec.lora_targets else None,
-        "dtype": record.fitting.dtype,
-        "micro_batch_tokens": record.fitting.micro_batch_tokens,
         "template": spec.layout.train,
         "eval_template": spec.layout.eval,
         "reliability": spec.layout.reliability,
@@ -63,5 +51,17 @@ def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
         "data_fingerprint": record.data.fingerprint,
         "revision": record.model.revision,
         "baseline": record.baseline,
-        "path": record.fitting.path,
+        "tuned": ",".join(record.tuning.grid) if record.tuning else None,
+        **_training(record),
+    }
+
+
+def _training(record: Record) -> dict[str, Any]:
+    if (fitting := record.fitting) is None:  # How it was trained is not known.
+        return dict.fromkeys((*TUNABLE, "checkpoint", "loss"))
+    return {
+        "train_seconds": fitting.seconds,
+        "train_tokens": fitting.tokens,
+        "train_rows": record.data.rows["train"],
+        **fitting.model_dump(include={*COSTS, "dtype", "micro_batch_tokens", "path"}),
     }

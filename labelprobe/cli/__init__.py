@@ -1,12 +1,15 @@
 """The command line. It imports nothing heavy until a command runs."""
 
 import io
+import shlex
 import sys
 
 from labelprobe.cli.commands import app
+from labelprobe.studies.command import COMMAND_LINE
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that cannot show a class's name.
+    COMMAND_LINE.set(shlex.join(["labelprobe", *sys.argv[1:]]))
     app(prog_name="labelprobe")

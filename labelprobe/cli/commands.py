@@ -9,13 +9,14 @@ import typer
 
 import labelprobe as lp
 from labelprobe.cli.messages import RUN_FAILED, reporting, say
-from labelprobe.cli.options import CASES, DATA, MACHINE, STUDY, TEXTS, Options, given, option, taking
+from labelprobe.cli.options import CASES, DATA, PREDICT, PROBE, REPORT, STUDY, STUDY_FILE, Options, given, taking
 from perturbations import InputError, Layout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 DATA_HELP = "A file, a folder of split files, a save_to_disk folder or a Hub id."
 Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="the built-in set")]
+Out = Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,6 +51,28 @@ def matrix(data: Data = None, **options: Any) -> None:
 
 
 @app.command()
+@taking(STUDY_FILE)
+def run(study: Annotated[str, typer.Argument(help="A study file.", metavar="STUDY.toml")], **options: Any) -> None:
+    """Carry out any study: data sets, models, strategies, layouts, seeds and a grid."""
+    with reporting():
+        values = given(options)
+        as_json = values.pop("json", False)
+        _show(lp.run(study, **values), values.get("out", "out"), as_json)
+
+
+@app.command()
+@taking(PROBE)
+def probe(out: Out, **options: Any) -> None:
+    """Look inside stored runs, by default each leaking layout's first seed, beside their controls."""
+    from labelprobe.cli.show_study import show_probes
+
+    with reporting():
+        study = lp.probe(out, **given(options))
+        show_probes(study, out)
+        _exit_if_failed(study)
+
+
+@app.command()
 @taking(DATA)
 def data(
     source: Data = None,
@@ -68,14 +91,7 @@ def data(
 
 
 @app.command()
-@taking(
-    {
-        "out": option(str, "Write the CSV here instead of printing it.", "Output", metavar="FILE"),
-        **TEXTS,
-        "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
-        **MACHINE,
-    }
-)
+@taking(PREDICT)
 def predict(
     run: Annotated[str, typer.Argument(help="A folder under OUT/runs.", metavar="RUN")],
     data: Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA")],
@@ -83,7 +99,7 @@ def predict(
 ) -> None:
     """Classify new texts with a stored run. Prints CSV with a prediction column."""
     from labelprobe.models.errors import RunError
-    from labelprobe.report.tables import to_csv
+    from labelprobe.report.formats import to_csv
     from labelprobe.store.folder import write_atomically
 
     with reporting():
@@ -105,32 +121,40 @@ def predict(
 
 
 @app.command()
-def report(out: Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]) -> None:
+@taking(REPORT)
+def report(out: Out, **options: Any) -> None:
     """Redraw results.csv and report.html from stored runs. Loads no model."""
     from labelprobe.cli.show_study import show_study
 
     with reporting():
         study = lp.load_study(out)
-        study.write_report()
+        study.write_report(**given(options))
         show_study(study, out)
 
 
 def _run_study(name: str, data: str | None, values: Options) -> None:
-    from labelprobe.cli.show_study import show_preview, show_study
-
     as_json = values.pop("json", False)
     task = lp.load_task(data, **{key: values.pop(key) for key in DATA if key in values})
-    result = getattr(lp, name)(task, **values)
+    _show(getattr(lp, name)(task, **values), values.get("out", "out"), as_json)
+
+
+def _show(result: "lp.Study | lp.Preview", out: str, as_json: bool) -> None:
+    from labelprobe.cli.show_study import show_preview, show_study
+
     if isinstance(result, lp.Preview):
         _print_json(result.layouts()) if as_json else show_preview(result)
         return
     if as_json:
         print(result.results.to_json(orient="records", indent=1, double_precision=15))
     else:
-        show_study(result, values.get("out", "out"))
-    for failure in result.failures:
+        show_study(result, out)
+    _exit_if_failed(result)
+
+
+def _exit_if_failed(study: "lp.Study") -> None:
+    for failure in study.failures:
         say("failed", "{model} {strategy} {layout} seed {seed}: {cause}".format(**failure))
-    if result.failures:
+    if study.failures:
         raise typer.Exit(RUN_FAILED)
 
 

@@ -9,6 +9,7 @@ import typer
 
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
+from perturbations.forms import is_number
 
 MOST_NUMBERS = 1000
 Options = dict[str, Any]
@@ -80,6 +81,44 @@ STUDY: Options = {
     "workers": option(int, "Train in this many processes, on a local Dask cluster.", "Machine"),
     "scheduler": option(str, "Train on the Dask cluster at this address.", "Machine", metavar="ADDRESS"),
 }
+STUDY_FILE: Options = {
+    "model": option(list[str], "Use this model in place of the file's. Repeatable.", "Study", metavar="NAME"),
+    "data": option(list[str], "Where a data set of the file is. Repeatable.", "Study", metavar="NAME=PATH"),
+    "only": option(str, "Run only these data sets of the file.", "Study", metavar="LIST"),
+    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler")},
+}
+STORED_MODEL: Options = {
+    "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
+    **MACHINE,
+}
+PREDICT: Options = {
+    "out": option(str, "Write the CSV here instead of printing it.", "Output", metavar="FILE"),
+    **TEXTS,
+    **STORED_MODEL,
+}
+DEEPER: Options = {
+    "probes": option(
+        str,
+        "all, or some of attribution, patching, logit-lens, ablation, knockout, linear-probe, onset.",
+        "Probes",
+        metavar="LIST",
+    ),
+    "texts": option(int, "Held-out texts for each probe, in place of its own default.", "Probes"),
+    "split": option(str, "validation or test.", "Probes", metavar="NAME", show_default="test"),
+}
+PROBE: Options = {
+    "cases": option(str, "Probe these Cases, such as 1,8.", "Runs", metavar="LIST"),
+    "where": option(list[str], "Only runs with this in results.csv. Repeatable.", "Runs", metavar="COLUMN=VALUE"),
+    **DEEPER,
+    "onset_steps": option(int, "Training steps that the onset probe takes again.", "Probes", show_default="32"),
+    "reliability": option(str, "Train with labels this reliable, such as 0,0.5,0.9,1.", "New runs", metavar="LIST"),
+    "repair": flag("repair", "Train the smallest change that the verdict clears.", "New runs"),
+    **STORED_MODEL,
+}
+REPORT: Options = {
+    "alpha": option(float, "The level of the statistical tests.", "Statistics", show_default="0.005"),
+    "margin": option(float, "Macro-F1 that counts as equivalent, as a fraction.", "Statistics", show_default="0.02"),
+}
 
 
 def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -102,10 +141,18 @@ def given(options: Options) -> Options:
     values = {name: value for name, value in options.items() if value is not None}
     for name in values.keys() & {"cases", "seeds"}:
         values[name] = _numbers(values[name], name)
-    for name in values.keys() & {"strategies", "lora_targets", "class_names"}:
+    for name in values.keys() & {"strategies", "lora_targets", "class_names", "only", "probes", "reliability"}:
         values[name] = [item.strip() for item in values[name].split(",")]
     if all("=" in item for item in values.get("class_names", [""])):
         values["class_names"] = dict(item.split("=", 1) for item in values["class_names"])
+    for name in values.keys() & {"data", "where"}:
+        if not all("=" in item for item in values[name]):
+            raise InputError(f"--{name} takes a name, an equals sign and a value.")
+        values[name] = dict(item.split("=", 1) for item in values[name])
+    if "reliability" in values:
+        if not all(map(is_number, values["reliability"])):
+            raise InputError("--reliability takes numbers from 0 to 1, such as 0,0.5,0.9,1.")
+        values["reliability"] = list(map(float, values["reliability"]))
     if values.pop("no_share", False):
         values["share"] = False
     return values

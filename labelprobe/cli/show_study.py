@@ -1,27 +1,37 @@
 """What a study and its dry run print."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from labelprobe.analysis.findings import remarks
+from labelprobe.analysis.mechanism import mechanism, repair_table
+from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import console, table
 from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.report.tables import summary_table
+from labelprobe.report.charts import probed_run
+from labelprobe.report.formats import percent
+from labelprobe.report.page import FEW_PANELS
+from labelprobe.report.tables import overview_table, summary_table
 from labelprobe.studies.preview import Preview
 from labelprobe.studies.study import Study
 
-WORDS = ("layout", "input", "verdict", "outcome", "route")
+WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
 WIDE = 118
 
 
 def show_study(study: Study, folder: str) -> None:
     out = console()
+    many = len(study.panels) > FEW_PANELS
     for panel in study.panels:
+        if many and not panel.perturbed:
+            continue
         summary = summary_table(panel)
         if out.width < WIDE:
             summary = summary.drop(columns=["input", "retained"], errors="ignore")
@@ -29,16 +39,57 @@ def show_study(study: Study, folder: str) -> None:
         out.print(table(f"{panel.title} (% on {panel.split})", header, summary.to_numpy().tolist(), WORDS))
         for remark in remarks(panel):
             out.print(printable(remark), style="dim")
+    if plain := [panel for panel in study.panels if many and not panel.perturbed]:
+        overview = overview_table(plain)[["data", "model", "head", "set-up", "macro-F1"]]
+        out.print(table("With no label in the input (%)", overview.columns, overview.to_numpy(), overview.columns[:4]))
     out.print("\n" + printable(study.finding))
+    _print_report_path(out, folder)
+
+
+def show_probes(study: Study, folder: str) -> None:
+    """Everything that the folder's probes and follow-up runs show."""
+    out = console()
+    for panel in study.panels:
+        for variant in panel.variants:
+            if (run := probed_run(variant)) and (sentences := mechanism(run)):
+                out.print(printable(f"\n{panel.title}, {variant.name}"), style="bold")
+                out.print(printable("\n".join(sentences)))
+        if len(levels := reliability_table(panel)):
+            rows = [
+                [r.layout, f"{r.reliability:g}", f"{r.leak_bits:.2f}", percent(r.value)] for r in levels.itertuples()
+            ]
+            out.print(
+                table(f"{panel.title}: reliability", ["layout", "reliability", "leak bits", "macro-F1"], rows, WORDS)
+            )
+        if len(repairs := repair_table(panel)):
+            before, after = (repairs[repairs.stage == stage].itertuples() for stage in ("before", "after"))
+            rows = [
+                [a.layout, a.change, percent(b.value), percent(a.value), a.outcome]
+                for b, a in zip(before, after, strict=True)
+            ]
+            out.print(
+                table(
+                    f"{panel.title}: repair (macro-F1)", ["layout", "change", "before", "after", "outcome"], rows, WORDS
+                )
+            )
+    out.print()
+    _print_report_path(out, folder)
+
+
+def _print_report_path(out: Console, folder: str) -> None:
     out.print(printable(f"Report: {Path(folder) / 'report.html'}"), soft_wrap=True)
 
 
 def show_preview(preview: Preview) -> None:
     out = console()
-    for (model, stem), group in groupby(preview.layouts(), lambda o: (o["model"], o["strategy"].rpartition("-")[0])):
-        layouts = list(group)
+    groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for layout in preview.layouts():
+        stem = layout["strategy"].rpartition("-")[0]
+        style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"
+        groups[f"{layout['data']}: {layout['model']}, {stem}{style}"].append(layout)
+    for title, layouts in groups.items():
         rows = [[o["layout"], o["verdict"], f"{o['leak_bits']:.2f}", o["route"] or ""] for o in layouts]
-        out.print(table(f"{model}, {stem}", ["layout", "verdict", "leak bits", "route"], rows, WORDS))
+        out.print(table(title, ["layout", "verdict", "leak bits", "route"], rows, WORDS))
         out.print()
         for layout in layouts:
             _print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
@@ -54,7 +105,7 @@ def show_preview(preview: Preview) -> None:
     if out.color_system:
         out.print(Text(" ").join(Text(role, f"black on {colour}") for role, colour in ROLE_COLOURS.items()))
     out.print("»token« is a read position.")
-    out.print(f"{preview.runs} runs in {preview.fits} fits would train on {preview.train_tokens:,} tokens.")
+    out.print(f"{preview.runs:,} runs in {preview.fits:,} fits would train on {preview.train_tokens:,} tokens.")
 
 
 def _print_tokens(out: Console, name: str, tokens: Sequence[str], roles: Sequence[str], reads: Sequence[int]) -> None:

@@ -46,6 +46,11 @@ class Classifier:
                 nn.init.zeros_(self.head.bias)
                 self.head.to(backbone.device)
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the model before training is still at hand, beneath an adapter."""
+        return hasattr(self.model, "disable_adapter")
+
     def close(self) -> None:
         self.model.unload().eval().requires_grad_(False)
 

@@ -2,25 +2,29 @@
 
 from collections.abc import Sequence
 
-from labelprobe.encoding.checkpoint import open_checkpoint
+from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
 from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import longest_input
 from labelprobe.models.weights import from_files, set_weights
 from labelprobe.store.run import Run
+from perturbations import InputError
+
+
+def open_model(run: Run, model: str | None, trust_remote_code: bool) -> Checkpoint:
+    """A stored run is data, so it cannot itself allow a model's code to run."""
+    return open_checkpoint(model or run.record.model.location, trust_remote_code, run.record.model.revision)
 
 
 def restore(
-    run: Run, model: str | None, device_name: str, trust_remote_code: bool, texts: Sequence[str] = ()
+    run: Run, model: str | None, device_name: str, trust_remote_code: bool, texts: Sequence[str] = (), dtype: str = ""
 ) -> Classifier:
-    """The run's scored checkpoint on a backbone of its own, with the fast path checked for `texts`.
-
-    A stored run is data, so it cannot itself allow a model's code to run.
-    """
+    """The run's scored checkpoint on a backbone of its own, with the fast path checked for `texts`."""
     record = run.record
-    checkpoint = open_checkpoint(model or record.model.location, trust_remote_code, record.model.revision)
-    device = choose_device(device_name)
-    backbone = Backbone(checkpoint, device, choose_dtype(record.fitting.dtype, device))
+    if record.fitting is None:
+        raise InputError(f"Run {run.key} was trained elsewhere, and its weights are not stored. Use examine again.")
+    checkpoint, device = open_model(run, model, trust_remote_code), choose_device(device_name)
+    backbone = Backbone(checkpoint, device, choose_dtype(dtype or record.fitting.dtype, device))
     lengths = [len(ids) for ids in record.prompt.tokenize(checkpoint.vocabulary, texts, training=False)]
     longest = longest_input(record.prompt, lengths) if lengths else 0
     classifier = Classifier(backbone, record.spec, record.prompt, longest)

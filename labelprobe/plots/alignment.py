@@ -1,6 +1,5 @@
 """The shifted-loss alignment (the paper's Fig. 11), drawn from real tokens."""
 
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 from unicodedata import east_asian_width
@@ -12,14 +11,15 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
 from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.style import Figure, plain, styled
+from labelprobe.plots.style import Figure, by_layout, plain, styled
 
 LONGEST_STRETCH = 10  # Tokens of one role that are drawn; the rest become an ellipsis.
 INCHES_PER_CHARACTER = 0.066
 SEEN = "#0072B2"
 
 
-def plot_alignment(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def plot_alignment(stacked: pd.DataFrame) -> Figure:
+    tables = by_layout(stacked)
     rows = [_boxes(table) for table in tables.values()]
     span = max(100, *(sum(box["width"] for box in boxes) for boxes in rows))
     title = "What does the read position see, and what is it trained to give?"

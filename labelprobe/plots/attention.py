@@ -1,24 +1,23 @@
 """Attention to the label, by layer and head."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
 from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.style import Figure, grid, grid_shape, plain, styled
+from labelprobe.plots.style import Figure, by_layout, grid, grid_shape, plain, styled
 
 
-def plot_attention(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def plot_attention(stacked: pd.DataFrame) -> Figure:
     """A heat map for each layout; a single layout gets the model before training beside it.
 
     Where no layout shows a label, it is attention to the text.
     """
+    tables = by_layout(stacked)
     role = "label" if any((table.role == "label").any() for table in tables.values()) else "text"
     rows = {name: table[table.role == role] for name, table in tables.items() if (table.role == role).any()}
     maps = {name: table.assign(share=table.attention) for name, table in rows.items()}
-    if len(maps) == 1:
+    if len(maps) == 1 and stacked.pretrained.notna().all():
         (only,) = rows.values()
         maps["before training"] = only.assign(share=only.pretrained)
     height, columns = shape = grid_shape(len(maps))

@@ -1,19 +1,21 @@
 """Confusion matrices (the paper's Fig. 12), and their multi-label counterpart."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from labelprobe.plots.style import Figure, grid, grid_shape, plain, styled
+from labelprobe.plots.style import Figure, by_layout, grid, grid_shape, plain, styled
 
 MOST_COUNTED, MOST_NAMED, MOST_DRAWN = 12, 30, 200
 
 
-def plot_confusion(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def plot_confusion(stacked: pd.DataFrame) -> Figure:
+    multi_label = "class" in stacked
+    if not multi_label and stacked.gold.dtype != "category":  # As when read back from CSV.
+        kind = pd.CategoricalDtype(pd.concat([stacked.gold, stacked.predicted]).astype(str).unique())
+        stacked = stacked.assign(**{name: stacked[name].astype(str).astype(kind) for name in ("gold", "predicted")})
+    tables = by_layout(stacked)
     first = next(iter(tables.values()))
-    multi_label = "class" in first
     classes = list(first["class"] if multi_label else first.gold.cat.categories)[:MOST_DRAWN]
     rows, columns = shape = grid_shape(len(tables), 5 if len(classes) <= MOST_COUNTED else 3)
     side = float(np.clip(0.22 * len(classes), 2.0 if columns > 1 else 3.2, 4.0))

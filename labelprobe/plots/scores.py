@@ -10,8 +10,8 @@ from labelprobe.plots.colours import VERDICT_COLOURS
 from labelprobe.plots.style import Figure, plain, styled
 
 
-def plot_scores(table: pd.DataFrame, split: str) -> Figure:
-    """`table` has a row per run: `name`, `verdict`, `macro_f1`, `training_layout_f1`, `chance`, `is_baseline`."""
+def plot_scores(table: pd.DataFrame) -> Figure:
+    """`table` has a row of the results for each run, with its layout's `name` and `is_baseline`."""
     means = table.groupby("name", sort=False).agg(
         score=("macro_f1", "mean"), own=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
@@ -45,7 +45,7 @@ def plot_scores(table: pd.DataFrame, split: str) -> Figure:
         axes.set(
             xlim=(0, 100),
             ylim=(len(means) - 0.4, -0.6),
-            xlabel=f"{split} macro-F1 (%) in the evaluation layout",
+            xlabel=f"{table.split.iloc[0]} macro-F1 (%) in the evaluation layout",
         )
         figure.legend(handles=[*handles, *lines], loc="outside lower center", ncols=7, columnspacing=1.2)
     return figure

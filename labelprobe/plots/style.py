@@ -4,12 +4,13 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from io import BytesIO
 from typing import Any
 
 import matplotlib as mpl
+import pandas as pd
 from matplotlib import figure, font_manager
 from matplotlib.axes import Axes
 
@@ -26,12 +27,16 @@ CJK_FONTS = (
 class Figure(figure.Figure):
     """A Matplotlib figure that shows itself in a notebook without pyplot."""
 
-    def png(self, dpi: int = 130) -> bytes:
-        buffer = BytesIO()
-        with warnings.catch_warnings():
+    def file(self, form: str, dpi: int = 130) -> bytes:
+        """The figure as PNG, SVG or PDF. It holds no date, so the same figure gives the same bytes."""
+        buffer, undated = BytesIO(), {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+        with _settings(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            self.savefig(buffer, format="png", dpi=dpi)
+            self.savefig(buffer, format=form, dpi=dpi, metadata=undated.get(form))
         return buffer.getvalue()
+
+    def png(self, dpi: int = 130) -> bytes:
+        return self.file("png", dpi)
 
     def _repr_png_(self) -> bytes:
         return self.png(dpi=90)
@@ -40,8 +45,15 @@ class Figure(figure.Figure):
 @contextmanager
 def styled(width: float, height: float, title: str) -> Iterator[Figure]:
     """A new figure whose title is the question that it answers."""
+    with _settings():
+        new = Figure(figsize=(width, height), layout="constrained")
+        new.suptitle(title, x=0.01, ha="left", fontsize=11.5)
+        yield new
+
+
+def _settings() -> AbstractContextManager[None]:
     settings: Any = {
-        "font.family": ["DejaVu Sans", *_cjk_fonts()],
+        "font.family": ["DejaVu Sans", *cjk_fonts()],
         "font.size": 9,
         "axes.titlesize": 9.5,
         "axes.spines.top": False,
@@ -49,11 +61,14 @@ def styled(width: float, height: float, title: str) -> Iterator[Figure]:
         "legend.frameon": False,
         "text.usetex": False,
         "text.parse_math": True,
+        "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
+        "svg.hashsalt": "labelprobe",
     }
-    with mpl.rc_context(settings):
-        new = Figure(figsize=(width, height), layout="constrained")
-        new.suptitle(title, x=0.01, ha="left", fontsize=11.5)
-        yield new
+    return mpl.rc_context(settings)
+
+
+def by_layout(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    return {str(name): rows for name, rows in table.groupby("layout", sort=False)}
 
 
 def grid_shape(panels: int, most_columns: int = 5) -> tuple[int, int]:
@@ -70,13 +85,13 @@ def plain(text: object, most: int = 32) -> str:
     line = re.sub(r"[\x00-\x1f\x7f]", " ", str(text).replace("\n", "↵"))
     if len(line) > most:
         line = f"{line[: most // 2]}…{line[-(most // 2 - 1) :]}"
-    if re.search("[\u3400-\u9fff]", line) and not _cjk_fonts():
+    if re.search("[\u3400-\u9fff]", line) and not cjk_fonts():
         _say_no_cjk_font()
     return line.replace("$", r"\$")
 
 
 @cache
-def _cjk_fonts() -> list[str]:
+def cjk_fonts() -> list[str]:
     installed = set(font_manager.get_font_names())
     return [name for name in CJK_FONTS if name in installed][:1]
 

@@ -22,8 +22,10 @@ def attention_table(classifier: Classifier, inputs: Sequence[Encoded]) -> pd.Dat
     """For each text, layer, head and role: the trained share, the share before training, and the uniform one."""
     roles = [role for role in Role if any(role in encoded.roles for encoded in inputs)]
     trained = attention_by_role(classifier, inputs, roles)
-    with classifier.model.disable_adapter():
-        pretrained = attention_by_role(classifier, inputs, roles)
+    pretrained = torch.full_like(trained, torch.nan)
+    if classifier.has_adapter:
+        with classifier.model.disable_adapter():
+            pretrained = attention_by_role(classifier, inputs, roles)
     uniform = np.array([_uniform_share(encoded, roles, classifier.prompt.causal) for encoded in inputs])
     index = pd.MultiIndex.from_product(
         [*map(range, trained.shape[:3]), [role.value for role in roles]],

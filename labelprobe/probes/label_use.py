@@ -13,6 +13,7 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError
 from labelprobe.models.scoring import in_batches, score_all
+from labelprobe.probes.pairs import log_odds
 from perturbations import Role
 
 
@@ -76,10 +77,9 @@ def _gradient_norms(
     def measure(group: list[int]) -> None:
         logits = classifier.logits([inputs[at] for at in group], full_vocab=by_token)
         logits = logits[np.arange(len(group)), slots[group]]
-        target = torch.tensor(gold[group, slots[group]], device=logits.device).long()[:, None]
-        target = classifier.label_tokens[target] if by_token else target
-        log_odds = logits.gather(1, target)[:, 0] - logits.scatter(1, target, -torch.inf).logsumexp(dim=1)
-        gradient = torch.autograd.grad(log_odds.sum(), embedded)[0].float().norm(dim=-1).cpu()
+        target = gold[group, slots[group]]
+        target = classifier.label_tokens.cpu().numpy()[target] if by_token else target
+        gradient = torch.autograd.grad(log_odds(logits, target).sum(), embedded)[0].float().norm(dim=-1).cpu()
         if not (gradient.isfinite().all() and logits.isfinite().all()):
             raise RunError("The gradient at the input is not finite. Lower --lr, or use --dtype float32.")
         best[group] = logits.argmax(dim=1).cpu().numpy()

@@ -1,29 +1,27 @@
-"""Tables for people: percentages for reading, and CSV that a spreadsheet will not execute."""
+"""A panel's tables, as text."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.panels import Panel
-from perturbations.forms import is_number
+from labelprobe.report.formats import percent
 
 EXAMPLES = 6
 
 
-def to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-
-    def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell) and not is_number(cell)
-        return f"'{cell}" if risky else cell
-
-    columns = [cells if pd.api.types.is_numeric_dtype(cells) else cells.map(inert) for _, cells in table.items()]
-    return pd.concat(columns, axis=1).rename(columns=inert).to_csv(index=False, lineterminator="\n")
-
-
-def percent(value: float, digits: int = 1) -> str:
-    return "" if pd.isna(value) else f"{round(100 * value, digits) + 0:.{digits}f}"
+def overview_table(panels: Sequence[Panel]) -> pd.DataFrame:
+    """Every panel's summary, in brief."""
+    tables = []
+    for panel in panels:
+        spec, model = panel.first.spec, short_model(panel.first.spec.model)
+        summary = summary_table(panel).drop(columns=["input", "top class", "label attention"], errors="ignore")
+        place = {"data": panel.first.record.data.name, "model": model, "head": spec.head}
+        place["set-up"] = panel.title.removeprefix(f"{model} {spec.head}-")
+        tables.append(pd.concat([pd.DataFrame(place, summary.index), summary], axis=1))
+    return pd.concat(tables).fillna("")
 
 
 def summary_table(panel: Panel) -> pd.DataFrame:

@@ -2,20 +2,23 @@
 
 import json
 import os
+import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import pandas as pd
 from filelock import FileLock
 
 from labelprobe.data.task import Task
-from labelprobe.store.record import FORMAT
-from labelprobe.store.run import Files, Run, read_versioned, table_bytes
+from labelprobe.store.record import FORMAT, About
+from labelprobe.store.run import Files, Run, read_record, read_versioned, table_bytes
 from perturbations import InputError
 
 MARKER = "labelprobe.json"
-SUMMARIES = ("results.csv", "report.html", "figures", "runs")
+SUMMARIES = ("results.csv", "report.html", "figures", "tables", "runs")
 
 
 class Folder:
@@ -74,15 +77,34 @@ class Folder:
         paths = sorted(self.path.glob("failures/*.json"))
         return [json.loads(path.read_bytes()) for path in paths if not self.has(path.stem)]
 
-    def replace_report(self, files: Files) -> None:
-        """Write the page and its figures, and remove the figures of the previous page alone."""
-        index = self.path / "figures" / ".written"
-        previous = index.read_text().splitlines() if index.exists() else []
+    def about(self) -> About:
+        path = self.path / "about.json"
+        return read_record(path, About) if path.exists() else About()
+
+    def describe(self, command: str | None = None, **changes: Any) -> None:
+        """Note a command that added to the folder, and whatever else the report should say."""
+        with self.lock("about"):
+            about = self.about()
+            commands = tuple(dict.fromkeys((*about.commands, *([command] if command else []))))
+            about = About.model_validate({**dict(about), **changes, "commands": commands})
+            write_atomically(self.path / "about.json", about.model_dump_json(indent=1).encode())
+
+    def drawn(self) -> dict[str, str]:
+        """The figures and tables of the present report, each with a hash of what it was made from."""
+        index = self._work("report.json")
+        stamps = json.loads(index.read_bytes()) if index.exists() else {}
+        return {name: stamp for name, stamp in stamps.items() if _is_report_file(name) and (self.path / name).exists()}
+
+    def replace_report(self, files: Files, stamps: Mapping[str, str]) -> None:
+        """Write new files, and remove those of the previous report that `stamps` no longer names."""
+        previous, index = self.drawn(), self._work("report.json")
+        # Unstamped while they are written, so that an interrupted report is drawn again.
+        write_atomically(index, json.dumps(previous | dict.fromkeys(files, "")).encode())
         for name, data in files.items():
             write_atomically(self.path / name, data)
-        for name in set(previous) - set(files):
-            (index.parent / Path(name).name).unlink(missing_ok=True)
-        write_atomically(index, "\n".join(files).encode())
+        for name in previous.keys() - stamps.keys():
+            (self.path / name).unlink()
+        write_atomically(index, json.dumps(stamps).encode())
 
     def checkpoint(self, fit: str) -> Path:
         return self._work(f"{fit}.safetensors")
@@ -104,6 +126,10 @@ class Folder:
                 "Choose another folder with --out."
             )
         write_atomically(self.path / MARKER, json.dumps({"format": FORMAT}).encode())
+
+
+def _is_report_file(name: str) -> bool:
+    return re.fullmatch(r"(figures|tables)/[\w.-]+", name) is not None
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -1,10 +1,10 @@
-"""The schema of `run.json`. docs/output.md describes it."""
+"""The schemas of `run.json` and `about.json`. docs/output.md describes them."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict
-from labelprobe.spec import RunSpec
+from labelprobe.spec import RunSpec, digest
 
 FORMAT = 1
 
@@ -29,6 +29,17 @@ class ModelRecord(_Record):
     revision: str
 
 
+class Tuning(_Record):
+    """The grid that a run's settings come from, and the seeds that chose among them.
+
+    A trial is one point of the grid. It is scored on validation alone, and is no result.
+    """
+
+    grid: dict[str, tuple[int | float | str, ...]]
+    seeds: tuple[int, ...]
+    trial: bool
+
+
 class Plan(_Record):
     """What is known of a run before it trains. `baseline` is the key of the `excl` run with its settings."""
 
@@ -43,6 +54,17 @@ class Plan(_Record):
     codes: tuple[str, ...]
     verdict: Verdict
     notices: tuple[str, ...]
+    tuning: Tuning | None = None
+
+    @property
+    def is_trial(self) -> bool:
+        return self.tuning is not None and self.tuning.trial
+
+    def condition(self, *without: str) -> str:
+        """A hash of the data, the model and the settings that were not tuned. Runs that agree on it compare."""
+        grid = self.tuning and (self.tuning.grid, self.tuning.seeds)
+        settings = self.spec.keyed(*without, *(self.tuning.grid if self.tuning else ()))
+        return digest(self.data.fingerprint, self.model.revision, settings, grid)
 
 
 class Fitting(_Record):
@@ -90,7 +112,32 @@ class Measures(_Record):
 
 
 class Record(Plan):
-    """A finished run."""
+    """A finished run. A model that was trained elsewhere has no `fitting`."""
 
-    fitting: Fitting
+    fitting: Fitting | None
     measures: dict[str, Measures]
+
+
+class Published(_Record):
+    """One figure from a paper. Scores are percentages, as papers print them."""
+
+    data: str
+    model: str
+    strategy: str
+    layout: str
+    instruction: str
+    split: str
+    metric: str
+    value: float
+    sd: float | None = None
+
+
+class About(_Record):
+    """What the report says of a folder beyond its runs. `margin` is in macro-F1, as a fraction."""
+
+    format: int = FORMAT
+    title: str = ""
+    commands: tuple[str, ...] = ()
+    alpha: float = Field(default=0.005, gt=0, lt=1)
+    margin: float = Field(default=0.02, gt=0, lt=1)
+    published: tuple[Published, ...] = ()

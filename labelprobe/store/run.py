@@ -3,19 +3,23 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
+from html import escape
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel
 
+from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.spec import RunSpec
 from labelprobe.store.record import FORMAT, Record
 from perturbations import InputError
 
 Files = dict[str, bytes]
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Run:
@@ -26,11 +30,7 @@ class Run:
         path = self.folder / "run.json"
         if not path.is_file():
             raise InputError(f"{folder} is not a run. Give one of the folders in OUT/runs.")
-        stored = read_versioned(path)
-        try:
-            self.record = Record.model_validate(stored)
-        except ValueError as error:
-            raise _damaged(path) from error
+        self.record = read_record(path, Record)
 
     @property
     def key(self) -> str:
@@ -82,10 +82,31 @@ class Run:
         }
         return pd.DataFrame({"text": self.task.splits[split].texts, **names})
 
+    def targets(self, split: str | None = None) -> tuple[Targets, Targets]:
+        """The gold and the predicted classes `[text, slot]`."""
+        table = self.table("predictions", self.split(split))
+        return np.stack(table.gold.tolist()), np.stack(table.predicted.tolist())
+
     def table(self, name: str, split: str | None = None) -> pd.DataFrame:
         """A stored table, whole or for one split."""
         table = _read_table(self.folder / f"{name}.parquet")
         return table if split is None else table[table.split == split].drop(columns="split").reset_index(drop=True)
+
+    def probe_path(self, name: str) -> Path:
+        return self.folder / "probes" / f"{name}.parquet"
+
+    def probe_table(self, name: str) -> pd.DataFrame | None:
+        """A deeper probe's table for each text, if it was run. Its `attrs` hold the probe's options."""
+        return _read_table(self.probe_path(name)) if self.probe_path(name).exists() else None
+
+    def probe_split(self, name: str) -> str | None:
+        table = self.probe_table(name)
+        return None if table is None else table.attrs["split"]
+
+    def skipped_probes(self) -> list[str]:
+        """Why each deeper probe that was asked for could not be run."""
+        paths = sorted(self.folder.glob("probes/*.skipped"))
+        return [f"no {path.stem} probe. {path.read_text(encoding='utf-8')}" for path in paths]
 
     def checkpoint_files(self, checkpoint: str) -> Files:
         folder = self.folder / checkpoint_folder(self.spec, checkpoint)
@@ -97,6 +118,12 @@ class Run:
             f"Run({self.key}: {spec.model}, {spec.strategy}, {spec.layout.name}, seed {spec.seed}; "
             f"{self.record.verdict.verdict}, {self.split()} macro-F1 {score:.3f})"
         )
+
+    def _repr_html_(self) -> str:
+        from labelprobe.plots.tokens import tokens_html
+
+        stages = self.table("alignment").groupby("stage", sort=False)
+        return f"<p>{escape(repr(self))}</p>" + "".join(tokens_html(rows, str(stage)) for stage, rows in stages)
 
 
 def run_files(record: Record, tables: Mapping[str, pd.DataFrame], checkpoints: Mapping[str, Files]) -> Files:
@@ -116,6 +143,14 @@ def table_bytes(table: pd.DataFrame) -> bytes:
     buffer = BytesIO()
     table.to_parquet(buffer, index=False)
     return buffer.getvalue()
+
+
+def read_record(path: Path, schema: type[Schema]) -> Schema:
+    stored = read_versioned(path)
+    try:
+        return schema.model_validate(stored)
+    except ValueError as error:
+        raise _damaged(path) from error
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A stored run's measurements, summed over texts."""
 
-import numpy as np
 import pandas as pd
 
 from labelprobe.store.run import Run
@@ -8,8 +7,7 @@ from labelprobe.store.run import Run
 
 def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
     """Texts by `gold` and `predicted` class, leaving out empty cells. Multi-label: each class's four counts."""
-    table = run.table("predictions", run.split(split))
-    gold, predicted = np.stack(table.gold.tolist()), np.stack(table.predicted.tolist())
+    gold, predicted = run.targets(split)
     if run.record.data.multi_label:
         cells = {
             "true_positive": (1, 1),

@@ -12,6 +12,7 @@ from perturbations.errors import listing
 from perturbations.wording import read_wording
 
 HEADS = {"lab": ("lab",), "voc": ("voc",), "answer": ("answer",), "both": ("lab", "voc")}
+STRATEGIES = tuple(map("-".join, product(("lab", "voc"), ("dir", "inst"), ("excl", "incl"))))
 
 
 def perturb_specs(

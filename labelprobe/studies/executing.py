@@ -17,7 +17,7 @@ from labelprobe.store.run import Files
 from labelprobe.studies.cluster import Cluster
 from labelprobe.studies.job import Job, Trained, check_model, run_job
 from labelprobe.studies.planning import Planned
-from labelprobe.studies.progress import Tracker, steps_of, tracking
+from labelprobe.studies.progress import Tracker, bars, steps_of
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")
@@ -50,8 +50,8 @@ def execute(
     with connection as cluster:
         # Last model first, so that the one left loaded is the one needed first.
         (cluster.check_model if cluster else check_model)(plans[::-1], device)
-        with tracking(steps, plans, progress) as tracker:
-            _Executor(folder, tracker, cluster).run(jobs)
+        with bars(progress) as shown:
+            _Executor(folder, Tracker(shown, steps, plans), cluster).run(jobs)
 
 
 class _Executor:

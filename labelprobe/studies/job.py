@@ -17,10 +17,9 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.lora import lora_config
 from labelprobe.models.scoring import longest_input
 from labelprobe.models.weights import from_files, set_weights, to_files
-from labelprobe.probes.measuring import Scoring, measure, score_layouts
+from labelprobe.probes.measuring import Scoring, measure_task, score_layouts
 from labelprobe.store.record import Fitting, Plan, Record
 from labelprobe.store.run import Files, run_files
-from labelprobe.studies.preview import example_alignment
 from labelprobe.training.loop import Fit
 from labelprobe.training.state import State
 from perturbations import InputError
@@ -29,7 +28,7 @@ from perturbations import InputError
 class Trained(NamedTuple):
     """A finished fit: its record, its curves, and the files of its best and last checkpoints."""
 
-    fitting: Fitting
+    fitting: Fitting | None
     curves: pd.DataFrame
     checkpoints: dict[str, Files]
 
@@ -75,8 +74,11 @@ def run_job(
             checkpoint = plan.spec.checkpoint
             set_weights(classifier, from_files(trained.checkpoints[checkpoint]))
             if checkpoint not in scorings:
-                scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in task.held_out}
-            yield plan.key, _measured_files(classifier, plan, task, trained, scorings[checkpoint])
+                splits = ["validation"] if plan.is_trial else task.held_out
+                scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in splits}
+            measures, tables = measure_task(classifier, plan, task, scorings[checkpoint])
+            record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
+            yield plan.key, run_files(record, tables | {"curves": trained.curves}, trained.checkpoints)
 
 
 def longest_in(task: Task, prompt: Prompt, checkpoint: Checkpoint) -> int:
@@ -119,18 +121,3 @@ def _train(
     )
     checkpoints = {"best": to_files(classifier, state.best), "last": to_files(classifier, state.last)}
     return Trained(fitting, pd.DataFrame(tally.curve), checkpoints)
-
-
-def _measured_files(
-    classifier: Classifier, plan: Plan, task: Task, trained: Trained, scorings: dict[str, Scoring]
-) -> Files:
-    measured = {name: measure(classifier, task.splits[name], scoring) for name, scoring in scorings.items()}
-    tables = {
-        table: pd.concat([parts[table].assign(split=name) for name, (_, parts) in measured.items()])
-        for table in measured["validation"][1]
-    }
-    tables["curves"] = trained.curves
-    tables["alignment"] = example_alignment(plan, task, classifier.vocabulary)
-    measures = {name: summary for name, (summary, _) in measured.items()}
-    record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
-    return run_files(record, tables, trained.checkpoints)

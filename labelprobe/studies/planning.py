@@ -9,9 +9,10 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
 from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.prompt import Prompt
-from labelprobe.encoding.verdict import judge, visible_signature
-from labelprobe.spec import RunSpec, digest
-from labelprobe.store.record import DataRecord, ModelRecord, Plan
+from labelprobe.encoding.verdict import Verdict, judge, visible_signature
+from labelprobe.spec import TUNABLE, RunSpec, digest
+from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
+from labelprobe.store.run import Run
 from perturbations import InputError, baseline
 
 DEFAULT_MAX_LENGTH = 512
@@ -25,14 +26,25 @@ class Planned(NamedTuple):
     checkpoint: Checkpoint
 
 
-def plan_runs(task: Task, specs: Iterable[RunSpec]) -> list[Planned]:
+def plan_runs(task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None) -> list[Planned]:
     """Specs that come to the same run are planned once."""
-    planner = _Planner(task)
+    planner = Planner(task, tuning)
     planned: dict[str, Planned] = {}
     for spec in specs:
         item = planner.plan(spec)
         planned.setdefault(item.plan.key, item)
     return list(planned.values())
+
+
+def plan_beside(run: Run, checkpoint: Checkpoint, spec: RunSpec) -> Planned:
+    """Another layout on a stored run's rows, with that run's baseline and the key that the whole task would give."""
+    record = run.record
+    planner = Planner(run.task, record.tuning)
+    planner.fingerprint = record.data.fingerprint
+    planner.samples[spec.train_per_class, spec.eval_rows] = run.task
+    planner.checkpoints[spec.model] = checkpoint
+    item = planner.plan(spec)
+    return item._replace(plan=item.plan.model_copy(update={"baseline": record.baseline}))
 
 
 def resolve(spec: RunSpec, task: Task, checkpoint: Checkpoint) -> RunSpec:
@@ -62,12 +74,23 @@ def resolve(spec: RunSpec, task: Task, checkpoint: Checkpoint) -> RunSpec:
     return spec.model_copy(update=changes)
 
 
-class _Planner:
-    def __init__(self, task: Task) -> None:
-        self.task = task
+class _Compiled(NamedTuple):
+    prompt: Prompt
+    tokens: dict[str, Any]
+    signature: str
+    codes: tuple[str, ...]
+    verdict: Verdict
+    notices: tuple[str, ...]
+
+
+class Planner:
+    """Opens each model, draws each sample and compiles each prompt once, however large the study."""
+
+    def __init__(self, task: Task, tuning: Tuning | None = None) -> None:
+        self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
         self.checkpoints: dict[str, Checkpoint] = {}
-        self.compilers: dict[str, Compiler] = {}
+        self.compiled: dict[str, _Compiled] = {}
 
     def plan(self, wanted: RunSpec) -> Planned:
         if wanted.model not in self.checkpoints:
@@ -80,36 +103,42 @@ class _Planner:
 
         spec = resolve(wanted, self.task, checkpoint)
         excl = resolve(wanted.model_copy(update={"layout": baseline(spec.head)}), self.task, checkpoint)
-        compiler = self._compile(spec, sample, checkpoint)
-        prompt = compiler.prompt
-        source = self.task.fingerprint, checkpoint.revision
+        compiled = self._compile(spec, sample, checkpoint)
+        source = self.fingerprint, checkpoint.revision
+        tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
         unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
         plan = Plan(
-            key=digest(source, spec.keyed(), asdict(prompt)),
-            fit=digest(source, spec.keyed(*unseen_by_training), visible_signature(prompt)),
-            baseline=digest(source, excl.keyed(), asdict(self._compile(excl, sample, checkpoint).prompt)),
+            key=digest(source, spec.keyed(), compiled.tokens, *tuned),
+            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature),
+            baseline=digest(source, excl.keyed(), self._compile(excl, sample, checkpoint).tokens, *tuned),
             spec=spec,
             data=DataRecord(
                 name=self.task.name,
-                fingerprint=self.task.fingerprint,
+                fingerprint=self.fingerprint,
                 sample=sample.fingerprint,
                 classes=sample.classes,
                 multi_label=sample.multi_label,
                 rows={name: len(split) for name, split in sample.splits.items()},
             ),
             model=ModelRecord(location=checkpoint.location, revision=checkpoint.revision),
-            prompt=prompt,
-            codes=compiler.forms.codes,
-            verdict=judge(prompt),
-            notices=(*self.task.notices, *compiler.notices, *_notices(spec, sample, checkpoint, prompt)),
+            prompt=compiled.prompt,
+            codes=compiled.codes,
+            verdict=compiled.verdict,
+            notices=(*self.task.notices, *compiled.notices),
+            tuning=self.tuning,
         )
         return Planned(plan, sample, checkpoint)
 
-    def _compile(self, spec: RunSpec, sample: Task, checkpoint: Checkpoint) -> Compiler:
-        name = digest(spec.model, spec.keyed("seed"))
-        if name not in self.compilers:
-            self.compilers[name] = Compiler(spec, sample, checkpoint.vocabulary)
-        return self.compilers[name]
+    def _compile(self, spec: RunSpec, sample: Task, checkpoint: Checkpoint) -> _Compiled:
+        name = digest(spec.model, spec.keyed("seed", *TUNABLE))
+        if name not in self.compiled:
+            compiler = Compiler(spec, sample, checkpoint.vocabulary)
+            prompt = compiler.prompt
+            notices = (*compiler.notices, *_notices(spec, sample, checkpoint, prompt))
+            self.compiled[name] = _Compiled(
+                prompt, asdict(prompt), visible_signature(prompt), compiler.forms.codes, judge(prompt), notices
+            )
+        return self.compiled[name]
 
 
 def _notices(spec: RunSpec, task: Task, checkpoint: Checkpoint, prompt: Prompt) -> list[str]:

@@ -11,10 +11,10 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.data.task import Task, class_names
-from labelprobe.encoding.alignment import alignment_table, answer_alignment_table
-from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.example import choose_example
+from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.spec import digest
+from labelprobe.spec import TUNABLE, digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.studies.planning import Planned
@@ -23,43 +23,28 @@ from perturbations import Role
 IGNORED = -100  # Transformers' mark for a position without a target.
 
 
-def example_alignment(plan: Plan, task: Task, vocabulary: Vocabulary) -> pd.DataFrame:
-    """One short validation text, token by token, in the `training` and the `evaluation` layout."""
-    split, prompt = task.splits["validation"], plan.prompt
-    classless = [task.multi_label and not target.any() for target in split.targets]
-    row = min(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - 30)))
-    text, gold = split.texts[row], split.targets[row].tolist()
-    if plan.spec.head == "lab" and not task.multi_label:
-        targets = [task.classes[gold[0]]]
-    else:
-        targets = [plan.codes[value] for value in gold]
-    (training,) = prompt.encode(vocabulary, [text], [prompt.draw(gold, Random(0))])
-    (evaluation,) = prompt.encode(vocabulary, [text])
-    if plan.spec.head == "answer":
-        trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
-    else:
-        trained = alignment_table(prompt, vocabulary, training, targets)
-    evaluated = alignment_table(prompt, vocabulary, evaluation, targets)
-    return pd.concat([trained.assign(stage="training"), evaluated.assign(stage="evaluation")])
-
-
 class Preview:
     """The result of a dry run: each layout's verdict and tokens, and the size of the study."""
 
     def __init__(self, planned: Sequence[Planned]) -> None:
         self._planned = planned
-        self._layouts = [item for item in planned if item.plan.spec.seed == planned[0].plan.spec.seed]
+        layouts: dict[str, Planned] = {}
+        for item in planned:
+            layouts.setdefault(item.plan.condition("seed", "train_per_class", "checkpoint", *TUNABLE) + item.plan.spec.model, item)
+        self._layouts = list(layouts.values())
 
     def layouts(self) -> list[dict[str, Any]]:
         """One object for each model, head and layout, as `--dry-run --json` prints them."""
         objects = []
         for plan, task, checkpoint in self._layouts:
-            table = example_alignment(plan, task, checkpoint.vocabulary)
+            table = choose_example(plan.prompt, plan.spec.head, plan.codes, task, checkpoint.vocabulary).table
             training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
             objects.append(
                 {
+                    "data": task.name,
                     "model": plan.spec.model,
                     "head": plan.spec.head,
+                    "instruction": plan.spec.instruction,
                     "strategy": plan.spec.strategy,
                     "layout": plan.spec.layout.name,
                     "verdict": plan.verdict.verdict,
@@ -77,7 +62,9 @@ class Preview:
 
     @property
     def verdicts(self) -> pd.DataFrame:
-        return pd.DataFrame(self.layouts())[["model", "head", "strategy", "layout", "verdict", "leak_bits", "route"]]
+        table = pd.DataFrame(self.layouts())
+        varied = [name for name in ("data", "instruction") if table[name].replace("none", None).nunique() > 1]
+        return table[[*varied, "model", "head", "strategy", "layout", "verdict", "leak_bits", "route"]]
 
     @property
     def runs(self) -> int:
@@ -90,7 +77,13 @@ class Preview:
     @property
     def train_tokens(self) -> int:
         """The tokens that all fits will train on, counted with the gold label shown."""
-        return sum(training_tokens(item) for item in {item.plan.fit: item for item in self._planned}.values())
+        total, epoch = 0, dict[tuple[str, str, Prompt], int]()
+        for item in {item.plan.fit: item for item in self._planned}.values():
+            alike = item.plan.data.sample, item.plan.model.revision, item.plan.prompt
+            if alike not in epoch:
+                epoch[alike] = _tokens_in_an_epoch(item)
+            total += epoch[alike] * item.plan.spec.epochs
+        return total
 
     def export(self, folder: str | Path) -> list[Path]:
         """Write each layout's inputs as `MODEL/STRATEGY/LAYOUT/SPLIT.jsonl`, and return the files."""
@@ -113,7 +106,7 @@ class Preview:
         return self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
 
 
-def training_tokens(item: Planned) -> int:
+def _tokens_in_an_epoch(item: Planned) -> int:
     plan, task, checkpoint = item
     prompt, train = plan.prompt, task.splits["train"]
     frames = [
@@ -121,8 +114,7 @@ def training_tokens(item: Planned) -> int:
         for encoded, target in zip(prompt.every_form((0,))[1:], prompt.targets, strict=True)
     ]
     texts = prompt.tokenize(checkpoint.vocabulary, train.texts, training=True)
-    total = sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
-    return total * plan.spec.epochs
+    return sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
 
 
 def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """Progress on standard error: bars in a terminal or notebook, and a line for each run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from time import monotonic
 
@@ -15,6 +14,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from labelprobe.analysis.naming import short_model
 from labelprobe.store.record import Plan
 
 MEASURING_STEPS = 12  # What measuring one run costs, roughly, in training steps.
@@ -22,7 +22,8 @@ MEASURING_STEPS = 12  # What measuring one run costs, roughly, in training steps
 
 def describe(plan: Plan) -> str:
     spec = plan.spec
-    return f"{spec.model.rstrip('/').rpartition('/')[2]} {spec.strategy} {spec.layout.name} seed {spec.seed}"
+    point = "".join(f", {name} {getattr(spec, name)}" for name in plan.tuning.grid) if plan.tuning else ""
+    return f"{short_model(spec.model)} {spec.strategy} {spec.layout.name} seed {spec.seed}{point}"
 
 
 def steps_of(plan: Plan) -> int:
@@ -55,17 +56,14 @@ class Tracker:
         self.bars.update(self.study, completed=self._completed)
         left = (monotonic() - self.started) * (self.total / self._completed - 1)
         remaining = f" ({timedelta(seconds=round(left))} left)" if self.finished < self.runs else ""
-        if not self.bars.disable and not self.bars.console.is_jupyter:
-            line = f"[{self.finished}/{self.runs}] {describe(plan)}: {result}{remaining}"
-            self.bars.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        print_line(self.bars, f"[{self.finished}/{self.runs}] {describe(plan)}: {result}{remaining}")
 
     @property
     def _completed(self) -> int:
         return sum(self.done.values()) + MEASURING_STEPS * self.finished
 
 
-@contextmanager
-def tracking(steps: dict[str, int], plans: Sequence[Plan], show: bool) -> Iterator[Tracker]:
+def bars(show: bool) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -73,12 +71,12 @@ def tracking(steps: dict[str, int], plans: Sequence[Plan], show: bool) -> Iterat
         TimeElapsedColumn(),
         TimeRemainingColumn(),
     )
-    with Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        disable=not show,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-    ) as bars:
-        yield Tracker(bars, steps, plans)
+    console = Console(stderr=True)
+    return Progress(
+        *columns, console=console, transient=True, disable=not show, refresh_per_second=2, speed_estimate_period=600
+    )
+
+
+def print_line(progress: Progress, line: str) -> None:
+    if not progress.disable and not progress.console.is_jupyter:
+        progress.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)

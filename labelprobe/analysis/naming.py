@@ -1,0 +1,53 @@
+"""Short names for runs, with just enough settings to tell them apart."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from labelprobe.spec import digest
+from labelprobe.store.run import Run
+
+
+def short_model(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2]
+
+
+def family(run: Run) -> str:
+    """The head and the paradigm, such as `voc-dir`."""
+    return run.spec.strategy.rpartition("-")[0]
+
+
+def told_apart(stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str] = ()) -> list[str]:
+    """Each stem, followed by whatever sets its run apart from the other runs of that stem."""
+    facts = [_facts(run, set(ignoring)) for run in runs]
+    names = []
+    for stem, own in zip(stems, facts, strict=True):
+        peers = [other for name, other in zip(stems, facts, strict=True) if name == stem]
+        differing = [key for key, value in own.items() if any(peer[key] != value for peer in peers)]
+        if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
+            differing.remove("content")
+        details = ", ".join(f"{key} {'all' if own[key] is None else own[key]}" for key in differing)
+        names.append(f"{stem} ({details})" if details else stem)
+    return names
+
+
+def and_list(items: Iterable[str]) -> str:
+    *most, last = items
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _facts(run: Run, ignoring: set[str]) -> dict[str, Any]:
+    record, tuning = run.record, run.record.tuning
+    facts = {
+        "data": record.data.name,
+        "content": record.data.fingerprint[:6],
+        "revision": record.model.revision[:6],
+        **run.spec.model_dump(exclude={"model", "layout", "read_at", "seed", "trust_remote_code"}),
+        **dict.fromkeys(tuning.grid if tuning else (), "tuned"),
+        "grid": digest(tuning.grid, tuning.seeds)[:6] if tuning else "none",
+        "wording": digest(run.spec.wording)[:6] if run.spec.wording else "built in",
+    }
+    return {key: value for key, value in facts.items() if key not in ignoring}

@@ -1,0 +1,127 @@
+"""The functions of `labelprobe.probes`: one measurement of one run, as a result that draws itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from labelprobe.analysis.mechanism import repair_table, sentence
+from labelprobe.analysis.panels import Panel
+from labelprobe.analysis.progression import reliability_table
+from labelprobe.api.probing import probe
+from labelprobe.plots.style import Figure
+from labelprobe.plots.tokens import attribution_html
+from labelprobe.report.charts import PLOTS
+from labelprobe.report.files import data_address
+from labelprobe.store.probe_views import ProbeOptions, probe_view
+from labelprobe.store.run import Run
+from labelprobe.store.views import attention_table, confusion_table
+from labelprobe.studies.study import Study
+from perturbations import InputError
+
+TEXTS_SHOWN = 3
+
+
+@dataclass(frozen=True, eq=False)
+class ProbeResult:
+    """`table` is the measurement, `per_text` what it was summed from, and `finding` what it shows, if anything."""
+
+    name: str
+    layout: str
+    table: pd.DataFrame
+    per_text: pd.DataFrame = field(default_factory=pd.DataFrame)
+    finding: str = ""
+
+    def plot(self) -> Figure:
+        return PLOTS[self.name](self.table if "layout" in self.table else self.table.assign(layout=self.layout))
+
+    def __repr__(self) -> str:
+        return f"{self.finding}\n{self.table!r}".strip()
+
+    def _repr_html_(self) -> str:
+        tokens = attribution_html(self.per_text, self.layout, TEXTS_SHOWN) if self.name == "attribution" else ""
+        image = f'<img alt="{self.name}" src="{data_address(self.plot().png(dpi=85))}">'
+        return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{image}{tokens}'
+
+
+def attention(run: Run, split: str | None = None) -> ProbeResult:
+    """Attention from the read position in the training layout, by layer, head and role."""
+    per_text = run.table("attention", run.split(split))
+    return ProbeResult("attention", run.spec.layout.name, attention_table(run, split), per_text)
+
+
+def confusion(run: Run, split: str | None = None) -> ProbeResult:
+    """The confusion matrix in the evaluation layout."""
+    return ProbeResult("confusion", run.spec.layout.name, confusion_table(run, split), run.predictions(split))
+
+
+def alignment(run: Run, split: str | None = None) -> ProbeResult:
+    """One training input, token by token. `per_text` has the gradients and swaps, if the layout shows a label."""
+    table = run.table("alignment").query("stage == 'training'").drop(columns="stage")
+    per_text = run.table("label_use", run.split(split)) if run.spec.layout.shows_label else pd.DataFrame()
+    return ProbeResult("alignment", run.spec.layout.name, table, per_text)
+
+
+def attribution(run: Run, **options: Any) -> ProbeResult:
+    """Integrated Gradients by role. `per_text` has each token's value and each text's completeness error."""
+    return _deeper("attribution", run, options)
+
+
+def patching(run: Run, **options: Any) -> ProbeResult:
+    """Activation patching between a true and a swapped label."""
+    return _deeper("patching", run, options)
+
+
+def logit_lens(run: Run, **options: Any) -> ProbeResult:
+    """The run's own head on each layer's read position."""
+    return _deeper("logit_lens", run, options)
+
+
+def ablation(run: Run, **options: Any) -> ProbeResult:
+    """What is left of the label's effect without the top heads, and without as many random ones."""
+    return _deeper("ablation", run, options)
+
+
+def knockout(run: Run, **options: Any) -> ProbeResult:
+    """`swap_follow` with attention to the label blocked from each layer on."""
+    return _deeper("knockout", run, options)
+
+
+def linear_probe(run: Run, **options: Any) -> ProbeResult:
+    """A linear probe for the class by layer, with no label shown, beside the pretrained model."""
+    return _deeper("linear_probe", run, options)
+
+
+def onset(run: Run, **options: Any) -> ProbeResult:
+    """Label attention, `swap_follow` and accuracy through training."""
+    return _deeper("onset", run, options)
+
+
+def reliability(run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options: Any) -> ProbeResult:
+    """Train the run's layout with the label right only so often, and give score against `leak_bits`."""
+    if not any(0 < value < 1 for value in values):
+        raise InputError("Give at least one reliability between 0 and 1.")
+    table = pd.concat(map(reliability_table, _followed_up(run, reliability=values, **options)))
+    return ProbeResult("reliability", run.spec.layout.name, table[table.series == run.spec.layout.name])
+
+
+def repair(run: Run, **options: Any) -> ProbeResult:
+    """Train the smallest change that the verdict clears, and give the score before and after."""
+    table = pd.concat(map(repair_table, _followed_up(run, repair=True, **options)))
+    return ProbeResult("repair", run.spec.layout.name, table[table.layout == run.spec.layout.name])
+
+
+def _deeper(name: str, run: Run, options: dict[str, Any]) -> ProbeResult:
+    from labelprobe.studies.probing import Prober
+
+    per_text = Prober(run, ProbeOptions.checked(options)).table(name)
+    return ProbeResult(name, run.spec.layout.name, probe_view(run, name), per_text, sentence(run, name))
+
+
+def _followed_up(run: Run, **options: Any) -> list[Panel]:
+    out = run.folder.parents[1]
+    study = probe(out, where={"run": run.key}, **options)
+    wanted = run.record.condition("layout", "read_at")
+    return Study(out, {r.key for r in study.runs if r.record.condition("layout", "read_at") == wanted}).panels

@@ -1,0 +1,56 @@
+"""`probe`: the deeper probes, and the runs that follow up a leak."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from labelprobe.store.folder import Folder
+from labelprobe.store.probe_views import PROBES, ProbeOptions
+from labelprobe.studies.choosing import chosen_runs, with_controls
+from labelprobe.studies.command import call
+from labelprobe.studies.conducting import Machine
+from labelprobe.studies.study import Study
+from perturbations import InputError
+from perturbations.errors import listing
+
+
+def probe(
+    out: Study | str | Path,
+    *,
+    probes: Sequence[str] | None = None,
+    cases: Iterable[int] | None = None,
+    where: Mapping[str, Any] | None = None,
+    reliability: Sequence[float] = (),
+    repair: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Study:
+    """Probe stored runs beside their controls, and add the results to the report.
+
+    Without `cases` or `where` (columns of the results), it takes each leaking layout's first seed.
+    Without `probes` it runs them all, unless `reliability` or `repair` asks for new runs.
+    `options` are `texts`, `split`, `onset_steps`, `model`, `device` and `trust_remote_code`.
+    """
+    study, checked = out if isinstance(out, Study) else Study(out), ProbeOptions.checked(options)
+    names = probe_names(probes) if probes is not None or not (reliability or repair) else []
+    columns = {**({} if cases is None else {"case": list(cases)}), **(where or {})}
+    runs = chosen_runs(study, columns, every_seed=False) if names else []
+    from labelprobe.studies.follow_ups import follow_up_plans
+    from labelprobe.studies.probing import probe_runs
+
+    planned = follow_up_plans(study, columns, reliability, repair, checked)
+    folder, asked = Folder(study.out), {"reliability": reliability or None, "repair": repair or None}
+    folder.describe(call("probe", study.out.name, probes=probes, where=columns or None, **asked, **options))
+    Machine(checked.device, progress=progress).train(planned, folder)
+    probe_runs(with_controls(study, runs), names, checked, progress)
+    study = Study(study.out)
+    study.write_report()
+    return study
+
+
+def probe_names(probes: Sequence[str] | None) -> list[str]:
+    names = [probes] if isinstance(probes, str) else PROBES if probes is None or "all" in probes else probes
+    wanted = [name.strip().lower().replace("-", "_") for name in names]
+    if unknown := [name for name in wanted if name not in (*PROBES, "all")]:
+        raise InputError(f"There is no probe {listing(unknown)}. Choose from {listing(PROBES, len(PROBES))}.")
+    return [name for name in PROBES if name in wanted or "all" in wanted]

@@ -1,0 +1,129 @@
+"""A merged copy of a classifier with TransformerLens's hooks in it."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy, deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.errors import is_out_of_memory
+from labelprobe.models.layers import find_layers
+from labelprobe.probes.pairs import Pairs, Unavailable
+
+HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
+TOLERANCE = 1e-3
+
+Site = tuple[str, int]
+Edit = Callable[[Tensor], Tensor]
+
+
+class Pass(NamedTuple):
+    """An unedited forward pass: its scores, the activation at each site, and each layer's whole output."""
+
+    scores: Tensor
+    activations: dict[Site, Tensor]
+    outputs: list[Any]
+
+
+class Bridge:
+    """A site is a kind in HOOKS and a layer. The residual stream has one more, after the last layer."""
+
+    def __init__(self, classifier: Classifier, check: Sequence[Encoded]) -> None:
+        self.classifier = twin = copy(classifier)
+        twin.backbone = copy(classifier.backbone)
+        # TransformerLens alters the model that it is given.
+        model = deepcopy(classifier.model)
+        twin.model = twin.backbone.model = model = (
+            model.merge_and_unload() if classifier.has_adapter else model
+        ).eval()
+        family = model.config.model_type
+        try:
+            with _quiet():
+                from transformer_lens.model_bridge import TransformerBridge
+
+                bridge = TransformerBridge.boot_transformers(
+                    classifier.backbone.checkpoint.location,
+                    hf_model=model,
+                    tokenizer=deepcopy(classifier.tokenizer),
+                    device=classifier.backbone.device,
+                )
+            self.layers = len(bridge.blocks)
+            self.heads: int = bridge.cfg.n_heads
+            names = {(kind, at): f"blocks.{at}.{hook}" for kind, hook in HOOKS.items() for at in range(self.layers)}
+            names["residual", self.layers] = f"blocks.{self.layers - 1}.hook_out"
+            self._points = {site: bridge.hook_dict[name] for site, name in names.items()}
+            self._stack: Any = find_layers(model)
+            model.eval()
+            found, expected = twin.logits(check), classifier.logits(check)
+        except Exception as error:  # Each architecture that it lacks fails in a way of its own.
+            if is_out_of_memory(error):
+                raise
+            raise Unavailable(f"TransformerLens has no working adapter for this {family} model.") from error
+        if not torch.allclose(found, expected, rtol=TOLERANCE / 10, atol=TOLERANCE):
+            difference = float((found - expected).abs().max())
+            raise Unavailable(f"TransformerLens's scores differ from the model's own by {difference:.2g}.")
+
+    def record(self, pairs: Pairs, inputs: Sequence[Encoded]) -> Pass:
+        activations: dict[Site, Tensor] = {}
+        outputs: list[Any] = []
+
+        def keeper(site: Site) -> Edit:
+            return lambda activation: activations.setdefault(site, activation.clone())
+
+        with ExitStack() as hooks:
+            for layer in self._stack:
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            scores = self.scores(pairs, inputs, {site: keeper(site) for site in self._points})
+        if activations.keys() != self._points.keys():
+            raise Unavailable("Some of TransformerLens's hooks do not fire on this model.")
+        return Pass(scores, activations, outputs)
+
+    def scores(
+        self, pairs: Pairs, inputs: Sequence[Encoded], edits: Mapping[Site, Edit], known: Pass | None = None
+    ) -> Tensor:
+        """With `known`, the pass on the same inputs, layers before the first edit are not computed again."""
+        first = min(min(layer for _, layer in edits), self.layers - 1) if known else 0
+        originals = list(self._stack)[:first]
+        try:
+            for at, layer in enumerate(originals):
+                self._stack[at] = _Known(layer, known.outputs[at] if known else None)
+            for site, edit in edits.items():
+                self._points[site].add_hook(lambda activation, hook, edit=edit: edit(activation))
+            return pairs.scores(self.classifier, inputs)
+        finally:
+            for at, layer in enumerate(originals):
+                self._stack[at] = layer
+            for site in edits:
+                self._points[site].remove_hooks()
+
+
+class _Known(nn.Module):
+    """Stands in for a layer whose output is known."""
+
+    def __init__(self, layer: nn.Module, output: Any) -> None:
+        super().__init__()
+        self.layer, self.output = layer, output
+
+    def __getattr__(self, name: str) -> Any:
+        layer = self._modules["layer"]
+        return layer if name == "layer" else getattr(layer, name)
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self.output
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        logging.disable(disabled)

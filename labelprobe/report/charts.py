@@ -1,0 +1,102 @@
+"""The report's figures, each as a table and the function that draws it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from labelprobe.analysis.mechanism import repair_table
+from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.analysis.progression import convergence_tables, reliability_table, scale_table
+from labelprobe.plots.alignment import plot_alignment
+from labelprobe.plots.attention import plot_attention
+from labelprobe.plots.confusion import plot_confusion
+from labelprobe.plots.mechanism import PROBE_PLOTS
+from labelprobe.plots.scores import plot_scores
+from labelprobe.plots.style import Figure
+from labelprobe.plots.training import plot_convergence, plot_reliability, plot_repair, plot_scale
+from labelprobe.store.probe_views import probe_view
+from labelprobe.store.run import Run
+from labelprobe.store.views import attention_table, confusion_table
+
+PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
+    "scores": plot_scores,
+    "confusion": plot_confusion,
+    "attention": plot_attention,
+    "alignment": plot_alignment,
+    **PROBE_PLOTS,
+    "reliability": plot_reliability,
+    "repair": plot_repair,
+    "convergence": plot_convergence,
+    "scale": plot_scale,
+}
+
+
+class Chart(NamedTuple):
+    """`kind` is a key of PLOTS, and `subject` what the figure is of."""
+
+    kind: str
+    subject: str
+    data: pd.DataFrame
+
+    def draw(self) -> Figure:
+        return PLOTS[self.kind](self.data)
+
+
+def score_chart(panel: Panel) -> Chart:
+    columns = ["seed", "verdict", "macro_f1", "training_layout_f1", "chance"]
+    rows = [v.rows[columns].assign(name=_long_name(v), is_baseline=v is panel.excl) for v in panel.variants]
+    return Chart("scores", panel.title, pd.concat(rows).reset_index())
+
+
+def panel_charts(panel: Panel) -> dict[str, Chart]:
+    """Confusion matrices are summed over seeds, and attention is averaged. Deeper probes show one seed."""
+    variants = panel.variants
+    probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
+    tables = {
+        "confusion": _stacked({variant.name: _confusion(variant) for variant in variants}),
+        "attention": _stacked({variant.name: _attention(variant) for variant in variants}),
+        "alignment": _stacked(
+            {_long_name(v): v.runs[0].table("alignment").query("stage == 'training'") for v in variants}
+        ),
+        **{name: _stacked({layout: probe_view(run, name) for layout, run in probed.items()}) for name in PROBE_PLOTS},
+        "reliability": reliability_table(panel),
+        "repair": repair_table(panel),
+    }
+    charts = {kind: Chart(kind, panel.title, table) for kind, table in tables.items() if len(table)}
+    return {"scores": score_chart(panel), **charts}
+
+
+def study_charts(panels: Sequence[Panel]) -> Iterator[Chart]:
+    if len(scale := scale_table(panels)):
+        yield Chart("scale", "study", scale)
+    for data, table in convergence_tables(panels).items():
+        yield Chart("convergence", data, table)
+
+
+def probed_run(variant: Variant) -> Run | None:
+    """The seed with the most deeper probes."""
+    counts = [sum(run.probe_path(name).exists() for name in PROBE_PLOTS) for run in variant.runs]
+    return variant.runs[counts.index(max(counts))] if any(counts) else None
+
+
+def _stacked(tables: dict[str, pd.DataFrame | None]) -> pd.DataFrame:
+    present = {name: table for name, table in tables.items() if table is not None}
+    return (
+        pd.concat(present, names=["layout"]).reset_index(level=0).reset_index(drop=True) if present else pd.DataFrame()
+    )
+
+
+def _long_name(variant: Variant) -> str:
+    return f"{variant.name}: {variant.description}"
+
+
+def _confusion(variant: Variant) -> pd.DataFrame:
+    table = pd.concat(map(confusion_table, variant.runs))
+    if "class" in table:
+        return table.groupby("class", sort=False).mean().reset_index()
+    return table.groupby(["gold", "predicted"], observed=True).sum().reset_index()
+
+
+def _attention(variant: Variant) -> pd.DataFrame:
+    return pd.concat(map(attention_table, variant.runs)).groupby(["layer", "head", "role"]).mean().reset_index()

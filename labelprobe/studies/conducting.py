@@ -1,0 +1,66 @@
+"""A whole study, from searches to a folder with its report."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labelprobe.store.folder import Folder
+from labelprobe.studies.planning import Planned
+from labelprobe.studies.preview import Preview
+from labelprobe.studies.study import Study
+from labelprobe.studies.tuning import Search
+
+log = logging.getLogger("labelprobe")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where runs train, and whether progress is shown. Neither enters a key."""
+
+    device: str = "auto"
+    workers: int = 1
+    scheduler: str | None = None
+    client: Any = None
+    progress: bool = True
+
+    def train(self, planned: Sequence[Planned], folder: Folder) -> None:
+        if not planned:
+            return
+        from labelprobe.studies.cluster import connected
+        from labelprobe.studies.executing import execute
+
+        execute(planned, folder, self.device, self.progress, connected(self.workers, self.scheduler, self.client))
+
+
+def preview(searches: Sequence[Search]) -> Preview:
+    """Until a grid has run, its first point stands in for each winner."""
+    _say_notices(searches)
+    return Preview([item for search in searches for item in (*search.untuned, *search.trials)])
+
+
+def conduct(searches: Sequence[Search], out: str | Path, machine: Machine, **about: Any) -> Study:
+    _say_notices(searches)
+    folder = Folder(out, create=True)
+    folder.describe(**about)
+    trials = [item for search in searches for item in search.trials]
+    machine.train(trials, folder)
+    tried = [folder.run(item.plan.key).record for item in trials if folder.has(item.plan.key)]
+    planned = [item for search in searches for item in search.winners(tried)]
+    machine.train(planned, folder)
+
+    study = Study(out, {item.plan.key for item in (*trials, *planned)})
+    study.write_report()
+    if study.failures:
+        log.warning(f"{len(study.failures)} of {len(trials) + len(planned)} runs failed.")
+    if study.other_runs:
+        log.warning(f"results.csv and report.html also cover the {study.other_runs} other runs in {out}.")
+    return study
+
+
+def _say_notices(searches: Sequence[Search]) -> None:
+    said = {notice for search in searches for notice in search.task.notices}
+    for notice in dict.fromkeys(n for search in searches for item in search.untuned for n in item.plan.notices):
+        if notice not in said:
+            log.warning(notice)

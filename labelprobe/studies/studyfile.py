@@ -1,0 +1,189 @@
+"""A study file: its schema, and the specs that it stands for. docs/studies.md describes it."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pandas as pd
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from labelprobe.spec import DEFAULT_MODEL, TUNABLE, RunSpec
+from labelprobe.store.record import About, Published
+from labelprobe.studies.designs import STRATEGIES, perturb_specs
+from perturbations import InputError, Layout
+from perturbations.errors import listing
+
+Values = Annotated[list[Any], Field(min_length=1)]
+Names = Annotated[list[str], Field(min_length=1)]
+ELSEWHERE = {
+    "model": "Use models = [...].",
+    "seed": "Use seeds = [...].",
+    "head": "Use strategies = [...].",
+    "layout": "Use cases = [...] or [[layouts]].",
+    "trust_remote_code": "A study file cannot allow code to run; give --trust-remote-code.",
+}
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class DataEntry(_Table):
+    """`models`, `wording` and `settings` replace the study's own for this data set."""
+
+    source: str | None = None
+    name: str | None = None
+    config: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
+    class_names: list[str] | dict[str, str] | None = None
+    label_separator: str | None = None
+    encoding: str | None = None
+    models: Names | None = None
+    wording: str | dict[str, Any] | None = None
+    settings: dict[str, Any] = {}
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The arguments of `load_task`."""
+        return self.model_dump(exclude={"source", "name", "models", "wording", "settings"})
+
+
+class LayoutEntry(_Table):
+    name: str
+    train: str
+    eval: str = ""
+    reliability: float = 1.0
+
+
+class Statistics(_Table):
+    alpha: float = Field(default=About().alpha, gt=0, lt=1)
+    margin: float = Field(default=About().margin, gt=0, lt=1)
+
+
+class StudyFile(_Table):
+    title: str = ""
+    data: Annotated[list[DataEntry], Field(min_length=1)] = [DataEntry()]
+    models: Names = [DEFAULT_MODEL]
+    strategies: Names = list(STRATEGIES)
+    cases: list[int] | None = None
+    layouts: list[LayoutEntry] = []
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)] = [42]
+    settings: dict[str, Any] = {}
+    vary: dict[str, Values] = {}
+    grid: dict[str, Values] = {}
+    tuning: Literal["all-seeds", "first-seed"] = "all-seeds"
+    statistics: Statistics = Statistics()
+    published: str | None = None
+
+    def specs(self, entry: DataEntry, folder: Path, models: Sequence[str], trust_remote_code: bool) -> list[RunSpec]:
+        """One data set's runs, before any grid. Paths count from `folder`."""
+        layouts = [Layout(**layout.model_dump()) for layout in self.layouts]
+        cases = [0] if self.cases is None and not layouts else self.cases or []
+        names = list(models) or [beside(folder, name) for name in entry.models or self.models]
+        own = {} if entry.wording is None else {"wording": entry.wording}
+        specs = []
+        for values in product(*self.vary.values()):
+            settings = {"checkpoint": "best", **self.settings, **entry.settings, **own}
+            settings |= {name: _setting(name, value) for name, value in zip(self.vary, values, strict=True)}
+            if isinstance(settings.get("wording"), str):
+                settings["wording"] = folder / settings["wording"]
+            settings["trust_remote_code"] = trust_remote_code
+            specs += perturb_specs(names, None, self.strategies, cases, layouts, dict.fromkeys(self.seeds), settings)
+        return specs
+
+    def checked_grid(self) -> dict[str, tuple[Any, ...]]:
+        """The grid's values as RunSpec holds them, each once."""
+        return {
+            name: tuple(dict.fromkeys(getattr(RunSpec(**{name: value}), name) for value in values))
+            for name, values in self.grid.items()
+        }
+
+    def published_figures(self, folder: Path) -> list[Published]:
+        if self.published is None:
+            return []
+        try:
+            rows = pd.read_csv(folder / self.published, dtype=str, keep_default_na=False, encoding="utf-8-sig")
+            return [Published(**{k: v.strip() for k, v in row.items() if v}) for row in rows.to_dict("records")]
+        except ValidationError as error:
+            raise InputError(f"published: {self.published}: {_faults(error)}") from error
+        except (OSError, ValueError) as error:
+            raise InputError(f"published: cannot read {self.published}: {error}") from error
+
+
+def read_study(source: str | Path | Mapping[str, Any]) -> StudyFile:
+    """A checked study, from a TOML file or a mapping of the same keys."""
+    place = "The study" if isinstance(source, Mapping) else str(source)
+    try:
+        keys = source if isinstance(source, Mapping) else tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+        study = StudyFile.model_validate(dict(keys))
+        _check(study)
+    except OSError as error:
+        raise InputError(f"Cannot read the study file {place}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{place} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{place} is not valid TOML: {error}.") from error
+    except ValidationError as error:
+        raise InputError(f"{place}: {_faults(error)}") from None
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    return study
+
+
+def beside(folder: Path, name: str) -> str:
+    """A path from the study file's folder, if there is such a path; otherwise a Hub id, left as it is."""
+    path = folder / Path(name).expanduser()
+    return str(path) if path.exists() or name.startswith(".") else name
+
+
+def _setting(name: str, value: Any) -> Any:
+    return None if value == "all" and name in ("train_per_class", "eval_rows") else value
+
+
+def _check(study: StudyFile) -> None:
+    fixed = {"settings": study.settings} | {f"data[{at}].settings": e.settings for at, e in enumerate(study.data, 1)}
+    tables = {place: {name: [value] for name, value in table.items()} for place, table in fixed.items()}
+    seen: dict[str, str] = {}
+    for place, table in (tables | {"vary": study.vary, "grid": study.grid}).items():
+        for name, values in table.items():
+            if name in ELSEWHERE:
+                raise InputError(f"{place}.{name} does not belong there. {ELSEWHERE[name]}")
+            if name in StudyFile.model_fields:
+                raise InputError(f"{place}.{name} belongs at the top of the file, above the first [table].")
+            if place == "grid" and name not in TUNABLE:
+                raise InputError(f"grid.{name} cannot be tuned, only {listing(TUNABLE)}. Compare it under [vary].")
+            if place in ("vary", "grid") and name in seen:
+                raise InputError(f"{place}.{name} is also set in {seen[name]}. Keep one of them.")
+            seen[name] = place
+            for value in values:
+                if name != "wording" or not isinstance(value, str):
+                    _within(place, RunSpec.checked, {name: _setting(name, value) if place == "vary" else value})
+    for at, layout in enumerate(study.layouts, 1):
+        _within(f"layouts[{at}]", Layout, *layout.model_dump().values())
+    _within("strategies", perturb_specs, "model", None, study.strategies, [], [], [0], {})
+    _within("cases", perturb_specs, "model", None, None, study.cases, [], [0], {})
+    if (study.cases or study.layouts) and not any(name.strip().lower().endswith("incl") for name in study.strategies):
+        raise InputError("cases and layouts take the place of incl, and strategies names none that ends in incl.")
+
+
+def _within(place: str, check: Any, *arguments: Any) -> None:
+    try:
+        check(*arguments)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _faults(error: ValidationError) -> str:
+    lines = []
+    for fault in error.errors():
+        parts = [part for part in fault["loc"] if "[" not in str(part) and part != "str"]
+        key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
+        hint = " A setting goes under [settings]." if parts[-1] in RunSpec.model_fields.keys() - ELSEWHERE else ""
+        hint += f" {ELSEWHERE.get(str(parts[-1]), '')}".rstrip()
+        lines.append(
+            f"there is no key {key}.{hint}" if fault["type"] == "extra_forbidden" else f"{key}: {fault['msg']}."
+        )
+    return "\n".join(lines)
