@@ -1,11 +1,12 @@
 """A layout says how a text and a label become one input."""
 
 from dataclasses import dataclass
+from html import escape
 
 from perturbations.errors import InputError
 from perturbations.forms import LabelForms
 from perturbations.segments import Role, Segment
-from perturbations.templates import LABEL_FIELDS, field_names, parse_parts, up_to_first_answer
+from perturbations.templates import LABEL_FIELDS, field_names, parse_parts, split_template, up_to_first_answer
 from perturbations.wording import Wording
 
 
@@ -48,6 +49,12 @@ class Layout:
     def shows_label(self) -> bool:
         return bool(set(field_names(self.train)) & set(LABEL_FIELDS))
 
+    def _repr_html_(self) -> str:
+        shown = f", right with probability {self.reliability:g}" if self.reliability < 1 else ""
+        rows = [(f"training{shown}", self.train), ("evaluation", self.eval)]
+        cells = "".join(f'<tr><th>{name}</th><td style="text-align:left">{_marked(t)}</td></tr>' for name, t in rows)
+        return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{escape(self.name)}</caption>{cells}</table>'
+
     def render(
         self,
         text: str,
@@ -72,6 +79,15 @@ class Layout:
                 value = forms.of(part.field)[index]
             segments.append(Segment(part.role, part.text + value))
         return segments
+
+
+def _marked(template: str) -> str:
+    """A template as HTML, with its labels highlighted."""
+    tags = {field: "mark" if field in LABEL_FIELDS else "code" for field in field_names(template)}
+    return "".join(
+        escape(literal).replace("\n", "↵") + (f"<{tags[field]}>{{{field}}}</{tags[field]}>" if field else "")
+        for literal, field in split_template(template)
+    )
 
 
 def _checked_fields(template: str) -> list[str]:

@@ -1,10 +1,15 @@
 import re
+import subprocess
+import sys
 from html import escape
+from shutil import which
+from xml.etree import ElementTree
 
 import matplotlib as mpl
 import pandas as pd
 import pytest
 import tiny
+from playwright.sync_api import sync_playwright
 
 import labelprobe as lp
 from labelprobe.analysis.findings import headline, remarks
@@ -30,13 +35,20 @@ def study(model, tmp_path_factory):
 def test_the_page_stands_alone_and_opens_with_the_finding(study):
     page = (study.out / "report.html").read_text()
     assert page.index(escape(study.finding)) < page.index("<section")
-    assert len(re.findall('src="data:image/png', page)) == len(list(study.out.glob("figures/*.png"))) == 4
+    assert len(re.findall('src="data:image/png', page)) == len(list(study.out.glob("figures/*.png"))) == 5
     assert not re.search(r'(src|href)="(?!data:|#)', page)
+    for figure in study.out.glob("figures/*.png"):
+        assert figure.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
+        assert ElementTree.parse(figure.with_suffix(".svg")).getroot().tag.endswith("svg")
+        assert len(pd.read_csv(figure.with_suffix(".csv")))
 
 
 def test_users_text_stays_text(study, cli, tmp_path):
-    for page in ((study.out / "report.html").read_text(), study._repr_html_(), study.runs[0].task._repr_html_()):
-        assert not re.search("<script|<b>|<i>|<u>", page)
+    run = study.get(layout="=../<i>$_$")
+    drawn = [thing._repr_html_() for thing in (study, run, run.task, run.spec.layout)]
+    for page in ((study.out / "report.html").read_text(), *drawn, (study.out / "tables/layouts.md").read_text()):
+        assert not re.search(r"<script>alert|<b>\$|(?<!\\)<[iu]>", page)
+    assert r"=../\textless{}i\textgreater{}\$\_\$" in (study.out / "tables/layouts.tex").read_text()
     assert "&lt;script&gt;" in (study.out / "report.html").read_text()
     assert "'=../<i>$_$" in set(pd.read_csv(study.out / "results.csv").layout)
     assert to_csv(pd.DataFrame({"@x": ["-1", "-a", "+1+1", "a=b"]})).split() == ["'@x", "-1", "'-a", "'+1+1", "a=b"]
@@ -93,4 +105,40 @@ def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_
     for run in whole.runs:
         baseline = whole.get(run=run.record.baseline).spec
         assert (baseline.is_baseline, baseline.lr, baseline.seed) == (True, run.spec.lr, run.spec.seed)
-    assert len(list(tmp_path.glob("figures/*.png"))) == 9
+    assert len(list(tmp_path.glob("figures/*.png"))) == 10
+
+
+def test_a_report_is_redrawn_without_a_model(study):
+    check = "import sys, labelprobe as lp; lp.load_study(sys.argv[1]).write_report(); assert 'torch' not in sys.modules"
+    before = (study.out / "report.html").read_bytes()
+    (study.out / "report.html").unlink()
+    subprocess.run([sys.executable, "-c", check, study.out], check=True)
+    assert (study.out / "report.html").read_bytes() == before
+
+
+def test_the_controls_work_in_chromium_with_no_error_and_no_request(model, task, tmp_path):
+    assert which("chromium"), "This test needs Chromium on the PATH."
+    lp.perturb(task, model=[model("gpt2"), model("bert")], cases=[1, 8], epochs=1, probe_rows=3, out=tmp_path)
+    errors, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=which("chromium")).new_page()
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address := (tmp_path / "report.html").as_uri())
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+
+        overview = page.locator("#runs table").last
+        scores = overview.locator("tbody td:nth-child(7)")
+        for descending in (False, True):
+            overview.locator("th", has_text="macro-F1").click()
+            shown = list(map(float, scores.all_inner_texts()))
+            assert shown == sorted(shown, reverse=descending) and len(set(shown)) > 1
+
+        page.select_option("[name=model]", "bert")
+        page.select_option("[name=layout]", "case-8")
+        assert page.locator("section[data-model]:visible h2").all_inner_texts() == ["bert voc-dir"]
+        assert sorted(overview.locator("td.layout:visible").all_inner_texts()) == ["case-8", "excl"]
+        page.locator("[data-layout=case-8] .token:visible").nth(1).hover()
+        assert re.fullmatch(r"text, attention [\d.]+%", page.inner_text("#tip"))
+    assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [address])

@@ -99,8 +99,11 @@ def _ablation(run: Run, table: pd.DataFrame) -> str:
             f"No few heads carry it: ablating the top {most['count']} leaves {most.value / intact.value:.0%} "
             f"of the effect, and as many random ones {random.value / intact.value:.0%}."
         )
-    heads = f"head{'s' * (found['count'] > 1)} {and_list(found.heads.split())} (layer.head)"
-    return f"Ablating {heads} leaves {found.left:.0%} of the effect on other texts, and as many random ones {found.random:.0%}."
+    heads = f"{'heads' if found['count'] > 1 else 'head'} {and_list(found.heads.split())} (layer.head)"
+    return (
+        f"Ablating {heads} leaves {found.left:.0%} of the effect on other texts, "
+        f"and as many random ones {found.random:.0%}."
+    )
 
 
 def _knockout(run: Run, table: pd.DataFrame) -> str:

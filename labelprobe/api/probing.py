@@ -51,6 +51,6 @@ def probe(
 def probe_names(probes: Sequence[str] | None) -> list[str]:
     names = [probes] if isinstance(probes, str) else PROBES if probes is None or "all" in probes else probes
     wanted = [name.strip().lower().replace("-", "_") for name in names]
-    if unknown := [name for name in wanted if name not in (*PROBES, "all")]:
+    if unknown := [name for name in wanted if name not in (*PROBES, "all", "none")]:
         raise InputError(f"There is no probe {listing(unknown)}. Choose from {listing(PROBES, len(PROBES))}.")
     return [name for name in PROBES if name in wanted or "all" in wanted]

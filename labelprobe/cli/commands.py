@@ -8,8 +8,21 @@ from typing import Annotated, Any
 import typer
 
 import labelprobe as lp
-from labelprobe.cli.messages import RUN_FAILED, reporting, say
-from labelprobe.cli.options import CASES, DATA, PREDICT, PROBE, REPORT, STUDY, STUDY_FILE, Options, given, taking
+from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, reporting, say
+from labelprobe.cli.options import (
+    AUDIT,
+    CASES,
+    DATA,
+    EXAMINE,
+    PREDICT,
+    PROBE,
+    REPORT,
+    STUDY,
+    STUDY_FILE,
+    Options,
+    given,
+    taking,
+)
 from perturbations import InputError, Layout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +30,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 DATA_HELP = "A file, a folder of split files, a save_to_disk folder or a Hub id."
 Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="the built-in set")]
 Out = Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]
+Model = Annotated[str, typer.Option(help="A Hub id or a folder.", metavar="NAME")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -132,9 +146,50 @@ def report(out: Out, **options: Any) -> None:
         show_study(study, out)
 
 
+@app.command()
+@taking(AUDIT)
+def audit(
+    file: Annotated[str, typer.Argument(help="JSON Lines with input_ids and labels.", metavar="FILE")],
+    model: Model,
+    **options: Any,
+) -> None:
+    """Judge somebody else's tokenized training rows. Exits with 1 if it finds a fault."""
+    from labelprobe.cli.show_audit import show_audit
+
+    with reporting():
+        values = given(options)
+        as_json = values.pop("json", False)
+        result = lp.audit(model, file, eval_batches=values.pop("eval", None), **values)
+        _print_json(result.to_dict()) if as_json else show_audit(result)
+        if result.has_fault:
+            raise typer.Exit(FAULT_FOUND)
+
+
+@app.command()
+@taking(EXAMINE | DATA)
+def examine(
+    model: Model,
+    template: Annotated[str, typer.Option(help="The training input, such as '{text} Answer: {label}'.")],
+    data: Data = None,
+    **options: Any,
+) -> None:
+    """Measure and probe a model that was trained elsewhere."""
+    from labelprobe.cli.show_study import show_examination
+
+    with reporting():
+        values = given(options)
+        as_json, layout = values.pop("json", False), Layout("template", template, values.pop("eval_template", ""))
+        study = lp.examine(model, None, _task(data, values), layout, **values)
+        _show(study, "", as_json) if as_json else show_examination(study, values.get("out", "out"))
+
+
+def _task(data: str | None, values: Options) -> "lp.Task":
+    return lp.load_task(data, **{key: values.pop(key) for key in DATA if key in values})
+
+
 def _run_study(name: str, data: str | None, values: Options) -> None:
     as_json = values.pop("json", False)
-    task = lp.load_task(data, **{key: values.pop(key) for key in DATA if key in values})
+    task = _task(data, values)
     _show(getattr(lp, name)(task, **values), values.get("out", "out"), as_json)
 
 

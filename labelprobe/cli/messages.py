@@ -11,7 +11,7 @@ import typer
 
 from perturbations import InputError
 
-RUN_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+RUN_FAILED, FAULT_FOUND, BAD_INPUT, INTERRUPTED = 1, 1, 2, 130
 KEPT = "Finished work is kept, and the same command continues from it."
 
 

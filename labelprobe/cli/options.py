@@ -99,7 +99,7 @@ PREDICT: Options = {
 DEEPER: Options = {
     "probes": option(
         str,
-        "all, or some of attribution, patching, logit-lens, ablation, knockout, linear-probe, onset.",
+        "all, none, or some of attribution, patching, logit-lens, ablation, knockout, linear-probe, onset.",
         "Probes",
         metavar="LIST",
     ),
@@ -114,6 +114,25 @@ PROBE: Options = {
     "reliability": option(str, "Train with labels this reliable, such as 0,0.5,0.9,1.", "New runs", metavar="LIST"),
     "repair": flag("repair", "Train the smallest change that the verdict clears.", "New runs"),
     **STORED_MODEL,
+}
+AUDIT: Options = {
+    "eval": option(str, "JSON Lines of the prompts at inference, with input_ids.", "Rows", metavar="FILE"),
+    "answer_after": option(str, "The text before the answer, if the loss is on every token.", "Rows", metavar="TEXT"),
+    "max_rows": option(int, "Audit a sample of this many rows.", "Rows", show_default="5000"),
+    "json": STUDY["json"],
+    **MACHINE,
+}
+EXAMINE: Options = {
+    "eval_template": option(str, "The input at inference, such as '{text} Answer: {slot}'.", "Input"),
+    "adapter": option(str, "The folder of a PEFT adapter for the model.", "Input", metavar="DIR"),
+    "head": option(
+        str, "answer if labels are class names, voc if codes; by default measured.", "Input", metavar="NAME"
+    ),
+    **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
+    "wording": STUDY["wording"],
+    **settings("Probes", "eval_rows", "probe_rows"),
+    **DEEPER,
+    **{name: STUDY[name] for name in ("out", "json", *MACHINE)},
 }
 REPORT: Options = {
     "alpha": option(float, "The level of the statistical tests.", "Statistics", show_default="0.005"),

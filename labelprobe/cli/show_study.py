@@ -1,7 +1,6 @@
 """What a study and its dry run print."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from labelprobe.analysis.findings import remarks
 from labelprobe.analysis.mechanism import mechanism, repair_table
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
-from labelprobe.cli.terminal import console, table
+from labelprobe.cli.terminal import console, print_tokens, table
 from labelprobe.plots.colours import ROLE_COLOURS
 from labelprobe.report.charts import probed_run
 from labelprobe.report.formats import percent
@@ -28,6 +27,16 @@ WIDE = 118
 
 def show_study(study: Study, folder: str) -> None:
     out = console()
+    _print_results(out, study)
+    _print_report_path(out, folder)
+
+
+def show_examination(study: Study, folder: str) -> None:
+    _print_results(console(), study)
+    show_probes(study, folder)
+
+
+def _print_results(out: Console, study: Study) -> None:
     many = len(study.panels) > FEW_PANELS
     for panel in study.panels:
         if many and not panel.perturbed:
@@ -43,7 +52,6 @@ def show_study(study: Study, folder: str) -> None:
         overview = overview_table(plain)[["data", "model", "head", "set-up", "macro-F1"]]
         out.print(table("With no label in the input (%)", overview.columns, overview.to_numpy(), overview.columns[:4]))
     out.print("\n" + printable(study.finding))
-    _print_report_path(out, folder)
 
 
 def show_probes(study: Study, folder: str) -> None:
@@ -92,7 +100,7 @@ def show_preview(preview: Preview) -> None:
         out.print(table(title, ["layout", "verdict", "leak bits", "route"], rows, WORDS))
         out.print()
         for layout in layouts:
-            _print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
+            print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
         alike = [list(same) for _, same in groupby(layouts, lambda o: (o["eval_tokens"], o["eval_reads"]))]
         for first, *rest in alike:
             name = (
@@ -100,21 +108,9 @@ def show_preview(preview: Preview) -> None:
                 if len(alike) == 1
                 else f"eval of {first['layout']}" + (f" to {rest[-1]['layout']}" if rest else "")
             )
-            _print_tokens(out, name, first["eval_tokens"], first["eval_roles"], first["eval_reads"])
+            print_tokens(out, name, first["eval_tokens"], first["eval_roles"], first["eval_reads"])
     out.print()
     if out.color_system:
         out.print(Text(" ").join(Text(role, f"black on {colour}") for role, colour in ROLE_COLOURS.items()))
     out.print("»token« is a read position.")
     out.print(f"{preview.runs:,} runs in {preview.fits:,} fits would train on {preview.train_tokens:,} tokens.")
-
-
-def _print_tokens(out: Console, name: str, tokens: Sequence[str], roles: Sequence[str], reads: Sequence[int]) -> None:
-    """Without colour, each stretch of tokens is named by its role instead."""
-    line = Text().append(printable(f"{name:<8}"), "bold")
-    for at, (token, role) in enumerate(zip(tokens, roles, strict=True)):
-        if not out.color_system and (at == 0 or role != roles[at - 1]):
-            line.append(f" {role}:")
-        word = printable(token.replace("\n", "↵")).strip(" ") or "␣"
-        style = f"black on {ROLE_COLOURS[role]}"
-        line.append(" ").append(*((f"»{word}«", f"bold underline {style}") if at in reads else (word, style)))
-    out.print(line, soft_wrap=True)

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from labelprobe.cli.messages import printable
+from labelprobe.plots.colours import ROLE_COLOURS
 
 STYLES = {
     "leak": "red",
@@ -39,3 +40,15 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], w
         ]
         drawn.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
     return drawn
+
+
+def print_tokens(out: Console, name: str, tokens: Sequence[str], roles: Sequence[str], reads: Sequence[int]) -> None:
+    """Without colour, each stretch of tokens is named by its role instead."""
+    line = Text().append(printable(f"{name:<8}"), "bold")
+    for at, (token, role) in enumerate(zip(tokens, roles, strict=True)):
+        if not out.color_system and (at == 0 or role != roles[at - 1]):
+            line.append(f" {role}:")
+        word = printable(token.replace("\n", "↵")).strip(" ") or "␣"
+        style = f"black on {ROLE_COLOURS[role]}"
+        line.append(" ").append(*((f"»{word}«", f"bold underline {style}") if at in reads else (word, style)))
+    out.print(line, soft_wrap=True)

@@ -77,13 +77,18 @@ def _open(location: str, revision: str, trust_remote_code: bool) -> Checkpoint:
         options["revision"] = revision
     with loading(location):
         config = AutoConfig.from_pretrained(location, **options)
-        causal = _is_causal(location, config)
+        is_causal(location, config)  # Its refusal says more than a tokenizer's would.
         tokenizer = AutoTokenizer.from_pretrained(location, **options)
+    return describe_model(location, revision, config, tokenizer, **options)
+
+
+def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Checkpoint:
+    causal = is_causal(location, config)
     vocabulary = Vocabulary(tokenizer, causal)
     return Checkpoint(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
 
 
-def _is_causal(name: str, config: Any) -> bool:
+def is_causal(name: str, config: Any) -> bool:
     from transformers.models.auto import modeling_auto as auto
 
     way_out = "labelprobe needs a masked language model, such as BERT, or a causal one, such as GPT-2."

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from perturbations import InputError
 
 Ids = tuple[int, ...]
+IGNORED = -100  # Transformers' mark for a position without a target.
 CACHED_TEXTS = 500_000
 
 

@@ -18,22 +18,12 @@ from perturbations.errors import listing
 
 
 class Backbone:
-    """Always loaded as the language-model class, so that one adapter format serves every head."""
+    """Loaded as the language-model class, so that one adapter format serves every head, unless `model` is given."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
-
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
         self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
-        auto = AutoModelForCausalLM if checkpoint.causal else AutoModelForMaskedLM
-        with loading(checkpoint.location), torch.random.fork_rng(devices=[]):
-            model, report = auto.from_pretrained(
-                checkpoint.location,
-                dtype=dtype,
-                output_loading_info=True,
-                **checkpoint.options,
-            )
+        model, self.missing = _load(checkpoint, dtype) if model is None else (model, [])
         self.model: Any = model.to(device).eval().requires_grad_(False)
-        self.missing = sorted(report["missing_keys"])
         self.pad_id: int = getattr(model.config, "pad_token_id", None) or 0
         self.linear = _linear_modules(self.model)
         self._check()
@@ -65,6 +55,10 @@ class Backbone:
         picks = torch.randint(len(usable), (length,), generator=torch.Generator().manual_seed(seed))
         return tuple(usable[pick] for pick in picks.tolist())
 
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The model's own logits."""
+        return self.model(**inputs.arguments, **self._no_cache).logits
+
     def trunk(self, inputs: Inputs, **options: Any) -> Any:
         return self.model.base_model(**inputs.arguments, **self._no_cache, **options)
 
@@ -94,7 +88,7 @@ class Backbone:
         return {"use_cache": False} if self.checkpoint.causal else {}
 
     def _own_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
-        logits = self.model(**inputs.arguments, **self._no_cache).logits[inputs.reads].float()
+        logits = self.forward(inputs)[inputs.reads].float()
         return logits if tokens is None else logits[:, tokens]
 
     def _narrow_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
@@ -102,7 +96,7 @@ class Backbone:
         projection = self.model.get_output_embeddings()
         name = next(name for name, module in self.model.named_modules() if module is projection)
         with replaced(self.model, {name: _NarrowProjection(projection, inputs.reads, tokens)}):
-            return self.model(**inputs.arguments, **self._no_cache).logits[0].float()
+            return self.forward(inputs)[0].float()
 
     def _check(self) -> None:
         name = self.checkpoint.location
@@ -131,6 +125,18 @@ class Backbone:
             return self.error(self._narrow_logits(inputs, tokens), self._own_logits(inputs, tokens)) <= 1
         except Exception:  # A head built another way fails in a way of its own.
             return False
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """The model, and the weights that its files lack."""
+    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+    auto = AutoModelForCausalLM if checkpoint.causal else AutoModelForMaskedLM
+    with loading(checkpoint.location), torch.random.fork_rng(devices=[]):
+        model, report = auto.from_pretrained(
+            checkpoint.location, dtype=dtype, output_loading_info=True, **checkpoint.options
+        )
+    return model, sorted(report["missing_keys"])
 
 
 def _linear_modules(model: Any) -> dict[str, nn.Module]:

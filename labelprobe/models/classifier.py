@@ -24,19 +24,12 @@ class Classifier:
     `longest` is the longest input that the fast path must be right for. With 0 the plain path is used.
     """
 
+    head: nn.Linear | None = None
+
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, longest: int = 0) -> None:
         from peft import get_peft_model
 
-        self.backbone, self.spec, self.prompt = backbone, spec, prompt
-        self.vocabulary = backbone.checkpoint.vocabulary
-        self.tokenizer = self.vocabulary.tokenizer
-        # For the answer head, each class's first token after the stem that all answers share.
-        self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)
-        read_out = backbone.hidden if spec.head == "lab" else backbone.logits
-        self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if longest else (None, "")
-        self._packing = False
-
-        self.head: nn.Linear | None = None
+        self._describe(backbone, spec, prompt, longest)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             self.model: Any = get_peft_model(backbone.model, lora_config(backbone, spec)).eval()
@@ -45,6 +38,16 @@ class Classifier:
                 nn.init.normal_(self.head.weight, std=0.02)
                 nn.init.zeros_(self.head.bias)
                 self.head.to(backbone.device)
+
+    def _describe(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, longest: int = 0) -> None:
+        self.backbone, self.spec, self.prompt = backbone, spec, prompt
+        self.vocabulary = backbone.checkpoint.vocabulary
+        self.tokenizer = self.vocabulary.tokenizer
+        # For the answer head, each class's first token after the stem that all answers share.
+        self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)
+        read_out = backbone.hidden if spec.head == "lab" else backbone.logits
+        self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if longest else (None, "")
+        self._packing = False
 
     @property
     def has_adapter(self) -> bool:
@@ -118,10 +121,7 @@ class Classifier:
             )
         hidden = self.backbone.hidden(self._inputs([self._row(encoded, encoded.reads[0]) for encoded in batch]))
         groups = hidden.split([len(encoded.reads[0]) for encoded in batch])
-        logits = self.head(torch.stack([group.mean(dim=0) for group in groups]))
-        if self.prompt.slots == 1:
-            return logits[:, None]
-        return torch.stack([torch.zeros_like(logits), logits], dim=-1)  # A softmax over (0, s) is sigmoid(s).
+        return as_slots(self.head(torch.stack([group.mean(dim=0) for group in groups])), self.prompt.slots)
 
     def loss(self, batch: Sequence[Encoded], gold: Int[Tensor, "example slot"]) -> Float[Tensor, ""]:
         """Cross-entropy, summed. Over `loss_units` it is Eq. 13 or 14, or an answer's mean loss per token."""
@@ -167,3 +167,9 @@ class Classifier:
         tokens = torch.tensor([token for answer in answers for token in answer], device=self.backbone.device)
         losses = nn.functional.cross_entropy(self.backbone.logits(self._inputs(rows)), tokens, reduction="none")
         return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])
+
+
+def as_slots(logits: Float[Tensor, "example class"], slots: int) -> Float[Tensor, "example slot choice"]:
+    if slots == 1:
+        return logits[:, None]
+    return torch.stack([torch.zeros_like(logits), logits], dim=-1)  # A softmax over (0, s) is sigmoid(s).

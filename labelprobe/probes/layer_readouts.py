@@ -92,7 +92,7 @@ def _lens(classifier: Classifier, pairs: Pairs, inputs: Sequence[Encoded]) -> li
 
 def _features(classifier: Classifier, inputs: Sequence[Encoded]) -> Float[Tensor, "text layer site hidden"]:
     """The mean state at the read positions, and over the text."""
-    features = {}
+    features: dict[int, Tensor] = {}
     for group in by_budget([len(encoded.ids) for encoded in inputs], CPU_TOKENS, padded=True):
         batch = [inputs[at] for at in group]
         sites = torch.zeros(len(batch), 2, max(len(encoded.ids) for encoded in batch))

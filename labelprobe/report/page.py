@@ -35,7 +35,7 @@ def render_report(
         out.table(name, table)
     fittings = [run.record.fitting for panel in panels for variant in panel.variants for run in variant.runs]
     sections = [_section(panel, out) for panel in panels if panel.perturbed or len(panels) <= FEW_PANELS]
-    switches = {
+    switches: dict[str, list[str]] = {
         "data": [panel.first.record.data.name for panel in panels],
         "model": [short_model(panel.first.spec.model) for panel in panels],
         "head": [panel.first.spec.head for panel in panels],

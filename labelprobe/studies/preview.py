@@ -13,14 +13,12 @@ import pandas as pd
 from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.example import choose_example
 from labelprobe.encoding.prompt import Encoded, Prompt
-from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.encoding.vocabulary import IGNORED, Vocabulary
 from labelprobe.spec import TUNABLE, digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.studies.planning import Planned
 from perturbations import Role
-
-IGNORED = -100  # Transformers' mark for a position without a target.
 
 
 class Preview:
@@ -30,7 +28,8 @@ class Preview:
         self._planned = planned
         layouts: dict[str, Planned] = {}
         for item in planned:
-            layouts.setdefault(item.plan.condition("seed", "train_per_class", "checkpoint", *TUNABLE) + item.plan.spec.model, item)
+            inputs = item.plan.condition("seed", "train_per_class", "checkpoint", *TUNABLE)
+            layouts.setdefault(inputs + item.plan.spec.model, item)
         self._layouts = list(layouts.values())
 
     def layouts(self) -> list[dict[str, Any]]:

@@ -1,0 +1,107 @@
+"""Measure a model that was trained elsewhere, and store that as a run without weights."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy, deepcopy
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.task import Task
+from labelprobe.encoding.checkpoint import Checkpoint, describe_model
+from labelprobe.models.backbone import Backbone
+from labelprobe.models.examined import Examined, output_order
+from labelprobe.models.foreign import is_classifier, unwrapped, weights_hash
+from labelprobe.probes.measuring import measure_task, score_layouts
+from labelprobe.spec import RunSpec
+from labelprobe.store.folder import Folder
+from labelprobe.store.record import Record
+from labelprobe.store.run import Run, run_files
+from labelprobe.studies.planning import Planned, Planner
+from perturbations import InputError, Role
+from perturbations.errors import listing
+
+TEXTS_TRIED, LEAST_MASS = 8, 0.3
+
+
+def working_copy(model: Any) -> Any:
+    """The user's own model is never touched."""
+    model, base = unwrapped(model)
+    if getattr(base, "is_quantized", False):
+        raise InputError("examine needs gradients and float32. Load the model without quantization.")
+    model = deepcopy(model)
+    for module in model.modules():
+        vars(module).pop("forward", None)  # Trainers put their own in, for mixed precision or a cheaper loss.
+    return model.float()
+
+
+def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[str, Any]) -> tuple[Planned, Examined]:
+    """A template does not say how its labels were written, so the reading that suits the model best is taken."""
+    model, base = unwrapped(model.eval().requires_grad_(False))
+    name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
+    checkpoint = describe_model(name, weights_hash(model), base.config, tokenizer)
+    heads = ["lab"] if classifies else ["answer", "voc"] if checkpoint.causal else ["voc"]
+    if settings.get("head") not in (None, *heads):
+        raise InputError(f"A {type(base).__name__} can be examined with the head {listing(heads)} only.")
+    if classifies and base.config.pad_token_id is None:
+        base.config.pad_token_id = tokenizer.eos_token_id
+    backbone = Backbone(checkpoint, base.device, torch.float32, base)
+    order, notices = output_order(base.config, task.classes) if classifies else ([], [])
+
+    options, refusals = [], []
+    for head in [settings["head"]] if settings.get("head") else heads:
+        for spec, joined in _readings(RunSpec.checked({**settings, "model": name, "head": head}), task):
+            try:
+                item = _plan(task, checkpoint, spec, joined)
+            except InputError as refusal:
+                refusals.append(refusal)
+                continue
+            examined, train = Examined(model, backbone, item.plan.spec, item.plan.prompt, order), task.splits["train"]
+            options.append((examined.suits(train.take(stratified_rows(train, TEXTS_TRIED))), item, examined))
+    if not options:
+        raise refusals[0]
+    mass, item, examined = max(options, key=lambda option: option[0])
+    if forms := [piece.options for piece in item.plan.prompt.train if piece.role is Role.LABEL]:
+        written = listing((tokenizer.decode(ids).strip() for ids in forms[0]), 3)
+        notices.append(f"Labels are taken to be written as {written}. If they were not, give them with --wording.")
+    if mass < LEAST_MASS and not classifies:
+        notices.append(
+            f"The model gives only {mass:.0%} of its probability to these labels. If it was trained on other "
+            "words or another template, the scores mislead."
+        )
+    return item._replace(plan=item.plan.model_copy(update={"notices": (*item.plan.notices, *notices)})), examined
+
+
+def _readings(spec: RunSpec, task: Task) -> Iterator[tuple[RunSpec, bool]]:
+    """Labels as class names, then as codes. With True, a label takes the space before it, as in running text."""
+    own_forms = task.multi_label or spec.wording.keys() & {"classes", "codes"}
+    if spec.head == "lab" and not own_forms and "{paraphrase}" not in spec.layout.train:
+        layout = replace(spec.layout, train=spec.layout.train.replace("{label}", "{paraphrase}"))
+        yield spec.model_copy(update={"layout": layout, "wording": spec.wording | {"paraphrase": "{name}"}}), True
+    elif spec.head == "voc" and not own_forms:
+        names = {"classes": {name: {"code": name} for name in task.classes}}
+        yield spec.model_copy(update={"wording": spec.wording | names}), True
+    elif own_forms or spec.head == "answer":
+        yield spec, True
+    yield spec, False
+
+
+def _plan(task: Task, checkpoint: Checkpoint, spec: RunSpec, joined: bool) -> Planned:
+    vocabulary, planner = copy(checkpoint.vocabulary), Planner(task)
+    vocabulary.joins_space |= joined
+    planner.checkpoints[spec.model] = replace(checkpoint, vocabulary=vocabulary)
+    return planner.plan(spec)
+
+
+def store_examination(item: Planned, examined: Examined, folder: Folder) -> Run:
+    plan, task, _ = item
+    folder.add_task(task)
+    with folder.lock(plan.fit):
+        if not folder.has(plan.key):
+            scorings = {name: score_layouts(examined, task.splits[name]) for name in task.held_out}
+            measures, tables = measure_task(examined, plan, task, scorings)
+            record = Record(**dict(plan), fitting=None, measures=measures)
+            folder.add_run(plan.key, run_files(record, tables | {"curves": pd.DataFrame()}, {}))
+    return folder.run(plan.key)

@@ -1,0 +1,136 @@
+"""The deeper probes, on models whose mechanism is known because it was put there."""
+
+import numpy as np
+import pytest
+import torch
+from setups import load
+
+import labelprobe as lp
+from labelprobe.analysis.mechanism import mechanism
+from labelprobe.store.probe_views import PROBES, probe_view
+from perturbations import CASES, Layout
+
+LAYER, HEAD, HEAD_SIZE = 1, 2, 8
+CODES = {"head": "voc", "wording": {"codes": ["0", "1", "2"]}}
+QUICK = {"texts": 6, "progress": False}
+
+
+@torch.no_grad()
+def planted(folder, copying_head):
+    """Label k is direction 8 + k. Every part is all but silent, except one head that copies from the label's place."""
+    model, tokenizer = load(folder)
+    trunk = model.transformer
+    trunk.wte.weight[:, :16] = trunk.wpe.weight[:, :16] = 0
+    for code in range(3):
+        (token,) = tokenizer(f" {code}")["input_ids"]
+        trunk.wte.weight[token] = 4 * torch.eye(32)[8 + code]
+    for block in trunk.h:
+        block.attn.c_proj.weight *= 0.01
+        block.mlp.c_proj.weight *= 0.01
+    if copying_head:
+        trunk.wpe.weight[len(tokenizer("It is")["input_ids"]), 0] = 4
+        attention, own = trunk.h[LAYER].attn, HEAD * HEAD_SIZE
+        weight = attention.c_attn.weight
+        for start in (own, 32 + own, 64 + own):
+            weight[:, start : start + HEAD_SIZE] = 0
+        attention.c_attn.bias[own], weight[0, 32 + own] = 5, 5
+        weight[8:16, 64 + own : 64 + own + HEAD_SIZE] = torch.eye(8)
+        attention.c_proj.weight[own : own + HEAD_SIZE, 8:16] = torch.eye(8)
+    return model, tokenizer
+
+
+def shares(run):
+    table = probe_view(run, "patching")
+    return table.assign(value=table.value / table.value[table.part == "label"].item())
+
+
+def test_patching_and_ablation_find_a_planted_head(model, task, tmp_path, no_report):
+    layout = Layout("first", "It is {label} {text} {cue} {slot}", CASES[0].eval)
+    (run,) = lp.examine(*planted(model("gpt2"), True), task, layout, out=tmp_path, **CODES, **QUICK).runs
+    table = shares(run)
+    heads = table[table.part == "head"].set_index(["layer", "head"]).value
+    assert heads[LAYER, HEAD] == pytest.approx(1, abs=0.02)
+    assert heads.drop((LAYER, HEAD)).abs().max() < 0.02
+    assert table.value[table.part == "everything"].item() == pytest.approx(1, abs=1e-5)
+    assert table.value[table.part == "direct path"].item() == 0
+
+    effects = probe_view(run, "ablation").query("measure == 'label effect'").set_index(["chosen", "count"])
+    assert effects.heads["top", 1] == f"{LAYER}.{HEAD}"
+    assert abs(effects.value["top", 1]) < 0.02 * effects.value["none", 0]
+    follows = probe_view(run, "knockout").query("measure == 'swap_follow'")
+    assert follows.value.tolist() == [0, 0, 1]
+    said = " ".join(mechanism(run))
+    assert f"Ablating head {LAYER}.{HEAD} " in said and "after 2 of 2 layers" in said
+
+
+def test_no_head_is_blamed_where_the_residual_stream_carries_the_label(model, task, tmp_path, no_report):
+    (run,) = lp.examine(*planted(model("gpt2"), False), task, CASES[8], out=tmp_path, **CODES, **QUICK).runs
+    table = shares(run)
+    assert table.value[table.part == "direct path"].item() == pytest.approx(1, abs=0.02)
+    assert table.value[table.part == "head"].abs().max() < 0.02
+    said = " ".join(mechanism(run))
+    assert "No few heads carry it" in said and "attention is not the cause" in said and "Ablating head" not in said
+
+
+def test_a_label_out_of_sight_gets_exactly_zero(model, task, tmp_path, no_report):
+    run = lp.perturb(task, model=model("llama"), cases=[0], lr=1e-2, out=tmp_path, progress=False).get(case=0)
+    for table, column in ((lp.probes.attention(run), "attention"), (lp.probes.attribution(run, texts=3), "value")):
+        assert (table.per_text.query("role == 'label'")[column] == 0).all()
+        assert (table.per_text.query("role == 'text'")[column] != 0).any()
+    assert (lp.probes.patching(run, texts=4).per_text.value == 0).all()
+    assert run.record.measures["test"].swap_follow == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "multi"),
+    [("gpt2", "lab", False), ("llama", "answer", False), ("bert", "voc", True), ("bert", "lab", False)],
+)
+def test_every_probe_works_draws_itself_and_leaves_the_run_alone(
+    model, task, multi_task, tmp_path, family, head, multi
+):
+    data = multi_task if multi else task
+    study = lp.perturb(data, model=model(family), head=head, cases=[1], epochs=1, out=tmp_path, progress=False)
+    run, texts = study.get(case=1), data.splits["test"].texts
+    before = lp.predict(run, texts)
+    lp.probe(tmp_path, **QUICK, onset_steps=1)
+    assert run.skipped_probes() == []
+    for name in PROBES:
+        result = getattr(lp.probes, name)(run, texts=6, onset_steps=1)
+        assert (result.table.low <= result.table.value + 1e-9).all() and np.isfinite(result.table.value).all()
+        assert list(tmp_path.glob(f"figures/*-{name}.pdf"))
+    assert result.plot().get_suptitle().endswith("?")
+    assert study.get(layout="excl").probe_table("linear_probe") is not None
+    assert shares(run).query("part == 'everything'").value.item() == pytest.approx(1, abs=1e-3)
+    assert lp.predict(run, texts).equals(before)
+    for _, text in run.probe_table("attribution").groupby("row"):
+        assert text.value.sum() - text.total.iloc[0] == pytest.approx(text.error.iloc[0], abs=1e-6)
+
+
+def test_the_replay_takes_the_steps_that_training_took(model, task, tmp_path, no_report):
+    settings = {"batch_size": 4, "lr": 1e-2, "epochs": 1, "progress": False}
+    run = lp.perturb(task, model=model("gpt2"), cases=[1], out=tmp_path, **settings).get(case=1)
+    replayed, stored = (lp.probes.onset(run, texts=9, onset_steps=steps).table for steps in (5, 1))
+    attention = [t.query("measure == 'label attention'").set_index("step").value for t in (replayed, stored)]
+    assert attention[0].index.tolist() == [0, 1, 2, 3, 4, 5]
+    assert attention[0][5] == pytest.approx(attention[1][5]) != pytest.approx(attention[0][0])
+
+
+def test_a_model_without_a_bridge_gets_the_other_probes(cli, model, task, tmp_path, no_report):
+    lp.perturb(task, model=model("distilbert"), cases=[1], epochs=1, out=tmp_path, progress=False)
+    result = cli("probe", tmp_path, "--probes", "patching,logit-lens", "--texts", 3)
+    assert "TransformerLens has no working adapter" in result.stderr
+    assert lp.load_study(tmp_path).get(case=1).probe_table("logit_lens") is not None
+    assert 'no probe "lens"' in cli("probe", tmp_path, "--probes", "lens", status=2).stderr
+
+
+def test_reliability_runs_from_case_3_to_case_1_and_repairs_are_safe(cli, model, task, tmp_path):
+    lp.perturb(task, model=model("gpt2"), cases=[1, 8], epochs=1, probe_rows=3, out=tmp_path, progress=False)
+    printed = cli("probe", tmp_path, "--reliability", "0,0.5,1", "--repair").stdout
+    assert "read at the label" in printed and "drop the label" in printed
+    study = lp.load_study(tmp_path)
+    levels = lp.probes.reliability(study.get(case=1), [0, 0.5, 1], progress=False).table
+    assert levels.layout.tolist() == ["case-3", "case-1-r0.5", "case-1"]
+    assert levels.leak_bits.tolist() == pytest.approx([0, 1 / 3, np.log2(3)])
+    repaired = study.results[study.results.layout.str.endswith("-repaired")]
+    assert (set(repaired.verdict), set(repaired.fit)) == ({"safe"}, {study.get(layout="excl").record.fit})
+    assert lp.probes.repair(study.get(case=8), progress=False).table.verdict.tolist() == ["leak", "safe"]
