@@ -12,12 +12,13 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
+from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.lora import lora_config
 from labelprobe.studies.job import longest_in
 from labelprobe.studies.planning import Planned
-from labelprobe.studies.preview import IGNORED, supervised
+from labelprobe.studies.preview import supervised
 from labelprobe.training.batches import Batches
 from labelprobe.training.loop import Fit
 

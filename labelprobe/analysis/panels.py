@@ -118,7 +118,7 @@ def _panel_key(run: Run) -> str:
 
 
 def _name(run: Run) -> str:
-    usual = "label" if run.spec.case is None else "last"
+    usual = "last" if run.spec.layout.name.startswith("case-") else "label"
     return run.spec.layout.name + ("" if run.spec.read_at in (None, usual) else f" (read at {run.spec.read_at})")
 
 
