@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel
 
 demo: .venv/installed
 	$(BIN)/labelprobe perturb --out out/demo
@@ -14,6 +14,14 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Built from the source archive, and tried outside the checkout.
+wheel: .venv/installed-dev
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist . > /dev/null
+	place=$$(mktemp -d) && trap 'rm -rf "$$place"' EXIT \
+	&& $(BIN)/pip install -q --no-deps --target "$$place" dist/*.whl \
+	&& cd "$$place" && PYTHONPATH="$$place" $(CURDIR)/$(BIN)/python $(CURDIR)/tests/installed.py "$$place"
 
 # torch goes first and alone, so that no other package pulls in another build of it.
 .venv/installed: pyproject.toml constraints.txt

@@ -1,49 +1,80 @@
-"""The manual's examples and the notebook run, at a reduced size."""
+"""The manual's examples and the notebooks run, at a reduced size."""
 
 import re
+import shlex
 import tomllib
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from typer.main import get_command
 
 import labelprobe as lp
 from labelprobe.analysis.results import COLUMNS
+from labelprobe.cli import app
 from perturbations import Wording
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-SMALL = {"epochs": 1, "train_per_class": 2, "eval_rows": 5}
+PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SMALL = {"epochs": 1, "train_per_class": 4, "eval_rows": 5}
 
 
-def blocks(language):
-    return [code for page in PAGES.values() for code in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)]
+def blocks(language, name=None):
+    pages = [page for path, page in PAGES.items() if name in (None, path.name)]
+    return [code for page in pages for code in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)]
 
 
 @pytest.mark.pretrained
 def test_python_examples(tmp_path, monkeypatch, no_report):
     monkeypatch.chdir(tmp_path)
     lp.perturb(cases=[8], out="out/demo", **SMALL)
-    examples = [code for code in blocks("python") if "your " not in code]
-    assert len(examples) >= 4
+    examples = [code for code in blocks("python") if "SLURMCluster" not in code and "reviews.csv" not in code]
+    assert len(examples) >= 7
     for code in examples:
         exec(code, {})
 
 
-def test_the_wording_example_is_valid():
-    (example,) = blocks("toml")
-    assert Wording.builtin("en").updated(tomllib.loads(example)).classes["sport"]["code"] == "S"
+def test_shell_examples_parse():
+    lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.replace("\\\n", "").split("\n")]
+    examples = [words[1 : (words + [">"]).index(">")] for words in lines if words[:1] == ["labelprobe"]]
+    assert len(examples) >= 15
+    for name, *arguments in examples:
+        get_command(app).commands[name].make_context(name, arguments)
+
+
+def test_the_wording_and_study_examples(model):
+    (wording,), (study,) = blocks("toml", "layouts.md"), blocks("toml", "studies.md")
+    assert Wording.builtin("en").updated(tomllib.loads(wording)).classes["sport"]["code"] == "S"
+    preview = lp.run(tomllib.loads(study), model=model("gpt2"), dry_run=True)
+    assert set(preview.verdicts.layout) == {"excl", "case-0", "case-8", "quoted"}
 
 
 def test_every_column_and_export_is_documented():
-    manual = PAGES["output.md"] + PAGES["reference.md"]
-    assert [name for name in (*COLUMNS, *lp.__all__) if not re.search(rf"[`.]{name}\b", manual)] == []
+    manual, names = "".join(PAGES.values()), (*COLUMNS, *lp.__all__, *lp.probes.__all__)
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
-def test_the_notebook(model, tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks/01-appended-label.ipynb", 4)
-    notebook.cells[1].source += f"\nSETTINGS = {SMALL | {'model': model('gpt2')}!r}"
+def test_links_lead_somewhere():
+    for path, page in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page):
+            place = (path.parent / (target or path.name)).resolve()
+            headings = re.findall(r"^#+ (.*)", PAGES.get(place, ""), re.MULTILINE)
+            assert place.exists() and anchor in ["", *(re.sub(r"\W+", "-", h.lower()).strip("-") for h in headings)], (
+                path.name,
+                target,
+                anchor,
+            )
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path, model, tmp_path):
+    def figures():
+        return sum("image/png" in str(output) for cell in notebook.cells for output in cell.get("outputs", []))
+
+    notebook = nbformat.read(path, 4)
+    stored = figures()
+    notebook.cells[1].source += f"\nMODEL, ENCODER, SEEDS = {model('gpt2')!r}, {model('bert')!r}, [1, 2]"
+    notebook.cells[1].source += f"\nSETTINGS |= {SMALL!r}"
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    figures = [out for cell in notebook.cells for out in cell.get("outputs", []) if "image/png" in out.get("data", {})]
-    assert len(figures) == 4
+    assert figures() == stored > 0
