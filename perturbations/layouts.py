@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from html import escape
+from unicodedata import normalize
 
 from perturbations.errors import InputError
 from perturbations.forms import LabelForms
@@ -31,6 +32,8 @@ class Layout:
         if not 0 <= self.reliability <= 1:
             raise InputError(f'Layout "{self.name}": reliability is a probability, not {self.reliability}.')
         object.__setattr__(self, "reliability", float(self.reliability))
+        for name in ("train", "eval"):  # As the texts are: a split accent would tokenize differently.
+            object.__setattr__(self, name, normalize("NFC", getattr(self, name)))
         fields = _checked_fields(self.train)
         if not self.eval:
             if set(fields[: fields.index("text")]) & {*LABEL_FIELDS, "slot"}:

@@ -37,7 +37,7 @@ def test_python_examples(tmp_path, monkeypatch, no_report):
 
 def test_shell_examples_parse():
     lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.replace("\\\n", "").split("\n")]
-    examples = [words[1 : (words + [">"]).index(">")] for words in lines if words[:1] == ["labelprobe"]]
+    examples = [words[1 : [*words, ">"].index(">")] for words in lines if words[:1] == ["labelprobe"]]
     assert len(examples) >= 15
     for name, *arguments in examples:
         get_command(app).commands[name].make_context(name, arguments)

@@ -88,6 +88,8 @@ def test_a_file_brings_its_data_layouts_and_published_scores(cli, model, tmp_pat
         ("[[data]]\nsorce = 'a'", "no key data[1].sorce"),
         ("[[layouts]]\nname = 'a'\ntrain = '{label}'", "layouts[1]: The template"),
         ("cases = [9]", "cases: There is no Case 9"),
+        ("", "It is empty"),
+        ("[[data]]\nname = 'AG_News'", "AG_News: It has no source"),
         ("seeds = [1", "not valid TOML"),
     ],
 )

@@ -38,6 +38,8 @@ def file_searches(
         if only and name not in only:
             continue
         try:
+            if entry.source is None and name not in (*sources, Path(BUILT_IN).stem):
+                raise InputError(f"It has no source. Give one in the file, or with --data {name}=PATH.")
             specs = file.specs(entry, folder, models, trust_remote_code)
             task = _task(entry, name, sources.get(name, entry.source and beside(folder, entry.source)))
             searches.append(Search(task, _within_limits(specs) if models else specs, file.checked_grid(), seeds))

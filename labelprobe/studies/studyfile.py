@@ -118,6 +118,8 @@ def read_study(source: str | Path | Mapping[str, Any]) -> StudyFile:
     place = "The study" if isinstance(source, Mapping) else str(source)
     try:
         keys = source if isinstance(source, Mapping) else tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+        if not keys:
+            raise InputError("It is empty. docs/studies.md has an example.")
         study = StudyFile.model_validate(dict(keys))
         _check(study)
     except OSError as error:
