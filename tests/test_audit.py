@@ -67,6 +67,19 @@ def test_chats_with_assistant_only_loss(model, tmp_path):
     assert audited(chats("{text} (filed under {label})", shots)) == "leak"
 
 
+def test_the_last_reply_of_a_chat_is_its_answer(model, tmp_path):
+    def audited(user):
+        rows = chats(user)
+        for at, row in enumerate(rows):
+            row["messages"][:0] = chats()[at % 2 * 20]["messages"]
+        trainer = sft(model("llama"), rows, tmp_path, chat_template=CHAT_WITH_MASK, assistant_only_loss=True)
+        prompts = [row["messages"][:-1] for row in rows]
+        asked = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True, return_dict=True)
+        return lp.audit(trainer, eval_batches=asked).verdict
+
+    assert (audited("{text}"), audited("{text} ({label})")) == ("safe", "leak")
+
+
 def test_loss_on_every_token_needs_the_answer_located(model, tmp_path):
     for prompt, located in (("{text} Answer:", "safe"), (LEAKY, "leak")):
         texts = [{"text": row["prompt"] + row["completion"]} for row in completions(prompt)]
@@ -95,7 +108,8 @@ def test_class_names_in_sight_are_not_always_a_leak(gpt2, prompt, completion):
 def test_a_paraphrase_leaks_wherever_it_stands(gpt2, place):
     hints = {name: "about " + "very " * (at // 2) + "ab"[at % 2] for at, name in enumerate(CLASSES)}
     rows = [{"prompt": place.format(text=text, hint=hints[label]), "completion": f" {label}"} for text, label in PAIRS]
-    assert verdict(gpt2, supervised(gpt2[1], rows)) == "leak"
+    found = lp.audit(gpt2[0], supervised(gpt2[1], rows[::-1]), tokenizer=gpt2[1])
+    assert found.verdict == "leak" and ' very b"' in found.findings[0].message
 
 
 def test_a_merely_useful_word_is_noted_and_no_marker(gpt2):

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -78,10 +79,8 @@ def find_answers(subject: Subject, examples: Sequence[Example], after: str | Non
     for example in examples:
         labels = (IGNORED, *example.labels[:-1]) if shifted and subject.causal else example.labels
         answers.append(_supervised(subject, example, labels, _end_of(subject, example, after) if after else 0))
-    if is_closed_set(answers):
-        return answers
     last_turns = list(map(_last_stretch, answers))
-    return last_turns if subject.causal and is_closed_set(last_turns) else answers
+    return last_turns if subject.causal and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
 
 
 def is_closed_set(answers: Sequence[Answer]) -> bool:
@@ -108,11 +107,12 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     openings = {answer.value[0] for answer in answers if answer.value} & subject.special
     classes_are_special = len(openings - {subject.tokenizer.eos_token_id}) > 1
     longest = max(len(answer.example.ids) for answer in answers)
-    short = {answer.value for answer in answers if len(answer.example.ids) < longest and answer.value}
+    short = sorted({answer.value for answer in answers if len(answer.example.ids) < longest and answer.value})
     groups: dict[str, list[Answer]] = {"whole": [], "nothing": [], "filler": [], "cut": []}
     for answer in answers:
-        value, at_limit = answer.value, len(answer.example.ids) == longest and answer.value not in short
-        continuations = sum(other[: len(value)] == value for other in short) if at_limit else 0
+        # An answer at the length limit was cut if answers in shorter rows go on from it.
+        value, first = answer.value, bisect_left(short, answer.value)
+        continuations = 0 if short[first : first + 1] == [value] else bisect_left(short, (*value, inf)) - first
         if not value:
             groups["nothing"].append(answer)
         elif all(map(is_filler, value)) and not (classes_are_special and value[0] != subject.tokenizer.eos_token_id):

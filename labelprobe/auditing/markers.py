@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise, product
+from itertools import chain, pairwise, product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +48,7 @@ def best_marker(contexts: Sequence[Ids], classes: Sequence[int]) -> Marker | Non
                 tried.add(site)
                 found = _try(rows, anchor + offset, step, members)
                 if found.is_certain:
-                    return found
+                    return _widened(found, rows, anchor + offset, members)
                 best = max(best or found, found, key=lambda marker: marker.accuracy + marker.recall)
     return best
 
@@ -129,6 +129,18 @@ def _try(rows: _Rows, start: Numbers, step: int, members: dict[int, list[int]]) 
                     places[row] = range(start[row], start[row] + step * length, step)
     recall = np.mean([np.mean([row in places for row in ours]) for ours in members.values()])
     return Marker(len(places) / len(read), float(recall), places)
+
+
+def _widened(marker: Marker, rows: _Rows, start: Numbers, members: dict[int, list[int]]) -> Marker:
+    """The search stops at any tokens that tell. The whole form goes on both ways, up to tokens that all classes have."""
+    sides = [rows.at(start, offsets).tolist() for offsets in (-np.arange(1, REACH + 1), np.arange(REACH))]
+    fixed = {own: [common_stem([tuple(side[row]) for row in ours]) for side in sides] for own, ours in members.items()}
+    template = set.intersection(*({*before, *after} for before, after in fixed.values())) | {OUTSIDE}
+    places = dict(marker.places)
+    for own, ours in members.items():
+        before, after = (len(list(takewhile(lambda token: token not in template, side))) for side in fixed[own])
+        places |= {row: range(start[row] - before, start[row] + after) for row in ours if after and row in places}
+    return marker._replace(places=places)
 
 
 def _consensus(sequences: list[Ids]) -> Ids:
