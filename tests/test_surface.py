@@ -41,7 +41,7 @@ def test_a_run_keeps_its_key(model, task):
     planner = Planner(task)
     planner.checkpoints["tiny"] = replace(open_checkpoint(model("bert")), revision="pinned")
     plan = planner.plan(lp.RunSpec(model="tiny", layout=perturbations.CASES[8], lr=5e-4)).plan
-    assert (plan.key, plan.fit, plan.baseline) == ("KEY",)
+    assert (plan.key, plan.fit, plan.baseline) == ("d8a92d8d525b0564", "0641b695ce01c324", "965bd50a834acd8e")
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
@@ -49,6 +49,6 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     study = lp.load_study(copytree(HERE / "stored/format-1", tmp_path / "out"))
     results = study.results.query("split == 'test'")
     assert results.outcome.tolist() == ["held", "collapsed"]
-    assert results.macro_f1.tolist() == pytest.approx([0, 0], abs=1e-4)
+    assert results.macro_f1.tolist() == pytest.approx([0.9875, 0.0667], abs=1e-4)
     assert len(study.get(case=8).predictions()) == 80
     assert "The read position is the label" in study.write_report().read_text()

@@ -64,9 +64,8 @@ def _attribution(run: Run, table: pd.DataFrame) -> str:
         return ""
     incomplete, texts = shares.incomplete.iloc[0], shares.texts.max()
     doubt = f"; on {incomplete} of {texts} texts the attributions do not add up" if incomplete else ""
-    return (
-        f"The label gets {shares.value['label']:.0%} of the attribution and the text {shares.value['text']:.0%}{doubt}."
-    )
+    label, text = shares.value["label"], shares.value["text"]
+    return f"The label gets {label:.0%} of the attribution, the text {text:.0%} and the fixed words the rest{doubt}."
 
 
 def _patching(run: Run, table: pd.DataFrame) -> str:
@@ -116,9 +115,10 @@ def _knockout(run: Run, table: pd.DataFrame) -> str:
             f"With all attention to the label blocked, {follows.iloc[0]:.0%} of texts still follow a swap, "
             "so attention is not the cause."
         )
+    everywhere = f", and in all layers to {follows.iloc[0]:.0%}" if follows.iloc[0] != stopped.iloc[-1] else ""
     return (
         f"Blocking attention to the label from layer {stopped.index[-1]} on cuts swap follow from {intact:.0%} to "
-        f"{stopped.iloc[-1]:.0%}, and blocking it in all layers to {follows.iloc[0]:.0%}."
+        f"{stopped.iloc[-1]:.0%}{everywhere}."
     )
 
 
@@ -128,9 +128,9 @@ def _lens(run: Run, table: pd.DataFrame) -> str:
     if gap.iloc[-1] < MOST:
         return ""
     settled = (gap >= MOST * gap.iloc[-1])[::-1].cummin()
-    return (
-        f"The lens shows the label deciding the answer after {settled[settled].index.min()} of {gap.index[-1]} layers."
-    )
+    if (first := settled[settled].index.min()) == 0:
+        return "The lens reads the label off the embedding, before any layer."
+    return f"The lens shows the label deciding the answer after {first} of {gap.index[-1]} layers."
 
 
 def _linear_probe(run: Run, table: pd.DataFrame) -> str:
