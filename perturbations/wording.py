@@ -11,6 +11,7 @@ from string import Formatter
 from typing import Any, Literal, Self
 
 from perturbations.errors import InputError, listing
+from perturbations.files import read_toml
 
 Language = Literal["en", "zh"]
 CLASS_KEYS = ("code", "synonym", "paraphrase")
@@ -59,14 +60,9 @@ def detect_language(texts: Iterable[str]) -> Language:
 
 def read_wording(path: str | Path) -> dict[str, Any]:
     """The checked keys of a wording file."""
+    keys = read_toml(path, "wording")
     try:
-        return check_wording(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise InputError(f"Cannot read the wording file {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        return check_wording(keys)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

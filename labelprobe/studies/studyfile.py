@@ -1,6 +1,5 @@
 """A study file: its schema, and the specs that it stands for. docs/studies.md describes it."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -14,6 +13,7 @@ from labelprobe.store.record import About, Published
 from labelprobe.studies.designs import STRATEGIES, perturb_specs
 from perturbations import InputError, Layout
 from perturbations.errors import listing
+from perturbations.files import read_toml
 
 Values = Annotated[list[Any], Field(min_length=1)]
 Names = Annotated[list[str], Field(min_length=1)]
@@ -116,18 +116,12 @@ class StudyFile(_Table):
 def read_study(source: str | Path | Mapping[str, Any]) -> StudyFile:
     """A checked study, from a TOML file or a mapping of the same keys."""
     place = "The study" if isinstance(source, Mapping) else str(source)
+    keys = source if isinstance(source, Mapping) else read_toml(source, "study")
     try:
-        keys = source if isinstance(source, Mapping) else tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
         if not keys:
             raise InputError("It is empty. docs/studies.md has an example.")
         study = StudyFile.model_validate(dict(keys))
         _check(study)
-    except OSError as error:
-        raise InputError(f"Cannot read the study file {place}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{place} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{place} is not valid TOML: {error}.") from error
     except ValidationError as error:
         raise InputError(f"{place}: {_faults(error)}") from None
     except InputError as error:
