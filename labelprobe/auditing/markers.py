@@ -132,7 +132,7 @@ def _try(rows: _Rows, start: Numbers, step: int, members: dict[int, list[int]]) 
 
 
 def _widened(marker: Marker, rows: _Rows, start: Numbers, members: dict[int, list[int]]) -> Marker:
-    """The search stops at any tokens that tell. The whole form goes on both ways, up to tokens that all classes have."""
+    """The search stops at any tokens that tell. The whole form goes on both ways, up to the template."""
     sides = [rows.at(start, offsets).tolist() for offsets in (-np.arange(1, REACH + 1), np.arange(REACH))]
     fixed = {own: [common_stem([tuple(side[row]) for row in ours]) for side in sides] for own, ours in members.items()}
     template = set.intersection(*({*before, *after} for before, after in fixed.values())) | {OUTSIDE}
