@@ -116,8 +116,8 @@ def test_a_report_is_redrawn_without_a_model(study):
     assert (study.out / "report.html").read_bytes() == before
 
 
+@pytest.mark.skipif(not which("chromium"), reason="needs Chromium on the PATH, which .ci/run installs")
 def test_the_controls_work_in_chromium_with_no_error_and_no_request(model, task, tmp_path):
-    assert which("chromium"), "This test needs Chromium on the PATH."
     lp.perturb(task, model=[model("gpt2"), model("bert")], cases=[1, 8], epochs=1, probe_rows=3, out=tmp_path)
     errors, requests = [], []
     with sync_playwright() as playwright:
