@@ -28,9 +28,8 @@ def start(model, out, moment="step", count=0):
 
 
 def assert_same(study, expected):
-    pd.testing.assert_frame_equal(
-        study.results.drop(columns="train_seconds"), expected.results.drop(columns="train_seconds"), check_exact=True
-    )
+    untimed = [each.results.drop(columns=["train_seconds", "validation_seconds"]) for each in (study, expected)]
+    pd.testing.assert_frame_equal(*untimed, check_exact=True)
     for run, other in zip(study.runs, expected.runs, strict=True):
         assert run.curves.equals(other.curves)
         for name in ("best", "last"):
