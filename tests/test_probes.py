@@ -69,7 +69,7 @@ def test_no_head_is_blamed_where_the_residual_stream_carries_the_label(model, ta
     assert table.value[table.part == "direct path"].item() == pytest.approx(1, abs=0.02)
     assert table.value[table.part == "head"].abs().max() < 0.02
     said = " ".join(mechanism(run))
-    assert "No few heads carry it" in said and "attention is not the cause" in said and "Ablating head" not in said
+    assert "No few heads carry it" in said and "does not need attention" in said and "Ablating head" not in said
 
 
 def test_a_label_out_of_sight_gets_exactly_zero(model, task, tmp_path, no_report):

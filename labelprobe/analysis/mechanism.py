@@ -113,7 +113,7 @@ def _knockout(run: Run, table: pd.DataFrame) -> str:
     if stopped.empty:
         return (
             f"With all attention to the label blocked, {follows.iloc[0]:.0%} of texts still follow a swap, "
-            "so attention is not the cause."
+            "so the shortcut does not need attention."
         )
     everywhere = f", and in all layers to {follows.iloc[0]:.0%}" if follows.iloc[0] != stopped.iloc[-1] else ""
     return (

@@ -36,8 +36,9 @@ def plot_reliability(table: pd.DataFrame) -> Figure:
             axes.axhline(excl, color="black", linestyle="--", linewidth=1)
             axes.annotate("excl", (1, excl), (0, -10), xycoords=axes.get_yaxis_transform(), textcoords="offset points")
         for point in panel.itertuples():
-            place = point.leak_bits, 100 * point.value
-            axes.annotate(f"r = {point.reliability:g}", place, (4, -11), textcoords="offset points", fontsize=8)
+            text, place = f"r = {point.reliability:g}", (point.leak_bits, 100 * point.value)
+            rise = -13 if point.value > 0.1 else 6
+            axes.annotate(text, place, (0, rise), textcoords="offset points", fontsize=8, ha="right")
         axes.margins(x=0.12)
 
     lines = table.assign(panel=table.series, series="score with no label shown")
