@@ -1,7 +1,9 @@
 """The manual's examples and the notebooks run, at a reduced size."""
 
 import re
+import runpy
 import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -65,6 +67,13 @@ def test_links_lead_somewhere():
                 target,
                 anchor,
             )
+
+
+def test_stored_figures_can_be_drawn_again(tmp_path):
+    copy = shutil.copytree(ROOT / "docs/results", tmp_path / "results", ignore=shutil.ignore_patterns("*.png"))
+    runpy.run_path(str(copy / "redraw.py"), run_name="__main__")
+    drawn, stored = ({path.relative_to(top) for path in top.glob("*/*.png")} for top in (copy, ROOT / "docs/results"))
+    assert drawn == stored != set()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
