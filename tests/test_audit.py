@@ -164,7 +164,8 @@ def test_packing_is_judged_by_what_the_model_does(gpt2, model, tmp_path):
     joined = DataCollatorWithFlattening(return_position_ids=False)
     assert lp.audit(trainer(*gpt2, rows, tmp_path, joined)).verdict == "cross-talk"
     wrapped = sft(model("gpt2"), completions(), tmp_path, packing=True, packing_strategy="wrapped", max_length=96)
-    assert "cross-talk" in [finding.kind for finding in lp.audit(wrapped).findings]
+    mends = {finding.kind: finding.mend for finding in reversed(lp.audit(wrapped).findings)}
+    assert "cross-talk" in mends and mends["no-target"].startswith("Pack whole examples")
 
 
 def test_a_mask_that_is_not_causal(model):

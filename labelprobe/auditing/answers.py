@@ -124,6 +124,8 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
 
     marker = f'"{after}"' if after else "the response marker"
     room = "Shorten the text and not the end of the row, or raise the maximum length."
+    if len(rows_of(answers)) < len(answers):
+        room = f"Pack whole examples only, and split none between two rows. {room}"
     reasons = {
         "nothing": (
             f"no {'answer ' * bool(after)}token is supervised: truncation cut the answer, or {marker} was not matched",
