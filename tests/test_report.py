@@ -95,6 +95,19 @@ def test_the_finding_and_its_caveats_follow_the_numbers(study):
     assert shared.startswith("excl and case-0 show the read position the same tokens")
 
 
+def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, task, tmp_path):
+    study = lp.perturb(task, model=model("gpt2"), cases=[8], checkpoint="best", epochs=1, lr=1e-9, out=tmp_path)
+    records = {}
+    for run in study.runs:
+        score = 0.9 if run.spec.is_baseline else 0.3
+        scores = {"macro_f1": score, "training_layout_f1": score, "chance_sd": 0}
+        test = run.record.measures["test"].model_copy(update=scores)
+        records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
+    (panel,) = make_panels(study.runs, results_table(list(records.values()), records))
+    (remark,) = remarks(panel)
+    assert remark.startswith("Case 8: low in the training layout") and remark.endswith("--checkpoint last.")
+
+
 def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_task, tmp_path):
     for lr in (1e-3, 2e-3):
         latest = lp.perturb(multi_task, model=model("bert"), cases=[8], seeds=[1, 2], lr=lr, epochs=1, out=tmp_path)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from labelprobe.analysis.naming import and_list, counted
 from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.store.run import Run
 
 VERBS = {
     "held": "held",
@@ -75,12 +76,20 @@ def remarks(panel: Panel) -> list[str]:
         if odd := [v for v in panel.perturbed if (v.verdict == "leak") is leaks and outcomes & set(_outcomes(v))]:
             notes.append(f"{_names(odd)}: {remark}")
     if slow := [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]:
-        notes.append(f"{_names(slow)}: low in the training layout too, so this shows no shortcut. Train longer.")
+        # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
+        early = any(v.verdict == "leak" and _scored_early(run) for v in slow for run in v.runs)
+        mend = "The best checkpoint may have come before it, so try --checkpoint last." if early else "Train longer."
+        notes.append(f"{_names(slow)}: low in the training layout too, so this shows no shortcut. {mend}")
     notes += [
         f"{and_list(names)} show the read position the same tokens, so they are one fit, not independent results."
         for names in panel.shared_fits()
     ]
     return notes
+
+
+def _scored_early(run: Run) -> bool:
+    fitting = run.record.fitting
+    return run.spec.checkpoint == "best" and fitting is not None and fitting.best_step < fitting.steps
 
 
 def _examined(panel: Panel, variant: Variant) -> str:
