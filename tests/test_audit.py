@@ -168,6 +168,16 @@ def test_packing_is_judged_by_what_the_model_does(gpt2, model, tmp_path):
     assert "cross-talk" in mends and mends["no-target"].startswith("Pack whole examples")
 
 
+def test_an_answer_cut_at_the_end_of_a_packed_row_is_no_class(gpt2):
+    rows = supervised(gpt2[1], completions())
+    packed = []
+    for first, second in zip(rows[::2], rows[1::2], strict=True):
+        ids, labels = ((first[key] + second[key])[:-1] for key in ("input_ids", "labels"))
+        places = [*range(len(first["input_ids"])), *range(len(second["input_ids"]) - 1)]
+        packed.append({"input_ids": ids, "labels": labels, "position_ids": places})
+    assert lp.audit(gpt2[0], packed, tokenizer=gpt2[1]).classes == len(CLASSES)
+
+
 def test_a_mask_that_is_not_causal(model):
     loaded = load(model("llama"))
     rows = supervised(loaded[1], completions())

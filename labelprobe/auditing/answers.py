@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from labelprobe.auditing.diagram import diagram
-from labelprobe.auditing.examples import Example
+from labelprobe.auditing.examples import Example, by_line
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED
@@ -107,10 +107,11 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     openings = {answer.value[0] for answer in answers if answer.value} & subject.special
     classes_are_special = len(openings - {subject.tokenizer.eos_token_id}) > 1
     longest = max(len(answer.example.ids) for answer in answers)
-    short = sorted({answer.value for answer in answers if len(answer.example.ids) < longest and answer.value})
+    closing = {line[-1] for line in by_line([answer.example for answer in answers]) if len(line) > 1}
+    short = sorted({a.value for a in answers if a.value and len(a.example.ids) < longest and a.example not in closing})
     groups: dict[str, list[Answer]] = {"whole": [], "nothing": [], "filler": [], "cut": []}
     for answer in answers:
-        # An answer at the length limit was cut if answers in shorter rows go on from it.
+        # An answer at the length limit, or at the end of a packed row, was cut if others go on from it.
         value, first = answer.value, bisect_left(short, answer.value)
         continuations = 0 if short[first : first + 1] == [value] else bisect_left(short, (*value, inf)) - first
         if not value:
@@ -124,7 +125,7 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
 
     marker = f'"{after}"' if after else "the response marker"
     room = "Shorten the text and not the end of the row, or raise the maximum length."
-    if len(rows_of(answers)) < len(answers):
+    if closing:
         room = f"Pack whole examples only, and split none between two rows. {room}"
     reasons = {
         "nothing": (
