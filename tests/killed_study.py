@@ -12,7 +12,7 @@ from labelprobe.studies import job
 from labelprobe.training.loop import Fit
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
-MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measure")}
+MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measure_task")}
 
 
 def die_after(owner, name, count):

@@ -28,8 +28,8 @@ def start(model, out, moment="step", count=0):
 
 
 def assert_same(study, expected):
-    untimed = [each.results.drop(columns=["train_seconds", "validation_seconds"]) for each in (study, expected)]
-    pd.testing.assert_frame_equal(*untimed, check_exact=True)
+    costs = ["train_seconds", "validation_seconds", "peak_bytes"]
+    pd.testing.assert_frame_equal(*(each.results.drop(columns=costs) for each in (study, expected)), check_exact=True)
     for run, other in zip(study.runs, expected.runs, strict=True):
         assert run.curves.equals(other.curves)
         for name in ("best", "last"):
@@ -63,7 +63,7 @@ def test_a_study_killed_again_and_again_gives_the_uninterrupted_results(model, t
         ("step", 4, 0),
         ("write", 2, 0),
         ("write", 5, 0),
-        ("measure", 3, 1),
+        ("measure", 2, 1),
         ("step", 16, 3),
     ]:
         assert start(model("gpt2"), tmp_path, moment, count).wait() == -signal.SIGKILL
