@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from setups import PAIRS, completions, load, sft
+from tiny import EVERYDAY
 from transformers import AutoModelForSequenceClassification
 
 import labelprobe as lp
@@ -39,6 +40,16 @@ def test_examine_explains_a_model_that_sft_taught_to_copy(model, tmp_path):
     assert "Blocking attention to the label" in (tmp_path / "out/report.html").read_text()
     assert trainer.model.training
     assert all(torch.equal(p, before[name]) and p.requires_grad for name, p in trainer.model.named_parameters())
+
+
+def test_labels_written_as_letters_are_recognised(model, tmp_path, no_report):
+    letters = {"cooking": "A", "health": "B"}
+    rows = completions(pairs=[(text, letters[label]) for text, label in PAIRS if label in letters])
+    trainer = sft(model("gpt2"), rows, tmp_path / "sft", learning_rate=1e-2, num_train_epochs=10)
+    trainer.train()
+    data, layout = EVERYDAY[EVERYDAY.label.isin(letters)], Layout("lettered", "{text} Answer: {label}")
+    (run,) = lp.examine(trainer.model, trainer.processing_class, data, layout, probes=[], out=tmp_path, **FEW).runs
+    assert list(run.record.codes) == ["A", "B"]
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
 from dataclasses import replace
+from string import ascii_uppercase
 from typing import Any
 
 import pandas as pd
@@ -23,7 +24,8 @@ from labelprobe.studies.planning import Planned, Planner
 from perturbations import InputError, Role
 from perturbations.errors import listing
 
-TEXTS_TRIED, LEAST_MASS = 8, 0.3
+TEXTS_TRIED = 8
+LEAST_MASS = 0.9  # A model that copies its label gives even a spelling it never saw about half of its probability.
 
 
 def working_copy(model: Any) -> Any:
@@ -75,7 +77,7 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
 
 
 def _readings(spec: RunSpec, task: Task) -> Iterator[tuple[RunSpec, bool]]:
-    """Labels as class names, then as codes. With True, a label takes the space before it, as in running text."""
+    """Labels as class names, numbers, then letters. With True, a label takes the space before it, as running text."""
     own_forms = task.multi_label or spec.wording.keys() & {"classes", "codes"}
     if spec.head == "lab" and not own_forms and "{paraphrase}" not in spec.layout.train:
         layout = replace(spec.layout, train=spec.layout.train.replace("{label}", "{paraphrase}"))
@@ -86,6 +88,8 @@ def _readings(spec: RunSpec, task: Task) -> Iterator[tuple[RunSpec, bool]]:
     elif own_forms or spec.head == "answer":
         yield spec, True
     yield spec, False
+    if spec.head != "answer" and not own_forms and "{synonym}" not in spec.layout.train:
+        yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}}), True
 
 
 def _plan(task: Task, checkpoint: Checkpoint, spec: RunSpec, joined: bool) -> Planned:
