@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 
 .PHONY: demo test lint wheel
 
@@ -24,12 +25,15 @@ wheel: .venv/installed-dev
 	&& cd "$$place" && PYTHONPATH="$$place" $(CURDIR)/$(BIN)/python $(CURDIR)/tests/installed.py "$$place"
 
 # torch goes first and alone, so that no other package pulls in another build of it.
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed-torch: constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/installed: .venv/installed-torch pyproject.toml
+	$(INSTALL) -q -c constraints.txt -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(INSTALL) -q -c constraints.txt -e '.[dev]'
 	touch $@
