@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 
 import pytest
@@ -19,6 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of PyTorch and Transformers.
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +76,12 @@ def classifier(planned):
 def no_report(monkeypatch):
     """Skip the figures, in tests that are about runs."""
     monkeypatch.setattr("labelprobe.report.page.render_report", lambda *_: "")
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Build the report and its figures but render none, in tests that do not look at pictures."""
+    monkeypatch.setattr("labelprobe.plots.style.Figure.file", lambda _, form: form.encode())
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""Run a study that kills itself: python killed_study.py MODEL OUT MOMENT COUNT."""
+"""A study in a process of its own, which kills itself at a chosen moment."""
 
 import os
 import signal
-import sys
+from multiprocessing import forkserver, get_context
 
 import tiny
+import torch
 
 import labelprobe as lp
 from labelprobe.store import folder
@@ -12,6 +13,7 @@ from labelprobe.studies import job
 from labelprobe.training.loop import Fit
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
+LIBRARIES = ["labelprobe.studies.conducting", "peft", "transformers.models.gpt2.modeling_gpt2"]
 MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measure_task")}
 
 
@@ -27,7 +29,25 @@ def die_after(owner, name, count):
     setattr(owner, name, counted)
 
 
-if __name__ == "__main__":
-    model, out, moment, count = sys.argv[1:]
-    die_after(*MOMENTS[moment], int(count))
+def study(model, out, moment, count):
+    torch.set_num_threads(1)
+    die_after(*MOMENTS[moment], count)
     lp.perturb(tiny.frame(), model=model, out=out, **SETTINGS)
+
+
+def fork_server():
+    """It imports the libraries once for all processes, since that takes longer than a tiny study."""
+    forkserver.set_forkserver_preload(LIBRARIES)
+    forkserver.ensure_running()
+    return get_context("forkserver")
+
+
+def start(model, out, moment="step", count=0):
+    process = fork_server().Process(target=study, args=(model, out, moment, count))
+    process.start()
+    return process
+
+
+def exit_code(process):
+    process.join()
+    return process.exitcode

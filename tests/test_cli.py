@@ -41,7 +41,7 @@ def test_every_setting_has_an_option():
     assert set(lp.RunSpec.model_fields) - set(STUDY) == {"layout", "seed", "share"}
 
 
-def test_perturb_prints_its_table_and_report_redraws_without_a_model(cli, data, model, tmp_path):
+def test_perturb_prints_its_table_and_report_redraws_without_a_model(cli, data, model, tmp_path, blank_figures):
     out = tmp_path / "out"
     template = "{text} Answer: {label}"
     result = cli("perturb", data, "--model", model("gpt2"), "--cases", "7-8", "--template", template, "--out", out)

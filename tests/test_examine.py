@@ -28,7 +28,7 @@ def test_examine_gives_a_stored_run_its_own_scores(model, task, tmp_path, no_rep
         lp.predict(examined, ["A text."])
 
 
-def test_examine_explains_a_model_that_sft_taught_to_copy(model, tmp_path):
+def test_examine_explains_a_model_that_sft_taught_to_copy(model, tmp_path, blank_figures):
     rows = completions("It is {label}. {text} Answer:", pairs=PAIRS * 2)
     trainer = sft(model("llama"), rows, tmp_path / "sft", learning_rate=1e-2, num_train_epochs=10)
     trainer.train()

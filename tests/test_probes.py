@@ -86,7 +86,7 @@ def test_a_label_out_of_sight_gets_exactly_zero(model, task, tmp_path, no_report
     [("gpt2", "lab", False), ("llama", "answer", False), ("bert", "voc", True), ("bert", "lab", False)],
 )
 def test_every_probe_works_draws_itself_and_leaves_the_run_alone(
-    model, task, multi_task, tmp_path, family, head, multi
+    model, task, multi_task, tmp_path, blank_figures, family, head, multi
 ):
     data = multi_task if multi else task
     study = lp.perturb(data, model=model(family), head=head, cases=[1], epochs=1, out=tmp_path, progress=False)
@@ -98,7 +98,9 @@ def test_every_probe_works_draws_itself_and_leaves_the_run_alone(
         result = getattr(lp.probes, name)(run, texts=6, onset_steps=1)
         assert (result.table.low <= result.table.value + 1e-9).all() and np.isfinite(result.table.value).all()
         assert list(tmp_path.glob(f"figures/*-{name}.pdf"))
-    assert result.plot().get_suptitle().endswith("?")
+        figure = result.plot()
+        figure.draw_without_rendering()
+        assert figure.get_suptitle().endswith("?")
     assert study.get(layout="excl").probe_table("linear_probe") is not None
     assert shares(run).query("part == 'everything'").value.item() == pytest.approx(1, abs=1e-3)
     assert lp.predict(run, texts).equals(before)
@@ -123,7 +125,7 @@ def test_a_model_without_a_bridge_gets_the_other_probes(cli, model, task, tmp_pa
     assert 'no probe "lens"' in cli("probe", tmp_path, "--probes", "lens", status=2).stderr
 
 
-def test_reliability_runs_from_case_3_to_case_1_and_repairs_are_safe(cli, model, task, tmp_path):
+def test_reliability_runs_from_case_3_to_case_1_and_repairs_are_safe(cli, model, task, tmp_path, blank_figures):
     lp.perturb(task, model=model("gpt2"), cases=[1, 8], epochs=1, probe_rows=3, out=tmp_path, progress=False)
     printed = cli("probe", tmp_path, "--reliability", "0,0.5,1", "--repair").stdout
     assert "read at the label" in printed and "drop the label" in printed

@@ -95,7 +95,7 @@ def test_the_finding_and_its_caveats_follow_the_numbers(study):
     assert shared.startswith("excl and case-0 show the read position the same tokens")
 
 
-def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, task, tmp_path):
+def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, task, tmp_path, no_report):
     study = lp.perturb(task, model=model("gpt2"), cases=[8], checkpoint="best", epochs=1, lr=1e-9, out=tmp_path)
     records = {}
     for run in study.runs:
@@ -108,7 +108,7 @@ def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, ta
     assert remark.startswith("Case 8: low in the training layout") and remark.endswith("--checkpoint last.")
 
 
-def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_task, tmp_path):
+def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_task, tmp_path, blank_figures):
     for lr in (1e-3, 2e-3):
         latest = lp.perturb(multi_task, model=model("bert"), cases=[8], seeds=[1, 2], lr=lr, epochs=1, out=tmp_path)
         (tmp_path / "figures" / "mine.png").touch()

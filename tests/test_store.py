@@ -3,28 +3,20 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
+from unittest import mock
 
+import dask
 import pandas as pd
 import pytest
 import tiny
 from distributed import Client, LocalCluster
-from killed_study import SETTINGS
+from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
 from labelprobe.models.errors import RunError
 from labelprobe.store import folder
 from labelprobe.studies.progress import Tracker
 from labelprobe.training.loop import Fit
-
-ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
-
-
-def start(model, out, moment="step", count=0):
-    script = Path(__file__).with_name("killed_study.py")
-    return subprocess.Popen([sys.executable, script, model, out, moment, str(count)], env=ONE_THREAD)
 
 
 def assert_same(study, expected):
@@ -39,7 +31,8 @@ def assert_same(study, expected):
 
 @pytest.fixture(scope="module")
 def expected(model, task, tmp_path_factory):
-    return lp.perturb(task, model=model("gpt2"), out=tmp_path_factory.mktemp("expected"), **SETTINGS)
+    with mock.patch("labelprobe.report.page.render_report", return_value=""):
+        return lp.perturb(task, model=model("gpt2"), out=tmp_path_factory.mktemp("expected"), **SETTINGS)
 
 
 @pytest.fixture
@@ -66,21 +59,22 @@ def test_a_study_killed_again_and_again_gives_the_uninterrupted_results(model, t
         ("measure", 2, 1),
         ("step", 16, 3),
     ]:
-        assert start(model("gpt2"), tmp_path, moment, count).wait() == -signal.SIGKILL
+        assert exit_code(start(model("gpt2"), tmp_path, moment, count)) == -signal.SIGKILL
         assert len(lp.load_study(tmp_path).runs) == finished
     assert_same(run_study(), expected)
     assert steps == [5, 6, 7, 8, 9]
 
 
 def test_two_processes_on_one_folder(model, tmp_path, expected):
-    assert [process.wait() for process in [start(model("gpt2"), tmp_path) for _ in range(2)]] == [0, 0]
+    assert [exit_code(process) for process in [start(model("gpt2"), tmp_path) for _ in range(2)]] == [0, 0]
     assert_same(lp.load_study(tmp_path), expected)
     assert len(pd.read_csv(tmp_path / "results.csv")) == 8
 
 
 def test_a_study_that_loses_a_worker_gives_the_single_process_results(run_study, expected, monkeypatch, tmp_path):
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(**options) as cluster, Client(cluster) as client:
+    forked = dask.config.set({"distributed.worker.multiprocessing-method": fork_server().get_start_method()})
+    with forked, LocalCluster(**options) as cluster, Client(cluster) as client:
         pids, finish = client.run(os.getpid), Tracker.finish
         killed = []
 

@@ -14,7 +14,7 @@ SMALL = {"epochs": 1, "probe_rows": 2}
 
 
 @pytest.fixture
-def run(model, task, tmp_path):
+def run(model, task, tmp_path, blank_figures):
     def carry_out(**keys):
         study = {"models": [model("gpt2")], "strategies": ["voc-dir-excl"], "settings": SMALL, **keys}
         return lp.run({**study, "data": [{"name": "tiny"}]}, data={"tiny": task}, out=tmp_path, progress=False)
@@ -42,11 +42,13 @@ def test_data_scales_are_nested_and_drawn(run):
     study = run(vary={"train_per_class": [1, 3, "all"]})
     small, middle, whole = (set(r.task.splits["train"].texts) for r in study.runs)
     assert small < middle < whole and (len(small), len(middle)) == (3, 9)
-    assert study.plot("scale").axes and study.plot("convergence").axes
+    for figure in map(study.plot, ("scale", "convergence")):
+        figure.draw_without_rendering()
+        assert figure.axes
     assert len(study.tables["efficiency"]) == 3
 
 
-def test_a_file_brings_its_data_layouts_and_published_scores(cli, model, tmp_path):
+def test_a_file_brings_its_data_layouts_and_published_scores(cli, model, tmp_path, blank_figures):
     tiny.frame().to_csv(tmp_path / "rows.csv", index=False)
     (tmp_path / "paper.csv").write_text(
         "data,model,strategy,layout,instruction,split,metric,value,sd\nrows,BERT,voc-dir-excl,excl,none,test,macro_f1,92.4,0.3"
