@@ -44,7 +44,7 @@ def test_a_run_keeps_its_key(model, task):
     assert (plan.key, plan.fit, plan.baseline) == ("d8a92d8d525b0564", "0641b695ce01c324", "965bd50a834acd8e")
 
 
-def test_a_folder_of_format_1_opens_whole(tmp_path, blank_figures):
+def test_a_folder_of_format_1_opens_whole(tmp_path):
     """Two runs of distilgpt2 on the built-in set, less their weights."""
     study = lp.load_study(copytree(HERE / "stored/format-1", tmp_path / "out"))
     results = study.results.query("split == 'test'")
