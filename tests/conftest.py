@@ -1,5 +1,6 @@
 import gc
 from functools import cache
+from unittest import mock
 
 import pytest
 import tiny
@@ -72,10 +73,16 @@ def classifier(planned):
     return build
 
 
+@pytest.fixture(scope="session")
+def without_report():
+    """A context that skips the figures, for tests and fixtures that are about runs."""
+    return lambda: mock.patch("labelprobe.report.page.render_report", return_value="")
+
+
 @pytest.fixture
-def no_report(monkeypatch):
-    """Skip the figures, in tests that are about runs."""
-    monkeypatch.setattr("labelprobe.report.page.render_report", lambda *_: "")
+def no_report(without_report):
+    with without_report():
+        yield
 
 
 @pytest.fixture

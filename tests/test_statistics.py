@@ -41,9 +41,8 @@ def test_the_bootstrap_agrees_with_a_plain_one():
 
 
 @pytest.fixture(scope="module")
-def study(model, task, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("labelprobe.report.page.render_report", lambda *_: "")
+def study(model, task, tmp_path_factory, without_report):
+    with without_report():
         out = tmp_path_factory.mktemp("out")
         return lp.matrix(task, model=model("gpt2"), seeds=SEEDS, epochs=1, probe_rows=1, out=out, progress=False)
 

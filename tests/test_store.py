@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import signal
-from unittest import mock
 
 import dask
 import pandas as pd
@@ -30,8 +29,8 @@ def assert_same(study, expected):
 
 
 @pytest.fixture(scope="module")
-def expected(model, task, tmp_path_factory):
-    with mock.patch("labelprobe.report.page.render_report", return_value=""):
+def expected(model, task, tmp_path_factory, without_report):
+    with without_report():
         return lp.perturb(task, model=model("gpt2"), out=tmp_path_factory.mktemp("expected"), **SETTINGS)
 
 
