@@ -16,8 +16,8 @@ from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.lora import lora_config
-from labelprobe.studies.job import longest_in
-from labelprobe.studies.planning import Planned
+from labelprobe.running.job import longest_in
+from labelprobe.running.planning import Planned
 from labelprobe.studies.preview import supervised
 from labelprobe.training.batches import Batches
 from labelprobe.training.loop import Fit
@@ -26,9 +26,9 @@ Rows = list[dict[str, Any]]
 
 
 def ours(planned: Planned, steps: int, device: str) -> float:
-    plan, task, checkpoint = planned
-    backbone = shared_backbone(checkpoint, device, plan.spec.dtype)
-    with Classifier(backbone, plan.spec, plan.prompt, longest_in(planned.task, plan.prompt, checkpoint)) as classifier:
+    plan, task, pretrained = planned
+    backbone = shared_backbone(pretrained, device, plan.spec.dtype)
+    with Classifier(backbone, plan.spec, plan.prompt, longest_in(planned.task, plan.prompt, pretrained)) as classifier:
         fit = Fit(classifier, task)
         with fit.training():
             for _ in range(steps):
@@ -41,7 +41,7 @@ def public_tools(planned: Planned, steps: int, device: str) -> dict[str, Callabl
     rows, grouped = examples(planned, steps), _length_grouped(planned, steps)
     scale = count_tokens(rows) / count_tokens(grouped)
     contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, device)}
-    if planned.checkpoint.causal and planned.plan.spec.head == "voc":
+    if planned.pretrained.causal and planned.plan.spec.head == "voc":
         contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, device, packed=False)
         contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, device, packed=True)
     else:
@@ -62,8 +62,8 @@ def _length_grouped(planned: Planned, steps: int) -> Rows:
 
 
 def examples(planned: Planned, steps: int) -> Rows:
-    plan, task, checkpoint = planned
-    batches = Batches(plan.spec, plan.prompt, checkpoint.vocabulary, task.splits["train"])
+    plan, task, pretrained = planned
+    batches = Batches(plan.spec, plan.prompt, pretrained.vocabulary, task.splits["train"])
     return [
         supervised(plan, encoded, gold)
         for inputs, targets in (batches[step] for step in range(steps))
@@ -121,15 +121,15 @@ def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> flo
 
 
 def _adapted(planned: Planned, device: str) -> Any:
-    plan, task, checkpoint = planned
-    backbone = shared_backbone(checkpoint, device, plan.spec.dtype)
+    plan, task, pretrained = planned
+    backbone = shared_backbone(pretrained, device, plan.spec.dtype)
     config: LoraConfig = lora_config(backbone, plan.spec)
     options = {"dtype": backbone.dtype, "pad_token_id": backbone.pad_id}
     if plan.spec.head == "lab":
         auto, config.task_type = transformers.AutoModelForSequenceClassification, "SEQ_CLS"
         options["num_labels"] = len(task.classes)
     else:
-        auto = transformers.AutoModelForCausalLM if checkpoint.causal else transformers.AutoModelForMaskedLM
+        auto = transformers.AutoModelForCausalLM if pretrained.causal else transformers.AutoModelForMaskedLM
     model = auto.from_pretrained(plan.spec.model, **options)
     model.config.use_cache = False
     return get_peft_model(model, config)

@@ -14,7 +14,7 @@ from contenders import count_tokens, examples, trainer_evaluation_seconds, train
 
 import labelprobe as lp
 from labelprobe.models.backbone import choose_device
-from labelprobe.studies.planning import Planned, plan_runs
+from labelprobe.running.planning import Planned, plan_runs
 from perturbations import CASES, baseline
 
 EPOCHS, EVAL_ROWS = 3, 200

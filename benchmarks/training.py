@@ -19,7 +19,7 @@ from contenders import count_tokens, examples, ours, public_tools
 
 import labelprobe as lp
 from labelprobe.models.backbone import choose_device, shared_backbone
-from labelprobe.studies.planning import Planned, plan_runs
+from labelprobe.running.planning import Planned, plan_runs
 from perturbations import baseline
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
@@ -58,10 +58,10 @@ def _plan(task: lp.Task, model: str, head: str, **settings: str) -> Planned:
 def _race(task: lp.Task, model: str, head: str, steps: int, repeats: int, device: str) -> dict[str, Sequence[float]]:
     planned = _plan(task, model, head)
     others = public_tools(planned, steps, device)
-    instructed = planned.checkpoint.causal and head == "voc"
+    instructed = planned.pretrained.causal and head == "voc"
     if instructed:
         others["inst"] = partial(ours, _plan(task, model, head, instruction="list"), steps, device)
-    backbone = shared_backbone(planned.checkpoint, device, "auto")
+    backbone = shared_backbone(planned.pretrained, device, "auto")
     flops_per_token = 4 * backbone.model.base_model.num_parameters(exclude_embeddings=True)
     unread = len(examples(planned, steps)) * instructed  # A decoder's slot is never computed.
     tokens = count_tokens(examples(planned, steps)) - unread

@@ -13,7 +13,7 @@ from labelprobe.cli import app
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import longest_input
-from labelprobe.studies.planning import plan_runs
+from labelprobe.running.planning import plan_runs
 from perturbations import CASES, baseline
 
 settings.register_profile(
@@ -59,10 +59,10 @@ def classifier(planned):
     """A classifier on a backbone of its own, whose adapter is no longer the identity."""
 
     def build(family, case=None, data=None, device="cpu", fresh=False, **settings):
-        plan, sample, checkpoint = planned(family, case, data, **settings)
+        plan, sample, pretrained = planned(family, case, data, **settings)
         texts = [text for split in sample.splits.values() for text in split.texts]
-        lengths = [len(ids) for ids in checkpoint.vocabulary.texts(texts)]
-        backbone = Backbone(checkpoint, torch.device(device), torch.float32)
+        lengths = [len(ids) for ids in pretrained.vocabulary.texts(texts)]
+        backbone = Backbone(pretrained, torch.device(device), torch.float32)
         built = Classifier(backbone, plan.spec, plan.prompt, longest_input(plan.prompt, lengths))
         torch.manual_seed(1)
         for name, parameter in built.parameters().items():

@@ -25,8 +25,8 @@ def with_role(encoded, role):
 def test_roles_cover_the_input_and_only_the_text_is_cut(planned, family, head, text, limit):
     kept = set()
     for case in (None, 0, 3, 5, 6, 7, 8):
-        plan, _, checkpoint = planned(family, case, head=head, max_length=limit)
-        prompt, vocabulary = plan.prompt, checkpoint.vocabulary
+        plan, _, pretrained = planned(family, case, head=head, max_length=limit)
+        prompt, vocabulary = plan.prompt, pretrained.vocabulary
         (whole,) = prompt.tokenize(vocabulary, [text], training=True)
         for encoded, uncut in zip(prompt.every_form(whole), replace(prompt, room=10**6).every_form(whole), strict=True):
             assert len(encoded.ids) == len(encoded.roles) <= limit
@@ -54,18 +54,18 @@ def test_evaluation_inputs_never_depend_on_the_gold_class(model, tmp_path_factor
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "roberta"])
 @pytest.mark.parametrize("template", ["{text} {cue} {label}{trailer}", 'Text: {text}\nAnswer: "{label}"'])
 def test_segments_get_the_ids_of_running_text(planned, family, template):
-    plan, _, checkpoint = planned(family, layout=Layout("mine", template))
-    (encoded,) = plan.prompt.encode(checkpoint.vocabulary, ["Fry the onions"], [Shown.everywhere([2])])
+    plan, _, pretrained = planned(family, layout=Layout("mine", template))
+    (encoded,) = plan.prompt.encode(pretrained.vocabulary, ["Fry the onions"], [Shown.everywhere([2])])
     whole = template.format(text="Fry the onions", cue="The predicted category is:", label=2, trailer=".")
-    assert list(encoded.ids) == checkpoint.vocabulary.tokenizer(whole)["input_ids"]
+    assert list(encoded.ids) == pretrained.vocabulary.tokenizer(whole)["input_ids"]
     assert with_role(encoded, Role.LABEL) == plan.prompt.targets[2]
 
 
 def test_a_space_that_the_tokenizer_keeps_apart_ends_the_cue(planned):
     for case in (None, 0, 4, 6):
-        plan, _, checkpoint = planned("llama", case)
+        plan, _, pretrained = planned("llama", case)
         for encoded in plan.prompt.every_form((9,)):
-            assert checkpoint.vocabulary.tokens(with_role(encoded, Role.CUE))[-2:] == [":", " "]
+            assert pretrained.vocabulary.tokens(with_role(encoded, Role.CUE))[-2:] == [":", " "]
 
 
 def test_leak_bits_is_the_mutual_information():
@@ -126,16 +126,16 @@ def test_multi_label_verdicts_are_the_worst_slots(model, multi_task, family, hea
 
 
 def test_multi_label_case_8_puts_the_trailer_after_each_value(planned, multi_task):
-    plan, _, checkpoint = planned("gpt2", 8, multi_task)
+    plan, _, pretrained = planned("gpt2", 8, multi_task)
     encoded = plan.prompt.assemble((9,), Shown.everywhere([1, 0, 1]))
-    assert checkpoint.vocabulary.tokenizer.decode(encoded.ids).endswith(": 1. 0. 1.")
+    assert pretrained.vocabulary.tokenizer.decode(encoded.ids).endswith(": 1. 0. 1.")
     assert [encoded.roles[position] for (position,) in encoded.reads] == [Role.LABEL] * 3
 
 
 def test_the_chat_template_wraps_the_layout_with_roles_intact(planned):
-    plan, _, checkpoint = planned("llama", 0, head="answer", chat_template=True, instruction="question")
-    tokenizer = checkpoint.vocabulary.tokenizer
-    (encoded,) = plan.prompt.encode(checkpoint.vocabulary, ["Fry it"], [Shown.everywhere([0])])
+    plan, _, pretrained = planned("llama", 0, head="answer", chat_template=True, instruction="question")
+    tokenizer = pretrained.vocabulary.tokenizer
+    (encoded,) = plan.prompt.encode(pretrained.vocabulary, ["Fry it"], [Shown.everywhere([0])])
     question = "Which category does the text below belong to?\nFry it The predicted category is:"
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "cooking"}]
     assert tokenizer.decode(encoded.ids) + "<end>\n" == tokenizer.apply_chat_template(turns, tokenize=False)
@@ -145,8 +145,8 @@ def test_the_chat_template_wraps_the_layout_with_roles_intact(planned):
 
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_demonstrations_come_from_training_data(planned, task, language):
-    plan, _, checkpoint = planned("bloom", instruction="few-shot", language=language)
-    instruction = checkpoint.vocabulary.tokenizer.decode(with_role(plan.prompt.assemble((9,)), Role.INSTRUCTION))
+    plan, _, pretrained = planned("bloom", instruction="few-shot", language=language)
+    instruction = pretrained.vocabulary.tokenizer.decode(with_role(plan.prompt.assemble((9,)), Role.INSTRUCTION))
     shown = {name: sum(text in instruction for text in split.texts) for name, split in task.splits.items()}
     assert shown == {"train": 4, "validation": 0, "test": 0}
 

@@ -13,8 +13,8 @@ from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
 from labelprobe.models.errors import RunError
+from labelprobe.running.progress import Tracker
 from labelprobe.store import folder
-from labelprobe.studies.progress import Tracker
 from labelprobe.training.loop import Fit
 
 

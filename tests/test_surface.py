@@ -13,8 +13,8 @@ import labelprobe as lp
 import perturbations
 from labelprobe.analysis.results import COLUMNS
 from labelprobe.cli import app
-from labelprobe.encoding.checkpoint import open_checkpoint
-from labelprobe.studies.planning import Planner
+from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.running.planning import Planner
 from labelprobe.studies.studyfile import DataEntry, StudyFile
 
 HERE = Path(__file__).parent
@@ -39,7 +39,7 @@ def test_the_public_surface_is_the_pinned_one():
 
 def test_a_run_keeps_its_key(model, task):
     planner = Planner(task)
-    planner.checkpoints["tiny"] = replace(open_checkpoint(model("bert")), revision="pinned")
+    planner.opened["tiny"] = replace(open_pretrained(model("bert")), revision="pinned")
     plan = planner.plan(lp.RunSpec(model="tiny", layout=perturbations.CASES[8], lr=5e-4)).plan
     assert (plan.key, plan.fit, plan.baseline) == ("d8a92d8d525b0564", "0641b695ce01c324", "965bd50a834acd8e")
 

@@ -10,11 +10,11 @@ from labelprobe.api.probing import probe_names
 from labelprobe.data.loading import load_task
 from labelprobe.data.task import Task
 from labelprobe.models.foreign import load_foreign, tokenizer_of
+from labelprobe.running.examining import plan_examination, store_examination, working_copy
+from labelprobe.running.probing import probe_runs
 from labelprobe.store.folder import Folder
 from labelprobe.store.probe_views import ProbeOptions
 from labelprobe.studies.command import call
-from labelprobe.studies.examining import plan_examination, store_examination, working_copy
-from labelprobe.studies.probing import probe_runs
 from labelprobe.studies.study import Study
 from perturbations import InputError, Layout
 from perturbations.errors import listing

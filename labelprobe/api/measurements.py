@@ -114,7 +114,7 @@ def repair(run: Run, **options: Any) -> ProbeResult:
 
 
 def _deeper(name: str, run: Run, options: dict[str, Any]) -> ProbeResult:
-    from labelprobe.studies.probing import Prober
+    from labelprobe.running.probing import Prober
 
     per_text = Prober(run, ProbeOptions.checked(options)).table(name)
     return ProbeResult(name, run.spec.layout.name, probe_view(run, name), per_text, sentence(run, name))

@@ -35,8 +35,8 @@ def probe(
     names = probe_names(probes) if probes is not None or not (reliability or repair) else []
     columns = {**({} if cases is None else {"case": list(cases)}), **(where or {})}
     runs = chosen_runs(study, columns, every_seed=False) if names else []
+    from labelprobe.running.probing import probe_runs
     from labelprobe.studies.follow_ups import follow_up_plans
-    from labelprobe.studies.probing import probe_runs
 
     planned = follow_up_plans(study, columns, reliability, repair, checked)
     folder, asked = Folder(study.out), {"reliability": reliability or None, "repair": repair or None}

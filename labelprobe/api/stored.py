@@ -45,7 +45,7 @@ def predict(
     """Classify a list of texts, or any table that `load_task` reads, in the run's evaluation layout."""
     run = run if isinstance(run, Run) else Run(run)
     from labelprobe.models.restoring import restore
-    from labelprobe.studies.predicting import prediction_table, read_texts
+    from labelprobe.running.predicting import prediction_table, read_texts
 
     rows, texts = read_texts(data, text_column, config, encoding)
     return prediction_table(restore(run, model, device, trust_remote_code, texts), run.classes, rows, texts)

@@ -12,8 +12,8 @@ from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from labelprobe.studies.command import call
 from labelprobe.studies.conducting import Machine, conduct, preview
 from labelprobe.studies.designs import matrix_specs, perturb_specs
-from labelprobe.studies.loading import file_searches
 from labelprobe.studies.preview import Preview
+from labelprobe.studies.searches import file_searches
 from labelprobe.studies.study import Study
 from labelprobe.studies.studyfile import read_study
 from labelprobe.studies.tuning import Search

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from labelprobe.auditing.diagram import diagram
-from labelprobe.auditing.examples import Example, by_line
+from labelprobe.auditing.examples import Supervised, by_line
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED
@@ -22,7 +22,7 @@ MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a 
 class Answer(NamedTuple):
     """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label."""
 
-    example: Example
+    example: Supervised
     value: tuple[Any, ...]
     places: tuple[int, ...] = ()
 
@@ -44,13 +44,13 @@ class Answer(NamedTuple):
         return diagram(subject, f"row {self.row}", ids, targets, {*marker, *self.places[telling:]})
 
 
-def shifted_twice(subject: Subject, examples: Sequence[Example]) -> Finding | None:
+def shifted_twice(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
     """Transformers shifts a causal model's labels itself, and a masked model's not at all."""
     if subject.classifies:
         return None
     mask = subject.tokenizer.mask_token_id
 
-    def is_shifted(example: Example) -> bool:
+    def is_shifted(example: Supervised) -> bool:
         ids = (*example.ids, None)
         targets = [(at, label) for at, label in enumerate(example.labels) if label != IGNORED]
         if not subject.causal:
@@ -71,7 +71,7 @@ def shifted_twice(subject: Subject, examples: Sequence[Example]) -> Finding | No
     return Finding("misaligned", message, "Put each label at its own token's place.", rows_of(shifted), example)
 
 
-def find_answers(subject: Subject, examples: Sequence[Example], after: str | None, shifted: bool) -> list[Answer]:
+def find_answers(subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: bool) -> list[Answer]:
     """The supervised tokens, from `after` on. With `shifted`, as they would be with their shift undone."""
     if subject.classifies:
         return [Answer(example, () if IGNORED in example.labels else example.labels) for example in examples]
@@ -146,7 +146,7 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     return groups["whole"], findings
 
 
-def _supervised(subject: Subject, example: Example, labels: Sequence[int], start: int) -> Answer:
+def _supervised(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> Answer:
     places = tuple(at for at in range(max(start, subject.shift), len(labels)) if labels[at] != IGNORED)
     return Answer(example, tuple(labels[at] for at in places), places)
 
@@ -158,7 +158,7 @@ def _last_stretch(answer: Answer) -> Answer:
     return Answer(answer.example, answer.value[start:], places[start:])
 
 
-def _end_of(subject: Subject, example: Example, phrase: str) -> int:
+def _end_of(subject: Subject, example: Supervised, phrase: str) -> int:
     """The place after the last `phrase`. It is looked for in the text, since its tokens depend on what is beside it."""
     wanted = "".join(phrase.casefold().split())
 

@@ -6,7 +6,7 @@ from itertools import dropwhile, takewhile
 
 from labelprobe.auditing.answers import Answer
 from labelprobe.auditing.diagram import diagram
-from labelprobe.auditing.examples import Example
+from labelprobe.auditing.examples import Supervised
 from labelprobe.auditing.markers import RIGHT_ON
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
@@ -16,7 +16,7 @@ LONGEST_ENDING, ENOUGH_PROMPTS, QUOTED = 16, 4, 8
 SENTENCE_ENDS = set(".?!。？！")
 
 
-def mismatch(subject: Subject, answers: Sequence[Answer], stem: Ids, examples: Sequence[Example]) -> Finding | None:
+def mismatch(subject: Subject, answers: Sequence[Answer], stem: Ids, examples: Sequence[Supervised]) -> Finding | None:
     """A prompt may go on into `stem`, the start that all answers share."""
     training = [a.example.ids[: a.places[0]] if subject.shift else a.example.ids for a in answers]
     prompts = {example: _prompt(subject, example) for example in examples}
@@ -51,7 +51,7 @@ def mismatch(subject: Subject, answers: Sequence[Answer], stem: Ids, examples: S
     )
 
 
-def _prompt(subject: Subject, example: Example) -> Ids:
+def _prompt(subject: Subject, example: Supervised) -> Ids:
     """A row that has its answer, or the read positions that `--export` writes, counts up to there."""
     if not subject.shift:
         return example.ids

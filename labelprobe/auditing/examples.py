@@ -18,7 +18,7 @@ Positions = NDArray[np.integer]
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
+class Supervised:
     """It stands at `positions` in line `line` of its batch, and in row `row` of the user's data.
 
     `labels` has a target for each token, or a classifier's one class or row of values. It is empty if none is given.
@@ -40,7 +40,7 @@ class Example:
         return self.batch.values["input_ids"].shape[1] - len(self.ids)
 
 
-def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool = True) -> list[Example]:
+def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool = True) -> list[Supervised]:
     examples = []
     for batch in batches:
         subject.check_ids(batch.values["input_ids"], batch.rows[0])
@@ -53,15 +53,15 @@ def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool
                     joined = np.searchsorted(batch.ends, line * len(ids) + positions[0], side="right")
                     row = batch.rows[min(int(joined), len(batch.rows) - 1)]
                 own = [] if labels is None else labels[line].ravel() if targets is None else targets[positions]
-                examples.append(Example(batch, line, row, positions, _tuple(ids[positions]), _tuple(own)))
+                examples.append(Supervised(batch, line, row, positions, _tuple(ids[positions]), _tuple(own)))
     if not examples:
         raise InputError("There are no rows to audit.")
     return examples
 
 
-def by_line(examples: Sequence[Example]) -> list[list[Example]]:
+def by_line(examples: Sequence[Supervised]) -> list[list[Supervised]]:
     """The examples that go through the model as one sequence."""
-    lines: dict[tuple[int, int], list[Example]] = {}
+    lines: dict[tuple[int, int], list[Supervised]] = {}
     for example in examples:
         lines.setdefault((id(example.batch), example.line), []).append(example)
     return list(lines.values())

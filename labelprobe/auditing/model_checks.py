@@ -8,7 +8,7 @@ from torch import Tensor
 
 from labelprobe.auditing.answers import Answer
 from labelprobe.auditing.diagram import diagram
-from labelprobe.auditing.examples import Example, by_line
+from labelprobe.auditing.examples import Supervised, by_line
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.models.layers import editing_output, find_layers
@@ -17,7 +17,7 @@ from perturbations import InputError
 MOST_LINES, TOKEN_BUDGET, WATCHED = 4, 512, 8
 
 
-def broken_causal_mask(subject: Subject, examples: Sequence[Example], answers: Sequence[Answer]) -> Finding | None:
+def broken_causal_mask(subject: Subject, examples: Sequence[Supervised], answers: Sequence[Answer]) -> Finding | None:
     """Change the answer and all that follows it. No logit before it may move."""
     starts = {answer.example: answer.places[0] for answer in answers if answer.places}
     for line in _few(sorted(by_line(examples), key=lambda line: line[0].padding)):
@@ -38,7 +38,7 @@ def broken_causal_mask(subject: Subject, examples: Sequence[Example], answers: S
     return None
 
 
-def cross_talk(subject: Subject, examples: Sequence[Example]) -> Finding | None:
+def cross_talk(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
     """Change one example of a packed row. The next one's logits may not move."""
     packed = [line for line in by_line(examples) if len(line) > 1]
     for line in _few(packed):
@@ -56,7 +56,7 @@ def cross_talk(subject: Subject, examples: Sequence[Example]) -> Finding | None:
     return None
 
 
-def pooled_positions(subject: Subject, examples: Sequence[Example]) -> dict[Example, list[int]]:
+def pooled_positions(subject: Subject, examples: Sequence[Supervised]) -> dict[Supervised, list[int]]:
     """For the rows most likely to go wrong, the places in their line whose last state reaches the logits."""
     layers, end = find_layers(subject.base), subject.tokenizer.eos_token_id
     if layers is None:
@@ -77,7 +77,9 @@ def pooled_positions(subject: Subject, examples: Sequence[Example]) -> dict[Exam
     return {example: places for example, places in pooled.items() if places}
 
 
-def wrong_pooling(subject: Subject, examples: Sequence[Example], pooled: Mapping[Example, list[int]]) -> Finding | None:
+def wrong_pooling(
+    subject: Subject, examples: Sequence[Supervised], pooled: Mapping[Supervised, list[int]]
+) -> Finding | None:
     pad, end = subject.base.config.get_text_config().pad_token_id, subject.tokenizer.eos_token_id
     for example, places in pooled.items():
         # Transformers takes a closing token for padding if it has that id. It does so at inference too.
@@ -101,7 +103,7 @@ def wrong_pooling(subject: Subject, examples: Sequence[Example], pooled: Mapping
     return None
 
 
-def _few(lines: Sequence[list[Example]]) -> Iterator[list[Example]]:
+def _few(lines: Sequence[list[Supervised]]) -> Iterator[list[Supervised]]:
     """From both ends of the list in turn, as long as the budget lasts."""
     spent = 0
     for at in range(min(MOST_LINES, len(lines))):
@@ -112,7 +114,7 @@ def _few(lines: Sequence[list[Example]]) -> Iterator[list[Example]]:
             return
 
 
-def _line(example: Example, width: int | None = None) -> dict[str, Any]:
+def _line(example: Supervised, width: int | None = None) -> dict[str, Any]:
     """The example's line as a batch of one, with every key, cut to `width` tokens."""
     lines, full = example.batch.values["input_ids"].shape
     values = {}
@@ -128,7 +130,7 @@ def _line(example: Example, width: int | None = None) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _moves(subject: Subject, line: Sequence[Example], changed: list[int], watched: list[int]) -> bool:
+def _moves(subject: Subject, line: Sequence[Supervised], changed: list[int], watched: list[int]) -> bool:
     values = _line(line[0], int(line[1].positions[-1]) + 1 if len(line) > 1 else None)
     ordinary = [index for index in range(len(subject.special) + 202) if index not in subject.special][-2:]
     other = values["input_ids"].clone()
@@ -143,7 +145,7 @@ def _moves(subject: Subject, line: Sequence[Example], changed: list[int], watche
     return bool(((one - two).norm(dim=-1) > tolerance * (one - one.mean(dim=-1, keepdim=True)).norm(dim=-1)).any())
 
 
-def _logits(subject: Subject, values: Mapping[str, Any], example: Example) -> Tensor:
+def _logits(subject: Subject, values: Mapping[str, Any], example: Supervised) -> Tensor:
     try:
         logits = subject.logits(values)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labelprobe.encoding.checkpoint import is_causal
+from labelprobe.encoding.pretrained import is_causal
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.foreign import is_classifier, unwrapped
 from perturbations import InputError

@@ -8,21 +8,10 @@ from typing import Annotated, Any
 import typer
 
 import labelprobe as lp
+from labelprobe.cli.data_options import DATA
+from labelprobe.cli.declaring import Options, taking
 from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, reporting, say
-from labelprobe.cli.options import (
-    AUDIT,
-    CASES,
-    DATA,
-    EXAMINE,
-    PREDICT,
-    PROBE,
-    REPORT,
-    STUDY,
-    STUDY_FILE,
-    Options,
-    given,
-    taking,
-)
+from labelprobe.cli.options import AUDIT, CASES, EXAMINE, PREDICT, PROBE, REPORT, STUDY, STUDY_FILE, given
 from perturbations import InputError, Layout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -1,27 +1,14 @@
 """Options that commands share. A run's settings come from RunSpec, so that they are declared once."""
 
 import re
-from collections.abc import Callable
-from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
 
-import typer
-
+from labelprobe.cli.data_options import TEXTS
+from labelprobe.cli.declaring import Options, flag, option
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
 from perturbations.forms import is_number
 
 MOST_NUMBERS = 1000
-Options = dict[str, Any]
-
-
-def option(kind: Any, help: str, panel: str, *names: str, **details: Any) -> Any:
-    """An option that is None unless given, so that the defaults stay with the Python functions."""
-    return Annotated[kind | None, typer.Option(*names, help=help, rich_help_panel=panel, **details)]
-
-
-def flag(name: str, help: str, panel: str) -> Any:
-    return option(bool, help, panel, f"--{name.replace('_', '-')}")
 
 
 def settings(panel: str, *names: str) -> Options:
@@ -36,17 +23,6 @@ def settings(panel: str, *names: str) -> Options:
     return options
 
 
-TEXTS: Options = {
-    "text_column": option(str, "The column of texts, where it has no usual name.", "Data", metavar="NAME"),
-    "config": option(str, "The configuration of a Hub data set.", "Data", metavar="NAME"),
-    "encoding": option(str, "The encoding of a text file.", "Data", metavar="NAME", show_default="UTF-8"),
-}
-DATA: Options = {
-    **TEXTS,
-    "label_column": option(str, "The column of labels, where it has no usual name.", "Data", metavar="NAME"),
-    "class_names": option(str, "Names in label order (bad,good), or pairs (0=bad,1=good).", "Data", metavar="NAMES"),
-    "label_separator": option(str, "What joins the labels of a multi-label row.", "Data", metavar="TEXT"),
-}
 MACHINE: Options = {
     "device": option(str, "auto, cpu, cuda or cuda:N.", "Machine", metavar="NAME", show_default="auto"),
     **settings("Machine", "trust_remote_code"),
@@ -138,21 +114,6 @@ REPORT: Options = {
     "alpha": option(float, "The level of the statistical tests.", "Statistics", show_default="0.005"),
     "margin": option(float, "Macro-F1 that counts as equivalent, as a fraction.", "Statistics", show_default="0.02"),
 }
-
-
-def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show Typer these options in place of a command's `**options`."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
-        added = [
-            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in options.items()
-        ]
-        command.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-        return command
-
-    return decorate
 
 
 def given(options: Options) -> Options:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from labelprobe.encoding.checkpoint import Checkpoint, loading
+from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.prepacking import prepacked
 from labelprobe.models.rows import Inputs, Row, pad
@@ -20,9 +20,9 @@ from perturbations.errors import listing
 class Backbone:
     """Loaded as the language-model class, so that one adapter format serves every head, unless `model` is given."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
-        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
-        model, self.missing = _load(checkpoint, dtype) if model is None else (model, [])
+    def __init__(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
+        self.pretrained, self.device, self.dtype = pretrained, device, dtype
+        model, self.missing = _load(pretrained, dtype) if model is None else (model, [])
         self.model: Any = model.to(device).eval().requires_grad_(False)
         self.pad_id: int = getattr(model.config, "pad_token_id", None) or 0
         self.linear = _linear_modules(self.model)
@@ -41,7 +41,7 @@ class Backbone:
     def require_lm_head(self) -> None:
         if self.missing:
             raise InputError(
-                f"{self.checkpoint.location} has no language-model head: it lacks {listing(self.missing, 2)}. "
+                f"{self.pretrained.location} has no language-model head: it lacks {listing(self.missing, 2)}. "
                 "Use --head lab, or the checkpoint that it was fine-tuned from."
             )
 
@@ -50,7 +50,7 @@ class Backbone:
 
     def sample_ids(self, length: int, seed: int = 0) -> Ids:
         """Arbitrary ordinary tokens, for checks on the model."""
-        vocabulary = self.checkpoint.vocabulary
+        vocabulary = self.pretrained.vocabulary
         usable = [index for index in range(min(len(vocabulary.tokenizer), 5000)) if index not in vocabulary.special]
         picks = torch.randint(len(usable), (length,), generator=torch.Generator().manual_seed(seed))
         return tuple(usable[pick] for pick in picks.tolist())
@@ -85,7 +85,7 @@ class Backbone:
 
     @property
     def _no_cache(self) -> dict[str, bool]:
-        return {"use_cache": False} if self.checkpoint.causal else {}
+        return {"use_cache": False} if self.pretrained.causal else {}
 
     def _own_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
         logits = self.forward(inputs)[inputs.reads].float()
@@ -99,17 +99,17 @@ class Backbone:
             return self.forward(inputs)[0].float()
 
     def _check(self) -> None:
-        name = self.checkpoint.location
+        name = self.pretrained.location
         if absent := [key for key in self.missing if key.startswith(f"{self.model.base_model_prefix}.")]:
             raise InputError(f"{name} lacks weights that its config calls for: {listing(absent, 3)}.")
-        if len(self.checkpoint.vocabulary.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
+        if len(self.pretrained.vocabulary.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
             raise InputError(f"The tokenizer of {name} has more tokens than the model has embeddings.")
         start = self.sample_ids(4)
         with torch.no_grad():
             one, other = (self.hidden(self.pad([Row((start, self.sample_ids(4, k)), range(4))])) for k in (1, 2))
             if not one.isfinite().all():
                 raise InputError(f"{name} gives outputs that are not finite before any training.")
-            if self.checkpoint.causal and self.error(one, other) > 0.5:
+            if self.pretrained.causal and self.error(one, other) > 0.5:
                 raise InputError(
                     f"{name} is configured as a decoder, but later tokens change its earlier outputs. "
                     "Verdicts on it would be wrong, so it is refused."
@@ -127,14 +127,14 @@ class Backbone:
             return False
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Any, list[str]]:
+def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack."""
     from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-    auto = AutoModelForCausalLM if checkpoint.causal else AutoModelForMaskedLM
-    with loading(checkpoint.location), torch.random.fork_rng(devices=[]):
+    auto = AutoModelForCausalLM if pretrained.causal else AutoModelForMaskedLM
+    with loading(pretrained.location), torch.random.fork_rng(devices=[]):
         model, report = auto.from_pretrained(
-            checkpoint.location, dtype=dtype, output_loading_info=True, **checkpoint.options
+            pretrained.location, dtype=dtype, output_loading_info=True, **pretrained.options
         )
     return model, sorted(report["missing_keys"])
 
@@ -197,16 +197,16 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def shared_backbone(checkpoint: Checkpoint, device_name: str, dtype_name: str) -> Backbone:
+def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str) -> Backbone:
     """The process's one backbone, loaded anew only when another is asked for."""
     device = choose_device(device_name)
-    slot = _slot(checkpoint, device, choose_dtype(dtype_name, device))
+    slot = _slot(pretrained, device, choose_dtype(dtype_name, device))
     if not slot:
-        slot.append(Backbone(checkpoint, device, choose_dtype(dtype_name, device)))
+        slot.append(Backbone(pretrained, device, choose_dtype(dtype_name, device)))
     return slot[0]
 
 
 @lru_cache(maxsize=1)
-def _slot(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> list[Backbone]:
+def _slot(pretrained: Pretrained, device: torch.device, dtype: torch.dtype) -> list[Backbone]:
     """Caching an empty slot frees the previous model before the next one loads."""
     return []

@@ -41,7 +41,7 @@ class Classifier:
 
     def _describe(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, longest: int = 0) -> None:
         self.backbone, self.spec, self.prompt = backbone, spec, prompt
-        self.vocabulary = backbone.checkpoint.vocabulary
+        self.vocabulary = backbone.pretrained.vocabulary
         self.tokenizer = self.vocabulary.tokenizer
         # For the answer head, each class's first token after the stem that all answers share.
         self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)

@@ -27,7 +27,7 @@ class FastPath:
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
         backbone = self.backbone
-        self._pack = Pack(rows, backbone.checkpoint.causal, self.first_position, backbone.device, backbone.dtype)
+        self._pack = Pack(rows, backbone.pretrained.causal, self.first_position, backbone.device, backbone.dtype)
         return self._pack.inputs
 
     @contextmanager
@@ -127,7 +127,7 @@ def verified_fast_path(
 def _test_rows(backbone: Backbone, longest: int) -> list[Row]:
     rows = []
     for seed, length in enumerate((min(3, longest), min(7, longest), longest), start=1):
-        shared = min(2, length - 1) if backbone.checkpoint.causal else 0
+        shared = min(2, length - 1) if backbone.pretrained.causal else 0
         chunks = (backbone.sample_ids(shared), backbone.sample_ids(length - shared, seed))
         rows.append(Row(chunks, (0, length // 2, length - 1)))
     return rows

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from labelprobe.encoding.checkpoint import loading, open_checkpoint
+from labelprobe.encoding.pretrained import loading, open_pretrained
 from labelprobe.models.backbone import choose_device
 from labelprobe.models.weights import ADAPTER, CONFIG
 from perturbations import InputError
@@ -23,19 +23,19 @@ def load_foreign(
     """A model as the class that it was saved from, and its tokenizer. With `outputs`, a classifier in any case."""
     import transformers
 
-    checkpoint = open_checkpoint(name, trust_remote_code)
-    tokenizer, options = checkpoint.vocabulary.tokenizer, dict(checkpoint.options)
+    pretrained = open_pretrained(name, trust_remote_code)
+    tokenizer, options = pretrained.vocabulary.tokenizer, dict(pretrained.options)
     shapes = _adapter_shapes(Path(adapter)) if adapter is not None else {}
     heads = [shape[0] for key, shape in shapes.items() if key.endswith((".score.weight", ".classifier.weight"))]
-    auto = transformers.AutoModelForCausalLM if checkpoint.causal else transformers.AutoModelForMaskedLM
-    if any(saved.endswith(CLASSIFIER) for saved in checkpoint.config.architectures or ()):
+    auto = transformers.AutoModelForCausalLM if pretrained.causal else transformers.AutoModelForMaskedLM
+    if any(saved.endswith(CLASSIFIER) for saved in pretrained.config.architectures or ()):
         auto = transformers.AutoModelForSequenceClassification
     elif heads or outputs:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, heads[0] if heads else outputs
     with loading(name), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model, report = auto.from_pretrained(
-            checkpoint.location, dtype=torch.float32, output_loading_info=True, **options
+            pretrained.location, dtype=torch.float32, output_loading_info=True, **options
         )
     # An audit looks at where outputs come from, so a head with random weights serves it.
     saved = {key.removeprefix("base_model.model.") for key in shapes}
@@ -74,7 +74,7 @@ def tokenizer_of(model: Any, *candidates: Any) -> Any:
         return given[0]
     if not (name := unwrapped(model)[1].name_or_path):
         raise InputError("The model has no tokenizer saved with it. Give one as tokenizer=.")
-    return open_checkpoint(name).vocabulary.tokenizer
+    return open_pretrained(name).vocabulary.tokenizer
 
 
 def weights_hash(model: Any) -> str:

@@ -43,5 +43,5 @@ def lora_config(backbone: Backbone, spec: RunSpec) -> Any:
         lora_dropout=spec.lora_dropout,
         target_modules=list(targets),
         fan_in_fan_out=not isinstance(matching(targets[0])[0], nn.Linear),
-        revision=backbone.checkpoint.options.get("revision"),
+        revision=backbone.pretrained.options.get("revision"),
     )

@@ -25,7 +25,7 @@ def set_weights(classifier: Classifier, weights: Weights) -> None:
     parameters = classifier.parameters()
     # PEFT only warns when names do not match, and the adapter then does nothing.
     if parameters.keys() != weights.keys():
-        raise InputError(f"The stored adapter does not fit the modules of {classifier.backbone.checkpoint.location}.")
+        raise InputError(f"The stored adapter does not fit the modules of {classifier.backbone.pretrained.location}.")
     for name, parameter in parameters.items():
         parameter.copy_(weights[name])
 

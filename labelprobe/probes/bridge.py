@@ -48,7 +48,7 @@ class Bridge:
                 from transformer_lens.model_bridge import TransformerBridge
 
                 bridge = TransformerBridge.boot_transformers(
-                    classifier.backbone.checkpoint.location,
+                    classifier.backbone.pretrained.location,
                     hf_model=model,
                     tokenizer=deepcopy(classifier.tokenizer),
                     device=classifier.backbone.device,

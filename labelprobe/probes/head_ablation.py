@@ -12,7 +12,7 @@ from labelprobe.probes.bridge import Bridge, Edit, Site
 from labelprobe.probes.pairs import Pairs, Unavailable
 
 COUNTS, DRAWS = (1, 2, 4, 8, 16), 3
-Head = tuple[int, int]
+HeadPlace = tuple[int, int]
 
 
 def ablation_table(bridge: Bridge, pairs: Pairs, patching: pd.DataFrame) -> pd.DataFrame:
@@ -22,7 +22,7 @@ def ablation_table(bridge: Bridge, pairs: Pairs, patching: pd.DataFrame) -> pd.D
     random = np.random.RandomState(bridge.classifier.spec.seed)
     choosing, measuring = map(pairs.take, np.array_split(random.permutation(len(pairs)), 2))
     effects = patching[(patching.part == "head") & patching.row.isin(choosing.rows)].groupby(["layer", "head"]).value
-    ranked: list[Head] = effects.mean().sort_values(ascending=False, kind="stable").index.tolist()
+    ranked: list[HeadPlace] = effects.mean().sort_values(ascending=False, kind="stable").index.tolist()
     counts = [count for count in COUNTS if count <= len(ranked) // 2] or [1]
     sets = [("top", ranked[:count]) for count in counts] + [
         ("random", [ranked[at] for at in random.permutation(len(ranked))[:count]])
@@ -58,7 +58,7 @@ def _mean_outputs(bridge: Bridge, pairs: Pairs) -> list[Tensor]:
     return [torch.cat(kept).mean(dim=0) for kept in outputs]
 
 
-def _ablating(heads: Sequence[Head], means: Sequence[Tensor], reads: Tensor) -> dict[Site, Edit]:
+def _ablating(heads: Sequence[HeadPlace], means: Sequence[Tensor], reads: Tensor) -> dict[Site, Edit]:
     edits = {}
     for layer in {layer for layer, _ in heads}:
         which = torch.tensor([(layer, head) in heads for head in range(len(means[layer]))], device=reads.device)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Split, Task
-from labelprobe.encoding.example import choose_example
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.specimen import choose_specimen
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import Scored, score_all
 from labelprobe.probes.attention_rows import attention_table, read_attention
@@ -49,11 +49,11 @@ def measure_task(
         for table in measured["validation"][1]
     }
     if probe_rows:
-        example = choose_example(plan.prompt, plan.spec.head, plan.codes, task, classifier.vocabulary)
+        specimen = choose_specimen(plan.prompt, plan.spec.head, plan.codes, task, classifier.vocabulary)
         with torch.no_grad(), classifier.evaluating():
-            weights = {s: read_attention(classifier, [e]).mean(dim=(0, 1, 2)) for s, e in example.inputs.items()}
-        tokens = example.table[["stage", "position", "visible"]].itertuples(index=False)
-        tables["alignment"] = example.table.assign(
+            weights = {s: read_attention(classifier, [e]).mean(dim=(0, 1, 2)) for s, e in specimen.inputs.items()}
+        tokens = specimen.table[["stage", "position", "visible"]].itertuples(index=False)
+        tables["alignment"] = specimen.table.assign(
             attention=[float(weights[stage][position]) if visible else 0.0 for stage, position, visible in tokens]
         )
     return {name: summary for name, (summary, _) in measured.items()}, tables

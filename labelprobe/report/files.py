@@ -8,7 +8,7 @@ from pathlib import Path
 
 from labelprobe.plots.style import cjk_fonts
 from labelprobe.report.charts import Chart
-from labelprobe.report.formats import Table, to_csv
+from labelprobe.report.formats import TextTable, to_csv
 from labelprobe.spec import digest
 
 FIGURE_FORMATS = ("png", "svg", "pdf")
@@ -34,7 +34,7 @@ class ReportFiles:
         image = self.new.get(names["png"]) or (self.folder / names["png"]).read_bytes()
         return {"kind": chart.kind, "subject": chart.subject, "stem": stem, "source": data_address(image)}
 
-    def table(self, name: str, table: Table) -> None:
+    def table(self, name: str, table: TextTable) -> None:
         texts = {"csv": to_csv(table.data), "md": table.markdown(), "tex": table.latex()}
         written = {f"tables/{name}.{form}": text.encode() for form, text in texts.items()}
         self.new |= written

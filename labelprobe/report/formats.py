@@ -22,7 +22,7 @@ class Cell(NamedTuple):
     underline: bool = False
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """`rows` are for reading, and `data` holds the numbers behind them. The first `words` columns are not numbers."""
 
     header: Sequence[str]
@@ -31,7 +31,7 @@ class Table(NamedTuple):
     data: pd.DataFrame
 
     @classmethod
-    def of(cls, shown: pd.DataFrame, words: int, data: pd.DataFrame | None = None) -> "Table":
+    def of(cls, shown: pd.DataFrame, words: int, data: pd.DataFrame | None = None) -> "TextTable":
         rows = [[Cell(str(cell)) for cell in row] for row in shown.itertuples(index=False)]
         return cls(list(shown.columns), rows, words, shown if data is None else data)
 

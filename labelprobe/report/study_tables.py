@@ -9,7 +9,7 @@ from labelprobe.analysis.comparisons import Comparison, make_comparisons
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.panels import Panel
 from labelprobe.analysis.progression import efficiency_table
-from labelprobe.report.formats import Cell, Table, percent
+from labelprobe.report.formats import Cell, TextTable, percent
 from labelprobe.store.record import About, Published
 
 METRICS = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy"}
@@ -22,7 +22,7 @@ COSTS = {
 NO_TEST = "–"
 
 
-def study_tables(panels: Sequence[Panel], about: About, tuning: pd.DataFrame) -> dict[str, Table]:
+def study_tables(panels: Sequence[Panel], about: About, tuning: pd.DataFrame) -> dict[str, TextTable]:
     comparisons = make_comparisons(panels, about.alpha, about.margin)
     names = {panel.first.record.data.name for panel in panels}
     published = [figure for figure in about.published if figure.data in names] or list(about.published)
@@ -43,13 +43,13 @@ def study_tables(panels: Sequence[Panel], about: About, tuning: pd.DataFrame) ->
         shown = winners.assign(
             model=winners.model.map(short_model), validation_macro_f1=winners.validation_macro_f1.map(percent)
         )
-        tables["tuning"] = Table.of(
+        tables["tuning"] = TextTable.of(
             shown.astype(object).fillna("").rename(columns=lambda n: n.replace("_", " ")), 5, tuning
         )
     return tables
 
 
-def _scores(comparisons: Sequence[Comparison], published: Sequence[Published]) -> Table:
+def _scores(comparisons: Sequence[Comparison], published: Sequence[Published]) -> TextTable:
     """A column for each strategy or layout, with the paper's rows under those of the same data."""
     members = list(dict.fromkeys(name for comparison in comparisons for name in comparison.members))
     lines: dict[tuple[str, ...], dict[str, Cell]] = {}
@@ -84,10 +84,10 @@ def _scores(comparisons: Sequence[Comparison], published: Sequence[Published]) -
 
     rows = [[*map(Cell, p), *(lines[p].get(name, Cell("")) for name in members)] for p in sorted(lines, key=order)]
     data = pd.concat(comparison.differences for comparison in comparisons)
-    return Table(["data", "model", "split", "metric", *members], rows, 4, data)
+    return TextTable(["data", "model", "split", "metric", *members], rows, 4, data)
 
 
-def _tests(table: pd.DataFrame, names: list[str]) -> Table:
+def _tests(table: pd.DataFrame, names: list[str]) -> TextTable:
     def p_value(p: float | None) -> str:
         return NO_TEST if p is None or pd.isna(p) else "<0.0001" if p < 1e-4 else f"{p:.4f}"
 
@@ -102,14 +102,14 @@ def _tests(table: pd.DataFrame, names: list[str]) -> Table:
         }
         for row in table.to_dict("records")
     ]
-    return Table.of(pd.DataFrame(rows), len(names) + 4, table)
+    return TextTable.of(pd.DataFrame(rows), len(names) + 4, table)
 
 
 def _untested(row: dict[str, Any]) -> str:
     return {"seeds": "undecided", "same fit": "identical"}.get(row["basis"], "not tested")
 
 
-def _efficiency(costs: pd.DataFrame, published: Sequence[Published]) -> Table:
+def _efficiency(costs: pd.DataFrame, published: Sequence[Published]) -> TextTable:
     theirs: dict[tuple[str, str], dict[str, float]] = {}
     for figure in published:
         if figure.metric in COSTS:
@@ -121,4 +121,4 @@ def _efficiency(costs: pd.DataFrame, published: Sequence[Published]) -> Table:
         | {label: format(row[name], form) if name in row else "" for name, (label, form) in COSTS.items()}
         for row in rows
     ]
-    return Table.of(pd.DataFrame(shown), 3, costs)
+    return TextTable.of(pd.DataFrame(shown), 3, costs)

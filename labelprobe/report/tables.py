@@ -74,7 +74,7 @@ def mechanism_table(panel: Panel) -> pd.DataFrame:
 
 
 def example_rows(panel: Panel) -> list[dict[str, Any]]:
-    """The paper's Table 10, for the first seed: the first held-out text of each class, whatever it is given."""
+    """The paper's TextTable 10, for the first seed: the first held-out text of each class, whatever it is given."""
     tables = [variant.runs[0].predictions() for variant in panel.variants]
     if panel.first.record.data.multi_label:
         tables = [t.assign(**{c: t[c].map(", ".join).replace("", "none") for c in t.columns[1:]}) for t in tables]

@@ -1,1 +1,1 @@
-"""Plan runs, carry them out, and read them back."""
+"""Many runs: designs, grids, the cluster, and the Study that reads them back."""

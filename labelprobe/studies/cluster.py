@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from labelprobe.data.task import Task
+from labelprobe.running.job import Job, check_model, run_job
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
-from labelprobe.studies.job import Job, check_model, run_job
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labelprobe.running.planning import Planned
 from labelprobe.store.folder import Folder
-from labelprobe.studies.planning import Planned
 from labelprobe.studies.preview import Preview
 from labelprobe.studies.study import Study
 from labelprobe.studies.tuning import Search

@@ -11,13 +11,13 @@ from typing import Any
 from filelock import BaseFileLock, Timeout
 
 from labelprobe.models.errors import RunError
+from labelprobe.running.job import Job, Trained, check_model, run_job
+from labelprobe.running.planning import Planned
+from labelprobe.running.progress import Tracker, bars, steps_of
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from labelprobe.studies.cluster import Cluster
-from labelprobe.studies.job import Job, Trained, check_model, run_job
-from labelprobe.studies.planning import Planned
-from labelprobe.studies.progress import Tracker, bars, steps_of
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")

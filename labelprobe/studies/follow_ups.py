@@ -6,10 +6,10 @@ from typing import Any
 
 from labelprobe.analysis.mechanism import REPAIRED
 from labelprobe.models.restoring import open_model
+from labelprobe.running.planning import Planned, plan_beside
 from labelprobe.store.probe_views import ProbeOptions
 from labelprobe.store.run import Run
 from labelprobe.studies.choosing import chosen_runs
-from labelprobe.studies.planning import Planned, plan_beside
 from labelprobe.studies.study import Study
 from perturbations import CASES, InputError, Layout
 
@@ -54,6 +54,6 @@ def _repair_plan(run: Run, options: ProbeOptions) -> Planned:
 
 
 def _plan(run: Run, options: ProbeOptions, **changes: object) -> Planned:
-    checkpoint = open_model(run, options.model, options.trust_remote_code)
+    pretrained = open_model(run, options.model, options.trust_remote_code)
     spec = run.spec.model_copy(update={**changes, "trust_remote_code": options.trust_remote_code})
-    return plan_beside(run, checkpoint, spec)
+    return plan_beside(run, pretrained, spec)

@@ -11,13 +11,13 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.data.task import Task, class_names
-from labelprobe.encoding.example import choose_example
 from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.specimen import choose_specimen
 from labelprobe.encoding.vocabulary import IGNORED, Vocabulary
+from labelprobe.running.planning import Planned
 from labelprobe.spec import TUNABLE, digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
-from labelprobe.studies.planning import Planned
 from perturbations import Role
 
 
@@ -35,8 +35,8 @@ class Preview:
     def layouts(self) -> list[dict[str, Any]]:
         """One object for each model, head and layout, as `--dry-run --json` prints them."""
         objects = []
-        for plan, task, checkpoint in self._layouts:
-            table = choose_example(plan.prompt, plan.spec.head, plan.codes, task, checkpoint.vocabulary).table
+        for plan, task, pretrained in self._layouts:
+            table = choose_specimen(plan.prompt, plan.spec.head, plan.codes, task, pretrained.vocabulary).table
             training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
             objects.append(
                 {
@@ -87,11 +87,11 @@ class Preview:
     def export(self, folder: str | Path) -> list[Path]:
         """Write each layout's inputs as `MODEL/STRATEGY/LAYOUT/SPLIT.jsonl`, and return the files."""
         paths = []
-        for plan, task, checkpoint in self._layouts:
+        for plan, task, pretrained in self._layouts:
             spec = plan.spec
             place = Path(folder, _file_name(spec.model), spec.strategy, _file_name(spec.layout.name))
             for split in task.splits:
-                rows = _exported_rows(plan, task, split, checkpoint.vocabulary)
+                rows = _exported_rows(plan, task, split, pretrained.vocabulary)
                 paths.append(place / f"{split}.jsonl")
                 write_atomically(
                     paths[-1], "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
@@ -106,13 +106,13 @@ class Preview:
 
 
 def _tokens_in_an_epoch(item: Planned) -> int:
-    plan, task, checkpoint = item
+    plan, task, pretrained = item
     prompt, train = plan.prompt, task.splits["train"]
     frames = [
         len(prompt.visible(encoded)) - 1 + len(target) - len(prompt.stem) - 1
         for encoded, target in zip(prompt.every_form((0,))[1:], prompt.targets, strict=True)
     ]
-    texts = prompt.tokenize(checkpoint.vocabulary, train.texts, training=True)
+    texts = prompt.tokenize(pretrained.vocabulary, train.texts, training=True)
     return sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
 
 

@@ -15,7 +15,7 @@ from perturbations import InputError, Layout
 from perturbations.errors import listing
 from perturbations.files import read_toml
 
-Values = Annotated[list[Any], Field(min_length=1)]
+Alternatives = Annotated[list[Any], Field(min_length=1)]
 Names = Annotated[list[str], Field(min_length=1)]
 ELSEWHERE = {
     "model": "Use models = [...].",
@@ -72,8 +72,8 @@ class StudyFile(_Table):
     layouts: list[LayoutEntry] = []
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)] = [42]
     settings: dict[str, Any] = {}
-    vary: dict[str, Values] = {}
-    grid: dict[str, Values] = {}
+    vary: dict[str, Alternatives] = {}
+    grid: dict[str, Alternatives] = {}
     tuning: Literal["all-seeds", "first-seed"] = "all-seeds"
     statistics: Statistics = Statistics()
     published: str | None = None

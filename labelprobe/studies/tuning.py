@@ -6,9 +6,9 @@ from typing import Any
 
 from labelprobe.analysis.selection import choose_points
 from labelprobe.data.task import Task
+from labelprobe.running.planning import Planned, plan_runs
 from labelprobe.spec import RunSpec
 from labelprobe.store.record import Record, Tuning
-from labelprobe.studies.planning import Planned, plan_runs
 
 
 class Search:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from labelprobe.data.sampling import sample_task
 from labelprobe.data.task import Task
-from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
 from labelprobe.encoding.compiling import Compiler
+from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict, judge, visible_signature
 from labelprobe.spec import TUNABLE, RunSpec, digest
@@ -23,7 +23,7 @@ class Planned(NamedTuple):
 
     plan: Plan
     task: Task
-    checkpoint: Checkpoint
+    pretrained: Pretrained
 
 
 def plan_runs(task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None) -> list[Planned]:
@@ -36,24 +36,24 @@ def plan_runs(task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None
     return list(planned.values())
 
 
-def plan_beside(run: Run, checkpoint: Checkpoint, spec: RunSpec) -> Planned:
+def plan_beside(run: Run, pretrained: Pretrained, spec: RunSpec) -> Planned:
     """Another layout on a stored run's rows, with that run's baseline and the key that the whole task would give."""
     record = run.record
     planner = Planner(run.task, record.tuning)
     planner.fingerprint = record.data.fingerprint
     planner.samples[spec.train_per_class, spec.eval_rows] = run.task
-    planner.checkpoints[spec.model] = checkpoint
+    planner.opened[spec.model] = pretrained
     item = planner.plan(spec)
     return item._replace(plan=item.plan.model_copy(update={"baseline": record.baseline}))
 
 
-def resolve(spec: RunSpec, task: Task, checkpoint: Checkpoint) -> RunSpec:
+def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
     """Fill in what the model and the data decide, and clear settings that do not apply to this run."""
-    limit = checkpoint.max_length
+    limit = pretrained.max_length
     if spec.max_length and limit and spec.max_length > limit:
         raise InputError(f"{spec.model} takes at most {limit:,} tokens. Lower --max-length from {spec.max_length:,}.")
     if spec.head == "answer":
-        if not checkpoint.causal:
+        if not pretrained.causal:
             raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
         if task.multi_label:
             raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")
@@ -66,8 +66,8 @@ def resolve(spec: RunSpec, task: Task, checkpoint: Checkpoint) -> RunSpec:
         "read_at": None,
     }
     if spec.head == "lab":
-        changes["pooling"] = spec.pooling or ("last" if checkpoint.causal else "first")
-    elif spec.head == "voc" and checkpoint.causal and not spec.is_baseline:
+        changes["pooling"] = spec.pooling or ("last" if pretrained.causal else "first")
+    elif spec.head == "voc" and pretrained.causal and not spec.is_baseline:
         changes["read_at"] = spec.read_at or ("label" if spec.case is None else "last")
     if spec.head != "voc":
         changes["loss"] = RunSpec().loss
@@ -89,28 +89,28 @@ class Planner:
     def __init__(self, task: Task, tuning: Tuning | None = None) -> None:
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
-        self.checkpoints: dict[str, Checkpoint] = {}
+        self.opened: dict[str, Pretrained] = {}
         self.compiled: dict[str, _Compiled] = {}
 
     def plan(self, wanted: RunSpec) -> Planned:
-        if wanted.model not in self.checkpoints:
-            self.checkpoints[wanted.model] = open_checkpoint(wanted.model, wanted.trust_remote_code)
-        checkpoint = self.checkpoints[wanted.model]
+        if wanted.model not in self.opened:
+            self.opened[wanted.model] = open_pretrained(wanted.model, wanted.trust_remote_code)
+        pretrained = self.opened[wanted.model]
         size = wanted.train_per_class, wanted.eval_rows
         if size not in self.samples:
             self.samples[size] = sample_task(self.task, *size)
         sample = self.samples[size]
 
-        spec = resolve(wanted, self.task, checkpoint)
-        excl = resolve(wanted.model_copy(update={"layout": baseline(spec.head)}), self.task, checkpoint)
-        compiled = self._compile(spec, sample, checkpoint)
-        source = self.fingerprint, checkpoint.revision
+        spec = resolve(wanted, self.task, pretrained)
+        excl = resolve(wanted.model_copy(update={"layout": baseline(spec.head)}), self.task, pretrained)
+        compiled = self._compile(spec, sample, pretrained)
+        source = self.fingerprint, pretrained.revision
         tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
         unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
         plan = Plan(
             key=digest(source, spec.keyed(), compiled.tokens, *tuned),
             fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature),
-            baseline=digest(source, excl.keyed(), self._compile(excl, sample, checkpoint).tokens, *tuned),
+            baseline=digest(source, excl.keyed(), self._compile(excl, sample, pretrained).tokens, *tuned),
             spec=spec,
             data=DataRecord(
                 name=self.task.name,
@@ -120,30 +120,30 @@ class Planner:
                 multi_label=sample.multi_label,
                 rows={name: len(split) for name, split in sample.splits.items()},
             ),
-            model=ModelRecord(location=checkpoint.location, revision=checkpoint.revision),
+            model=ModelRecord(location=pretrained.location, revision=pretrained.revision),
             prompt=compiled.prompt,
             codes=compiled.codes,
             verdict=compiled.verdict,
             notices=(*self.task.notices, *compiled.notices),
             tuning=self.tuning,
         )
-        return Planned(plan, sample, checkpoint)
+        return Planned(plan, sample, pretrained)
 
-    def _compile(self, spec: RunSpec, sample: Task, checkpoint: Checkpoint) -> _Compiled:
+    def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         name = digest(spec.model, spec.keyed("seed", *TUNABLE))
         if name not in self.compiled:
-            compiler = Compiler(spec, sample, checkpoint.vocabulary)
+            compiler = Compiler(spec, sample, pretrained.vocabulary)
             prompt = compiler.prompt
-            notices = (*compiler.notices, *_notices(spec, sample, checkpoint, prompt))
+            notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt))
             self.compiled[name] = _Compiled(
                 prompt, asdict(prompt), visible_signature(prompt), compiler.forms.codes, judge(prompt), notices
             )
         return self.compiled[name]
 
 
-def _notices(spec: RunSpec, task: Task, checkpoint: Checkpoint, prompt: Prompt) -> list[str]:
+def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[str]:
     notices = []
-    vocabulary = checkpoint.vocabulary
+    vocabulary = pretrained.vocabulary
     texts = [ids for split in task.splits.values() for ids in prompt.tokenize(vocabulary, split.texts, False)]
     if cut := sum(len(ids) > prompt.room for ids in texts):
         notices.append(
@@ -154,6 +154,6 @@ def _notices(spec: RunSpec, task: Task, checkpoint: Checkpoint, prompt: Prompt) 
     unknown = sum(ids.count(vocabulary.unknown) for ids in some) / max(1, sum(map(len, some)))
     if unknown > 0.1:
         notices.append(f"{spec.model} does not know {unknown:.0%} of the texts' tokens. Is it made for their language?")
-    if spec.pooling == "first" and checkpoint.causal:
+    if spec.pooling == "first" and pretrained.causal:
         notices.append("A decoder's first token sees nothing after itself, so --pooling first cannot learn the task.")
     return notices

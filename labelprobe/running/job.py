@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.checkpoint import Checkpoint, open_checkpoint
+from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier
@@ -64,7 +64,7 @@ def run_job(
     first, task = job.plans[0], job.task
     backbone = _backbone(first, job.device)
     with Classifier(
-        backbone, first.spec, first.prompt, longest_in(task, first.prompt, backbone.checkpoint)
+        backbone, first.spec, first.prompt, longest_in(task, first.prompt, backbone.pretrained)
     ) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
         scorings: dict[str, dict[str, Scoring]] = {}
@@ -81,16 +81,16 @@ def run_job(
             yield plan.key, run_files(record, tables | {"curves": trained.curves}, trained.checkpoints)
 
 
-def longest_in(task: Task, prompt: Prompt, checkpoint: Checkpoint) -> int:
+def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
     """The longest input of a task, in either layout."""
     texts = [text for split in task.splits.values() for text in split.texts]
-    tokenized = (prompt.tokenize(checkpoint.vocabulary, texts, training) for training in (True, False))
+    tokenized = (prompt.tokenize(pretrained.vocabulary, texts, training) for training in (True, False))
     return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])
 
 
 def _backbone(plan: Plan, device: str) -> Backbone:
-    checkpoint = open_checkpoint(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
-    return shared_backbone(checkpoint, device, plan.spec.dtype)
+    pretrained = open_pretrained(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
+    return shared_backbone(pretrained, device, plan.spec.dtype)
 
 
 def _train(

@@ -8,7 +8,7 @@ from typing import Any
 
 from labelprobe.data.loading import BUILT_IN, load_task
 from labelprobe.data.task import Task
-from labelprobe.encoding.checkpoint import open_checkpoint
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.spec import RunSpec
 from labelprobe.studies.studyfile import DataEntry, StudyFile, beside
 from labelprobe.studies.tuning import Search
@@ -56,7 +56,7 @@ def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:
     """A model that stands in for the file's own may take shorter inputs."""
     limits = {spec.model: spec.trust_remote_code for spec in specs if spec.max_length}
     for model, trusted in limits.items():
-        limit = open_checkpoint(model, trusted).max_length
+        limit = open_pretrained(model, trusted).max_length
         over = [bool(limit and spec.model == model and (spec.max_length or 0) > limit) for spec in specs]
         if any(over):
             log.warning(f"{model} takes at most {limit:,} tokens, which stands in for the study's max_length.")

@@ -17,7 +17,7 @@ MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safete
 
 
 @dataclass(frozen=True, eq=False)
-class Checkpoint:
+class Pretrained:
     """A masked or causal language model. `location` is a Hub id or an absolute path."""
 
     location: str
@@ -29,7 +29,7 @@ class Checkpoint:
     options: dict[str, Any]
 
 
-def open_checkpoint(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Checkpoint:
+def open_pretrained(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
     """Read a model's config and tokenizer. With `revision`, refuse any other content."""
     folder = Path(name).expanduser()
     if folder.is_absolute() and not folder.is_dir():
@@ -69,7 +69,7 @@ def loading(name: str) -> Iterator[None]:
 
 
 @lru_cache(maxsize=8)
-def _open(location: str, revision: str, trust_remote_code: bool) -> Checkpoint:
+def _open(location: str, revision: str, trust_remote_code: bool) -> Pretrained:
     from transformers import AutoConfig, AutoTokenizer
 
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
@@ -82,10 +82,10 @@ def _open(location: str, revision: str, trust_remote_code: bool) -> Checkpoint:
     return describe_model(location, revision, config, tokenizer, **options)
 
 
-def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Checkpoint:
+def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Pretrained:
     causal = is_causal(location, config)
     vocabulary = Vocabulary(tokenizer, causal)
-    return Checkpoint(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
+    return Pretrained(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
 
 
 def is_causal(name: str, config: Any) -> bool:

@@ -14,14 +14,14 @@ from labelprobe.encoding.vocabulary import Vocabulary
 TYPICAL_CHARACTERS = 30
 
 
-class Example(NamedTuple):
+class Specimen(NamedTuple):
     """`inputs` and the rows of `table` come in two stages: `training` and `evaluation`."""
 
     inputs: dict[str, Encoded]
     table: pd.DataFrame
 
 
-def choose_example(prompt: Prompt, head: str, codes: Sequence[str], task: Task, vocabulary: Vocabulary) -> Example:
+def choose_specimen(prompt: Prompt, head: str, codes: Sequence[str], task: Task, vocabulary: Vocabulary) -> Specimen:
     """A short validation text that has a class."""
     split = task.splits["validation"]
     classless = [task.multi_label and not target.any() for target in split.targets]
@@ -36,4 +36,4 @@ def choose_example(prompt: Prompt, head: str, codes: Sequence[str], task: Task, 
         trained = alignment_table(prompt, vocabulary, training, targets)
     evaluated = alignment_table(prompt, vocabulary, evaluation, targets)
     table = pd.concat([trained.assign(stage="training"), evaluated.assign(stage="evaluation")], ignore_index=True)
-    return Example({"training": training, "evaluation": evaluation}, table)
+    return Specimen({"training": training, "evaluation": evaluation}, table)

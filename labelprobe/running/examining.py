@@ -11,16 +11,16 @@ import torch
 
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
-from labelprobe.encoding.checkpoint import Checkpoint, describe_model
+from labelprobe.encoding.pretrained import Pretrained, describe_model
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.examined import Examined, output_order
 from labelprobe.models.foreign import is_classifier, unwrapped, weights_hash
 from labelprobe.probes.measuring import measure_task, score_layouts
+from labelprobe.running.planning import Planned, Planner
 from labelprobe.spec import RunSpec
 from labelprobe.store.folder import Folder
 from labelprobe.store.record import Record
 from labelprobe.store.run import Run, run_files
-from labelprobe.studies.planning import Planned, Planner
 from perturbations import InputError, Role
 from perturbations.errors import listing
 
@@ -43,20 +43,20 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
     """A template does not say how its labels were written, so the reading that suits the model best is taken."""
     model, base = unwrapped(model.eval().requires_grad_(False))
     name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
-    checkpoint = describe_model(name, weights_hash(model), base.config, tokenizer)
-    heads = ["lab"] if classifies else ["answer", "voc"] if checkpoint.causal else ["voc"]
+    pretrained = describe_model(name, weights_hash(model), base.config, tokenizer)
+    heads = ["lab"] if classifies else ["answer", "voc"] if pretrained.causal else ["voc"]
     if settings.get("head") not in (None, *heads):
         raise InputError(f"A {type(base).__name__} can be examined with the head {listing(heads)} only.")
     if classifies and base.config.pad_token_id is None:
         base.config.pad_token_id = tokenizer.eos_token_id
-    backbone = Backbone(checkpoint, base.device, torch.float32, base)
+    backbone = Backbone(pretrained, base.device, torch.float32, base)
     order, notices = output_order(base.config, task.classes) if classifies else ([], [])
 
     options, refusals = [], []
     for head in [settings["head"]] if settings.get("head") else heads:
         for spec, joined in _readings(RunSpec.checked({**settings, "model": name, "head": head}), task):
             try:
-                item = _plan(task, checkpoint, spec, joined)
+                item = _plan(task, pretrained, spec, joined)
             except InputError as refusal:
                 refusals.append(refusal)
                 continue
@@ -92,10 +92,10 @@ def _readings(spec: RunSpec, task: Task) -> Iterator[tuple[RunSpec, bool]]:
         yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}}), True
 
 
-def _plan(task: Task, checkpoint: Checkpoint, spec: RunSpec, joined: bool) -> Planned:
-    vocabulary, planner = copy(checkpoint.vocabulary), Planner(task)
+def _plan(task: Task, pretrained: Pretrained, spec: RunSpec, joined: bool) -> Planned:
+    vocabulary, planner = copy(pretrained.vocabulary), Planner(task)
     vocabulary.joins_space |= joined
-    planner.checkpoints[spec.model] = replace(checkpoint, vocabulary=vocabulary)
+    planner.opened[spec.model] = replace(pretrained, vocabulary=vocabulary)
     return planner.plan(spec)
 
 

@@ -21,11 +21,11 @@ from labelprobe.probes.integrated_gradients import attribution_table
 from labelprobe.probes.layer_readouts import lens_table, linear_probe_table
 from labelprobe.probes.pairs import Pairs, Unavailable, make_pairs, require_label
 from labelprobe.probes.replay import measure_at, onset_table
+from labelprobe.running.job import longest_in
+from labelprobe.running.progress import bars, describe, print_line
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.probe_views import PROBES, ProbeOptions
 from labelprobe.store.run import Run, table_bytes
-from labelprobe.studies.job import longest_in
-from labelprobe.studies.progress import bars, describe, print_line
 
 log = logging.getLogger("labelprobe")
 
@@ -122,13 +122,13 @@ class Prober:
         run, fitting = self.run, self.run.record.fitting
         if fitting is None:
             raise Unavailable("It was trained elsewhere, so its steps cannot be taken again.")
-        checkpoint = open_model(run, self.options.model, self.options.trust_remote_code)
+        pretrained = open_model(run, self.options.model, self.options.trust_remote_code)
         device = choose_device(self.options.device)
         if device.type != fitting.device:
             log.warning(f"Run {run.key} was trained on {fitting.device}, so a replay here draws other dropout masks.")
-        backbone = Backbone(checkpoint, device, choose_dtype(fitting.dtype, device))
+        backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype, device))
         steps, prompt = min(self.options.onset_steps, fitting.steps), run.record.prompt
-        with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, checkpoint)) as classifier:
+        with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
             tables = [onset_table(classifier, run.task, self._split, texts, steps)]
             for step, name in {fitting.best_step: "best", fitting.steps: "last"}.items():
                 if step > steps:

@@ -1,0 +1,1 @@
+"""Making and using one run: its plan, its job, and predicting, probing and examining."""
