@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -15,18 +16,40 @@ from perturbations.wording import Language, detect_language
 SPLITS = ("train", "validation", "test")
 
 
+@dataclass(frozen=True)
+class Example:
+    """One row. `text` is its text columns, a line each; `fields` has columns by name, and `choices` its own options."""
+
+    text: str
+    fields: Mapping[str, str] = field(default_factory=dict)
+    target: tuple[int, ...] = ()
+    choices: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Texts and their targets `[example, slot]`: one class index, or a 0 or 1 for each class."""
+    """Examples, by column. `targets` is `[example, slot]`: one class index, or a 0 or 1 for each class."""
 
     texts: list[str]
     targets: NDArray[np.integer]
+    fields: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    choices: Sequence[tuple[str, ...]] = ()
 
     def __len__(self) -> int:
         return len(self.texts)
 
+    @cached_property
+    def examples(self) -> list[Example]:
+        rows = zip(self.texts, self.targets.tolist(), self.choices or repeat(()), *self.fields.values(), strict=False)
+        return [
+            Example(text, dict(zip(self.fields, cells, strict=True)), tuple(target), choices)
+            for text, target, choices, *cells in rows
+        ]
+
     def take(self, rows: Sequence[int] | NDArray[np.integer]) -> "Split":
-        return Split([self.texts[row] for row in rows], self.targets[np.asarray(rows, dtype=int)])
+        fields = {name: [cells[row] for row in rows] for name, cells in self.fields.items()}
+        choices = [self.choices[row] for row in rows] if self.choices else ()
+        return Split([self.texts[row] for row in rows], self.targets[np.asarray(rows, dtype=int)], fields, choices)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
