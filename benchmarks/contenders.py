@@ -15,10 +15,10 @@ from torch.nn.utils.rnn import pad_sequence
 from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.lora import lora_config
-from labelprobe.running.job import longest_in
+from labelprobe.models.heads import HEADS
+from labelprobe.models.methods.lora import Lora
+from labelprobe.models.scoring import longest_in
 from labelprobe.running.planning import Planned
-from labelprobe.studies.preview import supervised
 from labelprobe.training.batches import Batches
 from labelprobe.training.loop import Fit
 
@@ -65,7 +65,7 @@ def examples(planned: Planned, steps: int) -> Rows:
     plan, task, pretrained = planned
     batches = Batches(plan.spec, plan.prompt, pretrained.vocabulary, task.splits["train"])
     return [
-        supervised(plan, encoded, gold)
+        HEADS[plan.spec.head].supervised(plan.prompt, encoded, gold)
         for inputs, targets in (batches[step] for step in range(steps))
         for encoded, gold in zip(inputs, targets.tolist(), strict=True)
     ]
@@ -123,7 +123,7 @@ def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> flo
 def _adapted(planned: Planned, device: str) -> Any:
     plan, task, pretrained = planned
     backbone = shared_backbone(pretrained, device, plan.spec.dtype)
-    config: LoraConfig = lora_config(backbone, plan.spec)
+    config: LoraConfig = Lora.config(backbone, plan.spec)
     options = {"dtype": backbone.dtype, "pad_token_id": backbone.pad_id}
     if plan.spec.head == "lab":
         auto, config.task_type = transformers.AutoModelForSequenceClassification, "SEQ_CLS"

@@ -20,29 +20,6 @@ if TYPE_CHECKING:
     from labelprobe.studies.study import Study
     from perturbations import InputError
 
-__all__ = [
-    "Audit",
-    "AuditCallback",
-    "InputError",
-    "Preview",
-    "Run",
-    "RunSpec",
-    "Study",
-    "Task",
-    "audit",
-    "examine",
-    "load_classifier",
-    "load_run",
-    "load_study",
-    "load_task",
-    "matrix",
-    "perturb",
-    "predict",
-    "probe",
-    "probes",
-    "run",
-]
-
 _HOMES = {
     "Audit": "labelprobe.auditing.result",
     "AuditCallback": "labelprobe.auditing.callback",
@@ -64,6 +41,7 @@ _HOMES = {
     "probe": "labelprobe.api.probing",
     "run": "labelprobe.api.training",
 }
+__all__ = sorted([*_HOMES, "probes"])
 
 
 def __getattr__(name: str) -> Any:

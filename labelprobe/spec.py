@@ -15,8 +15,6 @@ DEFAULT_MODEL = "distilbert/distilgpt2"
 
 TUNABLE = ("lr", "batch_size", "epochs", "schedule", "weight_decay", "lora_rank", "lora_alpha", "lora_dropout")
 
-Head = Literal["lab", "voc", "answer"]
-
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -44,7 +42,7 @@ class RunSpec(Settings):
     """
 
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
-    head: Head = "voc"
+    head: str = "voc"
     instruction: Literal["none", "list", "question", "few-shot"] = Field(
         default="none", description="The instruction that goes before the text."
     )

@@ -1,6 +1,9 @@
 """The error for anything a user can put right, and help with its messages."""
 
 from collections.abc import Iterable
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
 
 
 class InputError(ValueError):
@@ -12,3 +15,19 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     texts = [str(item) for item in items]
     shown = ", ".join(f'"{text[:57]}..."' if len(text) > 60 else f'"{text}"' for text in texts[:most])
     return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
+
+
+def and_list(items: Iterable[str]) -> str:
+    *most, last = items
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+class Named(dict[str, Item]):
+    """A list's items by their `name`, with an error for any other that says what there is."""
+
+    def __init__(self, kind: str, items: Iterable[Item]) -> None:
+        super().__init__((getattr(item, "name"), item) for item in items)  # noqa: B009
+        self.kind = kind
+
+    def __missing__(self, name: Any) -> Item:
+        raise InputError(f'There is no {self.kind} "{name}". Choose from {listing(self, len(self))}.')

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import tiny
 import torch
@@ -10,7 +9,8 @@ from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.models.errors import RunError
 from labelprobe.models.scoring import score_all
 from labelprobe.probes.attention_rows import attention_table
-from labelprobe.probes.label_use import label_use_table, swap_follow
+from labelprobe.probes.contrast import Contrast
+from labelprobe.probes.label_use import label_use_table
 from labelprobe.store.record import Measures
 from perturbations import Role
 
@@ -44,9 +44,9 @@ def test_outcomes(score, own_layout, excl, expected):
 
 
 def test_swap_follow_leaves_out_texts_already_predicted_as_the_wrong_class():
-    table = pd.DataFrame({"swapped_to": [1, 1, 1], "before_swap": [1, 0, 0], "after_swap": [1, 1, 0]})
-    assert swap_follow(table) == 0.5
-    assert swap_follow(table[:1]) is None
+    contrast, scores = Contrast(*[None] * 5, wrong=np.array([1, 1, 1])), np.eye(3)
+    follows = contrast.swap_follow(scores[[1, 0, 0]], scores[[1, 1, 2]])
+    np.testing.assert_array_equal(follows, [np.nan, 1, 0])
 
 
 @pytest.mark.parametrize(("head", "case"), [("voc", 0), ("voc", 4), ("answer", 8)])
@@ -55,7 +55,7 @@ def test_a_label_out_of_sight_measures_exactly_zero(classifier, task, head, case
     use = label_use_table(built, split)
     assert (use.label_gradient == 0).all()
     assert (use.text_gradient > 0).all()
-    assert swap_follow(use) == 0
+    assert use.swap_follow.mean() == 0
     attention = attention_table(built, built.encode(split.texts, split.targets)).query("role == 'label'")
     assert len(attention)
     assert (attention[["attention", "pretrained", "uniform"]] == 0).all(axis=None)

@@ -7,7 +7,7 @@ from setups import load
 
 import labelprobe as lp
 from labelprobe.analysis.mechanism import mechanism
-from labelprobe.store.probe_views import PROBES, probe_view
+from labelprobe.probes.deeper import PROBES
 from perturbations import CASES, Layout
 
 LAYER, HEAD, HEAD_SIZE = 1, 2, 8
@@ -40,7 +40,7 @@ def planted(folder, copying_head):
 
 
 def shares(run):
-    table = probe_view(run, "patching")
+    table = PROBES["patching"].view(run)
     return table.assign(value=table.value / table.value[table.part == "label"].item())
 
 
@@ -54,10 +54,10 @@ def test_patching_and_ablation_find_a_planted_head(model, task, tmp_path, no_rep
     assert table.value[table.part == "everything"].item() == pytest.approx(1, abs=1e-5)
     assert table.value[table.part == "direct path"].item() == 0
 
-    effects = probe_view(run, "ablation").query("measure == 'label effect'").set_index(["chosen", "count"])
+    effects = PROBES["ablation"].view(run).query("measure == 'label effect'").set_index(["chosen", "count"])
     assert effects.heads["top", 1] == f"{LAYER}.{HEAD}"
     assert abs(effects.value["top", 1]) < 0.02 * effects.value["none", 0]
-    follows = probe_view(run, "knockout").query("measure == 'swap_follow'")
+    follows = PROBES["knockout"].view(run).query("measure == 'swap_follow'")
     assert follows.value.tolist() == [0, 0, 1]
     said = " ".join(mechanism(run))
     assert f"Ablating head {LAYER}.{HEAD} " in said and "after 2 of 2 layers" in said

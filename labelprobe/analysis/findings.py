@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from labelprobe.analysis.naming import and_list, counted
+from labelprobe.analysis.naming import counted
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.store.run import Run
+from perturbations.errors import and_list
 
 VERBS = {
     "held": "held",

@@ -30,11 +30,6 @@ def told_apart(stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str
     return names
 
 
-def and_list(items: Iterable[str]) -> str:
-    *most, last = items
-    return f"{', '.join(most)} and {last}" if most else last
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 

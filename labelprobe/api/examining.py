@@ -10,10 +10,11 @@ from labelprobe.api.probing import probe_names
 from labelprobe.data.loading import load_task
 from labelprobe.data.task import Task
 from labelprobe.models.foreign import load_foreign, tokenizer_of
+from labelprobe.probes.deeper import PROBES
+from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.running.examining import plan_examination, store_examination, working_copy
 from labelprobe.running.probing import probe_runs
 from labelprobe.store.folder import Folder
-from labelprobe.store.probe_views import ProbeOptions
 from labelprobe.studies.command import call
 from labelprobe.studies.study import Study
 from perturbations import InputError, Layout
@@ -53,7 +54,7 @@ def examine(
         raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
     if unknown := [name for name in settings if name not in SETTINGS]:
         raise InputError(f"examine has no setting {listing(unknown)}. It takes {listing(SETTINGS)}.")
-    names = [name for name in probe_names(probes) if name != "onset"]  # That needs the training itself.
+    names = [name for name in probe_names(probes) if not PROBES[name].needs_training]
     options = ProbeOptions.checked({"texts": texts, "split": split})
     task = task if isinstance(task, Task) else load_task(task)
     command = call("examine", task.name, layout=layout, probes=probes, **settings)

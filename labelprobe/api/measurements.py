@@ -1,21 +1,23 @@
 """The functions of `labelprobe.probes`: one measurement of one run, as a result that draws itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from labelprobe.analysis.mechanism import repair_table, sentence
+from labelprobe.analysis.mechanism import repair_table
 from labelprobe.analysis.panels import Panel
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.api.probing import probe
 from labelprobe.plots.style import Figure
 from labelprobe.plots.tokens import attribution_html
+from labelprobe.probes.deeper import PROBES
+from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.report.charts import PLOTS
 from labelprobe.report.files import data_address
-from labelprobe.store.probe_views import ProbeOptions, probe_view
 from labelprobe.store.run import Run
 from labelprobe.store.views import attention_table, confusion_table
 from labelprobe.studies.study import Study
@@ -64,41 +66,6 @@ def alignment(run: Run, split: str | None = None) -> ProbeResult:
     return ProbeResult("alignment", run.spec.layout.name, table, per_text)
 
 
-def attribution(run: Run, **options: Any) -> ProbeResult:
-    """Integrated Gradients by role. `per_text` has each token's value and each text's completeness error."""
-    return _deeper("attribution", run, options)
-
-
-def patching(run: Run, **options: Any) -> ProbeResult:
-    """Activation patching between a true and a swapped label."""
-    return _deeper("patching", run, options)
-
-
-def logit_lens(run: Run, **options: Any) -> ProbeResult:
-    """The run's own head on each layer's read position."""
-    return _deeper("logit_lens", run, options)
-
-
-def ablation(run: Run, **options: Any) -> ProbeResult:
-    """What is left of the label's effect without the top heads, and without as many random ones."""
-    return _deeper("ablation", run, options)
-
-
-def knockout(run: Run, **options: Any) -> ProbeResult:
-    """`swap_follow` with attention to the label blocked from each layer on."""
-    return _deeper("knockout", run, options)
-
-
-def linear_probe(run: Run, **options: Any) -> ProbeResult:
-    """A linear probe for the class by layer, with no label shown, beside the pretrained model."""
-    return _deeper("linear_probe", run, options)
-
-
-def onset(run: Run, **options: Any) -> ProbeResult:
-    """Label attention, `swap_follow` and accuracy through training."""
-    return _deeper("onset", run, options)
-
-
 def reliability(run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options: Any) -> ProbeResult:
     """Train the run's layout with the label right only so often, and give score against `leak_bits`."""
     if not any(0 < value < 1 for value in values):
@@ -113,11 +80,19 @@ def repair(run: Run, **options: Any) -> ProbeResult:
     return ProbeResult("repair", run.spec.layout.name, table[table.layout == run.spec.layout.name])
 
 
-def _deeper(name: str, run: Run, options: dict[str, Any]) -> ProbeResult:
-    from labelprobe.running.probing import Prober
+@cache
+def deeper(name: str) -> Callable[..., ProbeResult]:
+    """The function for one of the deeper probes."""
+    probe = PROBES[name]
 
-    per_text = Prober(run, ProbeOptions.checked(options)).table(name)
-    return ProbeResult(name, run.spec.layout.name, probe_view(run, name), per_text, sentence(run, name))
+    def measure(run: Run, **options: Any) -> ProbeResult:
+        from labelprobe.probes.bench import Bench
+
+        per_text = Bench(run, ProbeOptions.checked(options)).table(name)
+        return ProbeResult(name, run.spec.layout.name, probe.summed(per_text), per_text, probe.sentence(run))
+
+    measure.__name__, measure.__doc__ = name, f"{probe.heading}. {probe.caption}"
+    return measure
 
 
 def _followed_up(run: Run, **options: Any) -> list[Panel]:

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from labelprobe.probes.deeper import PROBES
+from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.store.folder import Folder
-from labelprobe.store.probe_views import PROBES, ProbeOptions
 from labelprobe.studies.choosing import chosen_runs, with_controls
 from labelprobe.studies.command import call
 from labelprobe.studies.conducting import Machine
 from labelprobe.studies.study import Study
-from perturbations import InputError
-from perturbations.errors import listing
 
 
 def probe(
@@ -51,6 +50,5 @@ def probe(
 def probe_names(probes: Sequence[str] | None) -> list[str]:
     names = [probes] if isinstance(probes, str) else PROBES if probes is None or "all" in probes else probes
     wanted = [name.strip().lower().replace("-", "_") for name in names]
-    if unknown := [name for name in wanted if name not in (*PROBES, "all", "none")]:
-        raise InputError(f"There is no probe {listing(unknown)}. Choose from {listing(PROBES, len(PROBES))}.")
-    return [name for name in PROBES if name in wanted or "all" in wanted]
+    asked = {PROBES[name].name for name in wanted if name not in ("all", "none")}
+    return [name for name in PROBES if name in asked or "all" in wanted]

@@ -73,12 +73,7 @@ PREDICT: Options = {
     **STORED_MODEL,
 }
 DEEPER: Options = {
-    "probes": option(
-        str,
-        "all, none, or some of attribution, patching, logit-lens, ablation, knockout, linear-probe, onset.",
-        "Probes",
-        metavar="LIST",
-    ),
+    "probes": option(str, "all, none, or some such as patching,logit-lens.", "Probes", metavar="LIST"),
     "texts": option(int, "Held-out texts for each probe, in place of its own default.", "Probes"),
     "split": option(str, "validation or test.", "Probes", metavar="NAME", show_default="test"),
 }

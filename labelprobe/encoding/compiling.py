@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
-from labelprobe.encoding.prompt import Piece, Prompt, ReadRule, common_stem
+from labelprobe.encoding.prompt import Piece, Prompt, common_stem
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.spec import RunSpec
 from perturbations import CASES, InputError, LabelForms, Role, Wording, choose_forms
 from perturbations.errors import listing
 from perturbations.instructions import write_instruction
 from perturbations.templates import LABEL_FIELDS, Part, parse_parts
+
+if TYPE_CHECKING:
+    from labelprobe.models.heads.head import Head
 
 DEMONSTRATIONS = 4
 DEMONSTRATION_CHARACTERS = 200
@@ -20,8 +24,8 @@ DEMONSTRATION_CHARACTERS = 200
 class Compiler:
     """Compiles one resolved spec. `prompt` is the result; `forms` and `notices` say how it came about."""
 
-    def __init__(self, spec: RunSpec, task: Task, vocabulary: Vocabulary) -> None:
-        self.spec, self.task, self.vocabulary = spec, task, vocabulary
+    def __init__(self, spec: RunSpec, head: "Head", task: Task, vocabulary: Vocabulary) -> None:
+        self.spec, self.head, self.task, self.vocabulary = spec, head, task, vocabulary
         self.wording = Wording.builtin(spec.language or task.language).updated(spec.wording)
         self.slots = len(task.classes) if task.multi_label else 1
         self.wrapping = vocabulary.wrapping(spec.chat_template)
@@ -33,7 +37,7 @@ class Compiler:
         self.prompt = Prompt(
             train,
             evaluation,
-            self._read_rule(),
+            head.read_rule(spec, vocabulary.causal),
             vocabulary.causal,
             self.slots,
             self.targets,
@@ -56,7 +60,7 @@ class Compiler:
     def _parts(self, template: str) -> list[Part]:
         parts = parse_parts(template, self.wording, self.slots)
         answers = [at for at, part in enumerate(parts) if part.is_answer]
-        if self.spec.head != "lab":
+        if self.head.fills_slot:
             text_at = next(at for at, part in enumerate(parts) if part.role is Role.TEXT)
             if not answers or (self.vocabulary.causal and answers[0] < text_at):
                 raise InputError(
@@ -92,7 +96,7 @@ class Compiler:
                     "In a multi-label task each class is shown as a value, so the wording can give forms "
                     "only for [classes.0] and [classes.1]."
                 )
-        if self.spec.head != "answer":
+        if not self.head.whole_answer:
             return choose_forms(names, wording, tokenize, self.vocabulary.words())
         own = {name: forms["code"] for name, forms in wording.classes.items() if "code" in forms}
         others = {
@@ -104,7 +108,7 @@ class Compiler:
 
     def _targets(self) -> tuple[Ids, ...]:
         targets = [self.vocabulary.phrase(self.answer_space + code) for code in self.forms.codes]
-        if self.spec.head != "answer":
+        if not self.head.whole_answer:
             return tuple(targets)
         unusable = [
             name
@@ -130,7 +134,7 @@ class Compiler:
             )
             for text, row in zip(shots.texts, shots.targets, strict=True)
         ]
-        codes = None if self.task.multi_label or self.spec.head == "answer" else self.forms.codes
+        codes = None if self.task.multi_label or self.head.whole_answer else self.forms.codes
         return write_instruction(
             self.spec.instruction, self.wording, self.task.classes, codes, examples, self.task.multi_label
         )
@@ -165,7 +169,7 @@ class Compiler:
         options: Sequence[Ids] = [(self.vocabulary.slot,)]
         if part.field in LABEL_FIELDS:
             options = [self.vocabulary.phrase(space + form) for form in self.forms.of(part.field)]
-        if part.is_answer and self.spec.head == "answer":
+        if part.is_answer and self.head.whole_answer:
             stem = common_stem(self.targets)
             pieces.append(Piece(Role.CUE, (stem,)))
             options = [
@@ -173,18 +177,11 @@ class Compiler:
             ]
         return [*pieces, Piece(part.role, tuple(options), part.slot, part.is_answer, part.field == "random")]
 
-    def _read_rule(self) -> ReadRule:
-        if self.spec.head == "lab":
-            return self.spec.pooling or "first"
-        if not self.vocabulary.causal:
-            return "at-answer"
-        return "before-last" if self.spec.read_at == "last" else "before-answer"
-
     def _room(self, *own: tuple[Piece, ...]) -> int:
         """Leave room for the longest form in the longest Case, or the cut itself would give the class away."""
         frames = [*own, *(self._pieces(case.train) for case in CASES)]
         reserved = max(sum(max(map(len, piece.options), default=0) for piece in frame) for frame in frames)
-        if self.spec.head == "answer":
+        if self.head.whole_answer:
             reserved += max(map(len, self.targets))
         limit = self.spec.max_length or 0
         if reserved >= limit:

@@ -70,10 +70,19 @@ class Prompt:
     def choices(self) -> int:
         return len(self.targets)
 
+    @property
+    def pools(self) -> bool:
+        """Whether the read positions give a class, and no token."""
+        return self.read in ("first", "last", "mean")
+
     @cached_property
     def stem(self) -> Ids:
         """The tokens that all answers begin with. They are part of the input, as they tell no class apart."""
         return common_stem(self.targets)
+
+    def forced(self, choice: int) -> int:
+        """How many tokens of an answer are fed to the model after the read position."""
+        return len(self.targets[choice]) - len(self.stem) - 1
 
     def draw(self, gold: Sequence[int], random: Random) -> Shown:
         """What a training input shows for one example."""

@@ -21,16 +21,16 @@ class Specimen(NamedTuple):
     table: pd.DataFrame
 
 
-def choose_specimen(prompt: Prompt, head: str, codes: Sequence[str], task: Task, vocabulary: Vocabulary) -> Specimen:
+def choose_specimen(prompt: Prompt, codes: Sequence[str], task: Task, vocabulary: Vocabulary) -> Specimen:
     """A short validation text that has a class."""
     split = task.splits["validation"]
     classless = [task.multi_label and not target.any() for target in split.targets]
     row = min(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - TYPICAL_CHARACTERS)))
     text, gold = split.texts[row], split.targets[row].tolist()
-    targets = [task.classes[gold[0]]] if head == "lab" and not task.multi_label else [codes[value] for value in gold]
+    targets = [task.classes[gold[0]]] if prompt.pools and not task.multi_label else [codes[value] for value in gold]
     (training,) = prompt.encode(vocabulary, [text], [prompt.draw(gold, Random(0))])
     (evaluation,) = prompt.encode(vocabulary, [text])
-    if head == "answer":
+    if len(prompt.targets[0]) > 1:
         trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
     else:
         trained = alignment_table(prompt, vocabulary, training, targets)

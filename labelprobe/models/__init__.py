@@ -1,1 +1,1 @@
-"""A backbone, a head and a LoRA adapter, with a plain and a packed forward pass."""
+"""A backbone, a head and a method, with a plain and a packed forward pass."""

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import loading, open_pretrained
 from labelprobe.models.backbone import choose_device
-from labelprobe.models.weights import ADAPTER, CONFIG
+from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
 from perturbations.errors import listing
 

@@ -6,7 +6,6 @@ from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import longest_input
-from labelprobe.models.weights import from_files, set_weights
 from labelprobe.store.run import Run
 from perturbations import InputError
 
@@ -28,5 +27,5 @@ def restore(
     lengths = [len(ids) for ids in record.prompt.tokenize(pretrained.vocabulary, texts, training=False)]
     longest = longest_input(record.prompt, lengths) if lengths else 0
     classifier = Classifier(backbone, record.spec, record.prompt, longest)
-    set_weights(classifier, from_files(run.checkpoint_files(record.spec.checkpoint)))
+    classifier.load_files(run.checkpoint_files(record.spec.checkpoint))
     return classifier

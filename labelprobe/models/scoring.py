@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from labelprobe.data.task import Task
+from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError, is_out_of_memory
@@ -71,5 +73,12 @@ def in_batches(
 def longest_input(prompt: Prompt, text_lengths: Sequence[int]) -> int:
     """The most tokens that the fast path will be given for texts of these lengths."""
     text = (0,) * max(text_lengths)
-    answer = max(map(len, prompt.targets)) - len(prompt.stem) - 1
+    answer = max(map(prompt.forced, range(prompt.choices)))
     return max(len(prompt.visible(encoded)) for encoded in prompt.every_form(text)) + answer
+
+
+def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
+    """The longest input of a task, in either layout."""
+    texts = [text for split in task.splits.values() for text in split.texts]
+    tokenized = (prompt.tokenize(pretrained.vocabulary, texts, training) for training in (True, False))
+    return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])

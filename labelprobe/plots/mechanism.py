@@ -1,14 +1,11 @@
 """The deeper probes. Each table has a `layout` column, so that a run stands beside its controls."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from labelprobe.plots.colours import ROLE_COLOURS
 from labelprobe.plots.lines import line_panels, log_ticks
-from labelprobe.plots.patching import plot_patching
 from labelprobe.plots.style import Figure, by_layout, grid, grid_shape, plain, styled
 
 
@@ -75,14 +72,3 @@ def plot_onset(table: pd.DataFrame) -> Figure:
     lines = table.assign(panel=table.measure, series=table.layout)
     title = "When does the shortcut set in?"
     return line_panels(lines, title, ("step", "step"), labels, lambda axes, panel: log_ticks(axes, panel.step))
-
-
-PROBE_PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
-    "attribution": plot_attribution,
-    "patching": plot_patching,
-    "logit_lens": plot_logit_lens,
-    "ablation": plot_ablation,
-    "knockout": plot_knockout,
-    "linear_probe": plot_linear_probe,
-    "onset": plot_onset,
-}

@@ -1,51 +1,23 @@
 """Measurements of a stored run. Each result has `.table` and `.plot()`.
 
 The modules here turn a classifier and examples into tables. The public functions, which also load a run and keep
-its tables, load from `labelprobe.api.measurements` on first use.
+its tables, load from `labelprobe.api.measurements` on first use: one for each deeper probe, and these.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from labelprobe.api.measurements import (
-        ProbeResult,
-        ablation,
-        alignment,
-        attention,
-        attribution,
-        confusion,
-        knockout,
-        linear_probe,
-        logit_lens,
-        onset,
-        patching,
-        reliability,
-        repair,
-    )
-
-__all__ = [
-    "ProbeResult",
-    "ablation",
-    "alignment",
-    "attention",
-    "attribution",
-    "confusion",
-    "knockout",
-    "linear_probe",
-    "logit_lens",
-    "onset",
-    "patching",
-    "reliability",
-    "repair",
-]
+_OTHERS = ("ProbeResult", "alignment", "attention", "confusion", "reliability", "repair")
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return getattr(import_module("labelprobe.api.measurements"), name)
-    raise AttributeError(f"module 'labelprobe.probes' has no attribute {name!r}")
+    if name == "__all__":
+        return __dir__()
+    if name == "deeper" or name not in __dir__():
+        raise AttributeError(f"module 'labelprobe.probes' has no attribute {name!r}")
+    measurements = import_module("labelprobe.api.measurements")
+    return getattr(measurements, name) if name in _OTHERS else measurements.deeper(name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted([*_OTHERS, *import_module("labelprobe.probes.deeper").PROBES])

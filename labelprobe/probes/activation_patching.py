@@ -8,18 +8,20 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from labelprobe.probes.bench import Bench
 from labelprobe.probes.bridge import Bridge, Edit, Pass, Site
-from labelprobe.probes.pairs import Pairs
+from labelprobe.probes.contrast import Contrast
 from perturbations import Role
 
 Patch = tuple[dict[str, object], dict[Site, Edit]]
 
 
-def patching_table(bridge: Bridge, pairs: Pairs) -> pd.DataFrame:
+def patching_table(bench: Bench, texts: int) -> pd.DataFrame:
     """`value` is how far a patch moves the log-odds of the true label against the wrong one."""
-    roles = [role for role in Role if any(role in encoded.roles for encoded in pairs.true)]
+    contrast, bridge = bench.contrast(texts, aligned=True), bench.bridge
+    roles = [role for role in Role if any(role in encoded.roles for encoded in contrast.true)]
     tables = []
-    for batch in pairs.batches():
+    for batch in contrast.batches():
         true, swapped = bridge.record(batch, batch.true), bridge.record(batch, batch.swapped)
         start = batch.margin(swapped.scores)
         tables.append(batch.table(batch.margin(true.scores) - start, part="label"))
@@ -30,9 +32,9 @@ def patching_table(bridge: Bridge, pairs: Pairs) -> pd.DataFrame:
     return table[["row", "part", "layer", "head", "role", "value"]]
 
 
-def read_mask(pairs: Pairs, like: Tensor) -> Bool[Tensor, "text position"]:
+def read_mask(contrast: Contrast, like: Tensor) -> Bool[Tensor, "text position"]:
     mask = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
-    for row, encoded, slot in zip(mask, pairs.true, pairs.slot, strict=True):
+    for row, encoded, slot in zip(mask, contrast.true, contrast.slot, strict=True):
         row[list(encoded.reads[slot])] = True
     return mask
 
@@ -43,9 +45,9 @@ def putting(source: Tensor, mask: Tensor) -> Edit:
     return lambda activation: torch.where(mask, source, activation)
 
 
-def _patches(bridge: Bridge, pairs: Pairs, roles: Sequence[Role], true: Pass, swapped: Pass) -> Iterator[Patch]:
+def _patches(bridge: Bridge, contrast: Contrast, roles: Sequence[Role], true: Pass, swapped: Pass) -> Iterator[Patch]:
     embedded = true.activations["residual", 0]
-    reads, layers = read_mask(pairs, embedded), range(bridge.layers)
+    reads, layers = read_mask(contrast, embedded), range(bridge.layers)
     everywhere = torch.ones_like(reads)
 
     def restore(site: Site, mask: Tensor) -> dict[Site, Edit]:
@@ -69,7 +71,7 @@ def _patches(bridge: Bridge, pairs: Pairs, roles: Sequence[Role], true: Pass, sw
     )
     for layer, role in product(range(bridge.layers + 1), roles):
         members = torch.zeros_like(reads)
-        for row, encoded in zip(members, pairs.true, strict=True):
+        for row, encoded in zip(members, contrast.true, strict=True):
             row[: len(encoded.roles)] = torch.tensor([own_role is role for own_role in encoded.roles])
         yield {"part": "residual", "layer": layer, "role": role.value}, restore(("residual", layer), members)
     for layer in layers:

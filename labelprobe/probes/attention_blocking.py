@@ -8,33 +8,34 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
-from labelprobe.probes.pairs import Pairs, Unavailable, make_pairs, require_label
+from labelprobe.probes.bench import Bench
+from labelprobe.probes.contrast import Contrast
+from labelprobe.probes.deeper.probe import Unavailable
 from perturbations import Role
 
 IMPLEMENTATION = "labelprobe_blocked"
 
 
-def knockout_table(classifier: Classifier, split: Split, texts: int) -> pd.DataFrame:
+def knockout_table(bench: Bench, texts: int) -> pd.DataFrame:
     """`from_layer` is the first layer that is blocked. One past the last, it blocks nothing."""
-    require_label(classifier)
+    classifier = bench.classifier
     layers = classifier.backbone.model.config.get_text_config().num_hidden_layers
     tables = []
-    for batch in make_pairs(classifier, split, texts).batches():
+    for batch in bench.contrast(texts).batches():
         intact = batch.scores(classifier, batch.true)
         for first in range(layers, -1, -1):
             true, swapped = (_blocked(classifier, batch, inputs, first) for inputs in (batch.true, batch.swapped))
             if first == layers and not torch.allclose(true, intact, rtol=1e-4, atol=1e-3):
                 raise Unavailable("This model's attention is more than a masked softmax of dot products.")
-            tables.append(batch.table(batch.follows(true, swapped), measure="swap_follow", from_layer=first))
+            tables.append(batch.table(batch.swap_follow(true, swapped), measure="swap_follow", from_layer=first))
             effect = batch.margin(true) - batch.margin(swapped)
             tables.append(batch.table(effect, measure="label effect", from_layer=first))
     return pd.concat(tables).sort_values("from_layer", kind="stable")
 
 
-def _blocked(classifier: Classifier, pairs: Pairs, inputs: Sequence[Encoded], first: int) -> Tensor:
+def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encoded], first: int) -> Tensor:
     width, device = max(len(encoded.ids) for encoded in inputs), classifier.backbone.device
     roles = [(*encoded.roles, *[None] * (width - len(encoded.roles))) for encoded in inputs]
     real, label = (
@@ -59,7 +60,7 @@ def _blocked(classifier: Classifier, pairs: Pairs, inputs: Sequence[Encoded], fi
 
     try:
         with _attending(classifier, attend):
-            scores = pairs.scores(classifier, inputs)
+            scores = contrast.scores(classifier, inputs)
     except (KeyError, TypeError, AttributeError, ValueError):  # Older code looks its attention up in tables of its own.
         calls.clear()
     if not calls:

@@ -23,8 +23,8 @@ def attention_table(classifier: Classifier, inputs: Sequence[Encoded]) -> pd.Dat
     roles = [role for role in Role if any(role in encoded.roles for encoded in inputs)]
     trained = attention_by_role(classifier, inputs, roles)
     pretrained = torch.full_like(trained, torch.nan)
-    if classifier.has_adapter:
-        with classifier.model.disable_adapter():
+    if untrained := classifier.method.untrained():
+        with untrained:
             pretrained = attention_by_role(classifier, inputs, roles)
     uniform = np.array([_uniform_share(encoded, roles, classifier.prompt.causal) for encoded in inputs])
     index = pd.MultiIndex.from_product(

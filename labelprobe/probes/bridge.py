@@ -14,7 +14,8 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import is_out_of_memory
 from labelprobe.models.layers import find_layers
-from labelprobe.probes.pairs import Pairs, Unavailable
+from labelprobe.probes.contrast import Contrast
+from labelprobe.probes.deeper.probe import Unavailable
 
 HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
 TOLERANCE = 1e-3
@@ -38,10 +39,7 @@ class Bridge:
         self.classifier = twin = copy(classifier)
         twin.backbone = copy(classifier.backbone)
         # TransformerLens alters the model that it is given.
-        model = deepcopy(classifier.model)
-        twin.model = twin.backbone.model = model = (
-            model.merge_and_unload() if classifier.has_adapter else model
-        ).eval()
+        twin.model = twin.backbone.model = model = classifier.method.merged().eval()
         family = model.config.model_type
         try:
             with _quiet():
@@ -69,7 +67,7 @@ class Bridge:
             difference = float((found - expected).abs().max())
             raise Unavailable(f"TransformerLens's scores differ from the model's own by {difference:.2g}.")
 
-    def record(self, pairs: Pairs, inputs: Sequence[Encoded]) -> Pass:
+    def record(self, contrast: Contrast, inputs: Sequence[Encoded]) -> Pass:
         activations: dict[Site, Tensor] = {}
         outputs: list[Any] = []
 
@@ -79,13 +77,13 @@ class Bridge:
         with ExitStack() as hooks:
             for layer in self._stack:
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
-            scores = self.scores(pairs, inputs, {site: keeper(site) for site in self._points})
+            scores = self.scores(contrast, inputs, {site: keeper(site) for site in self._points})
         if activations.keys() != self._points.keys():
             raise Unavailable("Some of TransformerLens's hooks do not fire on this model.")
         return Pass(scores, activations, outputs)
 
     def scores(
-        self, pairs: Pairs, inputs: Sequence[Encoded], edits: Mapping[Site, Edit], known: Pass | None = None
+        self, contrast: Contrast, inputs: Sequence[Encoded], edits: Mapping[Site, Edit], known: Pass | None = None
     ) -> Tensor:
         """With `known`, the pass on the same inputs, layers before the first edit are not computed again."""
         first = min(min(layer for _, layer in edits), self.layers - 1) if known else 0
@@ -95,7 +93,7 @@ class Bridge:
                 self._stack[at] = _Known(layer, known.outputs[at] if known else None)
             for site, edit in edits.items():
                 self._points[site].add_hook(lambda activation, hook, edit=edit: edit(activation))
-            return pairs.scores(self.classifier, inputs)
+            return contrast.scores(self.classifier, inputs)
         finally:
             for at, layer in enumerate(originals):
                 self._stack[at] = layer

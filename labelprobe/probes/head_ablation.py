@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 from labelprobe.probes.activation_patching import putting, read_mask
+from labelprobe.probes.bench import Bench
 from labelprobe.probes.bridge import Bridge, Edit, Site
-from labelprobe.probes.pairs import Pairs, Unavailable
+from labelprobe.probes.contrast import Contrast
+from labelprobe.probes.deeper.probe import Unavailable
 
 COUNTS, DRAWS = (1, 2, 4, 8, 16), 3
 HeadPlace = tuple[int, int]
 
 
-def ablation_table(bridge: Bridge, pairs: Pairs, patching: pd.DataFrame) -> pd.DataFrame:
+def ablation_table(bench: Bench, texts: int) -> pd.DataFrame:
     """Heads are ranked on half of the texts, and set to their mean there. The other half measures what is left."""
-    if len(pairs) < 2:
+    contrast, bridge, patching = bench.contrast(texts, aligned=True), bench.bridge, bench.table("patching")
+    if len(contrast) < 2:
         raise Unavailable("It needs at least two texts: one to choose heads on, and one to measure.")
     random = np.random.RandomState(bridge.classifier.spec.seed)
-    choosing, measuring = map(pairs.take, np.array_split(random.permutation(len(pairs)), 2))
+    choosing, measuring = map(contrast.take, np.array_split(random.permutation(len(contrast)), 2))
     effects = patching[(patching.part == "head") & patching.row.isin(choosing.rows)].groupby(["layer", "head"]).value
     ranked: list[HeadPlace] = effects.mean().sort_values(ascending=False, kind="stable").index.tolist()
     counts = [count for count in COUNTS if count <= len(ranked) // 2] or [1]
@@ -41,16 +44,15 @@ def ablation_table(bridge: Bridge, pairs: Pairs, patching: pd.DataFrame) -> pd.D
             names = " ".join(f"{layer}.{head}" for layer, head in heads) if chosen == "top" else ""
             keys = {"chosen": chosen, "count": len(heads), "heads": names}
             tables.append(batch.table(batch.margin(true) - batch.margin(swapped), measure="label effect", **keys))
-            # With heads gone, texts may all land on one class. That is no following, so judge by the intact model.
-            moved = batch.follows(passes[0][1].scores, swapped) * (true.argmax(-1) != swapped.argmax(-1)).cpu().numpy()
+            moved = batch.swap_follow(true, swapped, intact=passes[0][1].scores)
             tables.append(batch.table(moved, measure="swap_follow", **keys))
     return pd.concat(tables).groupby(["row", "measure", "chosen", "count", "heads"], sort=False).mean().reset_index()
 
 
-def _mean_outputs(bridge: Bridge, pairs: Pairs) -> list[Tensor]:
+def _mean_outputs(bridge: Bridge, contrast: Contrast) -> list[Tensor]:
     """Each layer's heads at the read position, over texts and both labels."""
     outputs: list[list[Tensor]] = [[] for _ in range(bridge.layers)]
-    for batch in pairs.batches():
+    for batch in contrast.batches():
         for inputs in (batch.true, batch.swapped):
             activations = bridge.record(batch, inputs).activations
             for layer, kept in enumerate(outputs):

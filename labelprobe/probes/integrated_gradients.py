@@ -5,27 +5,27 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from labelprobe.data.task import Split
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import CPU_TOKENS
-from labelprobe.probes.pairs import Pairs, log_odds, make_pairs
+from labelprobe.probes.bench import Bench
+from labelprobe.probes.contrast import Contrast, log_odds
 from perturbations import Role
 
 STEPS = (16, 48, 144)
 RELATIVE_ERROR, ABSOLUTE_ERROR = 0.05, 0.05
 
 
-def attribution_table(classifier: Classifier, split: Split, texts: int) -> pd.DataFrame:
+def attribution_table(bench: Bench, texts: int) -> pd.DataFrame:
     """A row for each token, with the true label shown. `total` is what a text's attributions should sum to."""
-    pairs = make_pairs(classifier, split, texts)
+    classifier, contrast = bench.classifier, bench.contrast(texts)
     embeddings = classifier.backbone.model.get_input_embeddings()
     with torch.no_grad():
         # A zero vector would do badly: a normalised stream jumps as soon as it leaves zero.
         mean = embeddings(torch.arange(len(classifier.tokenizer), device=classifier.backbone.device)).mean(dim=0)
-    return pd.concat(_attribute(classifier, pairs.take([at]), mean) for at in range(len(pairs)))
+    return pd.concat(_attribute(classifier, contrast.take([at]), mean) for at in range(len(contrast)))
 
 
-def _attribute(classifier: Classifier, pair: Pairs, mean: Tensor) -> pd.DataFrame:
+def _attribute(classifier: Classifier, pair: Contrast, mean: Tensor) -> pd.DataFrame:
     from captum.attr import IntegratedGradients
 
     (encoded,) = pair.true

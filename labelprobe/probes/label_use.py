@@ -13,61 +13,46 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError
 from labelprobe.models.scoring import in_batches, score_all
-from labelprobe.probes.pairs import log_odds
+from labelprobe.probes.contrast import Contrast, log_odds
 from perturbations import Role
 
 
 def label_use_table(classifier: Classifier, split: Split) -> pd.DataFrame:
-    """For each text, the gradient by role with the gold label shown, and what a wrong label does.
-
-    In a multi-label task one slot's value is flipped, and that slot is watched.
-    """
-    prompt, examples = classifier.prompt, np.arange(len(split))
-    random = np.random.RandomState(classifier.spec.seed)
-    slot = random.randint(prompt.slots, size=len(split))
-    wrong = (split.targets[examples, slot] + random.randint(1, prompt.choices, size=len(split))) % prompt.choices
-    swapped = split.targets.copy()
-    swapped[examples, slot] = wrong
-
-    with_gold = classifier.encode(split.texts, split.targets.tolist())
-    norms, before = _gradient_norms(classifier, with_gold, split.targets, slot)
-    if classifier.spec.head == "answer":  # Its first token alone does not rank the classes.
-        before = score_all(classifier, with_gold, plain=True).predicted[examples, slot]
-    after = score_all(classifier, classifier.encode(split.texts, swapped.tolist()), plain=True).predicted
+    """For each text, the gradient by role with the gold label shown, and what a wrong label does."""
+    contrast = Contrast.of(classifier, split, len(split), whole=True)
+    norms, before = _gradient_norms(classifier, contrast.true, split.targets, contrast.slot)
+    if classifier.readout.whole_answer:  # Its first token alone does not rank the classes.
+        before = score_all(classifier, contrast.true, plain=True).scores[contrast.rows, contrast.slot]
+    after = score_all(classifier, contrast.swapped, plain=True).scores[contrast.rows, contrast.slot]
 
     def total(role: Role) -> list[float]:
-        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, with_gold, strict=True)]
+        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, contrast.true, strict=True)]
 
     return pd.DataFrame(
         {
-            "example": examples,
+            "example": contrast.rows,
             "label_gradient": total(Role.LABEL),
             "text_gradient": total(Role.TEXT),
             "total_gradient": [float(row.sum()) for row in norms],
-            "slot": slot,
-            "swapped_to": wrong,
-            "before_swap": before,
-            "after_swap": after[examples, slot],
+            "slot": contrast.slot,
+            "swapped_to": contrast.wrong,
+            "before_swap": before.argmax(axis=1),
+            "after_swap": after.argmax(axis=1),
+            "swap_follow": contrast.swap_follow(before, after),
         }
     )
 
 
-def swap_follow(table: pd.DataFrame) -> float | None:
-    """The share of texts that take the wrong label, among those not predicted as that class already."""
-    could = table[table.before_swap != table.swapped_to]
-    return float((could.after_swap == could.swapped_to).mean()) if len(could) else None
-
-
 def _gradient_norms(
     classifier: Classifier, inputs: Sequence[Encoded], gold: NDArray[np.integer], slots: NDArray[np.integer]
-) -> tuple[list[NDArray[np.floating]], NDArray[np.integer]]:
-    """Each token embedding's gradient norm for one slot's gold log-odds, and that slot's best choice.
+) -> tuple[list[NDArray[np.floating]], NDArray[np.floating]]:
+    """Each token embedding's gradient norm for one slot's gold log-odds, and that slot's logits.
 
     The loss's gradient is this one times 1 - p, which underflows once a shortcut makes p nearly 1.
     """
     norms: list[NDArray[np.floating]] = [np.empty(0)] * len(inputs)
-    best = np.empty(len(inputs), dtype=int)
-    by_token = classifier.spec.head == "answer"
+    scores = np.empty((len(inputs), classifier.prompt.choices))
+    by_token = classifier.readout.whole_answer
     embedded: list[Tensor] = []
 
     def track(module: object, arguments: object, output: Tensor) -> Tensor:
@@ -82,11 +67,11 @@ def _gradient_norms(
         gradient = torch.autograd.grad(log_odds(logits, target).sum(), embedded)[0].float().norm(dim=-1).cpu()
         if not (gradient.isfinite().all() and logits.isfinite().all()):
             raise RunError("The gradient at the input is not finite. Lower --lr, or use --dtype float32.")
-        best[group] = logits.argmax(dim=1).cpu().numpy()
+        scores[group] = (logits[:, classifier.label_tokens] if by_token else logits).detach().cpu().numpy()
         for at, row in zip(group, gradient.numpy(), strict=True):
             norms[at] = row[: len(inputs[at].ids)]
 
     embeddings = classifier.backbone.model.get_input_embeddings()
     with torch.enable_grad(), classifier.evaluating(), embeddings.register_forward_hook(track):
         in_batches(classifier, inputs, measure, padded=True)
-    return norms, best
+    return norms, scores

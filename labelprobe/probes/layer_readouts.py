@@ -10,22 +10,23 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.layers import editing_output, find_layers, recording
 from labelprobe.models.rows import by_budget
 from labelprobe.models.scoring import CPU_TOKENS
-from labelprobe.probes.pairs import Pairs, Unavailable, distinct, log_odds, make_pairs
+from labelprobe.probes.bench import Bench
+from labelprobe.probes.contrast import Contrast, distinct, log_odds
+from labelprobe.probes.deeper.probe import Unavailable
 from perturbations import Role
 
 FITTING_ROWS = 300
 
 
-def lens_table(classifier: Classifier, split: Split, texts: int) -> pd.DataFrame:
+def lens_table(bench: Bench, texts: int) -> pd.DataFrame:
     """The gold class's log-odds if the model ended after `layer` layers, by what the input shows."""
-    pairs, tables = make_pairs(classifier, split, texts), []
-    for batch in pairs.batches():
+    classifier, split, tables = bench.classifier, bench.split, []
+    for batch in bench.contrast(texts).batches():
         shown = {"no label": classifier.encode(split.take(batch.rows).texts)}
         if classifier.spec.layout.shows_label:
             shown |= {"true label": batch.true, "wrong label": batch.swapped}
@@ -38,12 +39,13 @@ def lens_table(classifier: Classifier, split: Split, texts: int) -> pd.DataFrame
     return pd.concat(tables)
 
 
-def linear_probe_table(classifier: Classifier, train: Split, split: Split, texts: int) -> pd.DataFrame:
+def linear_probe_table(bench: Bench, texts: int) -> pd.DataFrame:
     """Whether a ridge classifier, fitted on training texts with no label shown, gets each held-out text right."""
     from sklearn.linear_model import RidgeClassifierCV
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
+    classifier, train, split = bench.classifier, bench.run.task.splits["train"], bench.split
     rows = stratified_rows(split, texts)
     fitting, held_out = (
         train.take(stratified_rows(train, max(FITTING_ROWS, classifier.prompt.choices))),
@@ -52,8 +54,10 @@ def linear_probe_table(classifier: Classifier, train: Split, split: Split, texts
     inputs = classifier.encode([*fitting.texts, *held_out.texts])
     targets = fitting.targets if classifier.prompt.slots > 1 else fitting.targets[:, 0]
     tables = []
-    for model in ("trained", "pretrained") if classifier.has_adapter else ("trained",):
-        with classifier.model.disable_adapter() if model == "pretrained" else nullcontext():
+    for model, weights in (("trained", nullcontext()), ("pretrained", classifier.method.untrained())):
+        if weights is None:
+            continue
+        with weights:
             features = _features(classifier, inputs).numpy().astype(np.float64)
         for layer, at in np.ndindex(features.shape[1:3]):
             known, new = np.split(features[:, layer, at], [len(fitting)])
@@ -70,18 +74,18 @@ def _layers(classifier: Classifier) -> nn.ModuleList:
     return layers
 
 
-def _lens(classifier: Classifier, pairs: Pairs, inputs: Sequence[Encoded]) -> list[Tensor]:
+def _lens(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encoded]) -> list[Tensor]:
     layers = _layers(classifier)
-    groups = [encoded.reads[slot] for encoded, slot in zip(inputs, pairs.slot, strict=True)]
+    groups = [encoded.reads[slot] for encoded, slot in zip(inputs, contrast.slot, strict=True)]
     texts, positions = zip(*((text, position) for text, group in enumerate(groups) for position in group), strict=True)
     with recording(layers, lambda states: states[list(texts), list(positions)]) as states:
-        expected = pairs.scores(classifier, inputs)
+        expected = contrast.scores(classifier, inputs)
     # One-token inputs carry each state through whatever this model does after its last layer.
     token = Encoded(classifier.backbone.sample_ids(1), (Role.TEXT,), ((0,),) * classifier.prompt.slots)
     by_layer = []
     for state in states:
         with editing_output(layers[-1], lambda _, state=state: state[:, None]):  # type: ignore[misc]
-            logits = classifier.logits([token] * len(texts))[np.arange(len(texts)), pairs.slot[list(texts)]]
+            logits = classifier.logits([token] * len(texts))[np.arange(len(texts)), contrast.slot[list(texts)]]
         by_layer.append(
             distinct(classifier, torch.stack([part.mean(0) for part in logits.split(list(map(len, groups)))]))
         )

@@ -17,7 +17,7 @@ from labelprobe.encoding.specimen import choose_specimen
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import Scored, score_all
 from labelprobe.probes.attention_rows import attention_table, read_attention
-from labelprobe.probes.label_use import label_use_table, swap_follow
+from labelprobe.probes.label_use import label_use_table
 from labelprobe.store.record import Measures, Plan
 
 
@@ -49,7 +49,7 @@ def measure_task(
         for table in measured["validation"][1]
     }
     if probe_rows:
-        specimen = choose_specimen(plan.prompt, plan.spec.head, plan.codes, task, classifier.vocabulary)
+        specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary)
         with torch.no_grad(), classifier.evaluating():
             weights = {s: read_attention(classifier, [e]).mean(dim=(0, 1, 2)) for s, e in specimen.inputs.items()}
         tokens = specimen.table[["stage", "position", "visible"]].itertuples(index=False)
@@ -101,17 +101,17 @@ def _probe(
         heads = probed["attention"].query("role == 'label'").groupby(["layer", "head"]).mean(numeric_only=True)
         summary = {
             "label_attention": heads.attention.mean(),
-            "label_attention_pretrained": heads.pretrained.mean() if classifier.has_adapter else None,
+            "label_attention_pretrained": heads.pretrained.mean(),
             "label_attention_uniform": heads.uniform.mean(),
             "label_gradient_share": (use.label_gradient / use.total_gradient.clip(lower=1e-30)).mean(),
-            "swap_follow": swap_follow(use),
+            "swap_follow": use.swap_follow.mean(),
         }
         if heads.attention.max() > 0:
             layer, head = heads.attention.idxmax()
             summary |= {"top_layer": layer, "top_head": head, "top_head_attention": heads.attention.max()}
     for table in probed.values():
         table.insert(0, "row", rows[table.pop("example")])
-    return summary, probed
+    return {name: value for name, value in summary.items() if pd.notna(value)}, probed
 
 
 def _training_inputs(classifier: Classifier, split: Split) -> list[Encoded]:

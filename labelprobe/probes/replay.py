@@ -1,15 +1,23 @@
 """The shortcut through training. Every step is seeded, so a run's first steps can be taken again."""
 
+import logging
+
 import pandas as pd
 import torch
 
-from labelprobe.data.task import Split, Task
+from labelprobe.data.task import Split
+from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.scoring import score_all
+from labelprobe.models.restoring import open_model
+from labelprobe.models.scoring import longest_in, score_all
 from labelprobe.probes.attention_rows import attention_by_role
-from labelprobe.probes.pairs import Pairs, make_pairs
+from labelprobe.probes.bench import Bench
+from labelprobe.probes.contrast import Contrast
+from labelprobe.probes.deeper.probe import Unavailable
 from labelprobe.training.loop import Fit
 from perturbations import Role
+
+log = logging.getLogger("labelprobe")
 
 
 def sampled_steps(last: int) -> list[int]:
@@ -18,31 +26,42 @@ def sampled_steps(last: int) -> list[int]:
     return sorted({0, last} | {step for step in spaced if step < last})
 
 
-def onset_table(untrained: Classifier, task: Task, split: Split, texts: int, steps: int) -> pd.DataFrame:
-    """Train `untrained` for `steps` steps, and measure it on the way."""
-    fit, pairs, tables = Fit(untrained, task), make_pairs(untrained, split, texts), []
-    with fit.training():
-        for step in sampled_steps(steps):
-            while fit.state.tally.step < step:
-                fit.step()
-            tables.append(_measure(untrained, split, pairs, step))
+def onset_table(bench: Bench, texts: int) -> pd.DataFrame:
+    """Take the run's first steps again, measuring on the way, and then measure its stored checkpoints."""
+    run, options, fitting = bench.run, bench.options, bench.run.record.fitting
+    if fitting is None:
+        raise Unavailable("It was trained elsewhere, so its steps cannot be taken again.")
+    pretrained, device = open_model(run, options.model, options.trust_remote_code), choose_device(options.device)
+    if device.type != fitting.device:
+        log.warning(f"Run {run.key} was trained on {fitting.device}, so a replay here draws other dropout masks.")
+    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype, device))
+    steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
+    with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
+        fit, contrast, tables = Fit(classifier, run.task), Contrast.of(classifier, bench.split, texts), []
+        with fit.training():
+            for step in sampled_steps(steps):
+                while fit.state.tally.step < step:
+                    fit.step()
+                tables.append(_measure(classifier, bench.split, contrast, step))
+        for step, name in {fitting.best_step: "best", fitting.steps: "last"}.items():
+            if step > steps:
+                classifier.load_files(run.checkpoint_files(name))
+                tables.append(_measure(classifier, bench.split, contrast, step))
     return pd.concat(tables)
 
 
-def measure_at(classifier: Classifier, split: Split, texts: int, step: int) -> pd.DataFrame:
-    return _measure(classifier, split, make_pairs(classifier, split, texts), step)
-
-
 @torch.no_grad()
-def _measure(classifier: Classifier, split: Split, pairs: Pairs, step: int) -> pd.DataFrame:
-    part = split.take(pairs.rows)
+def _measure(classifier: Classifier, split: Split, contrast: Contrast, step: int) -> pd.DataFrame:
+    part = split.take(contrast.rows)
     right = (score_all(classifier, classifier.encode(part.texts)).predicted == part.targets).all(axis=1)
-    tables = [pairs.table(right, measure="accuracy", step=step)]
+    tables = [contrast.table(right, measure="accuracy", step=step)]
     if classifier.spec.layout.shows_label:
-        attention = attention_by_role(classifier, pairs.true, [Role.LABEL]).mean(dim=(1, 2, 3))
-        tables.append(pairs.table(attention, measure="label attention", step=step))
+        attention = attention_by_role(classifier, contrast.true, [Role.LABEL]).mean(dim=(1, 2, 3))
+        tables.append(contrast.table(attention, measure="label attention", step=step))
         with classifier.evaluating(), classifier.packed():
-            for batch in pairs.batches():
-                follows = batch.follows(*(batch.scores(classifier, inputs) for inputs in (batch.true, batch.swapped)))
+            for batch in contrast.batches():
+                follows = batch.swap_follow(
+                    *(batch.scores(classifier, inputs) for inputs in (batch.true, batch.swapped))
+                )
                 tables.append(batch.table(follows, measure="swap_follow", step=step))
     return pd.concat(tables)

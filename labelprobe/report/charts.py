@@ -11,11 +11,10 @@ from labelprobe.analysis.progression import convergence_tables, reliability_tabl
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.attention import plot_attention
 from labelprobe.plots.confusion import plot_confusion
-from labelprobe.plots.mechanism import PROBE_PLOTS
 from labelprobe.plots.scores import plot_scores
 from labelprobe.plots.style import Figure
 from labelprobe.plots.training import plot_convergence, plot_reliability, plot_repair, plot_scale
-from labelprobe.store.probe_views import probe_view
+from labelprobe.probes.deeper import PROBES
 from labelprobe.store.run import Run
 from labelprobe.store.views import attention_table, confusion_table
 
@@ -24,7 +23,7 @@ PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
     "confusion": plot_confusion,
     "attention": plot_attention,
     "alignment": plot_alignment,
-    **PROBE_PLOTS,
+    **{name: probe.draw for name, probe in PROBES.items()},
     "reliability": plot_reliability,
     "repair": plot_repair,
     "convergence": plot_convergence,
@@ -59,7 +58,7 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
         "alignment": _stacked(
             {_long_name(v): v.runs[0].table("alignment").query("stage == 'training'") for v in variants}
         ),
-        **{name: _stacked({layout: probe_view(run, name) for layout, run in probed.items()}) for name in PROBE_PLOTS},
+        **{name: _stacked({layout: p.view(run) for layout, run in probed.items()}) for name, p in PROBES.items()},
         "reliability": reliability_table(panel),
         "repair": repair_table(panel),
     }
@@ -76,7 +75,7 @@ def study_charts(panels: Sequence[Panel]) -> Iterator[Chart]:
 
 def probed_run(variant: Variant) -> Run | None:
     """The seed with the most deeper probes."""
-    counts = [sum(run.probe_path(name).exists() for name in PROBE_PLOTS) for run in variant.runs]
+    counts = [sum(run.probe_path(name).exists() for name in PROBES) for run in variant.runs]
     return variant.runs[counts.index(max(counts))] if any(counts) else None
 
 

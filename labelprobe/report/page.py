@@ -16,6 +16,7 @@ from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.panels import Panel
 from labelprobe.plots.colours import ROLE_COLOURS
 from labelprobe.plots.tokens import attribution_html, tokens_html
+from labelprobe.probes.deeper import PROBES
 from labelprobe.report.charts import panel_charts, probed_run, score_chart, study_charts
 from labelprobe.report.files import ReportFiles, data_address, slug
 from labelprobe.report.study_tables import study_tables
@@ -123,5 +124,6 @@ def _templates() -> Environment:
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     captions = files("labelprobe.report") / "templates" / "captions.toml"
-    templates.globals["captions"] = tomllib.loads(captions.read_text(encoding="utf-8"))
+    of_probes = {name: [probe.heading, probe.caption] for name, probe in PROBES.items()}
+    templates.globals["captions"] = tomllib.loads(captions.read_text(encoding="utf-8")) | of_probes
     return templates

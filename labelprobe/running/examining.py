@@ -13,8 +13,11 @@ from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
 from labelprobe.encoding.pretrained import Pretrained, describe_model
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.examined import Examined, output_order
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.examined import output_order, suits
 from labelprobe.models.foreign import is_classifier, unwrapped, weights_hash
+from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.methods.method import Method
 from labelprobe.probes.measuring import measure_task, score_layouts
 from labelprobe.running.planning import Planned, Planner
 from labelprobe.spec import RunSpec
@@ -39,7 +42,7 @@ def working_copy(model: Any) -> Any:
     return model.float()
 
 
-def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[str, Any]) -> tuple[Planned, Examined]:
+def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[str, Any]) -> tuple[Planned, Classifier]:
     """A template does not say how its labels were written, so the reading that suits the model best is taken."""
     model, base = unwrapped(model.eval().requires_grad_(False))
     name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
@@ -60,8 +63,9 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
             except InputError as refusal:
                 refusals.append(refusal)
                 continue
-            examined, train = Examined(model, backbone, item.plan.spec, item.plan.prompt, order), task.splits["train"]
-            options.append((examined.suits(train.take(stratified_rows(train, TEXTS_TRIED))), item, examined))
+            parts, train = (backbone, item.plan.spec, item.plan.prompt), task.splits["train"]
+            examined = Classifier(*parts, 0, OwnClassifier(order) if classifies else None, Method(*parts, model))
+            options.append((suits(examined, train.take(stratified_rows(train, TEXTS_TRIED))), item, examined))
     if not options:
         raise refusals[0]
     mass, item, examined = max(options, key=lambda option: option[0])
@@ -99,7 +103,7 @@ def _plan(task: Task, pretrained: Pretrained, spec: RunSpec, joined: bool) -> Pl
     return planner.plan(spec)
 
 
-def store_examination(item: Planned, examined: Examined, folder: Folder) -> Run:
+def store_examination(item: Planned, examined: Classifier, folder: Folder) -> Run:
     plan, task, _ = item
     folder.add_task(task)
     with folder.lock(plan.fit):

@@ -10,14 +10,13 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.pretrained import Pretrained, open_pretrained
-from labelprobe.encoding.prompt import Prompt
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.lora import lora_config
-from labelprobe.models.scoring import longest_input
-from labelprobe.models.weights import from_files, set_weights, to_files
+from labelprobe.models.heads import HEADS
+from labelprobe.models.scoring import longest_in
 from labelprobe.probes.measuring import Scoring, measure_task, score_layouts
+from labelprobe.spec import TUNABLE
 from labelprobe.store.record import Fitting, Plan, Record
 from labelprobe.store.run import Files, run_files
 from labelprobe.training.loop import Fit
@@ -46,10 +45,10 @@ class Job:
 
 def check_model(plans: list[Plan], device: str) -> None:
     """Load the plans' model and raise whatever would stop one of them."""
-    for plan in plans:
+    for plan in {plan.condition("layout", "seed", *TUNABLE): plan for plan in plans}.values():
         backbone = _backbone(plan, device)
-        lora_config(backbone, plan.spec)
-        if plan.spec.head != "lab":
+        Classifier(backbone, plan.spec, plan.prompt).close()
+        if HEADS[plan.spec.head].fills_slot:
             backbone.require_lm_head()
         if plan.spec.gradient_checkpointing and not backbone.model.supports_gradient_checkpointing:
             raise InputError(f"{plan.spec.model} does not support --gradient-checkpointing.")
@@ -72,20 +71,13 @@ def run_job(
             # Plans of one fit differ only in tokens that no read position sees, and in how they are measured.
             classifier.spec, classifier.prompt = plan.spec, plan.prompt
             checkpoint = plan.spec.checkpoint
-            set_weights(classifier, from_files(trained.checkpoints[checkpoint]))
+            classifier.load_files(trained.checkpoints[checkpoint])
             if checkpoint not in scorings:
                 splits = ["validation"] if plan.is_trial else task.held_out
                 scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in splits}
             measures, tables = measure_task(classifier, plan, task, scorings[checkpoint])
             record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
             yield plan.key, run_files(record, tables | {"curves": trained.curves}, trained.checkpoints)
-
-
-def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
-    """The longest input of a task, in either layout."""
-    texts = [text for split in task.splits.values() for text in split.texts]
-    tokenized = (prompt.tokenize(pretrained.vocabulary, texts, training) for training in (True, False))
-    return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])
 
 
 def _backbone(plan: Plan, device: str) -> Backbone:
@@ -119,5 +111,5 @@ def _train(
         micro_batch_tokens=tally.micro_batch_tokens,
         versions={"python": platform.python_version(), **packages},
     )
-    checkpoints = {"best": to_files(classifier, state.best), "last": to_files(classifier, state.last)}
+    checkpoints = {"best": classifier.to_files(state.best), "last": classifier.to_files(state.last)}
     return Trained(fitting, pd.DataFrame(tally.curve), checkpoints)

@@ -10,10 +10,11 @@ from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict, judge, visible_signature
+from labelprobe.models.heads import HEADS
 from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
 from labelprobe.store.run import Run
-from perturbations import InputError, baseline
+from perturbations import InputError
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -52,25 +53,12 @@ def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
     limit = pretrained.max_length
     if spec.max_length and limit and spec.max_length > limit:
         raise InputError(f"{spec.model} takes at most {limit:,} tokens. Lower --max-length from {spec.max_length:,}.")
-    if spec.head == "answer":
-        if not pretrained.causal:
-            raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
-        if task.multi_label:
-            raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")
-        if spec.read_at == "last":
-            raise InputError("--head answer reads before each token of the answer. Leave out --read-at last.")
-    changes: dict[str, Any] = {
+    changes = {
         "language": spec.language or task.language,
         "max_length": spec.max_length or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH),
-        "pooling": None,
-        "read_at": None,
+        **{"pooling": None, "read_at": None, "loss": RunSpec().loss},
+        **HEADS[spec.head].settings(spec, task, pretrained.causal),
     }
-    if spec.head == "lab":
-        changes["pooling"] = spec.pooling or ("last" if pretrained.causal else "first")
-    elif spec.head == "voc" and pretrained.causal and not spec.is_baseline:
-        changes["read_at"] = spec.read_at or ("label" if spec.case is None else "last")
-    if spec.head != "voc":
-        changes["loss"] = RunSpec().loss
     return spec.model_copy(update=changes)
 
 
@@ -102,7 +90,7 @@ class Planner:
         sample = self.samples[size]
 
         spec = resolve(wanted, self.task, pretrained)
-        excl = resolve(wanted.model_copy(update={"layout": baseline(spec.head)}), self.task, pretrained)
+        excl = resolve(wanted.model_copy(update={"layout": HEADS[spec.head].baseline}), self.task, pretrained)
         compiled = self._compile(spec, sample, pretrained)
         source = self.fingerprint, pretrained.revision
         tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
@@ -132,7 +120,7 @@ class Planner:
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         name = digest(spec.model, spec.keyed("seed", *TUNABLE))
         if name not in self.compiled:
-            compiler = Compiler(spec, sample, pretrained.vocabulary)
+            compiler = Compiler(spec, HEADS[spec.head], sample, pretrained.vocabulary)
             prompt = compiler.prompt
             notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt))
             self.compiled[name] = _Compiled(

@@ -5,13 +5,13 @@ from itertools import product
 from os import PathLike
 from typing import Any
 
+from labelprobe.models.heads import HEADS
 from labelprobe.spec import RunSpec
-from perturbations import CASES, InputError, Layout, baseline
+from perturbations import CASES, InputError, Layout
 from perturbations.cases import DESCRIPTIONS
 from perturbations.errors import listing
 from perturbations.wording import read_wording
 
-HEADS = {"lab": ("lab",), "voc": ("voc",), "answer": ("answer",), "both": ("lab", "voc")}
 STRATEGIES = tuple(map("-".join, product(("lab", "voc"), ("dir", "inst"), ("excl", "incl"))))
 
 
@@ -41,7 +41,7 @@ def perturb_specs(
     variants = [
         (name, paradigm, layout)
         for name, paradigm, context in _parse(strategies, head)
-        for layout in (baseline(name), *(shown if context == "incl" else ()))
+        for layout in (HEADS[name].baseline, *(shown if context == "incl" else ()))
     ]
     return _specs(models, variants, seeds, settings)
 
@@ -56,7 +56,7 @@ def matrix_specs(
     """The paper's Table 1, scored at the best checkpoint as the paper does."""
     chosen = product(_heads(head or "both"), ("dir", "inst"), ("excl", "incl"))
     variants = [
-        (name, paradigm, CASES[0] if context == "incl" else baseline(name))
+        (name, paradigm, CASES[0] if context == "incl" else HEADS[name].baseline)
         for name, paradigm, context in (chosen if strategies is None else _parse(strategies, head))
     ]
     return _specs(models, variants, seeds, {"checkpoint": "best", **settings})
@@ -100,15 +100,13 @@ def _specs(
 
 
 def _heads(name: str) -> tuple[str, ...]:
-    if name not in HEADS:
-        raise InputError(f'There is no head "{name}". Choose from {listing(HEADS)}.')
-    return HEADS[name]
+    return ("lab", "voc") if name == "both" else (HEADS[name].name,)
 
 
 def _parse(strategies: Sequence[str], head: str | None) -> list[tuple[str, str, str]]:
     if head is not None:
         raise InputError("--strategies names the heads itself. Leave out --head.")
-    known = {"-".join(parts): parts for parts in product(("lab", "voc", "answer"), ("dir", "inst"), ("excl", "incl"))}
+    known = {"-".join(parts): parts for parts in product(HEADS, ("dir", "inst"), ("excl", "incl"))}
     names = [str(name).strip().lower() for name in _several(strategies)]
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"There is no strategy {listing(unknown)}. Choose from {listing(known)}.")

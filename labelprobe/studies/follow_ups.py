@@ -6,8 +6,8 @@ from typing import Any
 
 from labelprobe.analysis.mechanism import REPAIRED
 from labelprobe.models.restoring import open_model
+from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.running.planning import Planned, plan_beside
-from labelprobe.store.probe_views import ProbeOptions
 from labelprobe.store.run import Run
 from labelprobe.studies.choosing import chosen_runs
 from labelprobe.studies.study import Study

@@ -11,9 +11,10 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.data.task import Task, class_names
-from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.specimen import choose_specimen
-from labelprobe.encoding.vocabulary import IGNORED, Vocabulary
+from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.models.heads import HEADS
 from labelprobe.running.planning import Planned
 from labelprobe.spec import TUNABLE, digest
 from labelprobe.store.folder import write_atomically
@@ -36,7 +37,7 @@ class Preview:
         """One object for each model, head and layout, as `--dry-run --json` prints them."""
         objects = []
         for plan, task, pretrained in self._layouts:
-            table = choose_specimen(plan.prompt, plan.spec.head, plan.codes, task, pretrained.vocabulary).table
+            table = choose_specimen(plan.prompt, plan.codes, task, pretrained.vocabulary).table
             training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
             objects.append(
                 {
@@ -108,17 +109,14 @@ class Preview:
 def _tokens_in_an_epoch(item: Planned) -> int:
     plan, task, pretrained = item
     prompt, train = plan.prompt, task.splits["train"]
-    frames = [
-        len(prompt.visible(encoded)) - 1 + len(target) - len(prompt.stem) - 1
-        for encoded, target in zip(prompt.every_form((0,))[1:], prompt.targets, strict=True)
-    ]
+    frames = [len(prompt.visible(e)) - 1 + prompt.forced(at) for at, e in enumerate(prompt.every_form((0,))[1:])]
     texts = prompt.tokenize(pretrained.vocabulary, train.texts, training=True)
     return sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
 
 
 def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
     split, prompt, random = task.splits[name], plan.prompt, Random(plan.spec.seed)
-    golds = split.targets.tolist()
+    golds, supervised = split.targets.tolist(), HEADS[plan.spec.head].supervised
     shown = [prompt.draw(gold, random) for gold in golds] if name == "train" else None
     for encoded, gold in zip(prompt.encode(vocabulary, split.texts, shown), golds, strict=True):
         runs = groupby(zip(encoded.roles, encoded.ids, strict=True), key=lambda pair: pair[0])
@@ -132,22 +130,8 @@ def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) ->
             "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
             "segments": segments,
             "reads": sorted({position for group in encoded.reads for position in group}),
-            **(supervised(plan, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
+            **(supervised(prompt, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
         }
-
-
-def supervised(plan: Plan, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
-    """`input_ids` and `labels` as the head's Transformers class takes them."""
-    prompt = plan.prompt
-    if plan.spec.head == "lab":
-        return {"input_ids": encoded.ids, "labels": gold if plan.data.multi_label else gold[0]}
-    if plan.spec.head == "answer":
-        question, answer = encoded.ids[: encoded.last_read + 1 - len(prompt.stem)], prompt.targets[gold[0]]
-        return {"input_ids": question + answer, "labels": [*[IGNORED] * len(question), *answer]}
-    labels = [IGNORED] * len(encoded.ids)
-    for (read,), value in zip(encoded.reads, gold, strict=True):
-        labels[read + prompt.causal] = prompt.targets[value][0]
-    return {"input_ids": encoded.ids, "labels": labels}
 
 
 def _file_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""One fit: AdamW on an adapter and a head, validated twice an epoch in the evaluation layout."""
+"""One fit: AdamW on what the method and the head train, validated twice an epoch in the evaluation layout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,6 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError, is_out_of_memory
 from labelprobe.models.scoring import score_all
-from labelprobe.models.weights import copy_weights, set_weights
 from labelprobe.spec import digest
 from labelprobe.training.batches import Batches
 from labelprobe.training.state import State, Tally
@@ -106,9 +105,8 @@ class Fit:
         tally.step += 1
         tally.losses.append(loss)
         tally.gradient_norms.append(float(norm))
-        tally.tokens += sum(len(encoded.ids) for encoded in inputs)
-        if self.spec.head == "answer":
-            tally.tokens += self.classifier.loss_units(gold) - len(gold) * (len(self.classifier.prompt.stem) + 1)
+        forced = map(self.classifier.prompt.forced, gold[:, 0].tolist())
+        tally.tokens += sum(len(encoded.ids) for encoded in inputs) + sum(forced)
         tally.seconds += perf_counter() - started
 
     def _backward_within_memory(self, inputs: list[Encoded], gold: Tensor) -> float:
@@ -164,10 +162,10 @@ class Fit:
         )
         tally.losses, tally.gradient_norms = [], []
         if f1 > tally.best_f1:
-            tally.best_f1, tally.best_step, self.state.best = f1, tally.step, copy_weights(self.classifier)
+            tally.best_f1, tally.best_step, self.state.best = f1, tally.step, self.classifier.copy_weights()
 
     def _snapshot(self) -> State:
-        self.state.last = copy_weights(self.classifier)
+        self.state.last = self.classifier.copy_weights()
         self.state.optimizer = {
             f"{index}/{name}": tensor.to("cpu", copy=True)
             for index, moments in self.optimizer.state_dict()["state"].items()
@@ -176,7 +174,7 @@ class Fit:
         return self.state
 
     def _resume(self, state: State) -> None:
-        set_weights(self.classifier, state.last)
+        self.classifier.set_weights(state.last)
         saved = self.optimizer.state_dict()
         for key, tensor in state.optimizer.items():
             index, name = key.split("/")

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from safetensors.torch import load, save
 
-from labelprobe.models.weights import Weights
+from labelprobe.models.methods.method import Weights
 
 
 @dataclass

@@ -1,0 +1,6 @@
+"""The heads that a run can be given. A new one is a file here, and its place in HEADS."""
+
+from labelprobe.models.heads import answer, lab, voc
+from perturbations.errors import Named
+
+HEADS = Named("head", [lab.Lab(), voc.Voc(), answer.Answer()])

@@ -1,0 +1,67 @@
+"""`answer`: a decoder's log-probability of each whole answer and its end token."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from labelprobe.data.task import Task
+from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.models.heads.head import Batch, Gold, Scores
+from labelprobe.models.heads.voc import Voc
+from labelprobe.models.rows import Row
+from labelprobe.spec import RunSpec
+from perturbations import InputError
+
+if TYPE_CHECKING:
+    from labelprobe.models.classifier import Classifier
+
+MOST_READS = 1024  # Each costs a vocabulary's worth of logits.
+
+
+class Answer(Voc):
+    """Its `logits` are those of the first token that tells the classes apart, and its loss is a mean over tokens."""
+
+    name, whole_answer = "answer", True
+
+    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
+        if not causal:
+            raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
+        if task.multi_label:
+            raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")
+        if spec.read_at == "last":
+            raise InputError("--head answer reads before each token of the answer. Leave out --read-at last.")
+        return {}
+
+    def scores(self, classifier: "Classifier", batch: Batch) -> Scores:
+        prompt = classifier.prompt
+        pairs = [(encoded, choice) for encoded in batch for choice in range(prompt.choices)]
+        longest = max(map(len, prompt.targets))
+        step = max(1, MOST_READS // longest)
+        if not classifier.packing:  # Padded rows repeat the prompt.
+            step = max(1, min(step, classifier.spec.micro_batch_tokens // (max(len(e.ids) for e in batch) + longest)))
+        parts = [_log_probability(classifier, pairs[at : at + step]) for at in range(0, len(pairs), step)]
+        return torch.cat(parts).view(len(batch), 1, -1)
+
+    def loss(self, classifier: "Classifier", batch: Batch, gold: Gold) -> Float[Tensor, ""]:
+        return -_log_probability(classifier, list(zip(batch, gold[:, 0].tolist(), strict=True))).sum()
+
+    def loss_units(self, prompt: Prompt, gold: Gold) -> int:
+        return sum(len(prompt.targets[choice]) for choice in gold[:, 0].tolist())
+
+    def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
+        question, answer = encoded.ids[: encoded.last_read + 1 - len(prompt.stem)], prompt.targets[gold[0]]
+        return {"input_ids": question + answer, "labels": [*[IGNORED] * len(question), *answer]}
+
+
+def _log_probability(classifier: "Classifier", pairs: list[tuple[Encoded, int]]) -> Float[Tensor, " pair"]:
+    stem, answers = len(classifier.prompt.stem), [classifier.prompt.targets[choice] for _, choice in pairs]
+    rows = []
+    for (encoded, _), answer in zip(pairs, answers, strict=True):
+        question, first = classifier.row(classifier.visible(encoded), ()), encoded.last_read - stem
+        rows.append(Row((*question.chunks, answer[stem:-1]), range(first, first + len(answer))))
+    tokens = torch.tensor([token for answer in answers for token in answer], device=classifier.backbone.device)
+    losses = nn.functional.cross_entropy(classifier.backbone.logits(classifier.inputs(rows)), tokens, reduction="none")
+    return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])

@@ -1,0 +1,60 @@
+"""Head: where a model is read, how that gives each class a score, the loss, and what it adds to the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from labelprobe.data.task import Task
+from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
+from labelprobe.models.backbone import Backbone
+from labelprobe.spec import RunSpec
+from perturbations import baseline
+
+if TYPE_CHECKING:
+    from labelprobe.models.classifier import Classifier
+
+Batch = Sequence[Encoded]
+Gold = Int[Tensor, "example slot"]
+Scores = Float[Tensor, "example slot choice"]
+
+
+class Head(ABC):
+    """A head that `fills_slot` scores label tokens. With `whole_answer`, a label may be several tokens and an end."""
+
+    name: str
+    fills_slot, whole_answer = True, False
+    baseline = baseline("voc")
+
+    @abstractmethod
+    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
+        """Which of `pooling`, `read_at` and `loss` apply, with their values. Refuses what the head cannot do."""
+
+    @abstractmethod
+    def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule: ...
+
+    @abstractmethod
+    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores: ...
+
+    @abstractmethod
+    def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
+        """`input_ids` and `labels` as the head's Transformers class takes them."""
+
+    def layer(self, backbone: Backbone, prompt: Prompt) -> nn.Linear | None:
+        """A new layer, which trains and is stored whatever the method."""
+        return None
+
+    def scores(self, classifier: "Classifier", batch: Batch) -> Scores:
+        return classifier.logits(batch)
+
+    def loss(self, classifier: "Classifier", batch: Batch, gold: Gold) -> Float[Tensor, ""]:
+        """Cross-entropy, summed. Over `loss_units` it is the paper's Eq. 13 or 14."""
+        full_vocab = classifier.spec.loss == "full-vocab"
+        logits = classifier.logits([classifier.visible(encoded) for encoded in batch], full_vocab)
+        targets = classifier.label_tokens[gold] if full_vocab else gold
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+
+    def loss_units(self, prompt: Prompt, gold: Gold) -> int:
+        return len(gold)

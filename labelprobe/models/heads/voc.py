@@ -1,0 +1,34 @@
+"""`voc`: the language model's own logits for one label token a class."""
+
+from typing import TYPE_CHECKING, Any
+
+from labelprobe.data.task import Task
+from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
+from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.models.heads.head import Batch, Head, Scores
+from labelprobe.spec import RunSpec
+
+if TYPE_CHECKING:
+    from labelprobe.models.classifier import Classifier
+
+
+class Voc(Head):
+    name = "voc"
+
+    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
+        read_at = spec.read_at or ("label" if spec.case is None else "last")
+        return {"loss": spec.loss, "read_at": read_at if causal and not spec.is_baseline else None}
+
+    def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule:
+        return "at-answer" if not causal else "before-last" if spec.read_at == "last" else "before-answer"
+
+    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores:
+        inputs = classifier.inputs([classifier.row(e, [group[0] for group in e.reads]) for e in batch])
+        logits = classifier.backbone.logits(inputs, None if full_vocab else classifier.label_tokens)
+        return logits.unflatten(0, (len(batch), -1))
+
+    def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
+        labels = [IGNORED] * len(encoded.ids)
+        for (read,), value in zip(encoded.reads, gold, strict=True):
+            labels[read + prompt.causal] = prompt.targets[value][0]
+        return {"input_ids": encoded.ids, "labels": labels}

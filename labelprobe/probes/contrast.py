@@ -1,0 +1,114 @@
+"""Contrast: the same rows twice, with the true label shown and with a wrong one in its place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.task import Split
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.errors import RunError
+from labelprobe.models.rows import by_budget
+from labelprobe.models.scoring import CPU_TOKENS
+from labelprobe.probes.deeper.probe import Unavailable
+
+Classes = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """`rows` are places in the split. In a multi-label task one `slot` of each text is flipped and watched."""
+
+    rows: NDArray[np.integer]
+    true: list[Encoded]
+    swapped: list[Encoded]
+    slot: NDArray[np.integer]
+    gold: Classes
+    wrong: Classes
+
+    @classmethod
+    def of(
+        cls, classifier: Classifier, split: Split, texts: int, aligned: bool = False, whole: bool = False
+    ) -> "Contrast":
+        """With `aligned`, only wrong labels as long as the true one, so that the two inputs match token for token.
+
+        Answers that share their first telling token count as one class, unless they are to be scored `whole`.
+        """
+        prompt, random = classifier.prompt, np.random.RandomState(classifier.spec.seed)
+        leader = np.arange(prompt.choices) if whole else _leaders(classifier)
+        lengths, chosen = [len(encoded.ids) for encoded in prompt.every_form((0,))[1:]], []
+        for row in stratified_rows(split, texts):
+            slot = random.randint(prompt.slots)
+            gold = split.targets[row, slot]
+            others = [(gold + step) % prompt.choices for step in range(1, prompt.choices)]
+            others = [c for c in others if leader[c] != leader[gold] and (not aligned or lengths[c] == lengths[gold])]
+            if others:
+                chosen.append((row, slot, gold, others[random.randint(len(others))]))
+        if not chosen:
+            raise Unavailable("No two of its labels have the same number of tokens, so positions cannot be matched.")
+        rows, slots, golds, wrongs = map(np.array, zip(*chosen, strict=True))
+        part = split.take(rows)
+        shown = part.targets.copy()
+        shown[np.arange(len(rows)), slots] = wrongs
+        true, swapped = (classifier.encode(part.texts, values.tolist()) for values in (part.targets, shown))
+        return cls(rows, true, swapped, slots, leader[golds], leader[wrongs])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: Sequence[int] | NDArray[np.integer]) -> "Contrast":
+        at = np.asarray(places, dtype=int)
+        true, swapped = ([inputs[place] for place in at] for inputs in (self.true, self.swapped))
+        return Contrast(self.rows[at], true, swapped, self.slot[at], self.gold[at], self.wrong[at])
+
+    def batches(self, budget: int = CPU_TOKENS) -> Iterator["Contrast"]:
+        lengths = [max(len(one.ids), len(other.ids)) for one, other in zip(self.true, self.swapped, strict=True)]
+        return map(self.take, by_budget(lengths, budget, padded=True))
+
+    def scores(self, classifier: Classifier, inputs: Sequence[Encoded]) -> Float[Tensor, "text choice"]:
+        return distinct(classifier, classifier.logits(inputs)[np.arange(len(self)), self.slot])
+
+    def margin(self, scores: Float[Tensor, "text choice"]) -> NDArray[np.floating]:
+        """The log-odds of the gold class against the wrong one."""
+        texts = np.arange(len(self))
+        return (scores[texts, self.gold] - scores[texts, self.wrong]).detach().cpu().numpy()
+
+    def swap_follow(self, true: Any, swapped: Any, intact: Any = None) -> NDArray[np.floating]:
+        """Whether the swap moves each text to the wrong class; NaN for one that was predicted as that class already.
+
+        The arguments are scores `[text, choice]`. A damaged model may put all texts in one class, which is no
+        following, so "already" is then judged by the `intact` model.
+        """
+        scores = true, swapped, true if intact is None else intact
+        before, after, already = (np.array(own.argmax(-1).tolist()) == self.wrong for own in scores)
+        return np.where(already, np.nan, after & ~before)
+
+    def table(self, value: Any, **keys: Any) -> pd.DataFrame:
+        return pd.DataFrame({"row": self.rows, **keys, "value": np.asarray(value, dtype=float)})
+
+
+def distinct(classifier: Classifier, logits: Float[Tensor, "... choice"]) -> Float[Tensor, "... choice"]:
+    """Answers that share their first telling token have one logit between them, which the first of them keeps."""
+    if not logits.isfinite().all():
+        raise RunError("The model's scores are not finite.")
+    repeated = torch.tensor(_leaders(classifier) != np.arange(logits.shape[-1]), device=logits.device)
+    return logits.masked_fill(repeated, -torch.inf)
+
+
+def log_odds(scores: Float[Tensor, "text choice"], gold: Classes) -> Float[Tensor, " text"]:
+    """Of the gold class against all others. Unlike its probability, this does not saturate."""
+    target = torch.as_tensor(gold, device=scores.device).long()[:, None]
+    return scores.gather(1, target)[:, 0] - scores.scatter(1, target, -torch.inf).logsumexp(dim=1)
+
+
+def _leaders(classifier: Classifier) -> Classes:
+    _, first, inverse = np.unique(classifier.label_tokens.cpu().numpy(), return_index=True, return_inverse=True)
+    return first[inverse]
