@@ -6,6 +6,7 @@ import numpy as np
 
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import console, table
+from labelprobe.data.splitting import gist, whole_texts
 from labelprobe.data.task import Task
 
 BAR_WIDTH, LENGTH_BINS, MOST_CLASSES = 28, 8, 100
@@ -14,14 +15,39 @@ BAR_WIDTH, LENGTH_BINS, MOST_CLASSES = 28, 8, 100
 def show_task(task: Task) -> None:
     out = console()
     kind = "multi-label" if task.multi_label else "single-label"
-    out.print(printable(f"{task.name}: {len(task.classes):,} classes, {kind}, wording {task.language}"))
+    what = (
+        f"multiple choice, up to {len(task.classes):,} options"
+        if task.has_choices
+        else f"{len(task.classes):,} classes, {kind}"
+    )
+    out.print(printable(f"{task.name}: {what}, wording {task.language}"))
+    if reading := task.reading:
+        others = [
+            name
+            for name in next(iter(task.splits.values())).fields
+            if name not in (*task.text_columns, *reading.choices_columns)
+        ]
+        uses = {
+            "text": task.text_columns,
+            "options": reading.choices_columns,
+            "label": [str(reading.label_column)],
+            "other": others,
+        }
+        out.print(
+            table(
+                "Columns",
+                ["use", "columns"],
+                [(use, ", ".join(names)) for use, names in uses.items() if names],
+                ["use", "columns"],
+            )
+        )
     lengths = {name: np.fromiter(map(len, split.texts), dtype=int) for name, split in task.splits.items()}
     header = ["split", "rows", "repeated", "shortest", "median", "95%", "longest"]
     rows = [
         [
             name,
             f"{len(split):,}",
-            f"{len(split) - len(set(split.texts)):,}",
+            f"{len(split) - len(set(map(gist, whole_texts(split)))):,}",
             *(f"{length:,.0f}" for length in np.percentile(lengths[name], [0, 50, 95, 100])),
         ]
         for name, split in task.splits.items()

@@ -1,67 +1,63 @@
 """CSV and TSV as people save them, and the search for a header that spreadsheets share."""
 
 import csv
-from collections.abc import Sequence
-from io import StringIO
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from io import BytesIO, TextIOWrapper
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from labelprobe.data import limits
-from labelprobe.data.table import Columns, Table
+from labelprobe.data.table import Columns, Origin, Table
 from perturbations import InputError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # Rows searched for the header.
-SPARE_COLUMNS = 4  # Room for the empty cells that spreadsheets leave after a row.
 
 
-def read_delimited(text: str, source: str, columns: Columns) -> Table:
+def read_delimited(text: str, path: Path, columns: Columns, raw: bool = False) -> Table:
+    """With `raw`, the spaces that open a cell are kept, unless the file can be read only without them."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.FILE_BYTES - 1))
-    stream = StringIO(text)
-    lines = list(islice(stream, HEADER_WITHIN))
     candidates = [
         (at, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for at, line in enumerate(lines)
+        for at, line in enumerate(islice(lines_of(text), HEADER_WITHIN))
         for delimiter in sorted(DELIMITERS, key=line.count, reverse=True)
     ]
     at, delimiter, header = candidates[find_header([cells for _, _, cells in candidates], columns)]
-    start = sum(map(len, lines[:at]))
     if not columns.are_in(header):  # The caller says which column is missing.
-        return Table(pd.DataFrame(columns=[cell.strip() for cell in header]), source)
+        return Table(pd.DataFrame(columns=[cell.strip() for cell in header]), str(path))
 
-    def parse(quoting: int) -> pd.DataFrame:
-        stream.seek(start)
-        # The Python engine is strict about quotes. The C engine lets a stray one swallow the rows after it.
-        return pd.read_csv(
-            stream,
-            sep=delimiter,
-            names=range(len(header) + SPARE_COLUMNS),
-            dtype=object,
-            keep_default_na=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            quoting=quoting,
-            engine="python",
-        )
+    def parse(quoting: int, skip: bool) -> Table:
+        dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": skip}
+        table = under_header(_grid(text, at, len(header), dialect, path), str(path))
+        return replace(table, origin=Origin(path, dialect={**dialect, "above": at}))
 
     # Many TSV files never quote, and then a text may open with a quotation mark.
-    body = text[start:].strip("\n").split("\n") if delimiter == "\t" else []
+    body = islice(lines_of(text), at, None) if delimiter == "\t" else ()
     row_per_line = {line.count("\t") for line in body if line.strip()} == {len(header) - 1}
     try:
-        grid = parse(csv.QUOTE_MINIMAL)
-        if row_per_line and grid.map(lambda cell: isinstance(cell, str) and "\n" in cell).any(axis=None):
-            grid = parse(csv.QUOTE_NONE)
-    except (pd.errors.ParserError, csv.Error) as error:
-        if not row_per_line:
-            raise _unparsable(source, error, text.count("\n", 0, stream.tell() - 1) + 1, at) from error
-        grid = parse(csv.QUOTE_NONE)
-    grid.index += at + 1
-    beyond = grid.iloc[:, len(header) :].dropna(how="all")
-    if len(overfull := beyond.index[(beyond.fillna("") != "").any(axis=1)]):
-        raise _too_many_cells(f"{source}, row {overfull[0]}")
-    return under_header(grid.iloc[:, : len(header)], source)
+        table = parse(csv.QUOTE_MINIMAL, not raw)
+    except InputError:
+        if row_per_line:
+            return parse(csv.QUOTE_NONE, not raw)
+        if not raw:
+            raise
+        table = parse(csv.QUOTE_MINIMAL, True)
+        notice = (
+            f"{path} has spaces after its separators, so spaces at the start of a cell without quotes are not seen."
+        )
+        table = replace(table, notices=(notice,))
+    if row_per_line and any(_with_line_breaks(table)):
+        return parse(csv.QUOTE_NONE, not raw)
+    return replace(table, notices=(*table.notices, *_swallowed_rows(table, delimiter)))
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Lines with their endings, as a CSV reader wants them. StringIO would hold four bytes for each character."""
+    return TextIOWrapper(BytesIO(text.encode(errors="surrogatepass")), "utf-8", "surrogatepass", newline="")
 
 
 def find_header(rows: Sequence[Sequence[Any]], columns: Columns) -> int:
@@ -78,17 +74,58 @@ def under_header(grid: pd.DataFrame, source: str) -> Table:
     return Table(body.set_axis([str(name).strip() for name in header], axis=1), source)
 
 
-def _unparsable(source: str, error: Exception, line: int, above: int) -> InputError:
-    words = str(error).split()
-    if words[0] == "Expected" and "line" in words:
-        return _too_many_cells(f"{source}, row {int(words[words.index('line') + 1].rstrip(',')) + above}")
-    return InputError(
-        f"{source} has an unbalanced quotation mark on or before line {line}. "
-        "Put a text that holds one in quotation marks, and write the inner one twice."
-    )
+def _grid(text: str, above: int, width: int, dialect: dict[str, Any], path: Path) -> pd.DataFrame:
+    # Arrow's and pandas' fast readers let an unbalanced quotation mark swallow the rows after it. This one is strict.
+    reader = csv.reader(islice(lines_of(text), above, None), strict=True, **dialect)
+    cells: list[Any] = []
+    try:
+        for row in reader:
+            if len(row) != width:
+                if any(cell.strip(" ") for cell in row[width:]):
+                    raise InputError(
+                        f"{path}, row {above + len(cells) // width + 1} has more cells than the header. "
+                        "Put a text that holds the separator in quotation marks."
+                    )
+                cells += [*row, *[None] * width][:width]
+            else:
+                cells += row
+    except csv.Error as error:
+        raise InputError(
+            f"{path} has an unbalanced quotation mark on or before line {above + reader.line_num}. "
+            "Put a text that holds one in quotation marks, and write the inner one twice."
+        ) from error
+    grid = pd.DataFrame({column: cells[column::width] for column in range(width)}, dtype=object)
+    return grid.set_axis(grid.index + above + 1)
 
 
-def _too_many_cells(place: str) -> InputError:
-    return InputError(
-        f"{place} has more cells than the header. Put a text that holds the separator in quotation marks."
-    )
+def _with_line_breaks(table: Table) -> Iterator[tuple[int, int, str]]:
+    for column, (_, cells) in enumerate(table.frame.items()):
+        yield from ((row, column, cell) for row, cell in enumerate(cells.tolist()) if cell and "\n" in cell)
+
+
+def _swallowed_rows(table: Table, delimiter: str) -> list[str]:
+    """One text that opens with a quotation mark and a later one that ends with one make a single, valid cell."""
+    width, found = table.frame.shape[1], []
+    known: list[set[str]] = []
+    for row, column, cell in _with_line_breaks(table):
+        whole = delimiter * column + cell + delimiter * (width - column - 1)
+        lines = [line for line in whole.split("\n") if line.strip()]
+        if len(lines) < 2 or any(line.count(delimiter) < width - 1 for line in lines):
+            continue
+        known = known or [{cell.strip() for cell in set(cells) if cell} - {""} for _, cells in table.frame.items()]
+        parts = [line.split(delimiter) for line in lines]
+        familiar = sum(
+            any(cells[at - width * (at > column)].strip() in known[at] for at in range(width) if at != column)
+            for cells in parts
+        )
+        if 2 * familiar >= len(lines) or (len(lines) > 2 and all(len(cells) == width for cells in parts)):
+            found.append((row, column, len(lines)))
+    if not found:
+        return []
+    row, column, count = min(found)
+    more = f" So do {len(found) - 1:,} more cells." if len(found) > 1 else ""
+    return [
+        f'{table.place(row)}: "{table.frame.columns[column]}" holds {count:,} lines that each look like a row.{more} '
+        "A stray quotation mark may have swallowed them. If so, put a text that holds one in quotation marks, and "
+        "write the inner one twice."
+    ]

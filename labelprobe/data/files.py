@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -10,11 +11,13 @@ import pandas as pd
 
 from labelprobe.data import limits
 from labelprobe.data.delimited import HEADER_WITHIN, find_header, read_delimited, under_header
-from labelprobe.data.table import Columns, Table
+from labelprobe.data.nesting import is_chat
+from labelprobe.data.table import CHAT_NAMES, Columns, Origin, Table
 from perturbations import InputError
 from perturbations.errors import listing
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+BY_COLUMN = "\0"  # The part of a JSON file that has a list for each column.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -26,7 +29,7 @@ def split_named(name: object) -> str | None:
     return SPLIT_NAMES.get(str(name).strip().casefold())
 
 
-def read_file(path: Path, columns: Columns, encoding: str | None) -> dict[str, Table]:
+def read_file(path: Path, columns: Columns, encoding: str | None, raw: bool = False) -> dict[str, Table]:
     """Sheets or JSON keys that are named for splits, or else one table under the name ""."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
@@ -35,7 +38,8 @@ def read_file(path: Path, columns: Columns, encoding: str | None) -> dict[str, T
         _check_size(path, path.stat().st_size)
         if suffix in (".parquet", ".xlsx"):
             return _read_binary(path, columns)
-        text = path.read_text(encoding=encoding or "utf-8-sig")
+        with path.open(encoding=encoding or "utf-8-sig", newline="" if raw else None) as file:
+            text = file.read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except LookupError as error:
@@ -45,13 +49,13 @@ def read_file(path: Path, columns: Columns, encoding: str | None) -> dict[str, T
             f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with --encoding, "
             "such as cp1252, utf-16 or gb18030."
         ) from error
-    if not text.strip():
+    if not text or text.isspace():
         raise InputError(f"{path} is empty.")
     if "\0" in text:
         raise InputError(f"{path} holds NUL characters, so it is not {encoding or 'UTF-8'} text. Check --encoding.")
     if suffix in (".csv", ".tsv", ".txt"):
-        return {"": read_delimited(text, str(path), columns)}
-    return _read_json(text, str(path), columns)
+        return {"": read_delimited(text, path, columns, raw)}
+    return _read_json(text, path, columns)
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:
@@ -89,7 +93,8 @@ def _read_parquet(path: Path) -> Table:
     layout = parquet.read_metadata(path)
     _check_size(path, sum(layout.row_group(at).total_byte_size for at in range(layout.num_row_groups)))
     about = json.loads((layout.metadata or {}).get(b"huggingface", "{}"))
-    return Table(numbered(pd.read_parquet(path)), str(path), class_labels(about.get("info", {}).get("features", {})))
+    names = class_labels(about.get("info", {}).get("features", {}))
+    return Table(numbered(pd.read_parquet(path)), str(path), names, origin=Origin(path))
 
 
 def _read_workbook(path: Path, columns: Columns) -> dict[str, Table]:
@@ -99,22 +104,26 @@ def _read_workbook(path: Path, columns: Columns) -> dict[str, Table]:
     for name, grid in pd.read_excel(path, sheet_name=None, header=None, dtype=object, keep_default_na=False).items():
         if len(grid):
             at = find_header(grid.head(HEADER_WITHIN).to_numpy().tolist(), columns)
-            tables[name] = under_header(numbered(grid).iloc[at:], f'{path}, sheet "{name}"')
+            table = under_header(numbered(grid).iloc[at:], f'{path}, sheet "{name}"')
+            tables[name] = replace(table, origin=Origin(path, name))
     if not tables:
         raise InputError(f"{path} is empty.")
     usable = {name: table for name, table in tables.items() if columns.are_in(list(table.frame.columns))}
-    if len(usable) <= 1:
-        return {"": next(iter((usable or tables).values()))}
-    if not all(map(split_named, usable)):
+    usable = usable or dict([next(iter(tables.items()))])
+    if len(usable) > 1 and not all(map(split_named, usable)):
         raise InputError(
             f"{path} has data on several sheets: {listing(usable)}. Keep one, or name them train, validation and test."
         )
-    return usable
+    first, table = next(iter(usable.items()))
+    if others := [name for name in tables if name not in usable]:
+        notice = f"These sheets of {path} lack the text or the label column, and are not read: {listing(others)}."
+        usable[first] = replace(table, notices=(notice,))
+    return usable if len(usable) > 1 else {"": usable[first]}
 
 
-def _read_json(text: str, source: str, columns: Columns) -> dict[str, Table]:
+def _read_json(text: str, path: Path, columns: Columns) -> dict[str, Table]:
     """JSON and JSON Lines are both one value after another, whichever suffix the file has."""
-    decoder, values, at = json.JSONDecoder(), [], 0
+    source, decoder, values, at = str(path), json.JSONDecoder(), [], 0
     try:
         while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
             value, at = decoder.raw_decode(text, at)
@@ -123,19 +132,24 @@ def _read_json(text: str, source: str, columns: Columns) -> dict[str, Table]:
         raise InputError(f"{source} is not valid JSON: {error}.") from error
     whole = values[0]
     if len(values) > 1 or not isinstance(whole, dict):
-        return {"": _records(values if len(values) > 1 else whole, source)}
+        return {"": _records(values if len(values) > 1 else whole, source, Origin(path))}
     if columns.are_in(list(whole)) and all(isinstance(cells, list | dict) for cells in whole.values()):
         try:
-            return {"": Table(numbered(pd.DataFrame(whole, dtype=object)), source)}
+            return {"": Table(numbered(pd.DataFrame(whole, dtype=object)), source, origin=Origin(path, BY_COLUMN))}
         except ValueError as error:
             raise InputError(f"The columns of {source} differ in length.") from error
-    lists = {key: rows for key, rows in whole.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)}
+    lists = {
+        key: rows
+        for key, rows in whole.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and not (key in CHAT_NAMES and is_chat(rows))
+    }
     if len(lists) > 1:
-        return {key: _records(rows, f'{source}, "{key}"') for key, rows in lists.items()}
-    return {"": _records(next(iter(lists.values()), [whole]), source)}
+        return {key: _records(rows, f'{source}, "{key}"', Origin(path, key)) for key, rows in lists.items()}
+    key = next(iter(lists), None)
+    return {"": _records([whole] if key is None else lists[key], source, Origin(path, key))}
 
 
-def _records(rows: Any, source: str) -> Table:
+def _records(rows: Any, source: str, origin: Origin) -> Table:
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise InputError(f'{source} must hold one object for each example, such as {{"text": "...", "label": "..."}}.')
-    return Table(numbered(pd.DataFrame(rows, dtype=object)), source)
+    return Table(numbered(pd.DataFrame(rows, dtype=object)), source, origin=origin)

@@ -1,170 +1,187 @@
-"""load_task: tables to a Task, with a notice for everything that was left out or changed."""
+"""load_task: any source to a Task, with a notice for everything that was left out or changed."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from labelprobe.data.classes import ClassNames, check_values, name_classes, names_from_column, odd_values
+from labelprobe.data.classes import ClassNames
+from labelprobe.data.columns import lone_text
 from labelprobe.data.files import split_named
-from labelprobe.data.labels import Values, label_text, merge_letter_case, read_labels
+from labelprobe.data.gathering import Gathered, gather
+from labelprobe.data.labelling import Labelled, label_rows
+from labelprobe.data.reading import GoldForm, Reading
 from labelprobe.data.sources import Tables, read_source
-from labelprobe.data.splitting import check_splits, complete_splits
-from labelprobe.data.table import CLASS_NAME_COLUMNS, Columns, Table, matching
-from labelprobe.data.task import SPLITS, Split, Task
+from labelprobe.data.splitting import check_splits, complete_splits, gist, numbered_alike, whole_texts
+from labelprobe.data.table import Columns, find, matching, several
+from labelprobe.data.task import Split, Task
 from perturbations import InputError
 from perturbations.errors import listing
 
 log = logging.getLogger("labelprobe")
 
 BUILT_IN = Path(__file__).with_name("everyday.csv")
-UNLABELLED = "-1"
+SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The keywords of `load_task`, for the functions that take the same."""
+
+    text_column: str | Sequence[str] | None = None
+    label_column: str | None = None
+    class_names: ClassNames | None = None
+    label_separator: str | None = None
+    config: str | None = None
+    encoding: str | None = None
+    choices_column: str | Sequence[str] | None = None
+    gold_form: GoldForm | None = None
+    answer_pattern: str | None = None
+    also_eval: Mapping[str, Any] | None = None
+    group_column: str | None = None
+    time_column: str | None = None
+    raw: bool = False
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(several(self.text_column), self.label_column, choices=several(self.choices_column))
+
+    @property
+    def settings(self) -> Reading:
+        """The part of a Reading that is known before the data is seen. Its values are checked where they are used."""
+        return Reading().model_copy(
+            update={key: value for key, value in vars(self).items() if key in Reading.model_fields}
+        )
+
+    def read(self, source: Any) -> Tables:
+        return read_source(source, self.columns, self.config, self.encoding, self.raw)
 
 
 def load_task(
     source: Any = None,
     *,
-    text_column: str | None = None,
+    text_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     class_names: ClassNames | None = None,
     label_separator: str | None = None,
     config: str | None = None,
     encoding: str | None = None,
+    choices_column: str | Sequence[str] | None = None,
+    gold_form: GoldForm | None = None,
+    answer_pattern: str | None = None,
+    also_eval: Mapping[str, Any] | None = None,
+    group_column: str | None = None,
+    time_column: str | None = None,
+    raw: bool = False,
 ) -> Task:
     """Read a file, a folder, a Hub id, a DataFrame, a Dataset or a DatasetDict.
 
-    Without a source it is the built-in set, whose texts are model-written and model-labelled.
+    Without a source it is the built-in set, whose texts are model-written and model-labelled. `also_eval` maps names
+    to further test sets. With `raw`, texts are neither trimmed nor normalised.
     """
-    if isinstance(class_names, str):
-        raise InputError("class_names takes a list of names, or a mapping from label to name.")
+    options = DataOptions(**{key: value for key, value in locals().items() if key != "source"})
     source = BUILT_IN if source is None else source
-    columns = Columns(text_column, label_column)
-    cells = _gather(read_source(source, columns, config, encoding), columns)
-    labels, multi_label = read_labels(cells.labels, label_separator)
-    labels, merged = merge_letter_case(labels)
-    keeps_minus_one = isinstance(class_names, Mapping) and UNLABELLED in map(label_text, class_names)
-    kept, left_out = _usable_rows(cells, labels, keeps_minus_one)
+    tables = options.read(source)
+    task = _trainable(source, tables, options)
+    first = min(tables, key=lambda part: split_named(part[0]) != "train")[1]
+    if len(task.text_columns) > 1 and not raw and (lone := lone_text(first, options.columns)):
+        with suppress(InputError):  # Version 0.1 read the one column of this pair that has a usual name.
+            alone = _trainable(source, tables, replace(options, text_column=lone))
+            task = replace(task, earlier=None if group_column or time_column else alone.earlier or alone)
+    return said(task)
 
-    values = Counter(value for rows in kept.values() for row in rows for value in labels[row] or ())
-    check_values(values, sum(map(len, kept.values())))
-    if "train" not in kept:
-        raise InputError(f"There are no labelled training rows, only {' and '.join(kept)}.")
-    known = cells.class_labels
-    if class_names is None and not known and not multi_label:
-        pairs = ((row[0], name) for row, name in zip(labels, cells.names, strict=True) if row)
-        known = names_from_column(((value, label_text(name)) for value, name in set(pairs)), "label_text")
-    names = name_classes(values, class_names, known)
 
-    index = {value: at for at, value in enumerate(names)}
-    given = {
-        split: Split([cells.texts[row] for row in rows], _targets([labels[row] for row in rows], index, multi_label))
-        for split, rows in kept.items()
-    }
-    splits, made = complete_splits(given, unlabelled_test="test" in cells.splits and "test" not in kept)
-    task = Task(_name(source), tuple(names.values()), splits, multi_label)
-    task = replace(task, notices=(*cells.notices, *merged, *odd_values(values), *left_out, *made, *check_splits(task)))
+def said(task: Task) -> Task:
     for notice in task.notices:
         log.warning(notice)
     return task
 
 
-@dataclass
-class _Cells:
-    """Every table's rows, end to end."""
-
-    texts: list[str] = field(default_factory=list)
-    labels: list[Any] = field(default_factory=list)
-    names: list[Any] = field(default_factory=list)
-    splits: list[str] = field(default_factory=list)
-    class_labels: dict[str, str] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-
-
-def _gather(tables: Tables, columns: Columns) -> _Cells:
-    cells = _Cells()
-    others = [name for name, _ in tables if name and not split_named(name)]
-    if len(others) == len(tables):
-        raise InputError(f"The data has the parts {listing(others)}. Name them train, validation and test.")
-    if others:
-        cells.notices.append(f"Only train, validation and test are used, not {listing(others)}.")
-    for name, table in tables:
-        if name in others:
-            continue
-        frame, text = table.frame, columns.text_in(table)
-        if split_named(name) == "test" and not columns.are_in(list(frame.columns)):
-            labels = names = [None] * len(frame)
-        else:
-            label = columns.label_in(table)
-            if label == text:
-                raise InputError(f'The column "{text}" cannot be both the text and the label.')
-            beside = matching(frame.columns, [f"{label}_text", *(() if columns.label else CLASS_NAME_COLUMNS)])
-            labels = frame[label].tolist()
-            names = frame[beside[:1]].iloc[:, 0].astype("str").tolist() if beside else [None] * len(frame)
-            for at, listed in enumerate(map(label_text, table.class_labels.get(str(label), ()))):
-                if cells.class_labels.setdefault(str(at), listed) != listed:
-                    raise InputError(
-                        f'{table.source} calls class {at} "{listed}", and another split calls it '
-                        f'"{cells.class_labels[str(at)]}". Give every split the same ClassLabel.'
-                    )
-        texts = table.texts(text)
-        cells.texts += texts
-        cells.labels += labels
-        cells.names += names
-        split = split_named(name)
-        cells.splits += [split] * len(frame) if split else _split_column(table, texts)
-    return cells
+def given_task(source: Any, tables: Tables, options: DataOptions, undivided: str) -> tuple[Task, Gathered]:
+    """The task with the splits that the data gives. Rows that are in none go to the split `undivided`."""
+    rows = gather(tables, options.columns, options.settings)
+    rows.splits = [split or undivided for split in rows.splits]
+    labelled = label_rows(rows, options.class_names, partial=undivided != "train")
+    update: dict[str, Any] = {"gold_form": labelled.gold_form}
+    for kind, name in (("group", options.group_column), ("time", options.time_column)):
+        if name is not None:
+            update[f"{kind}_column"] = found = find(rows.tables[0], kind, name)
+            if found not in rows.columns:
+                raise InputError(f'--{kind}-column cannot be "{found}", which is the label or holds other columns.')
+    reading = rows.reading.model_copy(update=update)
+    notices = [*rows.notices, *labelled.notices]
+    if rows.unused:
+        notices.append(
+            f"These columns are not part of the text: {listing(rows.unused, 30)}. To use one, give --text-column "
+            "for each column of the text, or name it in a --template."
+        )
+    splits = labelled.splits(rows)
+    for name, further in (options.also_eval or {}).items():
+        _check_set_name(name, splits)
+        splits[name] = _further_set(name, further, options, rows, labelled, notices)
+    task = Task(_name(source), labelled.classes, splits, labelled.multi_label, tuple(notices))
+    return replace(task, text_columns=reading.text_columns, reading=reading), rows
 
 
-def _split_column(table: Table, texts: list[str]) -> list[str]:
-    """The split of each row in an undivided table: what a `split` column says, or else train."""
-    column = matching(table.frame.columns, ["split"])
-    if not column:
-        return ["train"] * len(texts)
-    cells = table.frame[column].iloc[:, 0].tolist()
-    for row, cell, text in zip(table.frame.index, cells, texts, strict=True):
-        if text and not split_named(cell):
-            raise InputError(
-                f'{table.source}, row {row}: the split "{cell}" is not train, validation or test. '
-                "Correct it, or rename the column."
-            )
-    return [split_named(cell) or "train" for cell in cells]
+def _trainable(source: Any, tables: Tables, options: DataOptions) -> Task:
+    given, rows = given_task(source, tables, options, "train")
+    if "train" not in given.splits:
+        raise InputError(f"There are no labelled training rows, only {' and '.join(given.splits)}.")
+    unlabelled_test = "test" in rows.splits and "test" not in given.splits
+    if unlabelled_test:
+        notice = "The test split has no labels, so results are reported on validation."
+        given = replace(given, notices=(*given.notices, notice))
+    missing = [name for name in ("test", "validation")[unlabelled_test:] if name not in given.splits]
+    if not missing:
+        return replace(given, notices=(*given.notices, *check_splits(given)))
+    texts = whole_texts(given.splits["train"])
+    near = numbered_alike(map(gist, texts))
+    task = _completed(given, missing, near)
+    is_new = options.raw or options.group_column or options.time_column or given.has_choices or rows.reading.chat
+    if not is_new and len(given.text_columns) == 1 and not np.array_equal(near, exact := numbered_alike(texts)):
+        with suppress(InputError):  # Version 0.1 kept only exact copies together.
+            earlier = _completed(given, missing, exact)
+            return replace(task, earlier=earlier if earlier.fingerprint != task.fingerprint else None)
+    return task
 
 
-def _usable_rows(cells: _Cells, labels: list[Values], keeps_minus_one: bool) -> tuple[dict[str, list[int]], list[str]]:
-    kept: dict[str, list[int]] = {split: [] for split in SPLITS}
-    left_out: Counter[tuple[str, str]] = Counter()
-    labelled = {split for split, values in zip(cells.splits, labels, strict=True) if values}
-    for row, (text, values, split) in enumerate(zip(cells.texts, labels, cells.splits, strict=True)):
-        if not text:
-            left_out[split, "no text"] += bool(values)  # A wholly blank row is no loss.
-        elif values is None or split not in labelled:
-            left_out[split, "no label"] += 1
-        elif UNLABELLED in values and not keeps_minus_one:
-            left_out[split, "the label -1"] += 1
-        else:
-            kept[split].append(row)
-    hints = {("train", "the label -1"): " If -1 is a class, name it: --class-names='-1=negative,1=positive'."}
-    notices = [
-        f"{count:,} {split} {'row has' if count == 1 else 'rows have'} {fault} and "
-        f"{'is' if count == 1 else 'are'} left out.{hints.get((split, fault), '')}"
-        for (split, fault), count in left_out.items()
-        if count
-    ]
-    return {split: rows for split, rows in kept.items() if rows}, notices
+def _completed(given: Task, missing: list[str], copies: np.ndarray) -> Task:
+    splits, made = complete_splits(given.splits, missing, copies, given.reading or Reading())
+    further = {name: split for name, split in given.splits.items() if name not in splits}
+    task = replace(given, splits=splits | further, made=tuple(reversed(missing)))
+    return replace(task, notices=(*task.notices, *made, *check_splits(task)))
 
 
-def _targets(labels: list[Values], index: dict[str, int], multi_label: bool) -> np.ndarray:
-    if not multi_label:
-        return np.array([index[values[0]] for values in labels if values])[:, None]
-    targets = np.zeros((len(labels), len(index)), dtype=np.int8)
-    for row, values in enumerate(labels):
-        targets[row, [index[value] for value in values or ()]] = 1
-    return targets
+def _check_set_name(name: str, taken: Mapping[str, Split]) -> None:
+    if not isinstance(name, str) or not SET_NAME.fullmatch(name):
+        raise InputError(f'--also-eval takes a name of up to 40 letters, digits, "-" and "_", not "{name}".')
+    if split_named(name) or matching(taken, [name]):
+        raise InputError(f'--also-eval cannot use the name "{name}", which is a split\'s. Choose another.')
+
+
+def _further_set(
+    name: str, source: Any, options: DataOptions, main: Gathered, like: Labelled, notices: list[str]
+) -> Split:
+    """All of a source's rows, or its test split if it has several."""
+    tables = read_source(source, options.columns, None, options.encoding, options.raw)
+    rows = gather(tables, options.columns, options.settings, main.reading, main.columns)
+    labelled = label_rows(rows, options.class_names, like=like)
+    splits = labelled.splits(rows, main.columns)
+    notices += [f"{name}: {notice}" for notice in (*rows.notices, *labelled.notices)]
+    if not splits:
+        raise InputError(f'The test set "{name}" has no row with both a text and a label.')
+    if len(splits) == 1:
+        return next(iter(splits.values()))
+    if "test" not in splits:
+        raise InputError(f'The test set "{name}" has the splits {listing(splits)}, but no test. Give one file of it.')
+    notices.append(f"{name}: Only its test split is used, not {listing(part for part in splits if part != 'test')}.")
+    return splits["test"]
 
 
 def _name(source: Any) -> str:

@@ -10,18 +10,28 @@ from labelprobe.data.task import Split, Task
 SEED = 0
 
 
-def hold_out(split: Split, share: float) -> tuple[Split, Split]:
-    """Move about `share` of each class to a new split; returns the rest and that split.
-
-    Copies of one text stay together, and every class keeps a text in the rest.
-    """
-    first_row: dict[str, int] = {}
-    copy_of = np.array([first_row.setdefault(text, row) for row, text in enumerate(split.texts)])
-    distinct = np.fromiter(first_row.values(), dtype=int)
-    rank, size = _rank_in_class(split.targets[distinct])
+def hold_out(targets: NDArray[np.integer], copies: NDArray[np.integer], share: float) -> NDArray[np.bool_]:
+    """Mark about `share` of each class. Rows with one number in `copies` stay together. No class is emptied."""
+    distinct = np.sort(np.unique(copies, return_index=True)[1])
+    rank, size = _rank_in_class(targets[distinct])
     wanted = np.minimum(np.maximum(1, np.round(size * share)), size - 1)
-    held = np.isin(copy_of, distinct[rank < wanted])
-    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+    return np.isin(copies, copies[distinct[rank < wanted]])
+
+
+def hold_out_groups(targets: NDArray[np.integer], groups: NDArray[np.integer], share: float) -> NDArray[np.bool_]:
+    """Mark whole groups that come to about `share` of the rows, across the classes. Every class keeps a group."""
+    _, first, group, rows = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    rank, size = _rank_in_class(targets[first])
+    wanted = share * len(groups)
+    shuffle = np.random.RandomState(SEED).permutation(len(rows))
+    order = np.lexsort((shuffle, (rank + 0.5) / size, np.where(rows > wanted, rows, 0)))  # Large groups come last.
+    turn = np.argsort(order)[group]
+    row, column = np.nonzero(targets) if targets.shape[1] > 1 else (np.arange(len(targets)), targets[:, 0])
+    last = np.full(column.max(initial=0) + 1, -1)
+    np.maximum.at(last, column, turn[row])
+    free = np.delete(order, last[last >= 0])
+    count = max(1, np.count_nonzero(np.cumsum(rows[free]) - rows[free] / 2 < wanted))
+    return np.isin(group, free[:count])
 
 
 def stratified_rows(split: Split, rows: int | None) -> NDArray[np.integer]:
@@ -34,13 +44,13 @@ def sample_task(task: Task, train_per_class: int | None, eval_rows: int | None) 
     """A smaller task. A smaller sample is always part of a larger one."""
     if train_per_class is None and eval_rows is None:
         return task
-    splits = {"train": task.splits["train"]}
-    if train_per_class is not None:
+    splits = {"train": task.splits["train"]} if "train" in task.splits else {}
+    if splits and train_per_class is not None:
         rank, _ = _rank_in_class(splits["train"].targets)
         splits["train"] = splits["train"].take(np.flatnonzero(rank < train_per_class))
     for name in task.held_out:
         splits[name] = task.splits[name].take(stratified_rows(task.splits[name], eval_rows))
-    return replace(task, splits=splits)
+    return replace(task, splits=splits, earlier=task.earlier and sample_task(task.earlier, train_per_class, eval_rows))
 
 
 def _rank_in_class(targets: NDArray[np.integer]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:

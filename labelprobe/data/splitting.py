@@ -1,48 +1,161 @@
 """Complete a task's splits, and check them against each other."""
 
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations
 
-from labelprobe.data.sampling import hold_out
+import numpy as np
+from numpy.typing import NDArray
+
+from labelprobe.data.labels import label_text
+from labelprobe.data.reading import Reading
+from labelprobe.data.sampling import hold_out, hold_out_groups
 from labelprobe.data.task import SPLITS, Split, Task
+from labelprobe.data.times import read_times
 from perturbations import InputError
 from perturbations.errors import listing
 
 HELD_OUT_SHARE = 0.1
+# What shows as nothing, and spaces beside Chinese or Japanese, which is written without them.
+UNSEEN = re.compile("[\u00ad\u200b\u2060\ufeff]|\\s+(?=[\u3000-\u9fff])|(?<=[\u3000-\u9fff])\\s+")
 
 
-def complete_splits(splits: dict[str, Split], unlabelled_test: bool) -> tuple[dict[str, Split], list[str]]:
-    """Take what is missing out of train. A test split that was given without labels is not replaced."""
-    splits, notices = dict(splits), []
-    wanted = HELD_OUT_SHARE * len(splits["train"])
-    if unlabelled_test:
-        notices.append("The test split has no labels, so results are reported on validation.")
-    for name in ("test", "validation"):
-        if name not in splits and not (name == "test" and unlabelled_test):
-            splits["train"], splits[name] = hold_out(splits["train"], wanted / len(splits["train"]))
-            if not len(splits[name]):
-                raise InputError(
-                    f"There are too few texts to make a {name} split. Each class needs at least three different ones."
-                )
-            notices.append(f"There is no {name} split, so {len(splits[name]):,} rows of train are set aside for it.")
+def gist(text: str) -> str:
+    """What is left of a text without its letter case and spacing. Near copies have the same."""
+    if not text.isascii():
+        text = UNSEEN.sub("", unicodedata.normalize("NFC", text))
+    return " ".join(text.casefold().split())
+
+
+def numbered_alike(keys: Iterable[Hashable]) -> NDArray[np.integer]:
+    """For each key, the place where it first occurs."""
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
+
+
+def whole_texts(split: Split) -> Sequence[str]:
+    """One question with other options is another example."""
+    if not split.choices:
+        return split.texts
+    return ["\n".join([text, *sorted(row, key=gist)]) for text, row in zip(split.texts, split.choices, strict=True)]
+
+
+def complete_splits(
+    splits: dict[str, Split], missing: Sequence[str], copies: NDArray[np.integer], reading: Reading
+) -> tuple[dict[str, Split], list[str]]:
+    """Take the missing splits out of train. `copies` numbers its rows, and those with one number stay together."""
+    splits, notices, train = dict(splits), [], splits["train"]
+    times = read_times(train, reading.time_column) if reading.time_column else None
+    groups = _groups(train, reading.group_column, copies) if reading.group_column else None
+    how = f', in whole groups of "{reading.group_column}"' if groups is not None else ""
+    if times is not None:
+        how += f'{", those that begin last" if how else ", the latest"} by "{reading.time_column}"'
+        if groups is not None:
+            starts = np.full(groups.max() + 1, times.max())
+            np.minimum.at(starts, groups, times)
+            times = starts[groups]
+    rest = np.arange(len(train))
+    for name in missing:
+        share = HELD_OUT_SHARE * len(train) / len(rest)
+        if times is not None:
+            held, need = _latest(times[rest], share), f'"{reading.time_column}" needs at least three different times.'
+        elif groups is not None:
+            held = hold_out_groups(train.targets[rest], groups[rest], share)
+            need = f'Each class needs at least three groups of "{reading.group_column}".'
+        else:
+            held, need = (
+                hold_out(train.targets[rest], copies[rest], share),
+                "Each class needs at least three different ones.",
+            )
+        if not held.any():
+            raise InputError(f"There are too few texts to make a {name} split. {need}")
+        splits[name], rest = train.take(rest[held]), rest[~held]
+        notices.append(f"There is no {name} split, so {held.sum():,} rows of train are set aside for it{how}.")
+    splits["train"] = train.take(rest)
     return {name: splits[name] for name in SPLITS if name in splits}, notices
 
 
-def check_splits(task: Task) -> list[str]:
+def check_splits(task: Task, needs_training: bool = True) -> list[str]:
     """Refuse classes that training never sees, and report what else would bias a score."""
     counts, notices = task.counts(), []
     for name in task.held_out:
-        if len(unseen := counts.index[(counts[name] > 0) & (counts["train"] == 0)]):
-            raise InputError(
-                f"The {name} split has classes that train lacks: {listing(unseen)}. "
-                "Check their spelling, add training rows, or remove them."
-            )
+        if needs_training and len(unseen := counts.index[(counts[name] > 0) & (counts["train"] == 0)]):
+            if not task.has_choices:
+                raise InputError(
+                    f"The {name} split has classes that train lacks: {listing(unseen)}. "
+                    "Check their spelling, add training rows, or remove them."
+                )
+            notices.append(f"The {name} split has right options in places where train has none: {listing(unseen)}.")
         if len(absent := counts.index[counts[name] == 0]):
             notices.append(f"The {name} split has no row of {listing(absent)}.")
-    texts = {name: set(split.texts) for name, split in task.splits.items()}
-    for first, second in combinations(task.splits, 2):
-        if shared := sum(text in texts[first] for text in task.splits[second].texts):
+    # A further test set is often made from the test split, and only what was trained or chosen on can flatter it.
+    pairs = [pair for pair in combinations(task.splits, 2) if pair[1] in SPLITS or pair[0] in SPLITS[:2]]
+    return notices + _shared_texts(task, pairs) + _shared_groups(task, pairs) + _out_of_order(task)
+
+
+def _shared_texts(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
+    texts = {name: whole_texts(split) for name, split in task.splits.items()}
+    notices = []
+    for first in dict.fromkeys(first for first, _ in pairs):
+        exact, near = set(texts[first]), {hash(gist(text)) for text in texts[first]}
+        for second in (second for one, second in pairs if one == first):
+            if shared := [text in exact for text in texts[second] if hash(gist(text)) in near]:
+                loose = shared.count(False)
+                how = f", {loose:,} of them but for letter case or spacing" if loose else ""
+                notices.append(
+                    f"{len(shared):,} of {len(texts[second]):,} {second} texts are also in {first}{how}. "
+                    "That is a leak too, and flatters the score."
+                )
+    return notices
+
+
+def _shared_groups(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
+    if not (column := task.reading and task.reading.group_column):
+        return []
+    names = {name: _group_names(split, column) for name, split in task.splits.items()}
+    notices = [
+        f'{count:,} {name} rows have no "{column}", and each counts as a group of its own.'
+        for name in SPLITS
+        if (count := names.get(name, []).count(""))
+    ]
+    for first, second in pairs:
+        seen = set(names[first]) - {""}
+        if shared := sum(name in seen for name in names[second]):
             notices.append(
-                f"{shared:,} of {len(task.splits[second]):,} {second} texts are also in {first}. "
-                "That is a leak too, and flatters the score."
+                f'{shared:,} of {len(names[second]):,} {second} rows share their "{column}" with {first}. '
+                "Splits that the data gives are kept as they are."
             )
     return notices
+
+
+def _out_of_order(task: Task) -> list[str]:
+    if not (column := task.reading and task.reading.time_column):
+        return []
+    given = [name for name in SPLITS[1:] if name in task.splits and name not in task.made]
+    return [f'The data gives the {name} split, so it is kept, and is not chosen by "{column}".' for name in given]
+
+
+def _group_names(split: Split, column: str) -> list[str]:
+    names = {cell: gist(label_text(cell)) for cell in set(split.fields[column])}
+    return [names[cell] for cell in split.fields[column]]
+
+
+def _groups(train: Split, column: str, copies: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Groups that share a text count as one, unless a common text would join most of them."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    groups = numbered_alike(name or row for row, name in enumerate(_group_names(train, column)))
+    links = coo_array((np.ones(len(groups), dtype=bool), (groups, groups[copies])), shape=(len(groups),) * 2)
+    joined = connected_components(links, directed=False)[1][groups]
+    return joined if np.bincount(joined).max() <= len(groups) / 2 else groups
+
+
+def _latest(times: NDArray[np.integer], share: float) -> NDArray[np.bool_]:
+    """About `share` of the rows, none of which has the time of a row that stays."""
+    starts, counts = np.unique(times, return_counts=True)
+    if len(starts) < 2:
+        return np.zeros(len(times), dtype=bool)
+    later = np.cumsum(counts[::-1])[::-1]
+    return times >= starts[1 + np.abs(later[1:] - share * len(times)).argmin()]

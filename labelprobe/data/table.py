@@ -1,13 +1,16 @@
-"""Table: cells as they were read, and how to find the text and the label among its columns."""
+"""Table: cells as they were read, and the names under which the text and the label are looked for."""
 
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from labelprobe.data import limits
+from labelprobe.data.nesting import unfolded
 from perturbations import InputError
 from perturbations.errors import listing
 
@@ -40,6 +43,25 @@ LABEL_NAMES = (
     "类别",
 )
 CLASS_NAME_COLUMNS = ("label_text", "label_name")
+PAIRS = (
+    *(("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("text1", "text2"), ("text_a", "text_b")),
+    *(("premise", "hypothesis"), ("claim", "evidence"), ("question1", "question2")),
+    *(("question", "answer"), ("question", "sentence"), ("question", "passage")),
+)
+CHOICES_NAMES = ("choices", "options", "endings")
+GOLD_NAMES = ("gold_label", "answerKey", "answer_key", "answer", "gold")  # Of a pair or a question with options.
+CHAT_NAMES = ("messages", "conversations", "conversation")
+# What is asked, and the names of its reply.
+INSTRUCTIONS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
+PREFERENCE = ("chosen", "rejected")
+
+
+class Origin(NamedTuple):
+    """Where a table stands in its file: its sheet or JSON key, or how its lines are split into cells."""
+
+    path: Path
+    part: str | None = None
+    dialect: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,53 +74,90 @@ class Table:
     frame: pd.DataFrame
     source: str
     class_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+    origin: Origin | None = None
 
-    def texts(self, column: Hashable) -> list[str]:
-        """A column's cells as trimmed text, empty where there is none."""
-        texts = []
-        for row, cell in zip(self.frame.index, self.frame[column].tolist(), strict=True):
+    @cached_property
+    def _unfolded(self) -> list[tuple[str, pd.Series, str]]:
+        inside = [list(unfolded(str(name), cells)) for name, cells in self.frame.items()]
+        own = {columns[0][0] for columns in inside}  # A column that is really called "a.b" wins.
+        return [column for columns in inside for column in columns if column is columns[0] or column[0] not in own]
+
+    @cached_property
+    def cells(self) -> dict[str, pd.Series]:
+        """Every column by name, nested ones too."""
+        return {name: cells for name, cells, _ in self._unfolded[::-1]}
+
+    def names(self, *kinds: str) -> list[str]:
+        """The columns of these kinds, as `unfolded` has them, or all."""
+        return [name for name, _, kind in self._unfolded if not kinds or kind in kinds]
+
+    def texts(self, column: str, raw: bool = False) -> list[str]:
+        """A column's cells as text, empty where there is none."""
+        cells = self.cells[column].tolist()
+        for at, cell in enumerate(cells):
             if not isinstance(cell, str):
                 if not pd.api.types.is_scalar(cell) or isinstance(cell, bytes):
+                    inner = [name for name in self.names() if name.startswith(f"{column}.")]
                     raise InputError(
-                        f'{self.source}, row {row}: "{column}" holds a {type(cell).__name__}, not text. '
-                        "Choose another column with --text-column."
+                        f'{self.place(at)}: "{column}" holds a {type(cell).__name__}, not text. '
+                        f"Choose another column with --text-column{f', such as {listing(inner)}' if inner else ''}."
                     )
-                cell = "" if pd.isna(cell) else str(cell)
+                cell = cells[at] = "" if pd.isna(cell) else str(cell)
             if len(cell) > limits.TEXT_CHARACTERS:
                 raise InputError(
-                    f"{self.source}, row {row}: the text has {len(cell):,} characters, and the limit is "
+                    f"{self.place(at)}: the text has {len(cell):,} characters, and the limit is "
                     f"{limits.TEXT_CHARACTERS:,}. Shorten it."
                 )
-            if not is_unicode(cell):
-                raise InputError(f"{self.source}, row {row}: the text holds half of a Unicode surrogate pair.")
-            texts.append(unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip()))
-        return texts
+            if not cell.isascii() and not is_unicode(cell):
+                raise InputError(f"{self.place(at)}: the text holds half of a Unicode surrogate pair.")
+        return cells if raw else list(map(cleaned, cells))
+
+    def place(self, at: int) -> str:
+        return f"{self.source}, row {self.frame.index[at]}"
 
 
 class Columns(NamedTuple):
     """The columns that a user named, if any. Texts to classify need no label."""
 
-    text: str | None = None
+    text: str | tuple[str, ...] | None = None
     label: str | None = None
     needs_label: bool = True
+    choices: tuple[str, ...] = ()
 
     def are_in(self, header: Sequence[Any]) -> bool:
-        labels = [self.label] if self.label else [*LABEL_NAMES, *CLASS_NAME_COLUMNS]
-        has_label = not self.needs_label or bool(matching(header, labels))
-        return has_label and bool(matching(header, [self.text] if self.text else TEXT_NAMES))
+        """Whether this row of cells could be the header."""
 
-    def text_in(self, table: Table) -> Hashable:
-        return _find(table, "text", self.text, TEXT_NAMES)
+        def has(*names: str) -> bool:
+            return bool(matching(header, names))
 
-    def label_in(self, table: Table) -> Hashable:
-        usual = LABEL_NAMES if matching(table.frame.columns, LABEL_NAMES) else CLASS_NAME_COLUMNS
-        return _find(table, "label", self.label, usual)
+        pair = any(all(map(has, names)) for names in PAIRS)
+        replied = any(has(asked) and has(*replies) for asked, replies in INSTRUCTIONS.items())
+        replied = replied or all(map(has, PREFERENCE))
+        golds = GOLD_NAMES if pair or self.choices or has(*CHOICES_NAMES) else GOLD_NAMES[:1]
+        text = all(map(has, several(self.text))) if self.text else has(*TEXT_NAMES) or pair or replied
+        label = has(self.label) if self.label else has(*LABEL_NAMES, *CLASS_NAME_COLUMNS, *golds) or replied
+        return text and (label or not self.needs_label)
+
+    def text_in(self, table: Table) -> str:
+        return find(table, "text", *several(self.text), usual=TEXT_NAMES)
+
+
+def several(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """An option that takes one name or a list."""
+    if names is None:
+        return ()
+    return tuple(map(str, names)) if isinstance(names, Iterable) and not isinstance(names, str) else (str(names),)
 
 
 def matching(header: Iterable[Any], names: Sequence[str]) -> list[Any]:
     """The columns with one of these names, in any letter case."""
     wanted = {name.strip().casefold() for name in names}
     return [column for column in header if str(column).strip().casefold() in wanted]
+
+
+def cleaned(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
 
 
 def is_unicode(text: str) -> bool:
@@ -109,8 +168,9 @@ def is_unicode(text: str) -> bool:
     return True
 
 
-def _find(table: Table, kind: str, given: str | None, usual: Sequence[str]) -> Hashable:
-    header = list(table.frame.columns)
+def find(table: Table, kind: str, given: str | None = None, *, usual: Sequence[str] = ()) -> str:
+    """The one column that has the given name, or else a usual one."""
+    header = table.names()
     if given is not None:
         found = [column for column in header if column == given] or matching(header, [given])
     else:
@@ -120,9 +180,10 @@ def _find(table: Table, kind: str, given: str | None, usual: Sequence[str]) -> H
     if found:
         raise InputError(
             f"{table.source} has several columns that could hold the {kind}: {listing(found)}. "
-            f"Choose one with --{kind}-column, or rename the others."
+            f"Choose {'with' if kind == 'text' else 'one with'} --{kind}-column, or rename the others."
         )
+    options = "--text-column and --label-column" if kind in ("text", "label") else f"--{kind}-column"
     raise InputError(
         f'{table.source} has no column "{given or kind}". Its columns are {listing(header, 30)}.\n'
-        "Choose with --text-column and --label-column. A file's columns need a header row."
+        f"Choose with {options}. A file's columns need a header row."
     )

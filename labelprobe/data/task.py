@@ -1,9 +1,9 @@
-"""Task: classes, and labelled texts in three splits."""
+"""Task: classes, and labelled examples in splits."""
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 
@@ -11,6 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from labelprobe.data.fields import Fields, Places
+from labelprobe.data.reading import Reading
+from perturbations import InputError
+from perturbations.errors import listing
 from perturbations.wording import Language, detect_language
 
 SPLITS = ("train", "validation", "test")
@@ -34,6 +38,7 @@ class Split:
     targets: NDArray[np.integer]
     fields: Mapping[str, Sequence[str]] = field(default_factory=dict)
     choices: Sequence[tuple[str, ...]] = ()
+    places: Places | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -46,39 +51,96 @@ class Split:
             for text, target, choices, *cells in rows
         ]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that the split holds."""
+        fields = {name: list(cells) for name, cells in self.fields.items()}
+        held = [self.texts, self.targets.tolist(), fields, list(self.choices)]
+        return hashlib.sha256(json.dumps(held, sort_keys=True).encode()).hexdigest()[:16]
+
     def take(self, rows: Sequence[int] | NDArray[np.integer]) -> "Split":
-        fields = {name: [cells[row] for row in rows] for name, cells in self.fields.items()}
-        choices = [self.choices[row] for row in rows] if self.choices else ()
-        return Split([self.texts[row] for row in rows], self.targets[np.asarray(rows, dtype=int)], fields, choices)
+        rows = np.asarray(rows, dtype=int)
+        listed = rows.tolist()
+        fields: Mapping[str, Sequence[str]]
+        if isinstance(self.fields, Fields):
+            fields = self.fields.take(rows)
+        else:
+            fields = {name: [cells[row] for row in listed] for name, cells in self.fields.items()}
+        choices = [self.choices[row] for row in listed] if self.choices else ()
+        places = self.places.take(rows) if self.places else None
+        return Split([self.texts[row] for row in listed], self.targets[rows], fields, choices, places)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """A classification task. `splits` always has train and validation, and test where there are test labels."""
+    """A classification task. From `load_task` it has train and validation, and test where there are test labels.
+
+    Further test sets are more `splits`. `made` names those that were cut out of train. `earlier` is the task that
+    version 0.1 read from the same call, where that differs, so that its output folders can keep their split.
+    """
 
     name: str
     classes: tuple[str, ...]
     splits: dict[str, Split]
     multi_label: bool = False
     notices: tuple[str, ...] = field(default=())
+    text_columns: tuple[str, ...] = ()
+    reading: Reading | None = None
+    earlier: "Task | None" = None
+    made: tuple[str, ...] = ()
 
     @property
     def held_out(self) -> list[str]:
-        return [name for name in SPLITS[1:] if name in self.splits]
+        usual = [name for name in SPLITS[1:] if name in self.splits]
+        return usual + [name for name in self.splits if name not in SPLITS]
+
+    @property
+    def has_choices(self) -> bool:
+        return any(split.choices for split in self.splits.values())
 
     @cached_property
     def language(self) -> Language:
-        texts = self.splits["train"].texts
+        texts = self.splits["train" if "train" in self.splits else self.held_out[0]].texts
         return detect_language(text[:500] for text in texts[:: max(1, len(texts) // 1000)])
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the content, whatever file it came from."""
+        """A hash of the content, whatever file it came from. Other fields and further test sets are not in it."""
         hasher = hashlib.sha256(json.dumps([self.classes, self.multi_label]).encode())
-        for name, split in sorted(self.splits.items()):
+        for name in sorted(self.splits.keys() & SPLITS):
+            split = self.splits[name]
             hasher.update(json.dumps([name, split.texts]).encode())
             hasher.update(split.targets.astype("<i4").tobytes())
+            if len(self.text_columns) > 1:
+                hasher.update(json.dumps([list(split.fields[column]) for column in self.text_columns]).encode())
+            if split.choices:
+                hasher.update(json.dumps(["choices", list(split.choices)]).encode())
         return hasher.hexdigest()[:16]
+
+    def keeping(self, fields: Iterable[str]) -> "Task":
+        """The task with only these fields, which every row must fill, and its text columns if there are several."""
+        wanted = list(dict.fromkeys(fields))
+        kept = dict.fromkeys([*(self.text_columns if len(self.text_columns) > 1 else ()), *wanted])
+        splits = {}
+        for name, split in self.splits.items():
+            for column in wanted:
+                self._check_filled(name, column)
+            splits[name] = replace(split, fields={column: split.fields[column] for column in kept})
+        return replace(self, splits=splits, earlier=self.earlier and self.earlier.keeping(wanted))
+
+    def _check_filled(self, name: str, column: str) -> None:
+        split = self.splits[name]
+        if column not in split.fields:
+            if self.reading and column.casefold() == (self.reading.label_column or "").casefold():
+                raise InputError(f'"{column}" is the label column. In a template, write {{label}} for it.')
+            known = f"Its columns are {listing(split.fields, 30)}." if split.fields else "It has only {text}."
+            raise InputError(f'The data has no column "{column}". {known}')
+        if empty := [row for row, cell in enumerate(split.fields[column]) if not cell]:
+            place = split.places.describe(empty[0]) if split.places else f"The {name} split, row {empty[0] + 1}"
+            raise InputError(
+                f'{place}: "{column}" is empty or missing, as in {len(empty):,} of the {len(split):,} {name} rows. '
+                "Fill it in, remove those rows, or leave the column out of the template."
+            )
 
     def counts(self) -> pd.DataFrame:
         """Rows by class and split."""
@@ -92,8 +154,8 @@ class Task:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in self.splits.items())
-        kind = "multi-label " if self.multi_label else ""
-        return f"Task({self.name!r}: {len(self.classes)} {kind}classes; {sizes})"
+        kind = "options" if self.has_choices else "multi-label classes" if self.multi_label else "classes"
+        return f"Task({self.name!r}: {len(self.classes)} {kind}; {sizes})"
 
     def _repr_html_(self) -> str:
         return self.counts().to_html(max_rows=30)

@@ -1,0 +1,152 @@
+"""Which of a table's columns are the text, the label and the options."""
+
+from collections.abc import Sequence
+
+from labelprobe.data.choices import holds_options
+from labelprobe.data.fields import cell_text
+from labelprobe.data.nesting import REPLY
+from labelprobe.data.reading import ChatForm, Reading
+from labelprobe.data.table import (
+    CHAT_NAMES,
+    CHOICES_NAMES,
+    CLASS_NAME_COLUMNS,
+    GOLD_NAMES,
+    INSTRUCTIONS,
+    LABEL_NAMES,
+    PAIRS,
+    TEXT_NAMES,
+    Columns,
+    Table,
+    find,
+    matching,
+    several,
+)
+from perturbations import InputError
+from perturbations.errors import listing
+
+
+def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> Reading:
+    """What the user named, and the usual names for the rest. A table without a label column gets None for it."""
+    texts = [find(table, "text", name) for name in several(asked.text)]
+    choices = [find(table, "choices", name) for name in asked.choices]
+    label = _named_label(table, asked)
+    plain = lone_text(table, asked) is not None
+    chat = None
+    if not choices and not plain and len(found := option_columns(table)) == 1:
+        choices = found
+    if not plain and not choices and (instruction := _instruction(table)):
+        chat, before, reply = instruction
+        is_answer = reply is not None and (has_pattern or is_closed(table, reply))
+        if asked.label is None and (is_answer or not _has_usual_label(table)):
+            label = reply
+        texts = texts or [*before, *([reply] if reply and reply != label and not is_answer else [])]
+    if label is None and not chat:
+        label = _usual_label(table, asked, choices)
+    elif label is None and _has_usual_label(table):
+        label = _usual_label(table, asked, ())
+    texts = texts or _usual_texts(table, label, choices)
+    used = [*texts, *choices, *filter(None, [label])]
+    if label in texts:
+        raise InputError(f'The column "{label}" cannot be both the text and the label.')
+    if twice := [name for name in used if used.count(name) > 1]:
+        raise InputError(f'The column "{twice[0]}" is named twice. Give each column one use.')
+    return Reading(text_columns=tuple(texts), label_column=label, choices_columns=tuple(choices), chat=chat)
+
+
+def follow_columns(table: Table, asked: Columns, first: Reading) -> Reading:
+    """Another split's columns: those of the first, though a lone text and the label may have other usual names."""
+    simple = len(first.text_columns) == 1 and not first.chat and not first.choices_columns
+    if simple and not asked.text and matching(first.text_columns, TEXT_NAMES):
+        texts = [find(table, "text", usual=TEXT_NAMES)]
+    else:
+        texts = [find(table, "text", name) for name in first.text_columns]
+    choices = [find(table, "choices", name) for name in first.choices_columns]
+    label = _named_label(table, asked)
+    if label is None and not asked.label:
+        same = matching(table.names(), several(first.label_column))
+        if first.chat or (same and not (simple and _has_usual_label(table))):
+            label = next(iter(same), None)
+        else:
+            label = _usual_label(table, asked, choices)
+    return first.model_copy(
+        update={"text_columns": tuple(texts), "label_column": label, "choices_columns": tuple(choices)}
+    )
+
+
+def lone_text(table: Table, asked: Columns) -> str | None:
+    """The text column, where this is a flat table with a label and just one column that could be the text."""
+    flat = [name for name in table.names("plain") if name in set(map(str, table.frame.columns))]
+    texts = matching(flat, several(asked.text) or TEXT_NAMES[:1]) or matching(flat, () if asked.text else TEXT_NAMES)
+    labels = matching(flat, several(asked.label) or (*LABEL_NAMES, *CLASS_NAME_COLUMNS))
+    return texts[0] if labels and len(texts) == 1 and len(several(asked.text)) < 2 and not asked.choices else None
+
+
+def option_columns(table: Table) -> list[str]:
+    return [name for name in _ending_in(table.names(), CHOICES_NAMES) if holds_options(table.cells[name])]
+
+
+def is_closed(table: Table, column: str) -> bool:
+    """Whether a column repeats a set of values, as classes do."""
+    values = [value for cell in table.cells[column].tolist() if (value := cell_text(cell).strip().casefold())]
+    return 0 < len(set(values)) <= max(2, len(values) / 2)
+
+
+def _named_label(table: Table, asked: Columns) -> str | None:
+    if asked.label is None or not (asked.needs_label or matching(table.names(), [asked.label])):
+        return None
+    return find(table, "label", asked.label)
+
+
+def _has_usual_label(table: Table) -> bool:
+    return bool(matching(table.names(), (*LABEL_NAMES, *CLASS_NAME_COLUMNS)))
+
+
+def _usual_label(table: Table, asked: Columns, choices: Sequence[str]) -> str | None:
+    names = table.names()
+    # Beside options, a column such as `category` says what the question is about, and is not its answer.
+    golds = [LABEL_NAMES[:1], *([name] for name in GOLD_NAMES)] if choices else []
+    for usual in (*golds, LABEL_NAMES, CLASS_NAME_COLUMNS, GOLD_NAMES[:1]):
+        if matching(names, usual):
+            return find(table, "label", usual=usual)
+    inner = _ending_in(_outside(table.names("plain"), choices), LABEL_NAMES[:1])
+    return inner[0] if len(inner) == 1 else None
+
+
+def _usual_texts(table: Table, label: str | None, choices: Sequence[str]) -> list[str]:
+    names = [name for name in _outside(table.names("plain", "chat"), choices) if name != label]
+    if not matching(names, TEXT_NAMES[:1]):
+        pairs = [[find(table, "text", name) for name in pair] for pair in PAIRS if len(matching(names, pair)) > 1]
+        # Beside options, `answer` is the right one.
+        pairs = [pair for pair in pairs if not (choices and matching(pair, GOLD_NAMES))]
+        if len(pairs) > 1:
+            raise InputError(
+                f"{table.source} has several pairs of columns that could hold the text: "
+                f"{listing(' and '.join(pair) for pair in pairs)}. Choose with --text-column, once for each column."
+            )
+        if pairs:
+            return pairs[0]
+    if not matching(names, TEXT_NAMES) and len(inner := _ending_in(names, (*TEXT_NAMES, "stem"))) == 1:
+        return inner
+    return [find(table, "text", usual=TEXT_NAMES)]
+
+
+def _instruction(table: Table) -> tuple[ChatForm, list[str], str | None] | None:
+    """The form of a chat or instruction table, the columns of what is asked, and that of the reply."""
+    names, chats = table.names(), table.names("chat")
+    if found := matching(chats, CHAT_NAMES):
+        return "messages", found[:1], next(iter(matching(names, [f"{found[0]}.{REPLY}"])), None)
+    for asked, replies in INSTRUCTIONS.items():
+        if matching(names, [asked]) and (found := matching(names, replies)):
+            before = [*matching(names, ["system"]), find(table, "text", asked), *matching(names, ["input"])]
+            before = [name for name in before if name.casefold() == asked or any(table.texts(name))]
+            reply = f"{found[0]}.{REPLY}" if f"{found[0]}.{REPLY}" in names else found[0]
+            return ("completion" if asked == "prompt" else "alpaca"), before, reply
+    return None
+
+
+def _ending_in(names: Sequence[str], ends: Sequence[str]) -> list[str]:
+    return [name for name in names if matching([name.rpartition(".")[2]], ends)]
+
+
+def _outside(names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    return [name for name in names if not f"{name}.".startswith(tuple(f"{column}." for column in columns))]
