@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from labelprobe.api.training import matrix, perturb, run
     from labelprobe.auditing.callback import AuditCallback
     from labelprobe.auditing.result import Audit
+    from labelprobe.data.held_out import load_held_out
     from labelprobe.data.loading import load_task
-    from labelprobe.data.task import Task
+    from labelprobe.data.task import Example, Task
     from labelprobe.spec import RunSpec
     from labelprobe.store.run import Run
     from labelprobe.studies.preview import Preview
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Audit": "labelprobe.auditing.result",
     "AuditCallback": "labelprobe.auditing.callback",
+    "Example": "labelprobe.data.task",
     "InputError": "perturbations",
     "Preview": "labelprobe.studies.preview",
     "Run": "labelprobe.store.run",
@@ -32,6 +34,7 @@ _HOMES = {
     "audit": "labelprobe.api.auditing",
     "examine": "labelprobe.api.examining",
     "load_classifier": "labelprobe.api.stored",
+    "load_held_out": "labelprobe.data.held_out",
     "load_run": "labelprobe.api.stored",
     "load_study": "labelprobe.api.stored",
     "load_task": "labelprobe.data.loading",
