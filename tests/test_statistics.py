@@ -72,6 +72,7 @@ def test_effects_and_differences_of_a_worked_design(study):
     # Differences of 0.4, 0.5 and 0.6 points: t = 5 * sqrt(3) on two degrees of freedom, so p = 1 - t / sqrt(2 + t^2).
     near = rows.loc["voc-dir-excl"]
     assert (near.p, near.as_good_as_best, near.equivalent) == (pytest.approx(1 - (75 / 77) ** 0.5), True, True)
+    assert -0.02 < near.low < 0 < near.high
     assert rows.differs["lab-dir-incl"] and not rows.as_good_as_best["lab-dir-incl"]
     assert rows.sd["lab-dir-incl"] == pytest.approx(0.01)
     # The same difference at every seed gives no t, and so no star.

@@ -1,7 +1,7 @@
 """Strategies or layouts side by side: each against the best, and the effects of the three design choices."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, product
@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from labelprobe.analysis.differences import PairedTests, scored_weights, seed_scores
 from labelprobe.analysis.naming import family, short_model, told_apart
 from labelprobe.analysis.panels import Panel, Variant
-from labelprobe.analysis.statistics import ROUNDING, Estimate, holm, t_test
-from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
 from labelprobe.store.run import Run
 
 CHOICES = {"head": ("lab", "voc"), "instruction": ("dir", "inst"), "label": ("excl", "incl")}
 DESIGN = ("head", "instruction", "pooling", "loss")
-EQUIVALENCE_ALPHA = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +39,14 @@ class Comparison:
         """For each split, metric and member: its score, and its paired difference from the best."""
         second = "micro_f1" if self.first.record.data.multi_label else "accuracy"
         rows = []
-        for split, metric in product(self.first.record.measures, ("macro_f1", second)):
-            scores = {name: list(_scores(v, split, metric).values()) for name, v in self.members.items()}
+        splits = dict.fromkeys(split for v in self.members.values() for run in v.runs for split in run.record.measures)
+        for split, metric in product(splits, ("macro_f1", second)):
+            every = {name: list(seed_scores(v, split, metric).values()) for name, v in self.members.items()}
+            scores = {name: values for name, values in every.items() if values}
             best = max(scores, key=lambda name: np.mean(scores[name]))
-            estimates = [self._contrast({name: 1}, split, metric, best) for name in scores]
-            fits = [tuple(_fits(variant).items()) for variant in self.members.values()]
-            for name, row in zip(scores, self._tested(estimates, fits), strict=True):
-                values = scores[name]
-                alike = row["basis"] in ("same fit", "same scores") or (row["p"] or 0) > self.alpha
+            sums = [[(self.members[name], 1.0), (self.members[best], -1.0)] for name in scores]
+            fits = [tuple(map(scored_weights, self.members[name].runs)) for name in scores]
+            for (name, values), row in zip(scores.items(), self._tests.family(sums, fits, split, metric), strict=True):
                 rows.append(
                     {
                         **self._place(split, metric),
@@ -57,7 +55,7 @@ class Comparison:
                         "sd": np.std(values, ddof=1) if len(values) > 1 else None,
                         "seeds": len(values),
                         "best": best,
-                        "as_good_as_best": alike,
+                        "as_good_as_best": row["equivalent"] or row["reading"] in ("identical", "tied"),
                         **row,
                     }
                 )
@@ -80,15 +78,11 @@ class Comparison:
         names, uppers = list(CHOICES), [levels[1] for levels in CHOICES.values()]
         terms = [*combinations(varied, 1), *combinations(varied, 2)]
         split = self.first.split()
-        estimates = [
-            self._contrast(
-                {
-                    name: prod(1 if levels[at] == uppers[at] else -1 for at in term) * 2 / len(cells)
-                    for name, levels in cells.items()
-                },
-                split,
-                "macro_f1",
-            )
+        sums = [
+            [
+                (self.members[name], prod(1 if levels[at] == uppers[at] else -1 for at in term) * 2 / len(cells))
+                for name, levels in cells.items()
+            ]
             for term in terms
         ]
         labels = [
@@ -96,56 +90,15 @@ class Comparison:
             + (" ({1} − {0})".format(*CHOICES[names[term[0]]]) if len(term) == 1 else "")
             for term in terms
         ]
-        tested = zip(labels, self._tested(estimates, terms), strict=True)
+        tested = zip(labels, self._tests.family(sums, terms, split, "macro_f1"), strict=True)
         return pd.DataFrame({**self._place(split, "macro_f1"), "effect": label, **row} for label, row in tested)
 
     def _place(self, split: str, metric: str) -> dict[str, Any]:
         return {"data": self.first.record.data.name, "comparison": self.title, "split": split, "metric": metric}
 
-    def _tested(self, estimates: Sequence[Estimate], hypotheses: Sequence[object]) -> list[dict[str, Any]]:
-        corrected = holm([estimate.p for estimate in estimates], hypotheses)
-        return [
-            {
-                **estimate._asdict(),
-                "p_holm": p,
-                "differs": p is not None and p <= self.alpha,
-                "equivalent": estimate.p_equivalence is not None and estimate.p_equivalence < EQUIVALENCE_ALPHA,
-            }
-            for estimate, p in zip(estimates, corrected, strict=True)
-        ]
-
-    def _contrast(self, weights: Mapping[str, float], split: str, metric: str, less: str | None = None) -> Estimate:
-        """A weighted sum of scores, taken within each seed that all its members have. So shared fits cancel."""
-        terms = [(self.members[name], w) for name, w in (*weights.items(), *([(less, -1.0)] if less else []))]
-        scores = [(_scores(variant, split, metric), weight) for variant, weight in terms]
-        seeds = sorted(set.intersection(*(set(by_seed) for by_seed, _ in scores)))
-        if not seeds:
-            difference = sum(weight * np.mean(list(by_seed.values())) for by_seed, weight in scores)
-            return Estimate(float(difference), np.nan, np.nan, None, None, "no common seed")
-        by_fit: dict[str, float] = defaultdict(float)
-        for (variant, weight), seed in product(terms, seeds):
-            by_fit[_fits(variant)[seed]] += weight
-        if not any(by_fit.values()):
-            return Estimate(0.0, 0.0, 0.0, None, None, "same fit")
-        differences = [sum(weight * by_seed[seed] for by_seed, weight in scores) for seed in seeds]
-        if estimate := t_test(differences, self.margin):
-            return estimate
-        low = high = np.nan
-        if metric == "macro_f1":
-            runs = [(run, weight) for variant, weight in terms for run in variant.runs if run.spec.seed in seeds]
-            resampled = np.sum([weight * self._resampled(run, split) for run, weight in runs], axis=0)
-            low, high = percentile_interval(resampled / len(seeds))
-        same = len(seeds) > 1 and abs(differences[0]) < ROUNDING
-        return Estimate(differences[0], low, high, None, None, "same scores" if same else "texts")
-
     @cached_property
-    def _resamples(self) -> dict[tuple[str, str], np.ndarray]:
-        return {}
-
-    def _resampled(self, run: Run, split: str) -> np.ndarray:
-        if (run.key, split) not in self._resamples:
-            self._resamples[run.key, split] = resampled_macro_f1(*run.targets(split))
-        return self._resamples[run.key, split]
+    def _tests(self) -> PairedTests:
+        return PairedTests(self.alpha, self.margin)
 
 
 def make_comparisons(panels: Sequence[Panel], alpha: float, margin: float) -> list[Comparison]:
@@ -170,11 +123,3 @@ def make_comparisons(panels: Sequence[Panel], alpha: float, margin: float) -> li
                 members = {variant.name: variant for variant in panel.variants}
                 comparisons.append(Comparison("layouts", f"{title} {name}", members, alpha, margin))
     return comparisons
-
-
-def _scores(variant: Variant, split: str, metric: str) -> dict[int, float]:
-    return {run.spec.seed: getattr(run.record.measures[split], metric) for run in variant.runs}
-
-
-def _fits(variant: Variant) -> dict[int, str]:
-    return {run.spec.seed: run.record.fit for run in variant.runs}

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from labelprobe.analysis.naming import counted
+from labelprobe.analysis.outcomes import RELIES_FROM
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.store.run import Run
 from perturbations.errors import and_list
@@ -15,7 +16,6 @@ VERBS = {
     "undertrained": "stayed undertrained",
 }
 HARMED = {"collapsed", "degraded"}
-RELIES_FROM = 0.5
 
 
 def headline(panels: Sequence[Panel]) -> str:
@@ -71,7 +71,7 @@ def remarks(panel: Panel) -> list[str]:
         (
             False,
             HARMED,
-            "the verdict finds no leak, yet the score fell. The training and evaluation inputs differ.",
+            "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
         ),
     ):
         if odd := [v for v in panel.perturbed if (v.verdict == "leak") is leaks and outcomes & set(_outcomes(v))]:
@@ -84,6 +84,10 @@ def remarks(panel: Panel) -> list[str]:
     notes += [
         f"{and_list(names)} show the read position the same tokens, so they are one fit, not independent results."
         for names in panel.shared_fits()
+    ]
+    notes += [
+        f"{and_list(names)} are one layout with other wording, field contents or settings, so they are not pooled."
+        for names in panel.namesakes()
     ]
     return notes
 

@@ -15,15 +15,24 @@ def mechanism(run: Run) -> list[str]:
     return [text for probe in PROBES.values() if (text := probe.sentence(run))]
 
 
-def repair_table(panel: Panel) -> pd.DataFrame:
-    """Each repaired layout, before and after."""
-    by_name, rows = {variant.runs[0].spec.layout.name: variant for variant in reversed(panel.variants)}, []
-    for name, before in reversed(by_name.items()):
-        if after := by_name.get(name + REPAIRED):
-            change = "read at the label" if after.runs[0].spec.layout.shows_label else "drop the label"
+def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
+    """Each repaired layout, before and after. With `through`, only that run's."""
+    rows = []
+    for before in panel.variants:
+        spec = before.runs[0].spec
+        if before.verdict != "leak" or (through and through.key not in {run.key for run in before.runs}):
+            continue
+        repairs = {
+            "read at the label" if own.shows_label else "drop the label": variant
+            for variant in panel.variants
+            if (own := variant.runs[0].spec.layout).name == spec.layout.name + REPAIRED
+            and (spec.read_at == "last" or not own.shows_label)
+        }
+        if repairs:
+            change = "read at the label" if "read at the label" in repairs else "drop the label"
             rows += [
-                {"layout": name, "change": change, "stage": stage, **_repair_row(variant)}
-                for stage, variant in (("before", before), ("after", after))
+                {"layout": before.name, "change": change, "stage": stage, **_repair_row(variant)}
+                for stage, variant in (("before", before), ("after", repairs[change]))
             ]
     return pd.DataFrame(rows)
 

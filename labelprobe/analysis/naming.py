@@ -1,9 +1,11 @@
 """Short names for runs, with just enough settings to tell them apart."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from labelprobe.spec import digest
+from labelprobe.store.record import Plan
 from labelprobe.store.run import Run
 
 
@@ -20,14 +22,23 @@ def told_apart(stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str
     """Each stem, followed by whatever sets its run apart from the other runs of that stem."""
     facts = [_facts(run, set(ignoring)) for run in runs]
     names = []
-    for stem, own in zip(stems, facts, strict=True):
+    # Runs with the same settings can still differ, as when the built-in wording or a chat template has changed.
+    alike = [(stem, _facts(run, set())) for stem, run in zip(stems, runs, strict=True)]
+    for at, (stem, own) in enumerate(zip(stems, facts, strict=True)):
         peers = [other for name, other in zip(stems, facts, strict=True) if name == stem]
         differing = [key for key, value in own.items() if any(peer[key] != value for peer in peers)]
         if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
             differing.remove("content")
-        details = ", ".join(f"{key} {'all' if own[key] is None else own[key]}" for key in differing)
-        names.append(f"{stem} ({details})" if details else stem)
+        details = [f"{key} {'all' if own[key] is None else own[key]}" for key in differing]
+        if alike.count(alike[at]) > 1:
+            details.append(f"version {alike[: at + 1].count(alike[at])}")
+        names.append(f"{stem} ({', '.join(details)})" if details else stem)
     return names
+
+
+def inputs_key(plan: Plan) -> str:
+    """A hash of what a run was shown: the prompt's tokens, and the rows and fields that filled it."""
+    return digest(asdict(plan.prompt), plan.data.sample)
 
 
 def counted(number: int, noun: str) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.analysis.naming import family, short_model, told_apart
+from labelprobe.analysis.naming import family, inputs_key, short_model, told_apart
+from labelprobe.spec import digest
 from labelprobe.store.run import Run
 from perturbations.cases import DESCRIPTIONS
 
@@ -75,6 +76,13 @@ class Panel:
                 names[run.record.fit].append(variant.name)
         return [list(group) for group in dict.fromkeys(map(tuple, names.values())) if len(group) > 1]
 
+    def namesakes(self) -> list[list[str]]:
+        """The names of variants that have the same layout, yet are not seeds of one run."""
+        names: dict[object, list[str]] = defaultdict(list)
+        for variant in self.variants:
+            names[variant.runs[0].spec.layout, variant.runs[0].spec.read_at].append(variant.name)
+        return [group for group in names.values() if len(group) > 1]
+
 
 def in_reading_order(runs: Sequence[Run]) -> list[Run]:
     def place(run: Run) -> tuple[Any, ...]:
@@ -95,9 +103,18 @@ def in_reading_order(runs: Sequence[Run]) -> list[Run]:
 
 
 def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
-    groups: dict[str, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    """A panel has at most one baseline, and a variant at most one run of each seed."""
+    kinds = _kinds(runs)
+    baselines: dict[str, dict[str, object]] = defaultdict(dict)
     for run in runs:
-        groups[_panel_key(run)][run.spec.layout, run.spec.read_at].append(run)
+        if run.spec.is_baseline:
+            baselines[_panel_key(run)][run.key] = kinds[run.key]
+    groups: dict[object, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        known = baselines[_panel_key(run)]
+        own = known.get(run.key, known.get(run.record.baseline)) if len(set(known.values())) > 1 else None
+        groups[_panel_key(run), own][kinds[run.key]].append(run)
+    groups = {key: dict(sorted(g.items(), key=lambda v: not v[1][0].spec.is_baseline)) for key, g in groups.items()}
     by_run = results.set_index(["run", "split"])
     firsts = [next(iter(group.values()))[0] for group in groups.values()]
     titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
@@ -111,6 +128,17 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
         )
         for title, group in zip(titles, groups.values(), strict=True)
     ]
+
+
+def _kinds(runs: Sequence[Run]) -> dict[str, object]:
+    """For each run's key, a value that it shares with the runs that differ from it in the seed alone."""
+    seen: Counter[tuple[str, int]] = Counter()
+    kinds: dict[str, object] = {}
+    for run in runs:
+        kind = digest(_panel_key(run), run.spec.keyed("seed"), inputs_key(run.record))
+        kinds[run.key] = kind, seen[kind, run.spec.seed]
+        seen[kind, run.spec.seed] += 1
+    return kinds
 
 
 def _panel_key(run: Run) -> str:

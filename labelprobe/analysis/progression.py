@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from labelprobe.analysis.naming import family, short_model, told_apart
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
+from labelprobe.store.run import Run
 
 CURVES = ("validation_macro_f1", "validation_loss", "gradient_norm")
 
@@ -35,11 +37,14 @@ def convergence_tables(panels: Sequence[Panel]) -> dict[str, pd.DataFrame]:
 
 def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
     """The paper's Fig. 9: `excl` by the number of training rows, wherever there are several."""
-    lines: dict[str, list[Variant]] = defaultdict(list)
+    lines: dict[object, dict[int, Variant]] = defaultdict(dict)
     for panel in panels:
-        if panel.excl:
-            lines[panel.first.record.condition("seed", "train_per_class")].append(panel.excl)
-    several = [variants for variants in lines.values() if len(variants) > 1]
+        if panel.excl and (record := panel.first.record).fitting:
+            # Worked examples come from the sample, so their tokens may change along a line.
+            wording = None if record.spec.instruction == "few-shot" else record.prompt
+            # Two limits that both take every row are one point, and not twice the seeds.
+            lines[record.condition("seed", "train_per_class"), wording].setdefault(_train_rows(panel.excl), panel.excl)
+    several = [list(variants.values()) for variants in lines.values() if len(variants) > 1]
     firsts = [variants[0].runs[0] for variants in several]
     groups = [f"{short_model(run.spec.model)} on {run.record.data.name}" for run in firsts]
     names = told_apart(
@@ -54,12 +59,15 @@ def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
     return _over_seeds(pd.DataFrame(rows), ["group", "series", "train_rows"]) if rows else pd.DataFrame()
 
 
-def reliability_table(panel: Panel) -> pd.DataFrame:
-    """Macro-F1 against `leak_bits`, for each template that was trained at a reliability between 0 and 1."""
+def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
+    """Macro-F1 against `leak_bits`, for each template that was trained at a reliability between 0 and 1.
+
+    With `through`, only the series that this run lies on.
+    """
     by_template: dict[object, list[Variant]] = defaultdict(list)
     for variant in panel.perturbed:
-        spec = variant.runs[0].spec
-        by_template[spec.layout.train, spec.layout.eval, spec.read_at].append(variant)
+        if through is None or _series(variant.runs[0]) == _series(through):
+            by_template[_series(variant.runs[0])].append(variant)
     rows = []
     for variants in by_template.values():
         variants.sort(key=lambda variant: variant.runs[0].spec.layout.reliability)
@@ -105,6 +113,12 @@ def efficiency_table(panels: Sequence[Panel]) -> pd.DataFrame:
             }
         )
     return pd.DataFrame(rows)
+
+
+def _series(run: Run) -> object:
+    """What stays the same while the label's reliability varies."""
+    layout, record = run.spec.layout, run.record
+    return layout.train, layout.eval, run.spec.read_at, replace(record.prompt, reliability=1.0), record.data.sample
 
 
 def _series_names(variants: Sequence[Variant]) -> list[str]:

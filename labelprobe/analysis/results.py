@@ -35,7 +35,7 @@ def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
         **dict(spec),
         **dict(measures),
         **vars(record.verdict),
-        **judge_outcome(measures, excl.measures[split] if excl else None)._asdict(),
+        **judge_outcome(measures, excl.measures.get(split) if excl else None, spec.layout.reliability)._asdict(),
         "run": record.key,
         "fit": record.fit,
         "strategy": spec.strategy,

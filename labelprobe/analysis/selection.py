@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from labelprobe.analysis.naming import inputs_key
 from labelprobe.store.record import Record
 
 Point = tuple[tuple[str, Any], ...]
@@ -28,6 +29,13 @@ def choose_points(trials: Sequence[Record]) -> dict[str, dict[str, Any]]:
 
 def tuning_table(trials: Sequence[Record]) -> pd.DataFrame:
     """A row for each cell and point."""
+    by_inputs: dict[str, list[Record]] = defaultdict(list)
+    for trial in trials:
+        by_inputs[inputs_key(trial)].append(trial)
+    return pd.DataFrame([row for alike in by_inputs.values() for row in _tuning_rows(alike)])
+
+
+def _tuning_rows(trials: Sequence[Record]) -> list[dict[str, Any]]:
     chosen, rows = choose_points(trials), []
     for cell, points in _by_cell(trials).items():
         for point, runs in sorted(points.items(), key=lambda item: _place(item[1][0])):
@@ -44,7 +52,7 @@ def tuning_table(trials: Sequence[Record]) -> pd.DataFrame:
                     "chosen": chosen.get(cell) == dict(point),
                 }
             )
-    return pd.DataFrame(rows)
+    return rows
 
 
 def _by_cell(trials: Sequence[Record]) -> dict[str, dict[Point, list[Record]]]:

@@ -95,18 +95,16 @@ def _tests(table: pd.DataFrame, names: list[str]) -> TextTable:
         {
             **{"data": row["data"], "model": row["comparison"], **{name: row[name] for name in names}},
             "basis": row["basis"],
-            "reading": ", ".join(word for word in ("differs", "equivalent") if row[word]) or _untested(row),
+            "reading": row["reading"],
             "difference": percent(row["difference"]),
-            "95% interval": NO_TEST if pd.isna(row["low"]) else f"{percent(row['low'])} to {percent(row['high'])}",
-            **{"p": p_value(row["p"]), "p (Holm)": p_value(row["p_holm"]), "p (TOST)": p_value(row["p_equivalence"])},
+            "interval": NO_TEST if pd.isna(row["low"]) else f"{percent(row['low'])} to {percent(row['high'])}",
+            "its level": NO_TEST if pd.isna(row["level"]) else f"{100 * row['level']:.5g}%",
+            "seeds below 0": f"{row['seeds_below']} of {row['paired_seeds']}",
+            **{"p": p_value(row["p"]), "p (Holm)": p_value(row["p_holm"])},
         }
         for row in table.to_dict("records")
     ]
     return TextTable.of(pd.DataFrame(rows), len(names) + 4, table)
-
-
-def _untested(row: dict[str, Any]) -> str:
-    return {"seeds": "undecided", "same fit": "identical"}.get(row["basis"], "not tested")
 
 
 def _efficiency(costs: pd.DataFrame, published: Sequence[Published]) -> TextTable:
