@@ -1,0 +1,1 @@
+"""Finding the label hidden in data, with no model. `detector.detect` is the way in."""

@@ -1,0 +1,128 @@
+"""Scan: what the detector found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+from labelprobe.scanning.markers import Marker, Span
+from labelprobe.scanning.mending import Mend
+
+Kind = Literal["form", "template", "echo", "field", "order", "duplicate"]
+Level = Literal["leak", "suspect", "note"]
+ScanVerdict = Literal["leak", "suspect", "clean", "inconclusive"]
+LEVELS: tuple[Level, ...] = ("leak", "suspect", "note")
+
+
+class Exhibit(NamedTuple):
+    """One row's whole cell, raw, with the marker's characters. A span of no width shows where something is missing."""
+
+    row: int
+    place: str
+    label: str
+    text: str
+    spans: tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class ScanFinding:
+    """One thing that gives the class away.
+
+    `marker` names it in words, and `handle` finds it in a row and takes it out; a length or a copy has no handle.
+    `bits` is what it tells of the label on held-out rows, out of `entropy`. `balanced_accuracy` is for telling `classes`
+    from the others, or all classes apart if `classes` is empty. `rows` counts the rows that carry it.
+    `by_split` has its reliability in each split, and `shift` says in a sentence if it differs there or when served.
+    """
+
+    kind: Kind
+    level: Level
+    column: str
+    marker: str
+    bits: float
+    entropy: float
+    balanced_accuracy: float
+    chance: float
+    rows: int
+    message: str
+    mend: str
+    classes: tuple[str, ...] = ()
+    is_input: bool = True
+    by_split: Mapping[str, float] = field(default_factory=dict)
+    shift: str = ""
+    examples: tuple[Exhibit, ...] = ()
+    handle: Marker | None = None
+
+    @property
+    def reliability(self) -> float:
+        return (self.balanced_accuracy - self.chance) / (1 - self.chance)
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = ("bits", "entropy", "balanced_accuracy", "chance", "reliability")
+        return {
+            **{name: getattr(self, name) for name in ("kind", "level", "column", "marker")},
+            **{name: round(float(getattr(self, name)), 4) for name in figures},
+            **{name: getattr(self, name) for name in ("rows", "message", "mend")},
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Scan:
+    """`findings` come worst first. `unchecked` says in sentences what was not looked at, or could not be judged."""
+
+    name: str
+    rows: int
+    classes: tuple[str, ...]
+    columns: tuple[str, ...]
+    findings: tuple[ScanFinding, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    enough_rows: bool = True
+
+    @property
+    def verdict(self) -> ScanVerdict:
+        if self.at("leak"):
+            return "leak"
+        if self.at("suspect"):
+            return "suspect"
+        return "clean" if self.enough_rows else "inconclusive"
+
+    @property
+    def summary(self) -> str:
+        """The answer: the worst finding, or why there is none."""
+        if self.verdict == "inconclusive":
+            return f"{self.rows:,} rows are too few to find even a strong marker. Scan more rows."
+        if self.verdict == "clean":
+            return f"Nothing apart from the content was found to give the class away in {self.rows:,} rows."
+        return self.findings[0].message
+
+    @property
+    def mend(self) -> Mend:
+        """Takes out the `leak` markers."""
+        leaks = self.at("leak")
+        return Mend(
+            tuple(dict.fromkeys(found.handle for found in leaks if found.handle)),
+            tuple(f"{found.marker} in {found.column}: {found.mend}" for found in leaks if not found.handle),
+        )
+
+    def at(self, level: Level) -> list[ScanFinding]:
+        return [found for found in self.findings if found.level == level]
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [found.to_dict() for found in self.findings]
+        return {"verdict": self.verdict, "unchecked": list(self.unchecked), "findings": findings}
+
+    def write_report(self, folder: str | Path) -> Path:
+        """Write the scan as one page, and return its path."""
+        return _page().write_scan_page(self, Path(folder))
+
+    def _repr_html_(self) -> str:
+        return _page().scan_html(self)
+
+    def __repr__(self) -> str:
+        return f"Scan({self.verdict}: {self.summary})"
+
+
+def _page() -> ModuleType:
+    # The report stands above this package, and a scan that draws nothing should not wait for it to load.
+    return import_module("labelprobe.report.scan_page")
