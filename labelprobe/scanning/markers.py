@@ -6,18 +6,24 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+import pyarrow as pa
 
 Span = tuple[int, int]
 Choices = Sequence[str]
 Side = Literal["start", "end", "inside"]
 ABSENT = ""
-NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?(?:[eE][-+]\d+)?")
 
 
 def shape(value: str) -> str:
     return "".join("0" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in value)
+
+
+def number(value: str) -> float | None:
+    found = NUMBER.search(value)
+    return float(found[0]) if found else None
 
 
 # Which part of a value tells the class.
@@ -40,12 +46,17 @@ class Marker(ABC):
     Classes are indexes. In a multi-label task they are 0 and 1, for the class `slot`. With `on_options` the marker is
     in each option and not in `column`, and they are 0 for a wrong option and 1 for the right one.
     `forms` has each class's usual value, "" where it has none. `meanings` has the class that each reading points to.
+    A reading is the `view` of the value or, with `edges`, the range that it falls in.
     """
 
-    column: str
+    removable: ClassVar[bool] = True
+
+    column: str = ""
     description: str = ""
     forms: tuple[str, ...] = ()
     meanings: Mapping[str, int] = field(default_factory=dict)
+    view: str = "whole"
+    edges: tuple[Any, ...] = ()
     slot: int = 0
     on_options: bool = False
 
@@ -67,7 +78,19 @@ class Marker(ABC):
 
     def read(self, text: str, choices: Choices = ()) -> str:
         """The one of a few readings that this text has."""
-        return self.value(text, choices) or ABSENT
+        return self.reading(self.value(text, choices))
+
+    def reading(self, value: str | None) -> str:
+        if not value:
+            return ABSENT
+        if not self.edges:
+            return VIEWS[self.view](value)
+        rank = value if isinstance(self.edges[0], str) else number(value)
+        return ABSENT if rank is None else f"range {bisect_left(self.edges, rank)}"
+
+    def gist(self, cells: pa.Array) -> pa.Array:
+        """The cells, cut down where that cannot change their readings, so that many become the same."""
+        return cells
 
     def shown(self, text: str, choices: Choices = ()) -> int | None:
         """The class that it points to in this text. Where classes share a form, the likeliest of them."""

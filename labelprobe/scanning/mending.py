@@ -1,13 +1,129 @@
 """Mend: the markers to take out, of a whole corpus or of one live input."""
 
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, overload
 
-from labelprobe.scanning.markers import Marker
+import numpy as np
+import pyarrow as pa
+
+from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.kinds import CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
+from labelprobe.scanning.markers import Choices, Marker
+from labelprobe.scanning.patterns import PatternMarker
+from perturbations.errors import InputError, listing
+
+FORMAT = 1
+TYPES = (PatternMarker, SpellingMarker, CaseMarker, EchoMarker, ColumnMarker, JointMarker)
+CHUNK = 50_000
+
+
+def marker_from_dict(saved: Mapping[str, Any]) -> Marker:
+    """The reverse of `Marker.to_dict`."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    settings = {name: frozen(value) for name, value in saved.items() if name != "type"}
+    if "parts" in settings:
+        settings["parts"] = tuple(map(marker_from_dict, settings["parts"]))
+    return {each.__name__: each for each in TYPES}[saved["type"]](**settings)
+
+
+def strip(markers: Sequence[Marker], text: str, choices: Choices = ()) -> str:
+    """Take them all out. One that was not there is tried again, since another may have stood in its way."""
+    waiting = []
+    for marker in markers:
+        before, text = text, marker.remove(text, choices)
+        if text == before and len(markers) > 1:
+            waiting.append(marker)
+    for marker in waiting if len(waiting) < len(markers) else ():
+        text = marker.remove(text, choices)
+    return text
 
 
 @dataclass(frozen=True)
 class Mend:
-    """`unmended` says which leaks it leaves, and what to do about them."""
+    """`unmended` says which leaks it leaves, and what to do about them. `options` names the columns of options."""
 
     markers: tuple[Marker, ...] = ()
     unmended: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.markers)
+
+    def _of(self, column: str, options: Sequence[str]) -> list[Marker]:
+        return [each for each in self.markers if (column in options if each.on_options else each.column == column)]
+
+    @property
+    def _needs_choices(self) -> bool:
+        return any(isinstance(each, EchoMarker) and not each.names for each in self.markers)
+
+    def apply(self, corpus: Corpus) -> Corpus:
+        """The same rows without the markers. Columns that have none are the same objects."""
+        if missing := {each.column for each in self.markers if not each.on_options} - set(corpus.columns):
+            raise InputError(f"This mend is for the column {listing(sorted(missing))}, which {corpus.name} lacks.")
+        columns, served = dict(corpus.columns), dict(corpus.served)
+        for column in columns:
+            if not (markers := self._of(column, corpus.options)):
+                continue
+            chunks = []
+            for rows in np.array_split(np.arange(len(corpus)), len(corpus) // CHUNK + 1):
+                cells = zip(corpus.texts(column, rows), corpus.choices(rows), strict=True)
+                chunks.append(pa.array([strip(markers, *cell) for cell in cells], pa.large_string()))
+            columns[column] = pa.concat_arrays(chunks)
+            if column in served:
+                served[column] = [strip(markers, text) for text in served[column].to_pylist()]
+        return replace(corpus, columns=columns, served=served)
+
+    @overload
+    def __call__(self, live: str, choices: Choices = ()) -> str: ...
+    @overload
+    def __call__(self, live: Mapping[str, Any], choices: Choices = ()) -> dict[str, Any]: ...
+    def __call__(self, live: str | Mapping[str, Any], choices: Choices = ()) -> str | dict[str, Any]:
+        """One input, a text or its fields by name, as the training rows are after this mend. It needs no label."""
+        if not isinstance(live, str | Mapping):
+            raise InputError(f"A mend takes one text, or one mapping of fields, not a {type(live).__name__}.")
+        if isinstance(live, Mapping) and not choices:
+            choices = [live[name] for name in self.options if isinstance(live.get(name), str)]
+        if self._needs_choices and not choices:
+            raise InputError("This mend takes a question's options out of its text. Pass them: mend(text, choices).")
+        columns = list(dict.fromkeys(each.column for each in self.markers))
+        if isinstance(live, str):
+            if len(columns) > 1:
+                raise InputError(f"This mend changes the fields {listing(columns)}. Pass a mapping with those names.")
+            return strip(self.markers, live, choices)
+        # A field that goes whole may well be missing from a live input.
+        needed = {each.column for each in self.markers if not each.on_options and not isinstance(each, ColumnMarker)}
+        if missing := needed - set(live):
+            raise InputError(f"This mend changes {listing(sorted(missing))}, but the input has only {listing(live)}.")
+        return {
+            name: strip(markers, str(cell), choices)
+            if (markers := self._of(name, self.options)) and cell is not None
+            else cell
+            for name, cell in live.items()
+        }
+
+    def save(self, path: str | Path) -> Path:
+        markers = [marker.to_dict() for marker in self.markers]
+        saved = {"format": FORMAT, "markers": markers, "unmended": self.unmended, "options": self.options}
+        Path(path).write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+        return Path(path)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Mend":
+        try:
+            saved = json.loads(Path(path).read_text(encoding="utf-8"))
+            if saved["format"] == FORMAT:
+                markers = tuple(map(marker_from_dict, saved["markers"]))
+                strip(markers, "")  # A damaged pattern should fail here, and not on the first live input.
+                return cls(markers, tuple(saved["unmended"]), tuple(saved["options"]))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, re.error) as error:
+            raise InputError(f"{path} is not a saved mend ({error}). Save one with scan.mend.save(path).") from error
+        raise InputError(
+            f"{path} is a mend of format {saved['format']}; this version reads {FORMAT}. Upgrade labelprobe."
+        )

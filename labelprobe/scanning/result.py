@@ -78,6 +78,7 @@ class Scan:
     findings: tuple[ScanFinding, ...] = ()
     unchecked: tuple[str, ...] = ()
     enough_rows: bool = True
+    options: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> ScanVerdict:
@@ -103,6 +104,7 @@ class Scan:
         return Mend(
             tuple(dict.fromkeys(found.handle for found in leaks if found.handle)),
             tuple(f"{found.marker} in {found.column}: {found.mend}" for found in leaks if not found.handle),
+            self.options,
         )
 
     def at(self, level: Level) -> list[ScanFinding]:

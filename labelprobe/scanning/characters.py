@@ -1,0 +1,58 @@
+"""What a character is, in any script, and how to show one that cannot be seen."""
+
+import re
+import unicodedata
+
+# Letters, with their marks, of the scripts that put spaces between words. Any other letter is a token by itself.
+LETTER = (
+    r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0300-\u034e\u0370-\u060b\u0620-\u065f\u066e-\u06d3"
+    r"\u0900-\u0963\u0971-\u0dff\u10a0-\u10ff\u1200-\u135f\u1e00-\u1fff\uac00-\ud7a3"
+)
+ALNUM = rf"[{LETTER}\d]"
+BEFORE_WORD, AFTER_WORD = f"(?<!{ALNUM})", f"(?!{ALNUM})"
+UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+SENTENCE_ENDS = frozenset(".!?…。！？．؟।")
+# Inside running text these belong to the content, as words do.
+PUNCTUATION = frozenset(".,;:'\"-()/%?，。、；：（）《》．％،।")
+PAIRS = dict(zip("([{<（【「『《〈〔“‘«", ")]}>）】」』》〉〕”’»", strict=True))
+is_alnum = re.compile(ALNUM).match
+is_unspaced = re.compile(f"[{UNSPACED}]").match
+_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
+
+
+def is_invisible(character: str) -> bool:
+    if character.isspace() or unicodedata.category(character)[0] in "CZ":
+        return True
+    name = unicodedata.name(character, "")
+    return any(word in name for word in ("VARIATION SELECTOR", "FILLER", "JOINER", "BLANK"))
+
+
+def family(character: str) -> str:
+    """A name for characters that are alike, in the plural."""
+    category, script = unicodedata.category(character), unicodedata.name(character, "?").split()[0]
+    if is_invisible(character):
+        return "unusual spaces and line breaks" if character.isspace() else "invisible characters"
+    if script == "FULLWIDTH" and character not in PUNCTUATION:
+        return "full-width characters"
+    if category[0] == "M":
+        return "combining marks"
+    if category[0] in "LN":
+        accented = "accented " if script == "LATIN" and not character.isascii() else ""
+        return f"{accented}{script.title()} characters"
+    return "punctuation marks" if category[0] == "P" or character.isascii() else "symbols"
+
+
+def visible(text: str) -> str:
+    return "".join(
+        _ESCAPES.get(c) or (f"\\u{ord(c):04x}" if c != " " and is_invisible(c) else c)  # fmt: skip
+        for c in text
+    )
+
+
+def quoted(text: str, most: int = 60) -> str:
+    return f'"{visible(text if len(text) <= most else text[: most - 1] + "…")}"'
+
+
+def whole_word(pattern: str, first: str, last: str) -> str:
+    """`pattern`, which starts with `first` and ends with `last`, but not as a part of a longer word."""
+    return (BEFORE_WORD if is_alnum(first) else "") + pattern + (AFTER_WORD if is_alnum(last[-1:]) else "")

@@ -1,0 +1,278 @@
+"""The detector: every column against every label, then the options, then the copies."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from labelprobe.scanning.characters import quoted
+from labelprobe.scanning.copies import copy_groups
+from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.duplicates import duplicates
+from labelprobe.scanning.evidence import FAMILIES, RISK, could_find
+from labelprobe.scanning.fields import alone, is_prose, strong_words, whole_column
+from labelprobe.scanning.judging import judge
+from labelprobe.scanning.mending import Mend, strip
+from labelprobe.scanning.options import Options
+from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
+from labelprobe.scanning.searching import Survey, search
+from labelprobe.scanning.sentences import some_of
+from labelprobe.scanning.tokens import Ints
+from labelprobe.scanning.trials import SAMPLE, Trial, once_each, sample_of
+
+Progress = Callable[[float, str], object]
+FEWEST_HELD_OUT, FEWEST_OF_A_CLASS, MOST_NOTES = 30, 8, 3
+
+
+def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = True) -> Scan:
+    """Find what gives the class away. `progress` is told the share done, and what comes next.
+
+    Without `notes`, the strongest ordinary words are not looked for.
+    """
+    detector, tell = _Detector(corpus, notes), progress or (lambda share, what: None)
+    findings = list[ScanFinding]()
+    if len(detector.train):
+        tell(0.0, "looking for copies")
+        findings += duplicates(corpus, detector.content, detector.groups, detector.answers, detector.part)
+        for at, column in enumerate(detector.columns):
+            start, width = 0.3 + 0.7 * at / len(detector.columns), 0.7 / len(detector.columns)
+            for share, found in detector.column(column):
+                tell(start + share * width, f"searching {column}")
+                findings += found
+        findings += detector.options()
+    tell(1.0, "done")
+    findings = _ordered(_task_aside(findings, corpus, detector.prose))
+    scanned, unchecked = int((detector.answers >= 0).sum()), tuple(detector.unchecked())
+    return Scan(
+        corpus.name,
+        scanned,
+        corpus.classes,
+        tuple(corpus.columns),
+        findings,
+        unchecked,
+        detector.enough_rows,
+        corpus.options,
+    )
+
+
+class _Detector:
+    def __init__(self, corpus: Corpus, notes: bool) -> None:
+        self.corpus, self.notes = corpus, notes
+        self.columns = [name for name in corpus.columns if name not in corpus.options]
+        self.slots = range(corpus.targets.shape[1])
+        self.labelled = (corpus.targets >= 0).all(axis=1)
+        self.splits = {name: rows[self.labelled[rows]] for name, rows in corpus.splits.items()}
+        self.part = max(
+            self.splits, key=lambda name: (name == "train" and len(self.splits[name]) > 0, len(self.splits[name]))
+        )
+        self.train = self.splits[self.part]
+        inputs = [name for name in self.columns if name in corpus.inputs]
+        self.prose = [name for name in self.columns if inputs == [name] or is_prose(corpus.columns[name])]
+        self.content = [name for name in inputs if name in self.prose] or inputs
+        self.content += corpus.options
+        self.held_out = [
+            name for name, rows in self.splits.items() if name != self.part and len(rows) >= FEWEST_HELD_OUT
+        ]
+        searches = len(corpus.columns) * len(self.slots) * (1 + len(self.held_out))
+        self.risk = RISK / FAMILIES / max(searches, 1)
+
+    @cached_property
+    def groups(self) -> Ints:
+        cells = [self.corpus.columns[name] for name in self.content]
+        if not len(self.corpus) or not set(self.content) & {*self.prose, *self.corpus.options}:
+            return np.arange(len(self.corpus))  # Rows of a plain table that are alike need not be copies.
+        return copy_groups(
+            cells[0] if len(cells) == 1 else pc.binary_join_element_wise(*cells, pa.scalar("\x80", pa.large_string()))
+        )
+
+    @cached_property
+    def answers(self) -> Ints:
+        """Each row's whole label as one number; negative if it has none."""
+        corpus = self.corpus
+        if corpus.paired:
+            chosen = pc.choose(corpus.targets[:, 0].clip(0), *(corpus.columns[name] for name in corpus.options))
+            answers = chosen.dictionary_encode().indices.to_numpy()
+        elif corpus.multi_label:
+            answers = pd.factorize(corpus.targets @ np.random.default_rng(0).integers(1 << 40, size=len(self.slots)))[0]
+        else:
+            answers = corpus.targets[:, 0]
+        return np.where(self.labelled, answers, -1).astype(np.int64)
+
+    @cached_property
+    def distinct(self) -> Ints:
+        return once_each(self.train, self.groups, self.answers)
+
+    def _trials(self, column: str, part: str) -> Iterator[Trial]:
+        corpus, cells = self.corpus, self.corpus.columns[column]
+        judged = self.distinct if part == self.part else once_each(self.splits[part], self.groups, self.answers)
+        if column in self.prose and self.content != [column]:
+            judged = once_each(judged, cells.dictionary_encode().indices.to_numpy(), self.answers)
+        targets = corpus.targets if corpus.multi_label else corpus.targets[:, 0]
+        sample = sample_of(judged, targets, cells.nbytes / len(cells), SAMPLE if part == self.part else SAMPLE // 3)
+        spellings = tuple((name, *corpus.aliases.get(name, ())) for name in corpus.classes)
+        for slot in self.slots:
+            names = (f"not {corpus.classes[slot]}", corpus.classes[slot]) if corpus.multi_label else corpus.classes
+            own = ((), spellings[slot]) if corpus.multi_label else spellings
+            trial = Trial(
+                corpus,
+                column,
+                cells,
+                corpus.targets[:, slot],
+                names,
+                self.splits,
+                part,
+                judged,
+                sample,
+                self.risk,
+                slot=slot,
+                spellings=own,
+            )
+            if (np.bincount(trial.targets[judged]) > 1).sum() > 1:
+                yield trial
+
+    def column(self, column: str) -> Iterator[tuple[float, list[ScanFinding]]]:
+        """The share of this column that is done, and what was found since."""
+        if self.corpus.paired:
+            return
+        known = list[ScanFinding]()
+        parts = [self.part, *self.held_out] if column in self.corpus.inputs else [self.part]
+        for done, part in enumerate(parts):
+            survey = None
+            for trial in self._trials(column, part):
+                yield (done + trial.slot / len(self.slots)) / len(parts), []
+                if column not in self.prose and (whole := whole_column(trial)):
+                    found = [each for each in [judge(trial, whole)] if each.level != "note"]
+                    if part != self.part:
+                        found = [each for each in found if each.shift and not known]
+                    if found:
+                        known += found
+                        yield (done + (trial.slot + 1) / len(self.slots)) / len(parts), found
+                        continue
+                if part != self.part and column not in self.prose:
+                    continue
+                survey = survey or Survey(trial.texts(trial.sample), len(trial.names))
+                found = list(
+                    self._search(trial, survey) if part == self.part else self._only_held_out(trial, survey, known)
+                )
+                known += found
+                yield (done + (trial.slot + 1) / len(self.slots)) / len(parts), found
+
+    def _search(self, trial: Trial, survey: Survey) -> Iterator[ScanFinding]:
+        labels = trial.labels_of(trial.sample)
+        sightings, rest = search(survey, labels, trial.spellings)
+        for sighting in sightings:
+            candidate = sighting.candidate if trial.column in self.prose else sighting.candidate._replace(kind="field")
+            if (found := judge(trial, candidate, sighting.after)).level != "note":
+                yield found
+        if trial.column in self.prose and len(self.prose) > 1 and (half := alone(trial, rest.tokens)):
+            yield half
+        if self.notes and trial.is_input and trial.column in self.prose:
+            for word in strong_words(rest.tokens, labels, 1 if self.corpus.multi_label else MOST_NOTES):
+                yield judge(trial, word, as_note=True)
+
+    def _only_held_out(self, trial: Trial, survey: Survey, known: list[ScanFinding]) -> Iterator[ScanFinding]:
+        """Markers that the training rows lack. They teach a model nothing, but they change its score."""
+        earlier = [
+            each.handle for each in known if each.handle and each.level != "note" and each.handle.slot == trial.slot
+        ]
+        if earlier:
+            survey = Survey([strip(earlier, text) for text in survey.texts], len(trial.names))
+        for sighting in search(survey, trial.labels_of(trial.sample), trial.spellings)[0]:
+            if sighting.strength.reliability >= 0.4 and not any(
+                each.marker == sighting.candidate.marker.description for each in known
+            ):
+                found = judge(trial, sighting.candidate, sighting.after)
+                if found.level != "note" and found.shift and found.by_split.get(self.part, 0) < found.reliability / 2:
+                    yield found
+
+    def options(self) -> list[ScanFinding]:
+        corpus, size = self.corpus, len(self.corpus)
+        if not corpus.options:
+            return []
+        checks = Options(corpus, self.distinct, self.part, self.risk)
+        places = np.arange(len(corpus.options))[:, None]
+        gold = np.where(self.labelled & checks.offered.T, places == checks.gold, -1).ravel()
+
+        def cells_of(rows: Ints) -> Ints:
+            cells = (places * size + rows).ravel()
+            return cells[gold[cells] >= 0]
+
+        cells = pa.concat_arrays([corpus.columns[name] for name in corpus.options])
+        sample = sample_of(self.distinct, np.zeros(size, dtype=int), cells.nbytes / size, 2 * SAMPLE // len(places))
+        trial = Trial(
+            corpus, checks.columns, cells, gold, ("rejected", "chosen") if corpus.paired else ("wrong", "right"),
+            {name: cells_of(rows) for name, rows in self.splits.items()}, self.part, cells_of(self.distinct), cells_of(sample),
+            self.risk, weight=1 - 1 / max(len(places), 2), rows=np.tile(np.arange(size), len(places)),
+        )  # fmt: skip
+        sightings, rest = search(Survey(trial.texts(trial.sample), 2), trial.labels_of(trial.sample))
+        markers = [judge(trial, each.candidate, each.after) for each in sightings if each.candidate.marker.removable]
+        markers = [found for found in markers if found.level != "note"]
+        # A sentence added to the wrong options also makes them longer.
+        if handles := [found.handle for found in markers if found.handle and found.reliability >= 0.3]:
+            checks = Options(Mend(tuple(handles)).apply(corpus), self.distinct, self.part, self.risk)
+        others = [*checks.order(), *map(checks.echo, self.columns), checks.alone(trial, rest.tokens)]
+        return markers + [found for found in others if found]
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        """`[class]`: its distinct training rows."""
+        targets = self.corpus.targets[self.distinct]
+        return (
+            targets.sum(axis=0, dtype=int)
+            if self.corpus.multi_label
+            else np.bincount(targets[:, 0], minlength=len(self.corpus.classes))
+        )
+
+    @property
+    def enough_rows(self) -> bool:
+        rows = len(self.distinct)
+        if self.corpus.options:
+            return could_find(np.full(len(self.corpus.options), rows // len(self.corpus.options)))
+        if self.corpus.multi_label:
+            return any(could_find(np.array([size, rows - size])) for size in self._sizes)
+        return could_find(self._sizes)
+
+    def unchecked(self) -> Iterator[str]:
+        corpus = self.corpus
+        if few := [
+            name
+            for name, size in zip(corpus.classes, self._sizes, strict=False)
+            if size < FEWEST_OF_A_CLASS and not corpus.options
+        ]:
+            yield f"A marker on just one of these classes could be missed, as they have under {FEWEST_OF_A_CLASS} distinct rows in {self.part}: {some_of(few, 8)}."
+        if not self.enough_rows and len(self.distinct) < len(self.train):
+            yield f"Copies count once, which leaves {len(self.distinct):,} of the {len(self.train):,} rows."
+        if unlabelled := int((~self.labelled).sum()):
+            yield f"Rows with no label were not searched: {unlabelled:,}."
+        for name, rows in self.splits.items():
+            if name != self.part and name not in self.held_out and len(rows):
+                yield f"The split {quoted(name)} has too few rows to be searched for markers of its own."
+        if lacking := [
+            name for name in self.columns if corpus.served and name in corpus.inputs and name not in corpus.served
+        ]:
+            yield f"The prompts to be served were not compared on {some_of(lacking)}, which they lack."
+
+
+def _task_aside(findings: list[ScanFinding], corpus: Corpus, prose: list[str]) -> list[ScanFinding]:
+    """Where every text predicts about as well alone, as a title and its article do, that is the task."""
+    halves = [found for found in findings if found.kind == "field" and found.column in prose and not found.handle]
+    strengths = [max((found.reliability for found in halves if found.column == name), default=0) for name in prose]
+    if min(strengths, default=0) == 0:
+        return findings
+    least = min(
+        own for name, own in zip(prose, strengths, strict=True) if name in corpus.inputs or own == max(strengths)
+    )
+    return [
+        replace(each, level="note") if each in halves and each.reliability < least + 0.3 else each for each in findings
+    ]
+
+
+def _ordered(findings: list[ScanFinding]) -> tuple[ScanFinding, ...]:
+    def badness(found: ScanFinding) -> tuple:
+        return LEVELS.index(found.level), not found.is_input, not found.shift, -found.bits / max(found.entropy, 1e-9)
+
+    return tuple(sorted(findings, key=badness))

@@ -1,0 +1,50 @@
+"""Echoes: a row's own class, by name or by code, in its text."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from labelprobe.scanning.candidates import Candidate
+from labelprobe.scanning.characters import quoted
+from labelprobe.scanning.evidence import Labels, table_evidence
+from labelprobe.scanning.kinds import EchoMarker, name_pattern
+from labelprobe.scanning.markers import Marker
+
+Spellings = tuple[tuple[str, ...], ...]
+
+
+def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[Candidate]:
+    if not spellings:
+        return []
+    named = [own[0] for own in spellings if own]
+    listed = ", ".join(map(quoted, named[:3])) + ", …" * (len(named) > 3)
+    probe = EchoMarker(names=spellings)
+    counts = np.zeros((len(texts), len(spellings)), dtype=np.int32)
+    for row, text in enumerate(texts):
+        for _, own in probe.mentions(text):
+            counts[row, own] += 1
+    usual = np.sort(counts, axis=0)[len(texts) // 50]
+    counts -= usual
+    top = np.sort(counts, axis=1)[:, -2:]
+    shown = np.where(top[:, 1] > top[:, 0].clip(0), counts.argmax(axis=1), -1)
+    # Only a class's own name counts: one that leans to another class is an ordinary word.
+    rates = labels.table(shown + 1)[1:] / np.maximum(labels.sizes, 1)
+    own = np.flatnonzero((rates.argmax(axis=1) == np.arange(len(rates))) & (rates.max(axis=1) > 0))
+    bar = labels.bar(1)
+    if table_evidence(labels.table(shown + 1)) < bar or not len(own) or rates[own, own].max() < 0.8 * rates.max():
+        return []
+    marker = EchoMarker(
+        description=f"the row's own class by name ({listed})", names=spellings, usual=tuple(usual.tolist())
+    )
+    return [Candidate(marker, "echo", bar)]
+
+
+def names_its_class(marker: Marker, spellings: Spellings) -> bool:
+    """Whether most of its forms hold the name of the class that they stand for."""
+    own = [
+        any(re.search(name_pattern(name), form) for name in names if name.strip())
+        for form, names in zip(marker.forms, spellings, strict=False)
+        if form
+    ]
+    return 2 * sum(own) > len(own) and not marker.edges

@@ -1,0 +1,160 @@
+"""Form: white space, letter case, spacing, length, and characters that are out of the ordinary."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
+from labelprobe.scanning.characters import ALNUM, LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
+from labelprobe.scanning.evidence import Labels, presence_evidence
+from labelprobe.scanning.kinds import CaseMarker, SizeMarker, SpellingMarker
+from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.patterns import PatternMarker
+from labelprobe.scanning.tokens import presence
+
+
+def _spacing(description: str, pattern: str, usual: str, sites: str) -> SpellingMarker:
+    return SpellingMarker(description=description, pattern=pattern, usual={}, otherwise=usual, sites=sites)
+
+
+PROPERTIES: tuple[Marker, ...] = (
+    PatternMarker(description="white space at the end", pattern=r"(?<!\s)\s+\Z", side="end"),
+    PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start"),
+    PatternMarker(description="the final punctuation", pattern=r" ?[.!?…。！？]+(?=\s*\Z)", side="end"),
+    CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
+    CaseMarker(description="the case of the first letter", pattern=r"([^\W\d_])"),
+    CaseMarker(description="the case of the first word", pattern=r"([^\W\d_]{2,})"),
+    CaseMarker(description="the case of the last word", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]{2,})"),
+    _spacing("repeated spaces", r"(?<=\S) {2,}(?=\S)", " ", r"(?<=\S) (?=\S)"),
+    _spacing("blank lines", r"(?<=\S)(?:\r?\n){2,}(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
+    _spacing("indented lines", r"(?<=\n)[ \t]+", "", r"(?<=\n)"),
+    _spacing("white space at the end of a line", r"[ \t]+(?=\r?\n)", "", r"(?=\r?\n)"),
+    _spacing("a space before punctuation", r" +(?=[,.;:!?，。；：！？])", "", r"(?<=\w)(?=[,.;:!?，。；：！？])"),
+    _spacing("the space after punctuation", r"(?<=[,;，。；、]) +(?=\S)", "", r"(?<=[,;，。；、])(?=\S)"),
+    _spacing(
+        "spaces between characters", f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])", "", f"(?<=[{UNSPACED}])(?=[{UNSPACED}])"
+    ),
+    SizeMarker(description="the length"),
+    SizeMarker(description="the number of lines", unit="\n"),
+)
+
+
+class Forms:
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts = texts
+        values = [(marker, [marker.value(text) for text in texts]) for marker in PROPERTIES]
+        self._properties = [(self._views(marker, own), own) for marker, own in values if len(set(own)) > 1]
+        self._codes = np.frombuffer("\0".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
+        which, codes = pd.factorize(self._codes[1:])
+        rows = np.repeat(np.arange(len(texts)), [len(text) + 1 for text in texts])
+        self._characters = list(map(chr, codes))
+        self._presence = presence(rows, which, (len(texts), len(codes)))
+        self._totals = np.bincount(which)
+
+    @staticmethod
+    def _views(marker: Marker, values: Sequence[str | None]) -> list[Marker]:
+        if isinstance(marker, SizeMarker):
+            return views_of(marker, [value or "" for value in values], (), numeric=True)
+        return [marker] if isinstance(marker, CaseMarker) else views_of(marker, (), ("whole", "presence"))
+
+    def propose(self, labels: Labels) -> list[Candidate]:
+        bar, found = labels.bar(2 * sum(len(views) for views, _ in self._properties)), []
+        for views, values in self._properties:
+            marker, evidence = best_view(views, values, labels)
+            if evidence >= bar:
+                found.append(Candidate(marker, "form", bar, exact=0.6 if isinstance(marker, SizeMarker) else 1.0))
+        return found + self._odd(labels)
+
+    @cached_property
+    def _families(self) -> dict[str, list[int]]:
+        """The characters that are not the text's own letters and digits, by family."""
+        families = defaultdict(list)
+        for at, character in enumerate(self._characters):
+            if character not in " \0" and not (character.isascii() and character.isdigit()):
+                families[family(character)].append(at)
+        letters = {name: own for name, own in families.items() if self._characters[own[0]].isalpha()}
+        main = max(letters, key=lambda name: self._presence[:, letters[name]].max(axis=1).sum(), default="")
+        return {name: own for name, own in families.items() if name != main}
+
+    def _odd(self, labels: Labels) -> list[Candidate]:
+        counts = labels.counts(self._presence)
+        carriers = np.asarray(self._presence.sum(axis=0))
+        hits, size, total = counts.data, labels.sizes[counts.col], carriers[counts.row]
+        excess = hits / size - (total - hits) / np.maximum(len(labels) - size, 1)
+        evidence, strongest = np.zeros(len(carriers)), np.zeros(len(carriers))
+        np.maximum.at(evidence, counts.row, presence_evidence(hits, total, size, len(labels)) * (excess > 0))
+        np.maximum.at(strongest, counts.row, excess)
+        bar, found = labels.bar(4 * sum(map(len, self._families.values())) * len(labels.names)), []
+        for name, members in self._families.items():
+            best = sorted(
+                (at for at in members if evidence[at] >= bar and strongest[at] > 0.15), key=lambda at: -evidence[at]
+            )
+            odd = [at for at in best if self._characters[at] not in PUNCTUATION]
+            if name == "punctuation marks":
+                groups = [[at] for at in best[:3]] + [[at for at in odd if strongest[at] > strongest[odd[0]] / 2]]
+            else:
+                groups = [members] if self._characters[members[0]].isalpha() else [best[:1], odd, members]
+            for group in dict.fromkeys(tuple(group) for group in groups if group):
+                characters = [self._characters[at] for at in sorted(group, key=lambda at: -carriers[at])]
+                pattern = f"[{re.escape(''.join(characters))}]"
+                probe = SpellingMarker(pattern=pattern, usual={})
+                views = views_of(probe, (), ("presence", "whole"))
+                view, strength = best_view(views, [probe.value(text) for text in self.texts], labels)
+                if strength >= bar or group[0] in best:
+                    found.append(self._candidate(name, characters, view, bar))
+        return found
+
+    def _candidate(self, name: str, characters: list[str], probe: Marker, bar: float) -> Candidate:
+        assert isinstance(probe, SpellingMarker)
+        usual = {character: self._usual(character, characters) for character in characters[:100]}
+        named = f"the character {quoted(characters[0])} ({unicodedata.name(characters[0], 'a control').lower()})"
+        several = f"{name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
+        marked = [text for text in self.texts if probe.value(text)]
+        left = sum(usual[characters[0]] in text for text in marked)
+        standing: Standing = "apart"
+        if (characters[0].isalpha() and not unicodedata.normalize("NFKC", characters[0]).isascii()) or (
+            characters[0].isalnum() and characters[0].isascii()
+        ):
+            # Letters of another script are a disguise inside a word, and content where they make words of their own.
+            mixed = re.compile(
+                f"(?!{probe.pattern})[{LETTER}]{probe.pattern}|{probe.pattern}(?!{probe.pattern})[{LETTER}]"
+            )
+            inside = is_alnum(characters[0]) and 2 * sum(bool(mixed.search(text)) for text in marked) > len(marked)
+            standing = "apart" if inside else "ordinary"
+        elif characters[0] in PUNCTUATION and not (usual[characters[0]] and 10 * left < len(marked)):
+            standing = "ordinary"
+        marker = SpellingMarker(
+            description=several if len(characters) > 1 else named,
+            pattern=probe.pattern,
+            view=probe.view,
+            usual=usual,
+            everywhere=2 * left < len(marked),
+        )
+        return Candidate(marker, "form", bar, standing, 0.95 if len(characters) == 1 else 0.9)
+
+    def _usual(self, character: str, barred: list[str]) -> str:
+        """What other rows have between the same neighbours: one character, or nothing."""
+        if (plain := unicodedata.normalize("NFKC", character)) != character and plain not in barred:
+            return plain
+        codes, scores = self._codes.astype(np.int64), Counter[str]()
+        places = np.flatnonzero(codes == ord(character))
+        places = places[(places > 1) & (places < len(codes) - 2)]
+        for at in places[:: max(1, len(places) // 40)]:
+            before, after = ("".join(map(chr, codes[at + low : at + high])) for low, high in ((-2, 0), (1, 3)))
+            if is_alnum(character) and re.fullmatch(f"(?:{ALNUM}|\\W)+", before + after) is None:
+                continue
+            others = Counter(re.findall(f"(?s){re.escape(before)}(.?){re.escape(after)}", self._joined))
+            for other in {*barred, "\0"} & set(others):
+                del others[other]
+            scores.update({other: count / others.total() for other, count in others.items()})  # type: ignore[misc]
+        best = max(scores, key=scores.__getitem__, default="")
+        return best if character.isalpha() or not best.isalnum() else " " if scores[" "] > scores[""] else ""
+
+    @cached_property
+    def _joined(self) -> str:
+        return "\0".join(["", *self.texts])[:300_000]

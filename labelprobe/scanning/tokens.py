@@ -1,0 +1,139 @@
+"""Tokens: a sample's texts end to end in arrays, with nothing left out, so that counting needs no loop over rows."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from labelprobe.scanning.characters import ALNUM, is_alnum, is_invisible
+
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+EDGE, BREAK, SPACE, SYMBOL, NUMBER, WORD = range(6)
+# One space before a token is kept with it. All other white space is a token.
+TOKEN = re.compile(rf"(?: (?=\S))?(?:\d+\.\d+(?!{ALNUM})|{ALNUM}+|\r\n| +|.)", re.DOTALL)
+JOINERS = frozenset("'’-_/&.")
+_BASE = 0x9E3779B97F4A7C15
+
+
+def _kind(word: str) -> int:
+    if not word:
+        return EDGE
+    if word[-1] == "\n":
+        return BREAK
+    if word.isspace():
+        return SPACE
+    if any(map(str.isdecimal, word)):
+        return NUMBER
+    return (
+        WORD if is_alnum(word) or (unicodedata.category(word[0])[0] in "LM" and not is_invisible(word[0])) else SYMBOL
+    )
+
+
+class Tokens:
+    """Every array is `[token]`. Each row has an empty token of kind `EDGE` at either end, and a span is `[first, stop)`.
+
+    `literal` and `plain` index `words`. In `plain`, numbers and one-off codes are all "0", so that one phrase covers
+    its varying fillings. `spaced` says that one space comes before the token; `hard` that it parts the text.
+    """
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts = texts
+        rows = [["", *TOKEN.findall(text), ""] for text in texts]
+        sizes = np.array([len(row) for row in rows])
+        self.first, self.last = sizes.cumsum() - sizes, sizes.cumsum() - 1
+        self.row = np.repeat(np.arange(len(rows)), sizes)
+        numbering: dict[str, int] = {}
+        written = np.array([numbering.setdefault(each, len(numbering)) for each in chain.from_iterable(rows)])
+        spaced = np.array([each[:1] == " " and not each.isspace() for each in numbering])
+        ids = {"": 0, "0": 1}
+        literal = [ids.setdefault(each[gap:], len(ids)) for each, gap in zip(numbering, spaced.tolist(), strict=True)]
+        self.spaced, self.literal = spaced[written], np.array(literal)[written]
+        widths = np.array([len(each) for each in numbering])[written]
+        self.end = widths.cumsum() - widths.cumsum()[self.first][self.row]
+        self.start = self.end - widths + self.spaced
+        kinds = np.array([_kind(word) for word in ids])
+        self.kind = kinds[self.literal]
+        self.plain = self._plain(ids, kinds)[self.literal]
+        self.words = list(ids)
+        self.hard = self._hard()
+        # Two characters of Chinese say about as much as one word.
+        worth = np.array([1.0 if is_alnum(word) else 0.5 for word in self.words])[self.literal]
+        self._worth = np.append(0, np.cumsum(worth * ((self.kind == WORD) | self.is_code)))
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def _plain(self, ids: dict[str, int], kinds: Ints) -> Ints:
+        plain, counts = np.arange(len(ids)), np.bincount(self.literal, minlength=len(ids))
+        often, words = max(3, len(self.texts) // 100), list(ids)
+        varying = [at for at in np.flatnonzero(kinds == NUMBER) if counts[at] < often or words[at][0].isdecimal()]
+        stems = pd.Series([re.sub(r"[\d.]+", "0", words[at]) for at in varying], dtype=object)
+        totals = pd.Series(counts[varying]).groupby(stems).transform("sum")
+        for at, stem, total in zip(varying, stems, totals, strict=True):
+            is_prefixed = total >= often and re.fullmatch(r"(\D{2,}|[A-Z])0|0\D{2,}", stem)
+            plain[at] = ids.setdefault(stem, len(ids)) if is_prefixed else 1
+        return plain
+
+    def _hard(self) -> Flags:
+        wordy = self.kind >= NUMBER
+        joiner = np.array([word in JOINERS for word in self.words])[self.literal]
+        inside_word = joiner & ~self.spaced & np.roll(wordy, 1) & np.roll(wordy & ~self.spaced, -1)
+        apostrophe = np.array([word in ("'", "’") for word in self.words])[self.literal]
+        return ~wordy & ~inside_word & ~(apostrophe & np.roll(wordy & ~self.spaced, -1))
+
+    @cached_property
+    def is_code(self) -> Flags:
+        """Letters and digits together that recur, such as "Q4"."""
+        return (self.kind == NUMBER) & (self.plain != 1)
+
+    @cached_property
+    def frequency(self) -> Ints:
+        """`[word]`: how often each plain word occurs."""
+        return np.bincount(self.plain, minlength=len(self.words))
+
+    @cached_property
+    def _sums(self) -> tuple[NDArray[np.uint64], list[NDArray[np.uint64]]]:
+        powers, inverse = (
+            np.cumprod(np.full(len(self) + 1, base, dtype=np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64))
+        )
+        terms = ((2 * ids + 2 + self.spaced).astype(np.uint64) * powers[:-1] for ids in (self.plain, self.literal))
+        return inverse, [np.append(np.uint64(0), np.cumsum(each)) for each in terms]
+
+    def key(self, first: Ints, stop: Ints, *, literal: bool = False) -> NDArray[np.uint64]:
+        """A hash of each span, whatever comes before it."""
+        inverse, sums = self._sums
+        return (sums[literal][stop] - sums[literal][first]) * inverse[first] - self.spaced[first]
+
+    def worth(self, first: Ints, stop: Ints) -> NDArray[np.float64]:
+        """How many words each span holds."""
+        return self._worth[stop] - self._worth[first]
+
+    def text(self, first: int, stop: int) -> str:
+        return self.texts[self.row[first]][self.start[first] : self.end[stop - 1]] if stop > first else ""
+
+    def nearest(self, flags: Flags, step: int) -> Ints:
+        """For each token, the place of the first flagged one from it on, in that direction. Edges must be flagged."""
+        places = np.arange(len(self))
+        if step < 0:
+            return np.maximum.accumulate(np.where(flags, places, 0))
+        return np.minimum.accumulate(np.where(flags, places, len(self) - 1)[::-1])[::-1]
+
+    @cached_property
+    def bag(self) -> tuple[sparse.csr_array, list[str]]:
+        """`[row, word]`: which words each row has, whatever their case, and those words."""
+        lower, words = pd.factorize(np.array([word.lower() for word in self.words], dtype=object))
+        wordy = self.kind >= NUMBER
+        return presence(self.row[wordy], lower[self.literal[wordy]], (len(self.texts), len(words))), list(words)
+
+
+def presence(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:
+    matrix = sparse.csr_array((np.ones(len(rows), dtype=np.float32), (rows, columns)), shape=shape)
+    matrix.data[:] = 1
+    return matrix
