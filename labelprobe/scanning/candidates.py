@@ -52,7 +52,7 @@ def views_of(
 
 
 def best_view(markers: Sequence[Marker], values: Sequence[str | None], labels: Labels) -> tuple[Marker, float]:
-    """The reading of these values that has the most evidence. An earlier one is kept unless a later is clearly better."""
+    """The reading of these values with the most evidence. A later one must be clearly better than an earlier."""
     codes, distinct = encode(values)
     best, most = markers[0], -np.inf
     for marker in markers:

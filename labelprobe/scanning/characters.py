@@ -43,10 +43,7 @@ def family(character: str) -> str:
 
 
 def visible(text: str) -> str:
-    return "".join(
-        _ESCAPES.get(c) or (f"\\u{ord(c):04x}" if c != " " and is_invisible(c) else c)  # fmt: skip
-        for c in text
-    )
+    return "".join(_ESCAPES.get(c) or (f"\\u{ord(c):04x}" if c != " " and is_invisible(c) else c) for c in text)
 
 
 def quoted(text: str, most: int = 60) -> str:

@@ -45,14 +45,14 @@ def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = Tr
                 findings += found
         findings += detector.options()
     tell(1.0, "done")
-    findings = _ordered(_task_aside(findings, corpus, detector.prose))
+    ordered = _ordered(_task_aside(findings, corpus, detector.prose))
     scanned, unchecked = int((detector.answers >= 0).sum()), tuple(detector.unchecked())
     return Scan(
         corpus.name,
         scanned,
         corpus.classes,
         tuple(corpus.columns),
-        findings,
+        ordered,
         unchecked,
         detector.enough_rows,
         corpus.options,
@@ -64,7 +64,7 @@ class _Detector:
         self.corpus, self.notes = corpus, notes
         self.columns = [name for name in corpus.columns if name not in corpus.options]
         self.slots = range(corpus.targets.shape[1])
-        self.labelled = (corpus.targets >= 0).all(axis=1)
+        self.labelled = corpus.targets.min(axis=1, initial=0) >= 0
         self.splits = {name: rows[self.labelled[rows]] for name, rows in corpus.splits.items()}
         self.part = max(
             self.splits, key=lambda name: (name == "train" and len(self.splits[name]) > 0, len(self.splits[name]))
@@ -171,7 +171,7 @@ class _Detector:
         if trial.column in self.prose and len(self.prose) > 1 and (half := alone(trial, rest.tokens)):
             yield half
         if self.notes and trial.is_input and trial.column in self.prose:
-            for word in strong_words(rest.tokens, labels, 1 if self.corpus.multi_label else MOST_NOTES):
+            for word in strong_words(rest.tokens, labels, first_class=int(self.corpus.multi_label)):
                 yield judge(trial, word, as_note=True)
 
     def _only_held_out(self, trial: Trial, survey: Survey, known: list[ScanFinding]) -> Iterator[ScanFinding]:
@@ -205,8 +205,9 @@ class _Detector:
         sample = sample_of(self.distinct, np.zeros(size, dtype=int), cells.nbytes / size, 2 * SAMPLE // len(places))
         trial = Trial(
             corpus, checks.columns, cells, gold, ("rejected", "chosen") if corpus.paired else ("wrong", "right"),
-            {name: cells_of(rows) for name, rows in self.splits.items()}, self.part, cells_of(self.distinct), cells_of(sample),
-            self.risk, weight=1 - 1 / max(len(places), 2), rows=np.tile(np.arange(size), len(places)),
+            {name: cells_of(rows) for name, rows in self.splits.items()}, self.part,
+            cells_of(self.distinct), cells_of(sample), self.risk,
+            weight=1 - 1 / max(len(places), 2), rows=np.tile(np.arange(size), len(places)),
         )  # fmt: skip
         sightings, rest = search(Survey(trial.texts(trial.sample), 2), trial.labels_of(trial.sample))
         markers = [judge(trial, each.candidate, each.after) for each in sightings if each.candidate.marker.removable]
@@ -243,7 +244,10 @@ class _Detector:
             for name, size in zip(corpus.classes, self._sizes, strict=False)
             if size < FEWEST_OF_A_CLASS and not corpus.options
         ]:
-            yield f"A marker on just one of these classes could be missed, as they have under {FEWEST_OF_A_CLASS} distinct rows in {self.part}: {some_of(few, 8)}."
+            yield (
+                f"A marker on just one of these classes could be missed, as they have under {FEWEST_OF_A_CLASS}"
+                f" distinct rows in {self.part}: {some_of(few, 8)}."
+            )
         if not self.enough_rows and len(self.distinct) < len(self.train):
             yield f"Copies count once, which leaves {len(self.distinct):,} of the {len(self.train):,} rows."
         if unlabelled := int((~self.labelled).sum()):
@@ -275,4 +279,6 @@ def _ordered(findings: list[ScanFinding]) -> tuple[ScanFinding, ...]:
     def badness(found: ScanFinding) -> tuple:
         return LEVELS.index(found.level), not found.is_input, not found.shift, -found.bits / max(found.entropy, 1e-9)
 
-    return tuple(sorted(findings, key=badness))
+    ordered = sorted(findings, key=badness)
+    words = [found for found in ordered if found.level == "note" and found.kind == "template"]
+    return tuple(found for found in ordered if found not in words[MOST_NOTES:])

@@ -22,8 +22,8 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
     probe = EchoMarker(names=spellings)
     counts = np.zeros((len(texts), len(spellings)), dtype=np.int32)
     for row, text in enumerate(texts):
-        for _, own in probe.mentions(text):
-            counts[row, own] += 1
+        for _, whose in probe.mentions(text):
+            counts[row, whose] += 1
     usual = np.sort(counts, axis=0)[len(texts) // 50]
     counts -= usual
     top = np.sort(counts, axis=1)[:, -2:]
@@ -32,12 +32,14 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
     rates = labels.table(shown + 1)[1:] / np.maximum(labels.sizes, 1)
     own = np.flatnonzero((rates.argmax(axis=1) == np.arange(len(rates))) & (rates.max(axis=1) > 0))
     bar = labels.bar(1)
-    if table_evidence(labels.table(shown + 1)) < bar or not len(own) or rates[own, own].max() < 0.8 * rates.max():
+    excess = rates[own, own] - (rates[own].sum(axis=1) - rates[own, own]) / (len(labels.names) - 1)
+    if table_evidence(labels.table(shown + 1)) < bar or excess.max(initial=0) < max(0.17, 0.5 * rates.max(initial=0)):
         return []
     marker = EchoMarker(
         description=f"the row's own class by name ({listed})", names=spellings, usual=tuple(usual.tolist())
     )
-    return [Candidate(marker, "echo", bar)]
+    # A digit or a letter turns up in any text.
+    return [Candidate(marker, "echo", bar, "apart" if max(map(len, named)) > 2 else "loose")]
 
 
 def names_its_class(marker: Marker, spellings: Spellings) -> bool:

@@ -32,7 +32,7 @@ def is_prose(cells: pa.Array) -> bool:
         + sum(map(bool, map(is_unspaced, text[:20]))) / 2
         for text in texts
     ]
-    return bool(texts) and np.mean(words) >= 3 and len(set(texts)) >= min(50, len(texts) / 4)
+    return bool(texts) and sum(words) >= 3 * len(words) and len(set(texts)) >= min(50, len(texts) / 4)
 
 
 def whole_column(trial: Trial) -> Candidate | None:
@@ -88,9 +88,10 @@ def alone(trial: Trial, tokens: Tokens) -> ScanFinding | None:
     return ScanFinding(
         "field", "suspect", trial.column, f"the words of {name} alone", strength.bits, strength.entropy, accuracy, chance,
         rows=int((trial.targets >= 0).sum()),
-        message=f"The column {name} alone hints at {what}, without the other text: {against_chance(accuracy, chance)}."
+        message=f"The column {name} alone hints at {what}, without the other text:"
+        + f" {against_chance(accuracy, chance)}."
         + " This column is not an input; it would leak if used." * (not trial.is_input),
-        mend=f"If the task needs all the texts, train a model on {name} alone, and report the rows that it gets wrong apart.",
+        mend=f"If the task needs all the texts, train on {name} alone, and score the rows that it misses apart.",
         classes=trial.names[1:] if trial.corpus.multi_label else (),
         is_input=trial.is_input,
         examples=tuple(
@@ -100,16 +101,19 @@ def alone(trial: Trial, tokens: Tokens) -> ScanFinding | None:
     )  # fmt: skip
 
 
-def strong_words(tokens: Tokens, labels: Labels, most: int = MOST_WORDS) -> Iterator[Candidate]:
+def strong_words(tokens: Tokens, labels: Labels, first_class: int = 0) -> Iterator[Candidate]:
     """The ordinary words that lean most to a class, one for each."""
     bag, words = tokens.bag
     counts = labels.counts(bag)
     hits, size, carriers = counts.data, labels.sizes[counts.col], bag.sum(axis=0)[counts.row]
     excess = hits / size - (carriers - hits) / np.maximum(len(labels) - size, 1)
     bar = labels.bar(len(words) * len(labels.names))
-    strong = np.flatnonzero((presence_evidence(hits, carriers, size, len(labels)) >= bar) & (excess >= 0.1))
+    strong = np.flatnonzero(
+        (presence_evidence(hits, carriers, size, len(labels)) >= bar) & (excess >= np.maximum(0.1, 0.75 * hits / size))
+    )
+    strong = strong[counts.col[strong] >= first_class]
     strong = strong[np.argsort(-excess[strong], kind="stable")]
-    for at in strong[np.sort(np.unique(counts.col[strong], return_index=True)[1])][:most]:
+    for at in strong[np.sort(np.unique(counts.col[strong], return_index=True)[1])][:MOST_WORDS]:
         word = words[counts.row[at]]
         pattern = whole_word(f"(?i:{re.escape(word)})", word, word)
         marker = PatternMarker(

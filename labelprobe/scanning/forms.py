@@ -67,7 +67,9 @@ class Forms:
         for views, values in self._properties:
             marker, evidence = best_view(views, values, labels)
             if evidence >= bar:
-                found.append(Candidate(marker, "form", bar, exact=0.6 if isinstance(marker, SizeMarker) else 1.0))
+                # Names are written with capitals, so the case of one word goes with the content.
+                standing: Standing = "loose" if marker.description.endswith("word") else "apart"
+                found.append(Candidate(marker, "form", bar, standing))
         return found + self._odd(labels)
 
     @cached_property
@@ -113,7 +115,7 @@ class Forms:
         assert isinstance(probe, SpellingMarker)
         usual = {character: self._usual(character, characters) for character in characters[:100]}
         named = f"the character {quoted(characters[0])} ({unicodedata.name(characters[0], 'a control').lower()})"
-        several = f"{name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
+        several = f"the use of {name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
         marked = [text for text in self.texts if probe.value(text)]
         left = sum(usual[characters[0]] in text for text in marked)
         standing: Standing = "apart"
@@ -126,8 +128,11 @@ class Forms:
             )
             inside = is_alnum(characters[0]) and 2 * sum(bool(mixed.search(text)) for text in marked) > len(marked)
             standing = "apart" if inside else "ordinary"
-        elif characters[0] in PUNCTUATION and not (usual[characters[0]] and 10 * left < len(marked)):
-            standing = "ordinary"
+        elif characters[0] in PUNCTUATION:
+            elsewhere = sum(usual[characters[0]] in text for text in self.texts) - left
+            replaces = 10 * left < len(marked) and 2 * elsewhere > len(self.texts) - len(marked)
+            standing = "apart" if replaces else "ordinary"
+        usual = usual if standing == "apart" else {}
         marker = SpellingMarker(
             description=several if len(characters) > 1 else named,
             pattern=probe.pattern,
@@ -151,7 +156,7 @@ class Forms:
             others = Counter(re.findall(f"(?s){re.escape(before)}(.?){re.escape(after)}", self._joined))
             for other in {*barred, "\0"} & set(others):
                 del others[other]
-            scores.update({other: count / others.total() for other, count in others.items()})  # type: ignore[misc]
+            scores.update({other: count / others.total() for other, count in others.items()})
         best = max(scores, key=scores.__getitem__, default="")
         return best if character.isalpha() or not best.isalnum() else " " if scores[" "] > scores[""] else ""
 

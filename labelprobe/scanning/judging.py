@@ -95,12 +95,12 @@ def _served(trial: Trial, marker: Marker, after: tuple[Marker, ...], values: Int
     source = np.repeat([0, 1], [len(values), len(served)])
     table = Labels(source, ("", ""), source).table(lumped(np.concatenate([values, served])))
     rates = table / table.sum(axis=0)
-    shares = [np.mean(own != numbering.get(ABSENT, -1)) for own in (values, served)]
+    shares = [float(np.mean(own != numbering.get(ABSENT, -1))) for own in (values, served)]
     # A marker on one small class is in few rows, so its going moves few of them.
     differs = np.abs(rates[:, 0] - rates[:, 1]).sum() / 2 >= 0.4 * max(shares)
     if not differs or table_evidence(table) < 4:
         return ""
-    return served_shift(*shares, marker.served_filling(cells.to_pylist()))
+    return served_shift(shares[0], shares[1], marker.served_filling(cells.to_pylist()))
 
 
 def _examples(

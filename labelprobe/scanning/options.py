@@ -61,7 +61,8 @@ class Options:
             (text,), (choices,) = corpus.texts(column, rows[[example.row]]), corpus.choices(rows[[example.row]])
             examples.append(example._replace(text=text, spans=tuple(marker.spans(text, choices))))
         own = scores[self.rows, self.gold[self.rows]].mean()
-        said = f" The {self.right} one is there in {own:.0%} of rows, and another in {scores[self.rows].sum(axis=1).mean() - own:.0%}."
+        another = scores[self.rows].sum(axis=1).mean() - own
+        said = f" The {self.right} one is there in {own:.0%} of rows, and another in {another:.0%}."
         return replace(
             found,
             level=found.level if is_input else "suspect",
@@ -78,7 +79,7 @@ class Options:
         words = word_scores(tokens, trial.labels_of(trial.sample))
         scores = np.zeros(self.offered.shape)
         scores[trial.rows[trial.sample], trial.sample // len(self.corpus)] = words[:, 1] - words[:, 0]
-        mend = "Train a model on these alone, and report the rows that it gets wrong apart."
+        mend = "Train on these without the question, and score the rows that it misses apart."
         marker = f"the {self.noun} that looks best by its words alone"
         found = self._finding("field", marker, scores, mend, np.unique(trial.rows[trial.sample]))
         # A good reply may well look good by itself.
@@ -121,6 +122,7 @@ class Options:
             span = (start, start + len(choices[self.gold[row]]))
             examples.append(Exhibit(row, corpus.place(row), label_of(corpus, row), " | ".join(choices), (span,)))
         how = "is nearly always" if reliability >= LEAK else "tends to be"
+        said = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {against_chance(accuracy, chance)}."
         return ScanFinding(
             kind, "leak" if reliability >= LEAK else "suspect", self.columns, marker,
             bits=_bits(credit[decided], guess[decided]) / len(rows),
@@ -128,7 +130,7 @@ class Options:
             balanced_accuracy=accuracy,
             chance=chance,
             rows=int(decided.sum()),
-            message=f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {against_chance(accuracy, chance)}. {shift}".strip(),
+            message=f"{said} {shift}".strip(),
             mend=mend,
             by_split=by_split,
             shift=shift,

@@ -24,7 +24,7 @@ class Pieces:
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens = tokens
-        tables, places, owners = [], [], []
+        tables, places, owners = list[pd.DataFrame](), [], []
         for table, starts, which in self._repeats():
             owners.append(which + sum(map(len, tables)))
             tables.append(table)
@@ -159,7 +159,10 @@ class Pieces:
                 for at in range(form.stop[0] - form.first[0]):
                     taken[form.first + at] = True
             if self._excess(forms, labels) >= 0.15:
-                found.append(self._candidate(members, bar))
+                candidate = self._candidate(members, bar)
+                # Enough stock phrases add up to a weak marker in any text.
+                scattered = seed.excess < 0.2 and candidate.standing == "apart"
+                found.append(candidate._replace(standing="loose") if scattered else candidate)
         return found + self._pools(labels)
 
     def _fellows(self, seed: int, cells: pd.DataFrame, recall: float) -> list[int]:

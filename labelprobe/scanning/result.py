@@ -31,8 +31,8 @@ class ScanFinding:
     """One thing that gives the class away.
 
     `marker` names it in words, and `handle` finds it in a row and takes it out; a length or a copy has no handle.
-    `bits` is what it tells of the label on held-out rows, out of `entropy`. `balanced_accuracy` is for telling `classes`
-    from the others, or all classes apart if `classes` is empty. `rows` counts the rows that carry it.
+    `bits` is what it tells of the label on held-out rows, out of `entropy`. `balanced_accuracy` is for telling
+    `classes` from the others, or all classes apart if `classes` is empty. `rows` counts the rows that carry it.
     `by_split` has its reliability in each split, and `shift` says in a sentence if it differs there or when served.
     """
 

@@ -1,4 +1,4 @@
-"""The search of one column's sample. Each marker found is taken out before the next is judged, so none is told twice."""
+"""The search of one column's sample. Each marker is taken out before the next is judged, so none is told twice."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -46,47 +46,55 @@ class Sighting(NamedTuple):
     after: tuple[Marker, ...] = ()
 
     @property
-    def rank(self) -> tuple[bool, bool, float]:
+    def is_content(self) -> bool:
+        """Taking it out would damage the text, and what is left could look like another marker."""
+        in_the_text = self.candidate.standing in ("ordinary", "bare") and self.level != "leak"
+        return in_the_text or not self.candidate.marker.removable
+
+    @property
+    def rank(self) -> tuple[bool, float]:
         sure = self.level == "leak" and self.strength.reliability - 2 * self.strength.error >= LEAK
-        return not self.candidate.marker.removable, not sure, -self.strength.bits * self.candidate.exact
+        return not sure, -self.strength.bits * self.candidate.exact
 
 
 def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[list[Sighting], Survey]:
-    """The markers, and a survey of the texts without them."""
+    """The markers, and a survey of the texts without the strong ones."""
     raw, texts, kept = survey.texts, survey.texts, list[Sighting]()
+
+    def still_there(sighting: Sighting, among: Sequence[str]) -> Sighting | None:
+        candidate = sighting.candidate
+        if among is not survey.texts:
+            sighting = _sight(candidate, among, labels)
+            if sighting.level == "note" or table_evidence(labels.table(lumped(sighting.values))) < candidate.bar / 2:
+                return None
+        values = [candidate.marker.value(text) for text in texts]
+        marker = taught(candidate.marker, values, labels)
+        kind = "echo" if candidate.kind == "template" and names_its_class(marker, spellings) else candidate.kind
+        hidden = kept and sum(marker.read(text) != marker.reading(own) for text, own in zip(raw, values, strict=True))
+        after = tuple(each.candidate.marker for each in kept) if hidden and hidden > 0.02 * len(raw) else ()
+        return sighting._replace(candidate=candidate._replace(marker=marker, kind=kind), after=after)
+
     for turn in range(ROUNDS):
         sightings = [_sight(candidate, texts, labels) for candidate in survey.propose(labels, spellings)]
-        sizes, before = [], len(kept)
-        for sighting in sorted((each for each in sightings if each.level != "note"), key=lambda each: each.rank):
-            candidate = sighting.candidate
-            if texts is not survey.texts:
-                sighting = _sight(candidate, texts, labels)
-                if (
-                    sighting.level == "note"
-                    or table_evidence(labels.table(lumped(sighting.values))) < candidate.bar / 2
-                ):
-                    continue
-            marker = taught(candidate.marker, [candidate.marker.value(text) for text in texts], labels)
-            kind = "echo" if candidate.kind == "template" and names_its_class(marker, spellings) else candidate.kind
-            sighting = sighting._replace(candidate=candidate._replace(marker=marker, kind=kind))
-            if (
-                kept
-                and np.mean([marker.read(one) != marker.read(other) for one, other in zip(raw, texts, strict=True)])
-                > 0.02
-            ):
-                sighting = sighting._replace(after=tuple(each.candidate.marker for each in kept))
-            if not marker.removable:
-                sizes.append(sighting)
-                continue
-            _keep(kept, sighting, turn)
-            texts = [marker.remove(text) for text in texts]
-        # Taking out a leak can lay another bare.
-        if texts is survey.texts or (turn and not any(each.level == "leak" for each in kept[before:])):
-            break
-        if not any(each.strength.reliability >= 0.5 for each in kept):
+        sightings = sorted((each for each in sightings if each.level != "note"), key=lambda each: each.rank)
+        strongest = 0.0
+        for sighting in sightings:
+            if not sighting.is_content and (found := still_there(sighting, texts)) and not found.is_content:
+                _keep(kept, found, turn)
+                texts = [found.candidate.marker.remove(text) for text in texts]
+                strongest = max(strongest, found.strength.reliability)
+        # Taking out a strong marker can lay another bare.
+        if strongest < (LEAK if turn else 0.5) or turn == ROUNDS - 1:
             break
         survey = Survey(texts, len(labels.names))
-    return kept + sizes[:1], survey
+    rest, content = texts, list[Sighting]()
+    for sighting in sorted(sightings, key=lambda each: not each.candidate.marker.removable):
+        if sighting.is_content and (found := still_there(sighting, rest)):
+            content.append(found)
+            if not found.candidate.marker.removable:
+                break
+            rest = [found.candidate.marker.remove(text) for text in rest]
+    return kept + content, survey
 
 
 def _sight(candidate: Candidate, texts: Sequence[str], labels: Labels) -> Sighting:

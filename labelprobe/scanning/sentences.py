@@ -38,7 +38,8 @@ def statement(trial: Trial, marker: Marker, level: Level, classes: Sequence[str]
     else:
         what = f"the class{'es' * (len(classes) > 1)} {some_of(classes)}" if classes else "the class"
     verb = "gives away" if level == "leak" or strength.reliability >= 0.7 else "hints at"
-    return f"{_subject(trial, marker)} {verb} {what}: {against_chance(strength.accuracy, strength.chance)}.{_unused(trial)}"
+    figures = against_chance(strength.accuracy, strength.chance)
+    return f"{_subject(trial, marker)} {verb} {what}: {figures}.{_unused(trial)}"
 
 
 def word_statement(trial: Trial, marker: Marker, level: Level, name: str, recall: float, precision: float) -> str:

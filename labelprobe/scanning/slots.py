@@ -13,7 +13,7 @@ from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.framing import Seen, slot_marker
 from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, Ints, Tokens
+from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, WORD, Ints, Tokens
 
 LONGEST_ANCHOR, LONGEST_VALUE, MOST_KEPT = 3, 48, 6
 CODE_VIEWS = ("whole", "first character", "last character", "first two characters", "shape", "length")
@@ -91,7 +91,8 @@ class Slots:
                 begins = np.flatnonzero(np.diff(tokens.row[places], prepend=-1))
                 counts = np.diff(begins, append=len(places))
                 hard = tokens.hard[places[0] : places[0] + size]
-                keyed = {1: hard[-1] and not hard.all(), -1: hard[0] and not hard.all()}
+                worded = (tokens.kind[places[0] : places[0] + size] == WORD).any()
+                keyed = {1: hard[-1] and worded, -1: hard[0] and worded}
                 for step in (1, -1):
                     if len(begins) < (max(6, rows / 10) if keyed[step] else 0.8 * rows):
                         continue

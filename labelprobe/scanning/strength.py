@@ -1,4 +1,4 @@
-"""How much does it tell? Each fold of rows is predicted from a table of readings and classes made on the other folds."""
+"""How much does it tell? Each fold is predicted from a table of readings and classes made on the other folds."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -74,7 +74,7 @@ def _common(values: Ints, most: int) -> Ints:
 
 
 def _accuracy(taught: Floats, held: Floats, fewest: int = 2) -> tuple[float, float, float]:
-    """Balanced accuracy, chance and the error of reliability, from `[fold, value, class]` counts. Ties share a point."""
+    """Balanced accuracy, chance and the error of reliability, from `[fold, value, class]` counts. Ties share."""
     sizes = held.sum(axis=(0, 1))
     if (judged := sizes >= fewest).sum() < 2:
         return 0.5, 0.5, 1.0

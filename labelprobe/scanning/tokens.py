@@ -37,7 +37,7 @@ def _kind(word: str) -> int:
 
 
 class Tokens:
-    """Every array is `[token]`. Each row has an empty token of kind `EDGE` at either end, and a span is `[first, stop)`.
+    """Every array is `[token]`. A row has an empty token of kind `EDGE` at each end. A span is `[first, stop)`.
 
     `literal` and `plain` index `words`. In `plain`, numbers and one-off codes are all "0", so that one phrase covers
     its varying fillings. `spaced` says that one space comes before the token; `hard` that it parts the text.
@@ -99,7 +99,7 @@ class Tokens:
         return np.bincount(self.plain, minlength=len(self.words))
 
     @cached_property
-    def _sums(self) -> tuple[NDArray[np.uint64], list[NDArray[np.uint64]]]:
+    def _sums(self) -> tuple[np.ndarray, list[np.ndarray]]:
         powers, inverse = (
             np.cumprod(np.full(len(self) + 1, base, dtype=np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64))
         )

@@ -28,7 +28,7 @@ class Trial:
     corpus: Corpus
     column: str
     cells: pa.Array
-    targets: Ints
+    targets: np.ndarray
     names: tuple[str, ...]
     splits: Mapping[str, Ints]
     part: str
