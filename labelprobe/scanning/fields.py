@@ -15,7 +15,7 @@ from labelprobe.scanning.markers import NUMBER
 from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.result import Exhibit, ScanFinding
 from labelprobe.scanning.searching import taught
-from labelprobe.scanning.sentences import against_chance
+from labelprobe.scanning.sentences import against_chance, unused
 from labelprobe.scanning.strength import measure
 from labelprobe.scanning.tokens import Tokens
 from labelprobe.scanning.trials import Trial, label_of, sample_of
@@ -86,11 +86,11 @@ def alone(trial: Trial, tokens: Tokens) -> ScanFinding | None:
     shown = trial.sample[[sure[0], *sure[labels.of_row[sure] != labels.of_row[sure[0]]][:1]]].tolist()
     what = f"whether a row is {quoted(trial.names[1])}" if trial.corpus.multi_label else "the class"
     return ScanFinding(
-        "field", "suspect", trial.column, f"the words of {name} alone", strength.bits, strength.entropy, accuracy, chance,
+        "field", "suspect", trial.column, f"the words of {name} alone",
+        strength.bits, strength.entropy, accuracy, chance,
         rows=int((trial.targets >= 0).sum()),
-        message=f"The column {name} alone hints at {what}, without the other text:"
-        + f" {against_chance(accuracy, chance)}."
-        + " This column is not an input; it would leak if used." * (not trial.is_input),
+        message=f"Without the other text, {name} alone hints at {what}:"
+        f" {against_chance(accuracy, chance)}.{unused(trial.is_input)}",
         mend=f"If the task needs all the texts, train on {name} alone, and score the rows that it misses apart.",
         classes=trial.names[1:] if trial.corpus.multi_label else (),
         is_input=trial.is_input,

@@ -48,6 +48,12 @@ class Forms:
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
         values = [(marker, [marker.value(text) for text in texts]) for marker in PROPERTIES]
+        # In a script without capitals, letter case would only tell which rows quote a foreign word.
+        values = [
+            (marker, own)
+            for marker, own in values
+            if not isinstance(marker, CaseMarker) or own.count(None) < 0.2 * len(own)
+        ]
         self._properties = [(self._views(marker, own), own) for marker, own in values if len(set(own)) > 1]
         self._codes = np.frombuffer("\0".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
         which, codes = pd.factorize(self._codes[1:])

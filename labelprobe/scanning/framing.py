@@ -184,7 +184,7 @@ def _contexts(tokens: Tokens, whole: Seen, side: Side) -> list[tuple[str, str]]:
         elif (tokens.kind[places] <= BREAK).mean() > 0.9:
             options.append("(?m:^)" if step < 0 else r"(?=\r?\n|\Z)")
         if atoms and side != ("start" if step < 0 else "end"):
-            reached = len(atoms) <= 12 and (tokens.kind[ends] == EDGE).mean() > 0.9
+            reached = len(atoms) <= 12 and bool((tokens.kind[ends] == EDGE).mean() > 0.9)
             if step < 0:
                 options.append(r"\A" * reached + _joined(atoms[:12], "", []))
             else:

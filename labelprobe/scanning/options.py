@@ -13,7 +13,7 @@ from labelprobe.scanning.fields import ALONE, word_scores
 from labelprobe.scanning.kinds import EchoMarker
 from labelprobe.scanning.levels import LEAK, SUSPECT
 from labelprobe.scanning.result import Exhibit, Kind, ScanFinding
-from labelprobe.scanning.sentences import against_chance, split_shift
+from labelprobe.scanning.sentences import against_chance, split_shift, unused
 from labelprobe.scanning.tokens import Ints, Tokens
 from labelprobe.scanning.trials import Trial, label_of
 
@@ -67,7 +67,7 @@ class Options:
             found,
             level=found.level if is_input else "suspect",
             column=column,
-            message=found.message + said + " This column is not an input; it would leak if used." * (not is_input),
+            message=found.message + said + unused(is_input),
             is_input=is_input,
             examples=tuple(examples),
             handle=marker,

@@ -161,7 +161,10 @@ class Pieces:
             if self._excess(forms, labels) >= 0.15:
                 candidate = self._candidate(members, bar)
                 # Enough stock phrases add up to a weak marker in any text.
-                scattered = seed.excess < 0.2 and candidate.standing == "apart"
+                scattered = (
+                    seed.excess < (0.2 if self.table.bounded.iat[seed.piece] else 0.35)
+                    and candidate.standing == "apart"
+                )
                 found.append(candidate._replace(standing="loose") if scattered else candidate)
         return found + self._pools(labels)
 

@@ -26,8 +26,8 @@ def _subject(trial: Trial, marker: Marker) -> str:
     return f"In {place}, {marker.description}"
 
 
-def _unused(trial: Trial) -> str:
-    return "" if trial.is_input else " This column is not an input; it would leak if used."
+def unused(is_input: bool) -> str:
+    return "" if is_input else " This column is not an input; it would leak if used."
 
 
 def statement(trial: Trial, marker: Marker, level: Level, classes: Sequence[str], strength: Strength) -> str:
@@ -39,14 +39,14 @@ def statement(trial: Trial, marker: Marker, level: Level, classes: Sequence[str]
         what = f"the class{'es' * (len(classes) > 1)} {some_of(classes)}" if classes else "the class"
     verb = "gives away" if level == "leak" or strength.reliability >= 0.7 else "hints at"
     figures = against_chance(strength.accuracy, strength.chance)
-    return f"{_subject(trial, marker)} {verb} {what}: {figures}.{_unused(trial)}"
+    return f"{_subject(trial, marker)} {verb} {what}: {figures}.{unused(trial.is_input)}"
 
 
 def word_statement(trial: Trial, marker: Marker, level: Level, name: str, recall: float, precision: float) -> str:
     verb = {"leak": "gives away", "suspect": "nearly gives away", "note": "leans to"}[level]
     return (
         f"{_subject(trial, marker)} {verb} the class {quoted(name)}: it is in {recall:.0%} of those rows, and"
-        f" {precision:.0%} of the rows that have it are of that class.{_unused(trial)}"
+        f" {precision:.0%} of the rows that have it are of that class.{unused(trial.is_input)}"
     )
 
 
