@@ -28,6 +28,19 @@ def completions(prompt="{text} Answer:", completion=" {label}", pairs=PAIRS):
     ]
 
 
+def chats(user="{text}", before=()):
+    return [
+        {
+            "messages": [
+                *before,
+                {"role": "user", "content": user.format(text=text, label=label)},
+                {"role": "assistant", "content": label},
+            ]
+        }
+        for text, label in PAIRS
+    ]
+
+
 def sft(folder, rows, out, peft_config=None, chat_template=None, **config):
     model, tokenizer = load(folder)
     tokenizer.chat_template = chat_template or tokenizer.chat_template

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
-from setups import CHAT_WITH_MASK, PAIRS, completions, load, sft, supervised, trainer
+from setups import CHAT_WITH_MASK, PAIRS, chats, completions, load, sft, supervised, trainer
 from torch.utils.data import DataLoader
 from transformers import (
     AutoModelForMaskedLM,
@@ -29,19 +29,6 @@ def gpt2(model):
 
 def verdict(loaded, rows, **options):
     return lp.audit(loaded[0], rows, tokenizer=loaded[1], **options).verdict
-
-
-def chats(user="{text}", before=()):
-    return [
-        {
-            "messages": [
-                *before,
-                {"role": "user", "content": user.format(text=text, label=label)},
-                {"role": "assistant", "content": label},
-            ]
-        }
-        for text, label in PAIRS
-    ]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

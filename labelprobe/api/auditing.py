@@ -1,14 +1,16 @@
 """`audit`: somebody else's training set-up, before it trains."""
 
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
 from labelprobe.auditing.batches import gather, read_rows
-from labelprobe.auditing.judging import MAX_ROWS, audit_batches
+from labelprobe.auditing.judging import MAX_ROWS, audit_batches, nothing_left
 from labelprobe.auditing.result import Audit
-from labelprobe.auditing.subject import same_random_state
+from labelprobe.auditing.subject import Subject, same_random_state
+from labelprobe.auditing.trainers import TrainingLoop, loop_of
 from labelprobe.encoding.vocabulary import IGNORED
-from labelprobe.models.foreign import load_foreign, tokenizer_of
+from labelprobe.models.foreign import is_saved_classifier, load_foreign, tokenizer_of
 from perturbations import InputError
 
 
@@ -29,11 +31,16 @@ def audit(
     or a JSON Lines file of rows. `answer_after` is the text before the answer, for a loss on every token.
     `model` may be a name too, and is then loaded on `device`.
     """
+    loop, has_stand_in_head = TrainingLoop(), False
     with same_random_state():
         if hasattr(model, "get_train_dataloader"):
             trainer, model = model, model.model
             if batches is None and trainer.train_dataset is None:
                 raise InputError("The trainer has no train_dataset to audit.")
+            dataset = trainer.train_dataset if batches is None else None
+            loop = loop_of(trainer.args, dataset, trainer)
+            if isinstance(dataset, Sized) and not len(dataset):
+                return nothing_left(loop)
             batches = trainer.get_train_dataloader() if batches is None else batches
             own = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
             tokenizer = tokenizer_of(model, tokenizer, *own)
@@ -42,9 +49,12 @@ def audit(
         elif isinstance(model, str | Path):
             batches = read_rows(batches) if isinstance(batches, str | Path) else batches
             batches = batches if hasattr(batches, "__len__") else list(batches)
-            model, own = load_foreign(str(model), None, device, trust_remote_code, _outputs(batches))
+            outputs = _outputs(batches)
+            model, own = load_foreign(str(model), None, device, trust_remote_code, outputs)
             tokenizer = tokenizer_of(model, tokenizer, own)
-        return audit_batches(model, batches, tokenizer_of(model, tokenizer), eval_batches, answer_after, max_rows)
+            has_stand_in_head = outputs is not None and not is_saved_classifier(model.config)
+        subject = Subject(model, tokenizer_of(model, tokenizer), loop, has_stand_in_head)
+        return audit_batches(subject, batches, eval_batches, answer_after, max_rows)
 
 
 def _outputs(batches: Any) -> int | None:

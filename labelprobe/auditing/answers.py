@@ -1,4 +1,4 @@
-"""What each example is trained to give, and the faults that show in the targets alone."""
+"""What each example is trained to give, and which examples give nothing of the class."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -10,6 +10,7 @@ import pandas as pd
 
 from labelprobe.auditing.diagram import diagram
 from labelprobe.auditing.examples import Supervised, by_line
+from labelprobe.auditing.replies import are_chats, last_reply
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED
@@ -20,11 +21,15 @@ MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a 
 
 
 class Answer(NamedTuple):
-    """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label."""
+    """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label.
+
+    `reasoning` are the places of what the model is trained to write in a chat's reply before it gives the class.
+    """
 
     example: Supervised
     value: tuple[Any, ...]
     places: tuple[int, ...] = ()
+    reasoning: tuple[int, ...] = ()
 
     @property
     def row(self) -> int:
@@ -44,43 +49,27 @@ class Answer(NamedTuple):
         return diagram(subject, f"row {self.row}", ids, targets, {*marker, *self.places[telling:]})
 
 
-def shifted_twice(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
-    """Transformers shifts a causal model's labels itself, and a masked model's not at all."""
-    if subject.classifies:
-        return None
-    mask = subject.tokenizer.mask_token_id
-
-    def is_shifted(example: Supervised) -> bool:
-        ids = (*example.ids, None)
-        targets = [(at, label) for at, label in enumerate(example.labels) if label != IGNORED]
-        if not subject.causal:
-            return all(ids[at] != mask and mask in (ids[at - 1], ids[at + 1]) for at, _ in targets)
-        ahead = sum(label == ids[at + 1] != ids[at] for at, label in targets)
-        return ahead > sum(label == ids[at] != ids[at + 1] for at, label in targets)
-
-    supervised = [example for example in examples if set(example.labels) != {IGNORED}]
-    shifted = list(filter(is_shifted, supervised))
-    if not shifted or len(shifted) < MOSTLY * len(supervised):
-        return None
-    message = (
-        "Each label is the token after its own place. The model shifts labels itself, so it learns to skip a token."
-        if subject.causal
-        else "Each label stands next to the mask token, so the mask's own output is never trained."
-    )
-    example = _supervised(subject, shifted[0], shifted[0].labels, 0).draw(subject)
-    return Finding("misaligned", message, "Put each label at its own token's place.", rows_of(shifted), example)
-
-
-def find_answers(subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: bool) -> list[Answer]:
-    """The supervised tokens, from `after` on. With `shifted`, as they would be with their shift undone."""
+def find_answers(
+    subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: Collection[Supervised]
+) -> list[Answer]:
+    """The supervised tokens, from `after` on or in a chat's last reply. Labels that are `shifted` are put back."""
     if subject.classifies:
         return [Answer(example, () if IGNORED in example.labels else example.labels) for example in examples]
-    answers = []
-    for example in examples:
-        labels = (IGNORED, *example.labels[:-1]) if shifted and subject.causal else example.labels
-        answers.append(_supervised(subject, example, labels, _end_of(subject, example, after) if after else 0))
+    labels = {e: (IGNORED, *e.labels) if subject.causal and e in shifted else e.labels for e in examples}
+    if after:
+        starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
+        answers = [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
+    elif are_chats(subject, [example.ids for example in examples]):
+        answers = _replies(subject, labels)
+    else:
+        answers = [supervised_from(subject, example, labels[example], 0) for example in examples]
     last_turns = list(map(_last_stretch, answers))
     return last_turns if subject.causal and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
+
+
+def supervised_from(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> Answer:
+    places = tuple(at for at in range(max(start, subject.shift), len(labels)) if labels[at] != IGNORED)
+    return Answer(example, tuple(labels[at] for at in places), places)
 
 
 def is_closed_set(answers: Sequence[Answer]) -> bool:
@@ -146,24 +135,21 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     return groups["whole"], findings
 
 
-def _supervised(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> Answer:
-    places = tuple(at for at in range(max(start, subject.shift), len(labels)) if labels[at] != IGNORED)
-    return Answer(example, tuple(labels[at] for at in places), places)
+def _replies(subject: Subject, labels: dict[Supervised, tuple[int, ...]]) -> list[Answer]:
+    """Reasoning that is the same in every row, such as an empty block, counts as the start of the answer."""
+    assert subject.chat is not None
+    replies = {example: last_reply(subject, subject.chat, example.ids) for example in labels}
+    thoughts = {e.ids[r.start : r.concludes] for e, r in replies.items() if r.concludes > r.start}
+    answers = []
+    for example, (start, concludes, end) in replies.items():
+        whole = supervised_from(subject, example, labels[example][:end], start)
+        split = bisect_left(whole.places, concludes) if len(thoughts) > 1 else 0
+        answers.append(Answer(example, whole.value[split:], whole.places[split:], whole.places[:split]))
+    return answers
 
 
 def _last_stretch(answer: Answer) -> Answer:
     """In a chat of several turns, the last reply."""
     places = answer.places
     start = max((at for at in range(1, len(places)) if places[at] > places[at - 1] + 1), default=0)
-    return Answer(answer.example, answer.value[start:], places[start:])
-
-
-def _end_of(subject: Subject, example: Supervised, phrase: str) -> int:
-    """The place after the last `phrase`. It is looked for in the text, since its tokens depend on what is beside it."""
-    wanted = "".join(phrase.casefold().split())
-
-    def count(length: int) -> int:
-        return "".join(subject.tokenizer.decode(example.ids[:length]).casefold().split()).count(wanted)
-
-    total = count(len(example.ids))
-    return bisect_left(range(len(example.ids)), total, key=count) if total else len(example.ids)
+    return answer._replace(value=answer.value[start:], places=places[start:])

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from perturbations import InputError
 
 USUAL_BATCH_SIZE = 8
+MEDIA = ("pixel_values", "input_features", "image_embeds")
 
 
 class Batch(NamedTuple):
@@ -23,6 +24,11 @@ class Batch(NamedTuple):
     values: dict[str, Any]
     rows: Sequence[int]
     ends: Sequence[int] = ()
+
+    @property
+    def has_media(self) -> bool:
+        """Pictures or sound, which cannot be dealt out to the batch's lines."""
+        return any(key.startswith(MEDIA) for key in self.values)
 
 
 class Sample(NamedTuple):
@@ -126,7 +132,7 @@ def _tensors(item: Mapping[str, Any], row: int, nested: bool) -> dict[str, Any]:
     """Whatever is numbers, with a batch axis first. Texts and the like are of no use to a model."""
     values: dict[str, Any] = {}
     for key, value in item.items():
-        if nested and isinstance(value, int):  # Such as flash attention's max_length_q.
+        if isinstance(value, int) and (nested or key.startswith(("max_length", "use_"))):  # Options of the model.
             values[key] = value
             continue
         try:

@@ -7,6 +7,8 @@ from transformers import TrainerCallback
 
 from labelprobe.auditing.judging import MAX_ROWS, audit_batches
 from labelprobe.auditing.result import Audit
+from labelprobe.auditing.subject import Subject
+from labelprobe.auditing.trainers import loop_of
 from labelprobe.models.foreign import tokenizer_of
 from perturbations import InputError
 
@@ -29,9 +31,11 @@ class AuditCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         model = given["model"]
         tokenizer = tokenizer_of(model, self._tokenizer, given.get("processing_class"))
-        self.result = audit_batches(model, given["train_dataloader"], tokenizer, *self._options)
+        loader = given["train_dataloader"]
+        loop = loop_of(args, getattr(loader, "dataset", None))
+        self.result = audit_batches(Subject(model, tokenizer, loop), loader, *self._options)
         if self.stop and self.result.has_fault:
             # Trainer looks at its stop flag only after a step.
             raise InputError(f"The audit stopped training. {self.result}")
-        if self.result.verdict != "safe":
+        if self.result.verdict != "safe" or loop.dropped:
             warnings.warn(f"labelprobe audit. {self.result}", stacklevel=2)

@@ -2,71 +2,161 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-from labelprobe.auditing.answers import (
-    Answer,
-    find_answers,
-    is_closed_set,
-    shifted_twice,
-    sort_out,
-    supervises_everything,
-)
-from labelprobe.auditing.batches import gather
-from labelprobe.auditing.endings import mismatch
-from labelprobe.auditing.examples import split_examples
+from labelprobe.auditing.answers import Answer, find_answers, is_closed_set, sort_out, supervises_everything
+from labelprobe.auditing.batches import Sample, gather
+from labelprobe.auditing.examples import Supervised, by_line, split_examples
+from labelprobe.auditing.labels import impossible_classes, never_stops, shifted_already, shifted_twice
+from labelprobe.auditing.lines import line_of
+from labelprobe.auditing.losses import check_loss
 from labelprobe.auditing.markers import best_marker
-from labelprobe.auditing.model_checks import broken_causal_mask, cross_talk, pooled_positions, wrong_pooling
+from labelprobe.auditing.model_checks import broken_causal_mask, cross_talk
+from labelprobe.auditing.pooling import moves_with_padding, pooled_positions, wrong_pooling
+from labelprobe.auditing.prompts import mismatches
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject, same_random_state
+from labelprobe.auditing.trainers import TrainingLoop
 from labelprobe.encoding.prompt import common_stem
-from labelprobe.encoding.vocabulary import Ids
+from labelprobe.encoding.vocabulary import IGNORED, Ids
 from perturbations import InputError
 
 MAX_ROWS, FEWEST_EXAMPLES = 5000, 16
 WORTH_A_NOTE, IMBALANCED = 0.75, 10
-NEVER_CHECKED = ("rows dropped before batching", "a loss other than the model's own", "markers without a fixed place")
 
 
-def audit_batches(
-    model: Any, batches: Any, tokenizer: Any, eval_batches: Any, answer_after: str | None, max_rows: int
-) -> Audit:
+@dataclass
+class _Remarks:
+    findings: list[Finding | None] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str | None] = field(default_factory=list)
+
+
+def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_after: str | None, max_rows: int) -> Audit:
     if answer_after is not None and not answer_after.strip():
         raise InputError('answer_after takes the words before the answer, such as "Answer:".')
     if max_rows < FEWEST_EXAMPLES:
         raise InputError(f"max_rows must be at least {FEWEST_EXAMPLES}.")
-    subject = Subject(model, tokenizer)
+    said, shared = _Remarks(), (subject.model, subject.base, subject.tokenizer)
     with same_random_state(), subject.without_dropout():
-        sample = gather(batches, max_rows, (model, subject.base, tokenizer))
+        sample = gather(batches, max_rows, shared)
+        if not sample.batches and subject.loop.loss is not None:
+            return nothing_left(subject.loop)
         examples = split_examples(subject, sample.batches)
-        unchecked = [*NEVER_CHECKED, *([] if sample.is_whole else [f"rows beyond a sample of {max_rows:,}"])]
+        _check_sample(subject, sample, examples, max_rows, said)
+        answers = _whole_answers(subject, examples, answer_after, said)
+        _check_model(subject, examples, answers, said)
 
-        shifted = shifted_twice(subject, examples)
-        answers = find_answers(subject, examples, answer_after, shifted is not None)
-        whole, no_target = sort_out(subject, answers, answer_after)
-        findings = [shifted, *no_target]
-        if subject.classifies:
-            pooled = pooled_positions(subject, examples)
-            findings.append(wrong_pooling(subject, examples, pooled))
-            unchecked += [] if pooled else ["where the classifier pools"]
+        obstacle = _obstacle(subject, answers, answer_after)
+        stem = () if obstacle or subject.classifies else common_stem([answer.value for answer in answers])
+        if obstacle:
+            said.findings.append(obstacle if answers else None)
+            said.unchecked.append("markers of the class")
         else:
-            findings.append(broken_causal_mask(subject, examples, whole) if subject.causal else None)
-            findings.append(cross_talk(subject, examples))
+            leak, notes = _leak(subject, answers, stem)
+            said.findings.append(leak)
+            said.notes += [*notes, *_class_notes(subject, answers)]
+        said.notes += never_stops(subject, answers)
 
-        obstacle = _obstacle(subject, whole, answer_after)
-        stem = () if obstacle or subject.classifies else common_stem([answer.value for answer in whole])
-        leak, notes = (None, []) if obstacle else _leak(subject, whole, stem)
-        findings += [leak, obstacle if whole else None]
-        located = whole and not (answer_after is None and supervises_everything(subject, whole))
+        located = answers and not (answer_after is None and supervises_everything(subject, answers))
         if eval_batches is not None and located:
-            prompts = gather(eval_batches, max_rows, (model, subject.base, tokenizer)).batches
-            findings.append(mismatch(subject, whole, stem, split_examples(subject, prompts, need_labels=False)))
+            given = gather(eval_batches, max_rows, shared)
+            said.findings += mismatches(
+                subject, answers, stem, split_examples(subject, given.batches, need_labels=False)
+            )
+            said.unchecked.append(None if given.is_whole else f"inference prompts beyond a sample of {max_rows:,}")
         else:
-            unchecked.append("the prompts at inference" + " (none were given)" * (eval_batches is None))
-    classes = 0 if obstacle else len({answer.value for answer in whole})
-    notes += [] if obstacle else _class_notes(subject, whole)
-    example = whole[0].draw(subject, len(stem)) if whole else None
-    return Audit(filter(None, findings), notes, unchecked, len(rows_of(examples)), classes, example)
+            said.unchecked.append("the prompts at inference" + " (none were given)" * (eval_batches is None))
+    classes = 0 if obstacle else len({answer.value for answer in answers})
+    example = answers[0].draw(subject, len(stem)) if answers else None
+    findings, unchecked = filter(None, said.findings), filter(None, said.unchecked)
+    return Audit(findings, said.notes, unchecked, len(rows_of(examples)), classes, example)
+
+
+def nothing_left(loop: TrainingLoop) -> Audit:
+    finding = Finding(
+        "no-target",
+        _dropping(loop, "every one") if loop.dropped else "The trainer has no row left to train on.",
+        "Raise max_length, or shorten the texts: SFTTrainer drops a row whose answer is cut off whole.",
+    )
+    return Audit([finding], [], ["everything else, since there are no rows"], 0, 0, None)
+
+
+def _dropping(loop: TrainingLoop, share: str) -> str:
+    return (
+        f"The trainer dropped {loop.dropped:,} rows, {share}, which had no target within max_length={loop.max_length}."
+    )
+
+
+def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervised], most: int, said: _Remarks) -> None:
+    loop = subject.loop
+    if loop.dropped:
+        total = loop.dropped + loop.kept
+        said.notes.append(
+            _dropping(loop, f"{loop.dropped / total:.0%} of {total:,}")
+            + " The model will never see them. Raise max_length, or shorten the texts."
+        )
+    one_by_one = all(len(batch.rows) == 1 for batch in sample.batches) and len(by_line(examples)) == len(examples)
+    unseen = {
+        "rows dropped before batching": True,
+        "how many were dropped (unknown)": loop.dropped is None,
+        f"rows beyond a sample of {most:,}": not sample.is_whole,
+        "a loss other than the model's own": loop.loss is None,
+        "padding and packing (the rows came one by one)": one_by_one and loop.loss is None,
+        "pictures and sound, and the padding of their rows": any(batch.has_media for batch in sample.batches),
+        "whether the model has as many classes as the labels": subject.has_stand_in_head,
+        "markers without a fixed place": True,
+    }
+    said.unchecked += [what for what, applies in unseen.items() if applies]
+
+
+def _whole_answers(subject: Subject, examples: Sequence[Supervised], after: str | None, said: _Remarks) -> list[Answer]:
+    examples, impossible = impossible_classes(subject, examples)
+    loss = check_loss(subject, examples)
+    shifted = examples if loss.reads_in_place else shifted_already(subject, examples)
+    answers = find_answers(subject, examples, after, set(shifted))
+    whole, no_target = sort_out(subject, answers, after) if answers else ([], [])
+    twice = shifted_twice(subject, shifted) if shifted and not loss.reads_in_place else None
+    said.findings += [impossible, twice, loss.finding, *no_target]
+    said.unchecked.append(loss.unchecked)
+    if any(answer.reasoning for answer in whole):
+        said.unchecked.append("the reasoning before the answer, which the model is trained to write itself")
+    if any(_has_earlier_answer(subject, answer) for answer in whole):
+        said.unchecked.append("answers before a row's last, and whether they are turns of one chat or other examples")
+    return whole
+
+
+def _has_earlier_answer(subject: Subject, answer: Answer) -> bool:
+    if not subject.shift:
+        return False
+    ids, labels = answer.example.ids, answer.example.labels[1 : (answer.reasoning or answer.places)[0] - 1]
+    if IGNORED not in labels:
+        return subject.chat is not None and subject.count(ids, subject.chat.replying) > 1
+    return any(label != IGNORED == following for label, following in pairwise(labels))
+
+
+def _check_model(subject: Subject, examples: Sequence[Supervised], answers: Sequence[Answer], said: _Remarks) -> None:
+    if subject.classifies:
+        pooled = pooled_positions(subject, examples)
+        said.findings.append(wrong_pooling(subject, examples, pooled) or moves_with_padding(subject, answers, pooled))
+        said.unchecked.append(None if pooled else "where the classifier pools")
+        return
+    broken = broken_causal_mask(subject, examples, answers) if subject.causal else None
+    crossed = cross_talk(subject, examples)
+    packed = [line[0] for line in by_line(examples) if len(line) > 1 and "use_cache" not in line[0].batch.values]
+    if packed and not crossed:
+        caches = subject.caches(line_of(packed[0], end=int(packed[0].positions[-1]) + 1))
+        if caches is not False and (with_cache := cross_talk(subject, examples, use_cache=True)):
+            crossed = with_cache if caches else None
+            said.unchecked.append(
+                None
+                if caches
+                else "whether training passes use_cache=False, without which packed examples see each other"
+            )
+    alone = {line[0] for line in by_line(examples) if len(line) == 1}
+    said.findings += [broken or moves_with_padding(subject, [a for a in answers if a.example in alone], {}), crossed]
 
 
 def _obstacle(subject: Subject, answers: Sequence[Answer], answer_after: str | None) -> Finding | None:
@@ -106,7 +196,7 @@ def _leak(subject: Subject, answers: Sequence[Answer], stem: Ids) -> tuple[Findi
     def context(answer: Answer) -> Ids:
         if not subject.shift:
             return answer.example.ids
-        return answer.example.ids[: answer.places[min(len(stem), len(answer.places) - 1)]]
+        return answer.example.ids[: (answer.reasoning or answer.places[min(len(stem), len(answer.places) - 1) :])[0]]
 
     # A repeated row would confirm its own text as a marker, and a class of one row has none to hold out.
     distinct = {(context(answer), answer.value): answer for answer in reversed(answers)}

@@ -28,7 +28,7 @@ def load_foreign(
     shapes = _adapter_shapes(Path(adapter)) if adapter is not None else {}
     heads = [shape[0] for key, shape in shapes.items() if key.endswith((".score.weight", ".classifier.weight"))]
     auto = transformers.AutoModelForCausalLM if pretrained.causal else transformers.AutoModelForMaskedLM
-    if any(saved.endswith(CLASSIFIER) for saved in pretrained.config.architectures or ()):
+    if is_saved_classifier(pretrained.config):
         auto = transformers.AutoModelForSequenceClassification
     elif heads or outputs:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, heads[0] if heads else outputs
@@ -66,6 +66,10 @@ def unwrapped(model: Any) -> tuple[Any, Any]:
 
 def is_classifier(base: Any) -> bool:
     return any(kind.__name__.endswith(CLASSIFIER) for kind in type(base).__mro__)
+
+
+def is_saved_classifier(config: Any) -> bool:
+    return any(saved.endswith(CLASSIFIER) for saved in config.architectures or ())
 
 
 def tokenizer_of(model: Any, *candidates: Any) -> Any:
