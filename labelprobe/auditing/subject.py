@@ -73,7 +73,7 @@ class Subject:
     def stops(self) -> set[int]:
         """The tokens at which generation ends."""
         listed = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
-        stops = [self.tokenizer.eos_token_id, self.chat and self.chat.stop, *np.ravel(listed or []).tolist()]
+        stops = [self.tokenizer.eos_token_id, self.chat.stop if self.chat else None, *np.ravel(listed or []).tolist()]
         return {token for token in stops if token is not None}
 
     def holds_turns(self, ids: Ids) -> bool:
