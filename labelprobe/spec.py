@@ -74,8 +74,11 @@ class RunSpec(Settings):
         default=64, gt=0, description="Rows of each held-out split for attention, gradient and swap."
     )
 
+    method: str = Field(
+        default="lora", description="Which weights train: lora, dora, ia3, full (all of them) or head (the last layer)."
+    )
     epochs: int = Field(default=3, gt=0, description="Passes over the training rows.")
-    lr: float = Field(default=1e-3, gt=0, description="Learning rate.")
+    lr: float = Field(default=1e-3, gt=0, description="Learning rate. Unless given, 5e-5 for full and 0.01 for ia3.")
     batch_size: int = Field(default=16, gt=0, description="Examples in a step.")
     schedule: Literal["constant", "linear"] = Field(
         default="constant", description="linear decays the rate to zero and clips gradients at 1."

@@ -1,13 +1,21 @@
 """A layout says how a text and a label become one input."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from unicodedata import normalize
 
-from perturbations.errors import InputError
+from perturbations.errors import InputError, listing
 from perturbations.forms import LabelForms
 from perturbations.segments import Role, Segment
-from perturbations.templates import LABEL_FIELDS, field_names, parse_parts, split_template, up_to_first_answer
+from perturbations.templates import (
+    LABEL_FIELDS,
+    content_fields,
+    field_names,
+    parse_parts,
+    split_template,
+    up_to_first_answer,
+)
 from perturbations.wording import Wording
 
 
@@ -15,9 +23,9 @@ from perturbations.wording import Wording
 class Layout:
     """A name, a training template and an evaluation template.
 
-    Templates hold `{text}` once, and any of `{label}`, `{synonym}`, `{paraphrase}`, `{random}` and `{slot}`.
-    `{lead}`, `{cue}` and `{trailer}` stand for the wording's phrases. `eval` defaults to `train` up to
-    its first label or slot, then the slot. The class shown is the gold one with probability
+    Templates hold `{text}`, or columns and `{choices}` by name, and any of `{label}`, `{synonym}`, `{paraphrase}`,
+    `{random}` and `{slot}`. `{lead}`, `{cue}` and `{trailer}` stand for the wording's phrases. `eval` defaults to
+    `train` up to its first label or slot, then the slot. The class shown is the gold one with probability
     `reliability`, and otherwise a uniform draw.
     """
 
@@ -36,7 +44,7 @@ class Layout:
             object.__setattr__(self, name, normalize("NFC", getattr(self, name)))
         fields = _checked_fields(self.train)
         if not self.eval:
-            if set(fields[: fields.index("text")]) & {*LABEL_FIELDS, "slot"}:
+            if set(fields[: fields.index(content_fields(self.train)[0])]) & {*LABEL_FIELDS, "slot"}:
                 raise InputError(
                     f"The template {self.train!r} has a label or slot before the text, so it needs an evaluation "
                     "template too. Give one with --eval-template, or eval= in Python."
@@ -52,6 +60,21 @@ class Layout:
     def shows_label(self) -> bool:
         return bool(set(field_names(self.train)) & set(LABEL_FIELDS))
 
+    @property
+    def shows_class(self) -> bool:
+        """Whether it has a label that can follow the class, as `{random}` cannot."""
+        return bool(set(field_names(self.train)) & set(LABEL_FIELDS) - {"random"})
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What either template names of an example, apart from `{text}`."""
+        return tuple(name for name in dict.fromkeys(content_fields(f"{self.train} {self.eval}")) if name != "text")
+
+    @property
+    def train_only(self) -> tuple[str, ...]:
+        """The fields that training has and evaluation does not name."""
+        return tuple(name for name in dict.fromkeys(content_fields(self.train)) if name not in field_names(self.eval))
+
     def _repr_html_(self) -> str:
         shown = f", right with probability {self.reliability:g}" if self.reliability < 1 else ""
         rows = [(f"training{shown}", self.train), ("evaluation", self.eval)]
@@ -60,7 +83,7 @@ class Layout:
 
     def render(
         self,
-        text: str,
+        text: str | Mapping[str, str],
         forms: LabelForms,
         shown: int | None = None,
         *,
@@ -70,11 +93,15 @@ class Layout:
     ) -> list[Segment]:
         """The training input that shows class `shown`, or without one the evaluation input.
 
-        `random` is the class for a `{random}` field.
+        `text` may be a mapping from field names to values. `random` is the class for a `{random}` field.
         """
-        segments = []
+        segments, row = [], {"text": text} if isinstance(text, str) else text
         for part in parse_parts(self.eval if shown is None else self.train, wording or Wording.builtin("en")):
-            value = {Role.TEXT: text, Role.SLOT: slot}.get(part.role, "")
+            if part.role is Role.TEXT and part.field not in row:
+                raise InputError(
+                    f'Layout "{self.name}" has the field {{{part.field}}}, and only {listing(row)} is given.'
+                )
+            value = row[part.field or ""] if part.role is Role.TEXT else slot if part.role is Role.SLOT else ""
             if part.field in LABEL_FIELDS:
                 index = random if part.field == "random" else shown
                 if index is None:
@@ -95,8 +122,8 @@ def _marked(template: str) -> str:
 
 def _checked_fields(template: str) -> list[str]:
     fields = field_names(template)
-    if fields.count("text") != 1:
-        raise InputError(f"The template {template!r} must hold {{text}} exactly once.")
+    if fields.count("text") > 1 or not content_fields(template):
+        raise InputError(f"The template {template!r} must hold {{text}} exactly once, or columns by name in its place.")
     if fields.count("slot") > 1:
         raise InputError(f"The template {template!r} may hold {{slot}} only once.")
     return fields

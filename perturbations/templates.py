@@ -10,7 +10,8 @@ from perturbations.wording import Wording
 LABEL_FIELDS = ("label", "synonym", "paraphrase", "random")
 PHRASE_FIELDS = ("lead", "cue", "trailer")
 ANSWER_FIELDS = (*LABEL_FIELDS, "slot")
-FIELDS = ("text", *ANSWER_FIELDS, *PHRASE_FIELDS)
+OWN_FIELDS = (*ANSWER_FIELDS, *PHRASE_FIELDS)  # Any other is filled from the example.
+CHOICES = "choices"
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,22 @@ def split_template(template: str) -> list[tuple[str, str | None]]:
     except ValueError as error:
         raise InputError(f"The template {template!r} has an unmatched brace. Write a literal one twice.") from error
     for _, field, form, conversion in parsed:
-        if field is not None and (field not in FIELDS or form or conversion):
-            known = ", ".join(f"{{{name}}}" for name in FIELDS)
+        if field is not None and (not field.strip() or "{" in field or form or conversion):
+            known = ", ".join(f"{{{name}}}" for name in ("text", CHOICES, *OWN_FIELDS))
             raise InputError(
-                f"The template {template!r} has a field that is none of {known}. Write a literal brace twice."
+                f"The template {template!r} has a field that is none of {known}, and no column's name. "
+                "Write a literal brace twice."
             )
     return [(literal, field) for literal, field, _, _ in parsed]
 
 
 def field_names(template: str) -> list[str]:
     return [field for _, field in split_template(template) if field is not None]
+
+
+def content_fields(template: str) -> list[str]:
+    """`text`, `choices` and the columns that a template names."""
+    return [field for field in field_names(template) if field not in OWN_FIELDS]
 
 
 def up_to_first_answer(template: str) -> str:
@@ -61,7 +68,7 @@ def parse_parts(template: str, wording: Wording, slots: int = 1) -> list[Part]:
     """
     items = split_template(template)
     fields = [field for _, field in items]
-    text_at = fields.index("text")
+    text_at = fields.index(content_fields(template)[0])
     answers = [at for at, field in enumerate(fields) if field in ANSWER_FIELDS]
     after_text = [at for at in answers if at > text_at]
     answer_at = fields.index("slot") if "slot" in fields else max(after_text, default=None)
@@ -77,12 +84,13 @@ def parse_parts(template: str, wording: Wording, slots: int = 1) -> list[Part]:
         words, role = words + literal, literal_role(at)
         if field in PHRASE_FIELDS and not _trails_a_label(items, at):
             words += getattr(wording, field)
-        elif field == "text" or field in ANSWER_FIELDS:
+        elif field and field not in PHRASE_FIELDS:
             space = " " if words.endswith(" ") else ""
             parts.append(Part(role, words.removesuffix(space)))
             words = ""
-            value = Part(Role.LABEL if field in LABEL_FIELDS else Role(field), space, field)
-            for slot in range(1 if field == "text" else slots):
+            kind = Role.LABEL if field in LABEL_FIELDS else Role.SLOT if field == "slot" else Role.TEXT
+            value = Part(kind, space, field)
+            for slot in range(1 if kind is Role.TEXT else slots):
                 parts.append(replace(value, slot=slot, is_answer=at == answer_at))
                 if _trails_a_label(items, at + 1):
                     parts.append(Part(Role.TRAILER, wording.trailer))

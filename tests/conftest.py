@@ -12,7 +12,7 @@ import labelprobe as lp
 from labelprobe.cli import app
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.scoring import longest_input
+from labelprobe.models.scoring import longest_in
 from labelprobe.running.planning import plan_runs
 from perturbations import CASES, baseline
 
@@ -60,10 +60,10 @@ def classifier(planned):
 
     def build(family, case=None, data=None, device="cpu", fresh=False, **settings):
         plan, sample, pretrained = planned(family, case, data, **settings)
-        texts = [text for split in sample.splits.values() for text in split.texts]
-        lengths = [len(ids) for ids in pretrained.vocabulary.texts(texts)]
-        backbone = Backbone(pretrained, torch.device(device), torch.float32)
-        built = Classifier(backbone, plan.spec, plan.prompt, longest_input(plan.prompt, lengths))
+        backbone = Backbone(
+            pretrained, torch.device(device), getattr(torch, plan.spec.dtype.replace("auto", "float32"))
+        )
+        built = Classifier(backbone, plan.spec, plan.prompt, longest_in(sample, plan.prompt, pretrained))
         torch.manual_seed(1)
         for name, parameter in built.parameters().items():
             if "lora_B" in name and not fresh:

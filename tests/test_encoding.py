@@ -28,13 +28,15 @@ def test_roles_cover_the_input_and_only_the_text_is_cut(planned, family, head, t
         plan, _, pretrained = planned(family, case, head=head, max_length=limit)
         prompt, vocabulary = plan.prompt, pretrained.vocabulary
         (whole,) = prompt.tokenize(vocabulary, [text], training=True)
-        for encoded, uncut in zip(prompt.every_form(whole), replace(prompt, room=10**6).every_form(whole), strict=True):
+        for encoded, uncut in zip(
+            prompt.every_form(whole.ids), replace(prompt, room=10**6).every_form(whole.ids), strict=True
+        ):
             assert len(encoded.ids) == len(encoded.roles) <= limit
             assert all(0 <= position < len(encoded.ids) for position in encoded.reads[0])
             assert all(with_role(encoded, role) == with_role(uncut, role) for role in Role if role is not Role.TEXT)
             kept.add(with_role(encoded, Role.TEXT))
     (tokens,) = kept
-    assert tokens == whole[: len(tokens)]
+    assert tokens == whole.ids[: len(tokens)]
     assert not text.strip() or not set(tokens) & (vocabulary.special - {vocabulary.unknown})
 
 
@@ -62,7 +64,7 @@ def test_segments_get_the_ids_of_running_text(planned, family, template):
 
 
 def test_a_space_that_the_tokenizer_keeps_apart_ends_the_cue(planned):
-    for case in (None, 0, 4, 6):
+    for case in (None, 0, 4):
         plan, _, pretrained = planned("llama", case)
         for encoded in plan.prompt.every_form((9,)):
             assert pretrained.vocabulary.tokens(with_role(encoded, Role.CUE))[-2:] == [":", " "]

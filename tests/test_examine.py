@@ -80,3 +80,15 @@ def test_an_adapter_of_the_bare_trunk_is_refused(cli, model, tmp_path):
     get_peft_model(trunk, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
     result = cli("examine", "--model", model("llama"), "--adapter", tmp_path, "--template", "{text} {label}", status=2)
     assert "bare trunk" in result.stderr
+
+
+@pytest.mark.parametrize("form", ["undivided", "marked test", "loaded"])
+def test_a_held_out_file_is_scored_whole(model, tmp_path, no_report, form):
+    rows = EVERYDAY.query("split == 'test'")
+    data = {"marked test": rows, "undivided": rows.drop(columns="split")}.get(form)
+    data = lp.load_task(rows.drop(columns="split")) if data is None else data
+    (run,) = lp.examine(model("gpt2"), None, data, CASES[0], probes=["linear_probe"], out=tmp_path, probe_rows=4).runs
+    assert {name: measures.rows for name, measures in run.record.measures.items()} == {"test": len(rows)}
+    assert run.predictions().text.tolist() == rows.text.tolist()
+    assert any("trained on" in notice for notice in run.record.notices)
+    assert run.probe_table("linear_probe").row.nunique() == len(rows) // 2

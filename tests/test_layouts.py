@@ -49,8 +49,7 @@ def test_a_users_template_gets_roles_and_an_evaluation_template():
     [
         ("{label} {text}", "", "needs an evaluation"),
         ("{label}", "", "exactly once"),
-        ("{text} {lable}", "", "none of"),
-        ("{text.__class__} {label}", "", "none of"),
+        ("{text!r} {label}", "", "none of"),
         ("{text} {", "", "unmatched brace"),
         ("{text} {label}", "{text} {label}", "unknown at evaluation"),
     ],

@@ -6,6 +6,7 @@ import torch
 import labelprobe as lp
 from labelprobe.analysis.outcomes import judge_outcome
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
+from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.errors import RunError
 from labelprobe.models.scoring import score_all
 from labelprobe.probes.attention_rows import attention_table
@@ -44,7 +45,8 @@ def test_outcomes(score, own_layout, excl, expected):
 
 
 def test_swap_follow_leaves_out_texts_already_predicted_as_the_wrong_class():
-    contrast, scores = Contrast(*[None] * 5, wrong=np.array([1, 1, 1])), np.eye(3)
+    inputs = ([Encoded((shown,), (), ())] * 3 for shown in (0, 1))
+    contrast, scores = Contrast(None, *inputs, None, None, wrong=np.array([1, 1, 1])), np.eye(3)
     follows = contrast.swap_follow(scores[[1, 0, 0]], scores[[1, 1, 2]])
     np.testing.assert_array_equal(follows, [np.nan, 1, 0])
 

@@ -6,7 +6,7 @@ import torch
 
 import labelprobe as lp
 from labelprobe.models.backbone import _slot
-from labelprobe.models.errors import RunError
+from labelprobe.models.errors import RunError, is_out_of_memory
 from labelprobe.models.scoring import score_all
 from labelprobe.probes.attention_rows import attention_table
 from labelprobe.training.loop import Fit
@@ -167,7 +167,57 @@ def test_training_leaves_the_callers_random_state_alone(model, task, tmp_path, n
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_bfloat16_trains(model, task, tmp_path, no_report):
-    run = lp.perturb(task, model=model("llama"), cases=[], dtype="bfloat16", epochs=4, lr=0.01, out=tmp_path).get()
-    assert (run.record.fitting.dtype, run.record.fitting.path) == ("bfloat16", "fast")
-    assert run.curves.train_loss.iloc[-2] < run.curves.train_loss.iloc[0]
+@pytest.mark.parametrize("head", ["lab", "voc", "answer"])
+def test_bfloat16_gives_the_scores_and_gradients_of_float32(classifier, task, head):
+    found = []
+    for dtype in ("bfloat16", "float32"):
+        built, split = classifier("llama", 1, head=head, dtype=dtype), task.splits["train"]
+        batch = built.encode(split.texts, split.targets)
+        with built.packed():
+            gradients = torch.autograd.grad(
+                built.loss(batch, torch.tensor(split.targets)), [*built.parameters().values()]
+            )
+            found.append((built.scores(batch), torch.cat([gradient.flatten() for gradient in gradients])))
+        assert built.fast and {tensor.dtype for tensor in found[-1]} == {torch.float32}
+    for rounded, exact in zip(*found, strict=True):
+        assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
+
+
+def test_whole_vocabulary_logits_are_not_rounded_to_bfloat16(classifier):
+    built = classifier("gpt2", head="answer", dtype="bfloat16")
+    batch = built.encode(["Fry the onions"])
+    whole = built.logits(batch, full_vocab=True)
+    assert (whole != whole.bfloat16()).float().mean() > 0.9
+    torch.testing.assert_close(whole[..., built.label_tokens], built.logits(batch))
+
+
+def test_auto_has_a_key_for_each_dtype_and_a_folder_keeps_its_own(model, task, tmp_path, no_report, monkeypatch):
+    def train(out, cases=()):
+        return lp.perturb(task, model=model("gpt2"), cases=cases, epochs=1, out=tmp_path / out).runs
+
+    (plain,) = train("cpu")
+    monkeypatch.setattr("labelprobe.studies.conducting.native_dtype", lambda _: "bfloat16")
+    (rounded,) = train("gpu")
+    assert (plain.record.fitting.dtype, rounded.record.fitting.dtype) == ("float32", "bfloat16")
+    assert plain.key != rounded.key and plain.record.fit != rounded.record.fit
+    again, added = train("cpu", [8])
+    assert (again.key, added.record.fitting.dtype) == (plain.key, "float32")
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.", True),
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_out_of_memory_is_known_by_each_allocators_words(message, expected):
+    assert is_out_of_memory(RuntimeError(message)) is expected
+
+
+def test_a_real_failed_allocation_is_out_of_memory():
+    with pytest.raises(RuntimeError) as failure:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(failure.value)

@@ -29,11 +29,26 @@ DECODERS = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "falcon": SIZE,
 }
+# Their second layer is their only one with attention.
+HYBRIDS = {
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": {
+        **GROUPED,
+        **{"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},
+        **{
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        },
+    },
+}
 ENCODERS = {
     "bert": WIDE,
     "roberta": {**WIDE, "max_position_embeddings": 194},
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "max_position_embeddings": 192},
     "modernbert": {**WIDE, "local_attention": WINDOW, "cls_token_id": 0, "sep_token_id": 2},
+    "gte": WIDE,
     "electra": {**WIDE, "embedding_size": 16},
     "albert": {**WIDE, "embedding_size": 16},
     "deberta-v2": {**WIDE, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
@@ -50,11 +65,12 @@ def tokenizer(family):
     """WordPiece for BERT, and otherwise byte-level BPE.
 
     GPT-2's has no pad token. Llama's splits digits from their space, pads on the left with its
-    end-of-text token, opens with a start token and has a chat template.
+    end-of-text token, opens with a start token and has a chat template. GPT-NeoX's has the letters of four options.
     """
     wording = Wording.builtin("en")
     words = " ".join([wording.cue, wording.lead, *wording.synonyms, *string.digits, *EVERYDAY.label.unique()])
     corpus = [*EVERYDAY.text, *[f" {words} card_arrival"] * 50]
+    corpus += [" A B C D"] * 50 * (family == "gpt_neox")
     if family in ("bert", "distilbert"):
         common = sorted({word for text in corpus for word in text.lower().replace(".", " ").replace(":", " ").split()})
         letters = [*string.ascii_lowercase, *string.digits, *string.punctuation]
@@ -83,19 +99,19 @@ def tokenizer(family):
     return PreTrainedTokenizerFast(tokenizer_object=core, **names)
 
 
-def save_model(family, folder, seed=0):
+def save_model(family, folder, seed=0, spare_rows=8, **changes):
     words = tokenizer(family)
     config = AutoConfig.for_model(
         family,
-        vocab_size=len(words) + 8,
+        vocab_size=len(words) + spare_rows,
         pad_token_id=words.pad_token_id,
         bos_token_id=words.bos_token_id,
         eos_token_id=words.eos_token_id,
-        initializer_range=0.2,  # Large enough that attention is far from uniform.
-        **(DECODERS | ENCODERS)[family],
+        # Weights large enough that attention is far from uniform.
+        **{"initializer_range": 0.2} | (DECODERS | HYBRIDS | ENCODERS)[family] | changes,
     )
     torch.manual_seed(seed)
-    (AutoModelForCausalLM if family in DECODERS else AutoModelForMaskedLM).from_config(config).save_pretrained(folder)
+    (AutoModelForMaskedLM if family in ENCODERS else AutoModelForCausalLM).from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
 
@@ -111,3 +127,23 @@ def multi_label_frame():
     rows = frame().reset_index(drop=True)
     labels = [[] if at % 5 == 4 else sorted({name, "money" if at % 2 else name}) for at, name in enumerate(rows.label)]
     return rows.assign(label=labels)
+
+
+def pair_frame():
+    """Two texts a row, and a note that names the class."""
+    rows = frame().reset_index(drop=True)
+    words = rows.text.str.split()
+    first, second = words.str[:4].str.join(" "), words.str[4:].str.join(" ")
+    return rows.drop(columns="text").assign(premise=first, hypothesis=second, note="It is about " + rows.label)
+
+
+def choice_frame():
+    """Nested questions with two to four options."""
+    rows = []
+    for at, row in enumerate(frame().itertuples()):
+        options = [name for name in ("cooking", "health", "money", "sport") if name != row.label][: 1 + at % 3]
+        gold = at // 3 % (len(options) + 1)
+        options.insert(gold, row.label)
+        question = {"stem": row.text, "choices": [{"label": "ABCD"[n], "text": t} for n, t in enumerate(options)]}
+        rows.append({"question": question, "answerKey": "ABCD"[gold], "why": f"{row.label} it is", "split": row.split})
+    return pd.DataFrame(rows)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from labelprobe.api.probing import probe_names
-from labelprobe.data.loading import load_task
+from labelprobe.api.training import READING
+from labelprobe.data.held_out import load_held_out, without_made_splits
 from labelprobe.data.task import Task
 from labelprobe.models.foreign import load_foreign, tokenizer_of
 from labelprobe.probes.deeper import PROBES
@@ -48,15 +49,17 @@ def examine(
     """Measure `model` on `task`, given the `layout` that it was trained with. Nothing is trained or changed.
 
     `model` is a Transformers or PEFT model, or a name, which is loaded with `adapter` on `device`.
-    With `tokenizer=None` it is the model's own. `settings` are those of RunSpec that shape inputs and samples.
+    With `tokenizer=None` it is the model's own. `settings` are those of RunSpec that shape inputs and samples,
+    and those of `load_task`. Data without splits is scored whole, as rows that the model has not seen.
     """
     if not isinstance(layout, Layout):
         raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
+    reading = {name: settings.pop(name) for name in READING if name in settings and not isinstance(task, Task)}
     if unknown := [name for name in settings if name not in SETTINGS]:
         raise InputError(f"examine has no setting {listing(unknown)}. It takes {listing(SETTINGS)}.")
     names = [name for name in probe_names(probes) if not PROBES[name].needs_training]
     options = ProbeOptions.checked({"texts": texts, "split": split})
-    task = task if isinstance(task, Task) else load_task(task)
+    task = without_made_splits(task) if isinstance(task, Task) else load_held_out(task, **reading)
     command = call("examine", task.name, layout=layout, probes=probes, **settings)
     if isinstance(settings.get("wording"), str | PathLike):
         settings["wording"] = read_wording(settings["wording"])

@@ -48,10 +48,10 @@ class ProbeResult:
         return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{image}{tokens}'
 
 
-def attention(run: Run, split: str | None = None) -> ProbeResult:
-    """Attention from the read position in the training layout, by layer, head and role."""
+def attention(run: Run, split: str | None = None, by_field: bool = False) -> ProbeResult:
+    """Attention from the read position in the training layout, by layer, head and role, and if asked by field."""
     per_text = run.table("attention", run.split(split))
-    return ProbeResult("attention", run.spec.layout.name, attention_table(run, split), per_text)
+    return ProbeResult("attention", run.spec.layout.name, attention_table(run, split, by_field), per_text)
 
 
 def confusion(run: Run, split: str | None = None) -> ProbeResult:
@@ -70,8 +70,8 @@ def reliability(run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options:
     """Train the run's layout with the label right only so often, and give score against `leak_bits`."""
     if not any(0 < value < 1 for value in values):
         raise InputError("Give at least one reliability between 0 and 1.")
-    table = pd.concat(map(reliability_table, _followed_up(run, reliability=values, **options)))
-    return ProbeResult("reliability", run.spec.layout.name, table[table.series == run.spec.layout.name])
+    tables = (reliability_table(panel, through=run) for panel in _followed_up(run, reliability=values, **options))
+    return ProbeResult("reliability", run.spec.layout.name, pd.concat(tables))
 
 
 def repair(run: Run, **options: Any) -> ProbeResult:
@@ -89,7 +89,7 @@ def deeper(name: str) -> Callable[..., ProbeResult]:
         from labelprobe.probes.bench import Bench
 
         per_text = Bench(run, ProbeOptions.checked(options)).table(name)
-        return ProbeResult(name, run.spec.layout.name, probe.summed(per_text), per_text, probe.sentence(run))
+        return ProbeResult(name, run.spec.layout.name, probe.summed(per_text), per_text, probe.finding(run, per_text))
 
     measure.__name__, measure.__doc__ = name, f"{probe.heading}. {probe.caption}"
     return measure

@@ -1,10 +1,12 @@
 """Open what a study stored, and classify new texts with it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from labelprobe.data.unlabelled import read_examples
 from labelprobe.store.run import Run
 from labelprobe.studies.study import Study
 
@@ -35,17 +37,31 @@ def predict(
     run: Run | str | Path,
     data: Any,
     *,
-    text_column: str | None = None,
+    text_column: str | Sequence[str] | None = None,
+    choices_column: str | Sequence[str] | None = None,
     config: str | None = None,
     encoding: str | None = None,
     model: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> pd.DataFrame:
-    """Classify a list of texts, or any table that `load_task` reads, in the run's evaluation layout."""
+    """Classify a list of texts, or any table that `load_task` reads, in the run's evaluation layout.
+
+    Columns are those that the run was trained on, unless others are named.
+    """
     run = run if isinstance(run, Run) else Run(run)
     from labelprobe.models.restoring import restore
-    from labelprobe.running.predicting import prediction_table, read_texts
+    from labelprobe.running.predicting import prediction_table
 
-    rows, texts = read_texts(data, text_column, config, encoding)
-    return prediction_table(restore(run, model, device, trust_remote_code, texts), run.classes, rows, texts)
+    record = run.record
+    fields = [piece.field for piece in record.prompt.filled(False) if piece.field and not piece.options]
+    given: dict[str, Any] = {
+        "text_column": text_column,
+        "choices_column": choices_column,
+        "config": config,
+        "encoding": encoding,
+    }
+    own = [name for name in fields if name not in record.data.text_columns or len(record.data.text_columns) == 1]
+    rows, examples = read_examples(data, record.data.reading, fields=own, **given)
+    classifier = restore(run, model, device, trust_remote_code, [example for example in examples if example.text])
+    return prediction_table(classifier, run.classes, rows, examples)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from labelprobe.data.task import Task
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from labelprobe.studies.command import call
 from labelprobe.studies.conducting import Machine, conduct, preview
+from labelprobe.studies.continuing import Begun
 from labelprobe.studies.designs import matrix_specs, perturb_specs
 from labelprobe.studies.preview import Preview
 from labelprobe.studies.searches import file_searches
@@ -22,6 +24,7 @@ from perturbations import InputError, Layout
 log = logging.getLogger("labelprobe")
 
 WHERE = ("out", "dry_run", "export", *(field.name for field in fields(Machine)))
+READING = tuple(signature(load_task).parameters)[1:]
 
 
 def perturb(
@@ -37,11 +40,12 @@ def perturb(
 ) -> Any:
     """Train Cases 0-8, or `layouts`, beside the `excl` baseline, and write the report to `out`.
 
-    `data` is a Task or anything that `load_task` reads. `options` are the fields of RunSpec, and `out`,
+    `data` is a Task or anything that `load_task` reads. `options` are the fields of RunSpec, those of
+    `load_task`, and `out`,
     `device`, `workers`, `scheduler`, `client`, `progress`, `dry_run` and `export`.
     Returns a Study; with `dry_run` or `export` nothing is trained, and it returns a Preview.
     """
-    where = {name: options.pop(name) for name in WHERE if name in options}
+    where = {name: options.pop(name) for name in (*WHERE, *READING) if name in options}
     specs = perturb_specs(model, head, strategies, cases, layouts, seeds, options)
     design = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
     return _study("perturb", data, specs, {**design, "seeds": seeds, **options}, **where)
@@ -57,7 +61,7 @@ def matrix(
     **options: Any,
 ) -> Any:
     """Train the eight strategies, each scored at its best checkpoint. Otherwise like `perturb`."""
-    where = {name: options.pop(name) for name in WHERE if name in options}
+    where = {name: options.pop(name) for name in (*WHERE, *READING) if name in options}
     specs = matrix_specs(model, head, strategies, seeds, options)
     design = {"model": model, "head": head, "strategies": strategies, "seeds": seeds}
     return _study("matrix", data, specs, design | options, **where)
@@ -84,7 +88,8 @@ def run(
     file, folder = read_study(study), Path() if isinstance(study, Mapping) else Path(study).parent
     published = file.published_figures(folder)
     models, chosen = ([value] if isinstance(value, str | Path) else value for value in (model, only))
-    searches = file_searches(file, folder, list(map(str, models)), data or {}, chosen, trust_remote_code)
+    begun = Begun(out, None if dry_run else Machine(**machine).dtype)
+    searches = file_searches(file, folder, list(map(str, models)), data or {}, chosen, trust_remote_code, begun)
     if dry_run:
         return preview(searches)
     command = call("run", study, model=model or None, only=only or None)
@@ -102,10 +107,22 @@ def _study(
     export: str | Path | None = None,
     **machine: Any,
 ) -> Study | Preview:
-    task = data if isinstance(data, Task) else load_task(data)
-    searches = [Search(task, specs, {})]
-    if not dry_run and export is None:
-        return conduct(searches, out, Machine(**machine), command=call(name, task.name, **arguments))
+    reading = {name: machine.pop(name) for name in READING if name in machine}
+    if isinstance(data, Task) and reading:
+        raise InputError(
+            f"{next(iter(reading))}= says how to read data, and a Task is read already. Give it to load_task."
+        )
+    task = data if isinstance(data, Task) else load_task(data, **reading)
+    trains = not dry_run and export is None
+    begun = Begun(out, Machine(**machine).dtype if trains else None)
+    searches = [Search(begun.task(task), begun.specs(specs), {})]
+    if trains:
+        return conduct(
+            searches,
+            out,
+            Machine(**machine),
+            command=call(name, task.name, **arguments, **{k: v for k, v in reading.items() if k != "also_eval"}),
+        )
     shown = preview(searches)
     if export is not None:
         log.info(f"Wrote {len(shown.export(export))} files to {export}. Nothing was trained.")

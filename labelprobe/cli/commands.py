@@ -168,18 +168,13 @@ def examine(
     with reporting():
         values = given(options)
         as_json, layout = values.pop("json", False), Layout("template", template, values.pop("eval_template", ""))
-        study = lp.examine(model, None, _task(data, values), layout, **values)
+        study = lp.examine(model, None, data, layout, **values)
         _show(study, "", as_json) if as_json else show_examination(study, values.get("out", "out"))
-
-
-def _task(data: str | None, values: Options) -> "lp.Task":
-    return lp.load_task(data, **{key: values.pop(key) for key in DATA if key in values})
 
 
 def _run_study(name: str, data: str | None, values: Options) -> None:
     as_json = values.pop("json", False)
-    task = _task(data, values)
-    _show(getattr(lp, name)(task, **values), values.get("out", "out"), as_json)
+    _show(getattr(lp, name)(data, **values), values.get("out", "out"), as_json)
 
 
 def _show(result: "lp.Study | lp.Preview", out: str, as_json: bool) -> None:

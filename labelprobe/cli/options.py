@@ -2,7 +2,7 @@
 
 import re
 
-from labelprobe.cli.data_options import TEXTS
+from labelprobe.cli.data_options import TEXTS, data_arguments
 from labelprobe.cli.declaring import Options, flag, option
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
@@ -49,7 +49,7 @@ STUDY: Options = {
     "json": flag("json", "Print JSON instead of tables.", "Output"),
     **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
     "wording": option(str, "A TOML file of phrases and label forms.", "Input", metavar="FILE"),
-    **settings("Training", "epochs", "lr", "batch_size", "schedule", "loss", "weight_decay"),
+    **settings("Training", "method", "epochs", "lr", "batch_size", "schedule", "loss", "weight_decay"),
     **settings("Training", "lora_rank", "lora_alpha", "lora_dropout"),
     "lora_targets": option(str, "Modules to adapt, such as q_proj,v_proj.", "Training", metavar="LIST"),
     **MACHINE,
@@ -75,7 +75,9 @@ PREDICT: Options = {
 DEEPER: Options = {
     "probes": option(str, "all, none, or some such as patching,logit-lens.", "Probes", metavar="LIST"),
     "texts": option(int, "Held-out texts for each probe, in place of its own default.", "Probes"),
-    "split": option(str, "validation or test.", "Probes", metavar="NAME", show_default="test"),
+    "split": option(
+        str, "validation, test, or a name given to --also-eval.", "Probes", metavar="NAME", show_default="test"
+    ),
 }
 PROBE: Options = {
     "cases": option(str, "Probe these Cases, such as 1,8.", "Runs", metavar="LIST"),
@@ -113,13 +115,11 @@ REPORT: Options = {
 
 def given(options: Options) -> Options:
     """The options that the user gave, as the Python functions take them."""
-    values = {name: value for name, value in options.items() if value is not None}
+    values = data_arguments({name: value for name, value in options.items() if value is not None})
     for name in values.keys() & {"cases", "seeds"}:
         values[name] = _numbers(values[name], name)
-    for name in values.keys() & {"strategies", "lora_targets", "class_names", "only", "probes", "reliability"}:
+    for name in values.keys() & {"strategies", "lora_targets", "only", "probes", "reliability"}:
         values[name] = [item.strip() for item in values[name].split(",")]
-    if all("=" in item for item in values.get("class_names", [""])):
-        values["class_names"] = dict(item.split("=", 1) for item in values["class_names"])
     for name in values.keys() & {"data", "where"}:
         if not all("=" in item for item in values[name]):
             raise InputError(f"--{name} takes a name, an equals sign and a value.")

@@ -25,7 +25,7 @@ def answer_alignment_table(prompt: Prompt, vocabulary: Vocabulary, encoded: Enco
     answer, seen = prompt.targets[gold], encoded.last_read + 1
     start = seen - len(prompt.stem)
     roles = encoded.roles[:start] + (encoded.roles[seen],) * len(answer)
-    forced = encoded._replace(ids=encoded.ids[:start] + answer, roles=roles)
+    forced = encoded._replace(ids=encoded.ids[:start] + answer, roles=roles, fields=encoded.fields[:start])
     target_at = {start - 1 + at: [token.strip()] for at, token in enumerate(vocabulary.tokens(answer))}
     return _table(vocabulary, forced, seen, target_at)
 
@@ -37,6 +37,7 @@ def _table(vocabulary: Vocabulary, encoded: Encoded, visible: int, target_at: di
             "position": positions,
             "token": vocabulary.tokens(encoded.ids),
             "role": [role.value for role in encoded.roles],
+            "field": [field for _, field in encoded.parts],
             "visible": [position < visible for position in positions],
             "read": [position in target_at for position in positions],
             "target": [" ".join(target_at.get(position, [])) for position in positions],

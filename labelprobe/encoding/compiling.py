@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.task import Task
-from labelprobe.encoding.prompt import Piece, Prompt, common_stem
+from labelprobe.data.task import Example, Task
+from labelprobe.encoding.content import Piece
+from labelprobe.encoding.prompt import Prompt, common_stem
+from labelprobe.encoding.spelling import Spelling
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.spec import RunSpec
-from perturbations import CASES, InputError, LabelForms, Role, Wording, choose_forms
-from perturbations.errors import listing
+from perturbations import CASES, InputError, Role, Wording
 from perturbations.instructions import write_instruction
-from perturbations.templates import LABEL_FIELDS, Part, parse_parts
+from perturbations.templates import CHOICES, LABEL_FIELDS, Part, parse_parts
 
 if TYPE_CHECKING:
     from labelprobe.models.heads.head import Head
@@ -29,31 +30,38 @@ class Compiler:
         self.wording = Wording.builtin(spec.language or task.language).updated(spec.wording)
         self.slots = len(task.classes) if task.multi_label else 1
         self.wrapping = vocabulary.wrapping(spec.chat_template)
-        self.answer_space = self._answer_space()
-        self.forms = self._choose_forms()
-        self.targets = self._targets()
+        self.read = head.read_rule(spec, vocabulary.causal)
+        space = next((part.text for part in self._parts(spec.layout.eval) if part.is_answer), " ")
+        spaces = [part.text for part in self._parts(spec.layout.train) if part.role is Role.LABEL]
+        self.spelling = Spelling(task, self.wording, vocabulary, head.whole_answer, space, spaces)
+        self.forms, self.targets = self.spelling.forms, self.spelling.targets(self.wrapping.end)
         self.instruction = self._instruction()
         train, evaluation = self._pieces(spec.layout.train), self._pieces(spec.layout.eval)
+        room, reliability = self._room(train, evaluation), spec.layout.reliability
         self.prompt = Prompt(
-            train,
-            evaluation,
-            head.read_rule(spec, vocabulary.causal),
-            vocabulary.causal,
-            self.slots,
-            self.targets,
-            spec.layout.reliability,
-            self._room(train, evaluation),
+            train, evaluation, self.read, vocabulary.causal, self.slots, self.targets, reliability, room
         )
 
     @property
     def notices(self) -> list[str]:
-        notices: list[str] = []
+        notices = list(self.wrapping.notices)
         if "{paraphrase}" in self.spec.layout.train and not self.task.multi_label:
             notices += self.forms.notices
         if any(self.vocabulary.unknown in ids for piece in self.prompt.train for ids in piece.options):
             notices.append(
                 f"The wording holds words unknown to the tokenizer of {self.spec.model}. "
                 "Choose a model for this language, or change --language or --wording."
+            )
+        if len(lengths := {len(ids) - 1 for ids in self.targets}) > 1:
+            notices.append(
+                f"{self.spec.model}: the answers take {min(lengths)} to {max(lengths)} tokens. A longer one weighs "
+                "more in the loss, and scores lower before training. Give names of equal length with --class-names."
+            )
+        shown = [p for p in self.prompt.train if p.role is Role.LABEL and not (p.is_answer and self.head.whole_answer)]
+        if uneven := [own for piece in shown if len(own := {len(ids) for ids in piece.options}) > 1]:
+            notices.append(
+                f"{self.spec.model}: labels in the input take {min(uneven[0])} to {max(uneven[0])} tokens, so an "
+                "input's length hints at its class too. Patching swaps only labels of equal length."
             )
         return notices
 
@@ -68,75 +76,30 @@ class Compiler:
                     f"and the template {template!r} has none. Add one, or use --head lab."
                 )
         if self.spec.chat_template and answers:
-            parts[answers[0]] = replace(parts[answers[0]], text="")  # It opens the assistant's turn.
+            parts[answers[0]] = replace(parts[answers[0]], text=self.wrapping.space)  # It opens the assistant's turn.
         return parts
-
-    def _label_space(self, part: Part) -> str:
-        return part.text if self.vocabulary.joins_space else ""
-
-    def _answer_space(self) -> str:
-        """The space inside the label tokens that are scored: GPT-2's ` 3` and `3` are different tokens."""
-        answers = [part for part in self._parts(self.spec.layout.eval) if part.is_answer]
-        return self._label_space(answers[0]) if answers else " " * self.vocabulary.joins_space
-
-    def _choose_forms(self) -> LabelForms:
-        labels = [part for part in self._parts(self.spec.layout.train) if part.role is Role.LABEL]
-        spaces = {self.answer_space, *(self._label_space(part) for part in labels)}
-
-        def tokenize(word: str) -> Ids | None:
-            # A form counts as a single token only if it is one however this layout spaces it.
-            spellings = [self.vocabulary.phrase(space + word) for space in sorted(spaces)]
-            return None if any(self.vocabulary.unknown in ids for ids in spellings) else max(spellings, key=len)
-
-        names, wording = self.task.classes, self.wording
-        if self.task.multi_label:
-            names = ("0", "1")
-            if set(wording.classes) - set(names):
-                raise InputError(
-                    "In a multi-label task each class is shown as a value, so the wording can give forms "
-                    "only for [classes.0] and [classes.1]."
-                )
-        if not self.head.whole_answer:
-            return choose_forms(names, wording, tokenize, self.vocabulary.words())
-        own = {name: forms["code"] for name, forms in wording.classes.items() if "code" in forms}
-        others = {
-            name: {kind: words for kind, words in forms.items() if kind != "code"}
-            for name, forms in wording.classes.items()
-        }
-        forms = choose_forms(names, replace(wording, classes=others), tokenize, self.vocabulary.words())
-        return replace(forms, codes=tuple(own.get(name, name) for name in names))
-
-    def _targets(self) -> tuple[Ids, ...]:
-        targets = [self.vocabulary.phrase(self.answer_space + code) for code in self.forms.codes]
-        if not self.head.whole_answer:
-            return tuple(targets)
-        unusable = [
-            name
-            for name, ids in zip(self.task.classes, targets, strict=True)
-            if not ids or self.vocabulary.unknown in ids or targets.count(ids) > 1
-        ]
-        if unusable:
-            raise InputError(
-                f"The tokenizer cannot tell the answers {listing(unusable)} apart, or does not know them. "
-                "Rename them with --class-names."
-            )
-        return tuple((*ids, self.wrapping.end) for ids in targets)
 
     def _instruction(self) -> str:
         if self.spec.instruction == "none":
             return ""
-        train = self.task.splits["train"]
-        shots = train.take(stratified_rows(train, DEMONSTRATIONS))
+        shots: list[Example] = []
+        if self.spec.instruction == "few-shot":
+            if (train := self.task.splits.get("train")) is None:
+                raise InputError("--instruction few-shot takes its examples from a train split, and there is none.")
+            shots = train.take(stratified_rows(train, DEMONSTRATIONS)).examples
+        codes = self.forms.codes
         examples = [
             (
-                " ".join(text.split())[:DEMONSTRATION_CHARACTERS],
-                " ".join(self.forms.codes[value] for value in row),
+                " ".join(shot.text.split())[:DEMONSTRATION_CHARACTERS]
+                + "".join(f"\n{code}. {option}" for code, option in zip(codes, shot.choices, strict=False)),
+                " ".join(codes[value] for value in shot.target),
             )
-            for text, row in zip(shots.texts, shots.targets, strict=True)
+            for shot in shots
         ]
-        codes = None if self.task.multi_label or self.head.whole_answer else self.forms.codes
+        by_name = self.task.multi_label or self.task.has_choices or self.head.whole_answer
+        names = codes if self.task.has_choices else self.task.classes
         return write_instruction(
-            self.spec.instruction, self.wording, self.task.classes, codes, examples, self.task.multi_label
+            self.spec.instruction, self.wording, names, None if by_name else codes, examples, self.task.multi_label
         )
 
     def _pieces(self, template: str) -> tuple[Piece, ...]:
@@ -149,9 +112,9 @@ class Compiler:
             if part.is_answer and turn:
                 pieces.append(turn.pop())
             if part.role is Role.TEXT:
-                pieces.append(Piece(Role.TEXT, space=part.text))
+                pieces += self._filled(part, lists_choices=any(other.field == CHOICES for other in parts))
             elif part.field:
-                pieces += self._answer_or_label(part, parts[at - 1] if at else None)
+                pieces += self._answer_or_label(part, parts[at - 1] if at else None, last=at == len(parts) - 1)
             else:
                 opens = at == 0 and not self.spec.chat_template
                 tokenize = self.vocabulary.start if opens else self.vocabulary.phrase
@@ -159,16 +122,44 @@ class Compiler:
         pieces += [*turn, Piece(Role.SPECIAL, (self.wrapping.after,))]
         return tuple(piece for piece in pieces if piece.options != ((),))
 
-    def _answer_or_label(self, part: Part, previous: Part | None) -> list[Piece]:
+    def _filled(self, part: Part, lists_choices: bool) -> list[Piece]:
+        """`{text}` is each text column, and then the choices unless the template has a place for them."""
+        if part.field == CHOICES and self.task.has_choices:
+            return [self._choices(part.text)]
+        if part.field != "text":
+            return [Piece(Role.TEXT, space=part.text, field=part.field or "")]
+        first, *rest = self.task.text_columns if len(self.task.text_columns) > 1 else [""]
+        pieces = [Piece(Role.TEXT, space=part.text, field=first)]
+        for column in rest:
+            pieces += [self._between_columns(), Piece(Role.TEXT, field=column)]
+        if self.task.has_choices and not lists_choices:
+            pieces += [self._between_columns(), self._choices("")]
+        return pieces
+
+    def _between_columns(self) -> Piece:
+        if separator := self.vocabulary.pair_separator:
+            return Piece(Role.SPECIAL, (separator,))
+        return Piece(Role.CUE, (self.vocabulary.phrase("\n"),))
+
+    def _choices(self, space: str) -> Piece:
+        letters = [f"{chr(10) if at else space}{code}." for at, code in enumerate(self.forms.codes)]
+        return Piece(Role.TEXT, tuple(map(self.vocabulary.phrase, letters)), field=CHOICES)
+
+    def _answer_or_label(self, part: Part, previous: Part | None, last: bool) -> list[Piece]:
+        forms = self.forms.of(part.field or "")
+        apart = self.spelling.all_apart(forms)
+        options: Sequence[Ids] = [self.vocabulary.phrase(part.text + form) for form in forms]
+        if apart:
+            options = [self.spelling.ids(form, part.text) for form in forms]
+        elif self.spelling.apart and part.is_answer and self._is_unseen(options, last):
+            # It stands where a code is predicted, after the code's space.
+            apart, options = True, [self.vocabulary.phrase(form) for form in forms]
         pieces = []
-        space = self._label_space(part)
-        if part.text != space and part.slot == 0:
-            # This tokenizer keeps the space apart, so it closes the cue, before a slot as before a label.
+        if apart and part.text and part.slot == 0:
             role = Role.LEAD if previous is None or previous.role is Role.LEAD else Role.CUE
             pieces.append(Piece(role, (self.vocabulary.phrase(part.text),)))
-        options: Sequence[Ids] = [(self.vocabulary.slot,)]
-        if part.field in LABEL_FIELDS:
-            options = [self.vocabulary.phrase(space + form) for form in self.forms.of(part.field)]
+        if part.field not in LABEL_FIELDS:
+            options = [(self.vocabulary.slot,)]
         if part.is_answer and self.head.whole_answer:
             stem = common_stem(self.targets)
             pieces.append(Piece(Role.CUE, (stem,)))
@@ -177,14 +168,20 @@ class Compiler:
             ]
         return [*pieces, Piece(part.role, tuple(options), part.slot, part.is_answer, part.field == "random")]
 
+    def _is_unseen(self, options: Sequence[Ids], last: bool) -> bool:
+        """Whether the label in the answer's place lies beyond the read position."""
+        one_last_token = last and all(len(ids) == 1 for ids in options)
+        return self.slots == 1 and (self.read == "before-answer" or (self.read == "before-last" and one_last_token))
+
     def _room(self, *own: tuple[Piece, ...]) -> int:
         """Leave room for the longest form in the longest Case, or the cut itself would give the class away."""
         frames = [*own, *(self._pieces(case.train) for case in CASES)]
-        reserved = max(sum(max(map(len, piece.options), default=0) for piece in frame) for frame in frames)
+        reserved = max(sum(piece.longest for piece in frame) for frame in frames)
         if self.head.whole_answer:
             reserved += max(map(len, self.targets))
         limit = self.spec.max_length or 0
-        if reserved >= limit:
+        stretches = max(sum(len(piece.options) or 1 for piece in frame if piece.role is Role.TEXT) for frame in own)
+        if reserved + stretches > limit:
             raise InputError(
                 f"The template, instruction and labels need {reserved} tokens, which leaves none for the text "
                 f"within {limit}. Shorten them, or raise --max-length if {self.spec.model} allows it."

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib.metadata import version
 from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 from labelprobe.encoding.vocabulary import Vocabulary
@@ -57,11 +59,18 @@ def loading(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if "trust_remote_code" in str(error) and not isinstance(error, TypeError):
             raise InputError(
                 f"{name} comes with code of its own. If you trust it, allow it with --trust-remote-code."
             ) from error
-        raise InputError(f"Cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from error
+        cause = str(error).strip().partition("\n")[0]
+        if any("transformers_modules" in frame.filename for frame in extract_tb(error.__traceback__)):
+            raise InputError(
+                f"The code that comes with {name} fails under Transformers {version('transformers')}: {cause}\n"
+                "It was probably written for Transformers 4. Use a copy of the model that is saved for one of "
+                "Transformers' own classes; docs/data.md says how for mGTE."
+            ) from error
+        raise InputError(f"Cannot load {name}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:
@@ -84,7 +93,7 @@ def _open(location: str, revision: str, trust_remote_code: bool) -> Pretrained:
 
 def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Pretrained:
     causal = is_causal(location, config)
-    vocabulary = Vocabulary(tokenizer, causal)
+    vocabulary = Vocabulary(tokenizer, causal, getattr(config.get_text_config(), "vocab_size", None))
     return Pretrained(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
 
 
@@ -97,9 +106,29 @@ def is_causal(name: str, config: Any) -> bool:
     custom = getattr(config, "auto_map", {})
     masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in custom
     causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in custom
+    causal = causal or _is_wrapper(config)
     if not masked and not causal:
         raise InputError(f"{name} is a {config.model_type} model, which has no language-model head. {way_out}")
     return causal and (not masked or bool(getattr(config, "is_decoder", False)))
+
+
+def language_model_class(config: Any) -> Any:
+    """The Auto class that loads a model with its language-model head."""
+    import transformers
+
+    if _is_wrapper(config):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM if is_causal("The model", config) else transformers.AutoModelForMaskedLM
+
+
+def _is_wrapper(config: Any) -> bool:
+    """A decoder inside a model that also takes images, such as Mistral 3 or Qwen-VL."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = config.model_type
+    return (
+        kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
 
 
 def _max_length(config: Any, tokenizer: Any) -> int | None:

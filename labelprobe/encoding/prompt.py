@@ -1,28 +1,18 @@
-"""Prompt: a layout in one tokenizer's ids. It turns a text's ids into an input with read positions."""
+"""Prompt: a layout in one tokenizer's ids. It turns an example into an input with read positions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import takewhile
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from labelprobe.data.task import Example
+from labelprobe.encoding.content import Content, Piece, tokenized
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from perturbations import Role, draw_shown
 
 ReadRule = Literal["first", "last", "mean", "at-answer", "before-answer", "before-last"]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A segment in tokens. A label has one option for each class it may show, and the text has none."""
-
-    role: Role
-    options: tuple[Ids, ...] = ()
-    slot: int = 0
-    is_answer: bool = False
-    is_random: bool = False
-    space: str = ""
 
 
 class Shown(NamedTuple):
@@ -37,16 +27,26 @@ class Shown(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """One input. `reads` has a group of positions for each slot; the first `prefix` tokens precede every text."""
+    """One input. `reads` has a group of positions for each slot; the first `prefix` tokens precede every text.
+
+    `fields` names the column that each token came from, if any. `offered` counts a multiple-choice row's options.
+    """
 
     ids: Ids
     roles: tuple[Role, ...]
     reads: tuple[tuple[int, ...], ...]
     prefix: int = 0
+    fields: tuple[str, ...] = ()
+    offered: int = 0
 
     @property
     def last_read(self) -> int:
         return max(group[-1] for group in self.reads)
+
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        """Each token's role and field."""
+        return [(role.value, self.fields[at] if at < len(self.fields) else "") for at, role in enumerate(self.roles)]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Prompt:
     """A run stores its prompt, so it keeps encoding as it did in training.
 
     `targets` holds each choice's tokens: one label token, or a whole answer and its end token.
-    `room` is how many of a text's tokens are kept.
+    `room` is how many of an example's tokens are kept.
     """
 
     train: tuple[Piece, ...]
@@ -84,50 +84,61 @@ class Prompt:
         """How many tokens of an answer are fed to the model after the read position."""
         return len(self.targets[choice]) - len(self.stem) - 1
 
-    def draw(self, gold: Sequence[int], random: Random) -> Shown:
+    def keyed(self) -> dict[str, Any]:
+        """What enters a key. A piece without a field leaves that entry out, as a setting at its default does."""
+        return asdict(self, dict_factory=lambda items: dict(item for item in items if item != ("field", "")))
+
+    def filled(self, training: bool) -> list[Piece]:
+        """The pieces that an example fills."""
+        return [piece for piece in (self.train if training else self.eval) if piece.role is Role.TEXT]
+
+    def draw(self, gold: Sequence[int], random: Random, offered: int = 0) -> Shown:
         """What a training input shows for one example."""
         label, other = (
-            [draw_shown(value, self.choices, reliability, random) for value in gold]
+            [draw_shown(value, offered or self.choices, reliability, random) for value in gold]
             for reliability in (self.reliability, 0.0)
         )
         return Shown(label, other)
 
-    def tokenize(self, vocabulary: Vocabulary, texts: Sequence[str], training: bool) -> list[Ids]:
-        """The texts' ids, uncut, as the training or the evaluation template spaces them."""
-        pieces = self.train if training else self.eval
-        space = next(piece.space for piece in pieces if piece.role is Role.TEXT)
-        # A decoder needs a token to read even where the tokenizer finds none in the text.
-        nothing = (vocabulary.slot,) if self.causal else ()
-        return [ids or nothing for ids in vocabulary.texts(texts, space)]
+    def tokenize(self, vocabulary: Vocabulary, examples: Sequence[Example | str], training: bool) -> list[Content]:
+        """The examples' ids, uncut, as the training or the evaluation template spaces them."""
+        return tokenized(self.filled(training), vocabulary, examples)
 
     def encode(
-        self, vocabulary: Vocabulary, texts: Sequence[str], shown: Sequence[Shown] | None = None
+        self, vocabulary: Vocabulary, examples: Sequence[Example | str], shown: Sequence[Shown] | None = None
     ) -> list[Encoded]:
         """Training inputs that show `shown`, or without it evaluation inputs."""
-        tokenized = self.tokenize(vocabulary, texts, training=shown is not None)
+        contents = self.tokenize(vocabulary, examples, training=shown is not None)
         if shown is None:
-            return [self.assemble(ids) for ids in tokenized]
-        return [self.assemble(ids, values) for ids, values in zip(tokenized, shown, strict=True)]
+            return [self.assemble(content) for content in contents]
+        return [self.assemble(content, values) for content, values in zip(contents, shown, strict=True)]
 
-    def assemble(self, text: Ids, shown: Shown | None = None) -> Encoded:
+    def assemble(self, content: Content | Ids, shown: Shown | None = None) -> Encoded:
+        """Bare ids stand in for every field and option."""
+        if not isinstance(content, Content):
+            content = Content.stand_in(self.filled(shown is not None), content)
         ids: list[int] = []
         roles: list[Role] = []
+        fields: list[str] = []
         answers: list[int] = []
-        prefix = None
+        prefix, parts = None, iter(content.cut(self.room))
         for piece in self.eval if shown is None else self.train:
-            if piece.role is Role.TEXT:
-                tokens = text[: self.room]
-            elif piece.role is Role.LABEL and shown is not None:
-                tokens = piece.options[(shown.random if piece.is_random else shown.label)[piece.slot]]
-            else:
-                tokens = piece.options[0]
             if prefix is None and piece.role in (Role.TEXT, Role.LABEL):
                 prefix = len(ids)
             if piece.is_answer:
                 answers.append(len(ids))
+            if piece.role is Role.TEXT:
+                tokens, own_roles = piece.holding(next(parts))
+            else:
+                choice = 0
+                if piece.role is Role.LABEL and shown is not None:
+                    choice = (shown.random if piece.is_random else shown.label)[piece.slot]
+                tokens, own_roles = piece.options[choice], [piece.role] * len(piece.options[choice])
             ids += tokens
-            roles += [piece.role] * len(tokens)
-        return Encoded(tuple(ids), tuple(roles), self._reads(len(ids), answers), prefix or 0)
+            roles += own_roles
+            fields += [piece.name] * len(tokens)
+        reads = self._reads(len(ids), answers)
+        return Encoded(tuple(ids), tuple(roles), reads, prefix or 0, tuple(fields), content.offered)
 
     def every_form(self, text: Ids) -> list[Encoded]:
         """The evaluation input, then a training input for each choice, shown in every slot."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labelprobe.data.task import Task
+from labelprobe.data.task import Split, Task
 from labelprobe.encoding.alignment import alignment_table, answer_alignment_table
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
@@ -21,15 +21,21 @@ class Specimen(NamedTuple):
     table: pd.DataFrame
 
 
-def choose_specimen(prompt: Prompt, codes: Sequence[str], task: Task, vocabulary: Vocabulary) -> Specimen:
-    """A short validation text that has a class."""
-    split = task.splits["validation"]
-    classless = [task.multi_label and not target.any() for target in split.targets]
-    row = min(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - TYPICAL_CHARACTERS)))
-    text, gold = split.texts[row], split.targets[row].tolist()
+def short_rows(split: Split) -> list[int]:
+    """A split's rows, those first that are of a length to take in at a glance and have a class."""
+    classless = [len(target) > 1 and not target.any() for target in split.targets]
+    return sorted(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - TYPICAL_CHARACTERS)))
+
+
+def choose_specimen(
+    prompt: Prompt, codes: Sequence[str], task: Task, vocabulary: Vocabulary, row: int | None = None
+) -> Specimen:
+    split = task.splits[task.held_out[0]]
+    (example,) = split.take(short_rows(split)[:1] if row is None else [row]).examples
+    gold = example.target
     targets = [task.classes[gold[0]]] if prompt.pools and not task.multi_label else [codes[value] for value in gold]
-    (training,) = prompt.encode(vocabulary, [text], [prompt.draw(gold, Random(0))])
-    (evaluation,) = prompt.encode(vocabulary, [text])
+    (training,) = prompt.encode(vocabulary, [example], [prompt.draw(gold, Random(0), len(example.choices))])
+    (evaluation,) = prompt.encode(vocabulary, [example])
     if len(prompt.targets[0]) > 1:
         trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
     else:

@@ -13,16 +13,21 @@ from perturbations import Role
 
 @dataclass(frozen=True)
 class Verdict:
-    """`route` says how a leak arrives: as the read position's own token, or through attention."""
+    """`route` says how a leak arrives: as the read position's own token, or through attention.
+
+    `marker` describes a label in disguise that the data itself holds, in a field that the read position sees.
+    """
 
     verdict: Literal["leak", "mismatch", "safe"]
     leak_bits: float
     route: Literal["self", "attention"] | None
+    marker: str = ""
 
 
 def judge(prompt: Prompt) -> Verdict:
     """Show each class with a short text and an over-long one, and take the worst slot."""
-    leak_bits, on_label, mismatch = 0.0, False, False
+    trained, used = ({piece.name for piece in prompt.filled(training)} for training in (True, False))
+    leak_bits, on_label, mismatch = 0.0, False, trained != used
     for text in _stand_in_texts(prompt):
         evaluation = prompt.assemble(text)
         for slot in range(prompt.slots):
@@ -64,13 +69,15 @@ def visible_signature(prompt: Prompt) -> str:
     seen = [(prompt.visible(encoded), encoded.reads) for encoded in inputs]
     drawn = prompt.reliability if any(view != seen[1] for view in seen[2:]) else None
     spaces = [piece.space for piece in (*prompt.train, *prompt.eval) if piece.role is Role.TEXT]
-    return digest(seen, drawn, spaces, prompt.targets, prompt.room)
+    # Even a field that is out of sight takes room from the others.
+    fields = [[piece.field for piece in prompt.filled(training)] for training in (True, False)]
+    return digest(seen, drawn, spaces, prompt.targets, prompt.room, *([fields] if fields != [[""], [""]] else []))
 
 
 def _stand_in_texts(prompt: Prompt) -> Iterator[tuple[int, ...]]:
     # Negative ids belong to no vocabulary, so a text's token never passes for a label's.
     for length in (3, prompt.room + 8):
-        yield tuple(range(-1, -length - 1, -1))
+        yield (-1,) * length
 
 
 def _each_class_shown(prompt: Prompt, text: tuple[int, ...], slot: int, random: bool = False) -> list[Encoded]:

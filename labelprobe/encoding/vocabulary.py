@@ -1,7 +1,8 @@
 """A tokenizer, asked for the ids that a segment would have in running text."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import cached_property, partial
 from string import digits
 from typing import Any, NamedTuple
 
@@ -10,21 +11,33 @@ from perturbations import InputError
 Ids = tuple[int, ...]
 IGNORED = -100  # Transformers' mark for a position without a target.
 CACHED_TEXTS = 500_000
+# Some chat templates ask for the date, which would give new inputs, and new keys, every day. This goes before them.
+_DATE = "".join(f" | replace('%{code}', '{datetime(2024, 7, 26):%{code}}')" for code in "aAbBdHIjmMpSyY")
+FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
 
 
 class Wrapping(NamedTuple):
-    """The special tokens before the input, before the answer and after the input, and the one that ends an answer."""
+    """The special tokens before the input, before the answer and after the input, and the one that ends an answer.
+
+    `space` is what a chat template puts between the opening of the reply and its first word.
+    """
 
     before: Ids
     between: Ids
     after: Ids
     end: int
+    space: str = ""
+    notices: tuple[str, ...] = ()
 
 
 class Vocabulary:
-    """Tokenizes segments one by one. Special-token strings in them stay text."""
+    """Tokenizes segments one by one. Special-token strings in them stay text.
 
-    def __init__(self, tokenizer: Any, causal: bool) -> None:
+    `rows` is how many tokens the model has embeddings for.
+    """
+
+    def __init__(self, tokenizer: Any, causal: bool, rows: int | None = None) -> None:
+        self.rows = min(rows or len(tokenizer), len(tokenizer))
         self.tokenizer = tokenizer
         self.causal = causal
         self.name: str = tokenizer.name_or_path
@@ -49,6 +62,23 @@ class Vocabulary:
         """Whether a space and a digit make one token (GPT-2) rather than two (SmolLM2)."""
         return all(len(self.phrase(f" {digit}")) <= 1 for digit in digits)
 
+    @cached_property
+    def pair_separator(self) -> Ids:
+        """What an encoder was pretrained to find between two texts."""
+        if self.causal:
+            return ()
+        wrapping, pair = self.wrapping(False), self.tokenizer("a", "a")["input_ids"]
+        inner = pair[len(wrapping.before) : len(pair) - len(wrapping.after)]
+        return tuple(index for index in inner if index in self.special)
+
+    def require_rows(self, ids: Iterable[int]) -> None:
+        """A tokenizer may have tokens that its model lacks, as Gemma 3's has for images. Only their use is a fault."""
+        if (last := max(ids, default=0)) >= self.rows:
+            raise InputError(
+                f"The input holds the token {self.tokenizer.convert_ids_to_tokens(last)!r} (id {last:,}), and "
+                f"{self.name} has embeddings for only {self.rows:,}. Take it out, or resize the model's embeddings."
+            )
+
     def start(self, text: str) -> Ids:
         """The ids of words that open an input."""
         return self._tokenize([text])[0]
@@ -63,7 +93,7 @@ class Vocabulary:
         """The ids of users' texts, each tokenized once however many runs use it."""
         if len(self._texts) > CACHED_TEXTS:
             self._texts.clear()
-        spaced = [space + text.lstrip(" ") for text in texts]
+        spaced = [space + text for text in texts]
         new = [text for text in dict.fromkeys(spaced) if text not in self._texts]
         for at in range(0, len(new), 1000):
             batch = new[at : at + 1000]
@@ -71,9 +101,17 @@ class Vocabulary:
             self._texts.update(zip(batch, tokenize(batch), strict=True))
         return [self._texts[text] for text in spaced]
 
+    def places(self, text: str, space: str, spans: Sequence[tuple[int, int]]) -> frozenset[int]:
+        """Which of a text's tokens hold any of these characters."""
+        (ids,), before = self.texts([text], space), self._anchor + space if space else ""
+        found = self.tokenizer(before + text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        extra = len(found["input_ids"]) - len(ids)
+        held = (found.char_to_token(len(before) + at) for start, end in spans for at in range(start, end))
+        return frozenset(place - extra for place in held if place is not None)
+
     def words(self) -> Iterator[str]:
         """The vocabulary's alphabetic tokens in id order, as codes for tasks with many classes."""
-        for index in range(len(self.tokenizer)):
+        for index in range(self.rows):
             word = self.tokenizer.decode([index]).strip()
             if word.isalpha() and index not in self.special:
                 yield word
@@ -102,16 +140,28 @@ class Vocabulary:
                 "or leave out --chat-template."
             )
         turns = [{"role": "user", "content": "<question>"}, {"role": "assistant", "content": "<answer>"}]
-        prompt = self.tokenizer.apply_chat_template(turns[:1], tokenize=False, add_generation_prompt=True)
-        if prompt.count("<question>") != 1:
-            raise InputError(f"The chat template of {self.name} does not hold the user's turn exactly once.")
-        closing = self.tokenizer.apply_chat_template(turns, tokenize=False).partition("<answer>")[2]
+        template = self.tokenizer.get_chat_template()
+        template = FIXED_DATE + template if "strftime_now" in template else template
+        render = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False)
+        # A template that thinks opens a reply one way to generate, and another before a finished answer.
+        trained, answered, closing = render(turns).partition("<answer>")
+        if trained.count("<question>") != 1 or not answered:
+            raise InputError(f"The chat template of {self.name} does not hold each turn exactly once.")
+        opening, space = trained.removesuffix(" "), " " * trained.endswith(" ")
         before, between, after = (
             tuple(self.tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
-            for text in (*prompt.split("<question>"), closing)
+            for text in (*opening.split("<question>"), closing)
+        )
+        ours, generated = (
+            text.partition("<question>")[2] for text in (opening, render(turns[:1], add_generation_prompt=True))
+        )
+        notice = (
+            f"The chat template of {self.name} puts {ours!r} before a finished answer, so the label is trained and "
+            f"scored there. Its prompt for generating ends in {generated!r}; serve the model with the former."
         )
         added = self.tokenizer.added_tokens_decoder
-        return Wrapping(before, between, (), next((index for index in after if index in added), self.slot))
+        end = next((index for index in after if index in added), self.slot)
+        return Wrapping(before, between, (), end, space, (notice,) * (ours != generated.removesuffix(" ")))
 
     @cached_property
     def _anchor(self) -> str:

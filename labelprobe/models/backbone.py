@@ -1,16 +1,18 @@
 """A pretrained language model, and its outputs at read positions alone."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from labelprobe.encoding.pretrained import Pretrained, loading
+from labelprobe.encoding.pretrained import Pretrained, language_model_class, loading
 from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models.devices import choose_device, choose_dtype
+from labelprobe.models.layers import find_layers
 from labelprobe.models.prepacking import prepacked
 from labelprobe.models.rows import Inputs, Row, pad
 from perturbations import InputError
@@ -24,12 +26,16 @@ class Backbone:
         self.pretrained, self.device, self.dtype = pretrained, device, dtype
         model, self.missing = _load(pretrained, dtype) if model is None else (model, [])
         self.model: Any = model.to(device).eval().requires_grad_(False)
-        self.pad_id: int = getattr(model.config, "pad_token_id", None) or 0
+        self.pad_id: int = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
         self.linear = _linear_modules(self.model)
         self._check()
 
-    @cached_property
     def prepacked(self) -> dict[nn.Module, nn.Module]:
+        """None while the weights train: a packed copy would neither follow them nor pass them a gradient."""
+        return {} if any(module.weight.requires_grad for module in self.linear.values()) else self._prepacked
+
+    @cached_property
+    def _prepacked(self) -> dict[nn.Module, nn.Module]:
         # A subclass may compute something else.
         return prepacked([m for m in self.linear.values() if type(m).__name__ in ("Linear", "Conv1D")])
 
@@ -37,6 +43,24 @@ class Backbone:
     def width(self) -> int:
         """Of the last hidden state. Measured, since some models project it below the config's size."""
         return self.hidden(self.pad([Row((self.sample_ids(4),), (0,))])).shape[-1]
+
+    @cached_property
+    def attending_layers(self) -> list[int]:
+        """The layer of each attention matrix, in order. Some models mix attention with convolutions or recurrence."""
+        layers, found, length = find_layers(self.model), list[int](), 5
+        if layers is None:
+            return list(range(self.model.config.get_text_config().num_hidden_layers))
+
+        def note(layer: int, _: object, __: object, output: Any) -> None:
+            parts = output[1:] if type(output) is tuple else ()
+            found.extend(layer for part in parts if isinstance(part, Tensor) and part.shape[2:] == (length, length))
+
+        with torch.no_grad(), self.attention("eager"), ExitStack() as hooks:
+            for at, layer in enumerate(layers):
+                for module in layer.modules():
+                    hooks.enter_context(module.register_forward_hook(partial(note, at)))
+            self.trunk(self.pad([Row((self.sample_ids(length),), (0,))]), output_attentions=True)
+        return sorted(set(found)) or list(range(len(layers)))
 
     def require_lm_head(self) -> None:
         if self.missing:
@@ -51,7 +75,7 @@ class Backbone:
     def sample_ids(self, length: int, seed: int = 0) -> Ids:
         """Arbitrary ordinary tokens, for checks on the model."""
         vocabulary = self.pretrained.vocabulary
-        usable = [index for index in range(min(len(vocabulary.tokenizer), 5000)) if index not in vocabulary.special]
+        usable = [index for index in range(min(vocabulary.rows, 5000)) if index not in vocabulary.special]
         picks = torch.randint(len(usable), (length,), generator=torch.Generator().manual_seed(seed))
         return tuple(usable[pick] for pick in picks.tolist())
 
@@ -71,7 +95,7 @@ class Backbone:
 
     @contextmanager
     def attention(self, implementation: str) -> Iterator[None]:
-        config = self.model.config
+        config = self.model.config  # Setting it here sets it for the models inside a wrapper too.
         previous, config._attn_implementation = config._attn_implementation, implementation
         try:
             yield
@@ -95,15 +119,19 @@ class Backbone:
         # Only the last matrix is stood in for, so whatever the model does before and after it still runs.
         projection = self.model.get_output_embeddings()
         name = next(name for name, module in self.model.named_modules() if module is projection)
-        with replaced(self.model, {name: _NarrowProjection(projection, inputs.reads, tokens)}):
+        weight = self._whole_projection if tokens is None and self.dtype != torch.float32 else None
+        with replaced(self.model, {name: _NarrowProjection(projection, inputs.reads, tokens, weight)}):
             return self.forward(inputs)[0].float()
+
+    @cached_property
+    def _whole_projection(self) -> Tensor:
+        """A float32 copy of a frozen matrix, made once."""
+        return self.model.get_output_embeddings().weight.detach().float()
 
     def _check(self) -> None:
         name = self.pretrained.location
         if absent := [key for key in self.missing if key.startswith(f"{self.model.base_model_prefix}.")]:
             raise InputError(f"{name} lacks weights that its config calls for: {listing(absent, 3)}.")
-        if len(self.pretrained.vocabulary.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
-            raise InputError(f"The tokenizer of {name} has more tokens than the model has embeddings.")
         start = self.sample_ids(4)
         with torch.no_grad():
             one, other = (self.hidden(self.pad([Row((start, self.sample_ids(4, k)), range(4))])) for k in (1, 2))
@@ -129,9 +157,7 @@ class Backbone:
 
 def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack."""
-    from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
-
-    auto = AutoModelForCausalLM if pretrained.causal else AutoModelForMaskedLM
+    auto = language_model_class(pretrained.config)
     with loading(pretrained.location), torch.random.fork_rng(devices=[]):
         model, report = auto.from_pretrained(
             pretrained.location, dtype=dtype, output_loading_info=True, **pretrained.options
@@ -139,7 +165,7 @@ def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
     return model, sorted(report["missing_keys"])
 
 
-def _linear_modules(model: Any) -> dict[str, nn.Module]:
+def _linear_modules(model: Any) -> dict[str, Any]:
     """All but the projection onto the vocabulary."""
     from transformers.pytorch_utils import Conv1D
 
@@ -148,21 +174,30 @@ def _linear_modules(model: Any) -> dict[str, nn.Module]:
 
 
 class _NarrowProjection(nn.Module):
-    def __init__(self, projection: nn.Linear, reads: tuple[Tensor, Tensor], tokens: Tensor | None) -> None:
+    """In float32 whatever the backbone's dtype: bfloat16 rounds a logit near 100 to a half."""
+
+    def __init__(
+        self, projection: Any, reads: tuple[Tensor, Tensor], tokens: Tensor | None, whole: Tensor | None
+    ) -> None:
         super().__init__()
-        self.projection, self.reads, self.tokens = projection, reads, tokens
+        self.projection, self.reads, self.whole = projection, reads, whole
+        self.tokens = slice(None) if tokens is None else tokens
 
     @property
     def weight(self) -> Tensor:
         return self.projection.weight
 
     def forward(self, hidden: Float[Tensor, "row position hidden"]) -> Float[Tensor, "1 read token"]:
-        hidden = hidden[self.reads][None]
-        if self.tokens is None:
-            return self.projection(hidden)
-        # In float32 whatever the backbone's dtype: bfloat16 rounds a logit near 100 to a half.
-        bias = None if self.projection.bias is None else self.projection.bias[self.tokens].float()
-        return nn.functional.linear(hidden.float(), self.weight[self.tokens].float(), bias)
+        hidden, projection = hidden[self.reads][None].float(), self.projection
+        weight = self.weight[self.tokens].float() if self.whole is None else self.whole
+        logits = nn.functional.linear(
+            hidden, weight, None if projection.bias is None else projection.bias[self.tokens].float()
+        )
+        if hasattr(projection, "lora_A") and not projection.disable_adapters:
+            for name in projection.active_adapters:
+                low = projection.lora_A[name](projection.lora_dropout[name](hidden))
+                logits = logits + projection.scaling[name] * low @ projection.lora_B[name].weight[self.tokens].T
+        return logits
 
 
 @contextmanager
@@ -176,25 +211,6 @@ def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[Non
     finally:
         for name, module in originals.items():
             model.set_submodule(name, module)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or not (number or "0").isdecimal()):
-        raise InputError(f'Unknown device "{name}". Give auto, cpu, cuda, or a numbered one such as cuda:1.')
-    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
-    return torch.device(name)
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """bfloat16 on a GPU that has it. A CPU without it emulates it, several times slower than float32."""
-    if name != "auto":
-        return getattr(torch, name)
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
 
 
 def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str) -> Backbone:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from random import Random
 from typing import Any, Self
 
 import torch
@@ -10,6 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from labelprobe.data.task import Example
+from labelprobe.encoding.content import as_example
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.fast import verified_fast_path
@@ -22,6 +25,7 @@ from labelprobe.spec import RunSpec
 from perturbations import InputError
 
 HEAD = "head.safetensors"
+ABSENT = -1e9  # Finite, so that any score that is not remains a fault.
 
 
 class Classifier:
@@ -50,7 +54,7 @@ class Classifier:
         self.packing = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
-            self.method = method or METHODS["lora"](backbone, spec, prompt)
+            self.method = method or METHODS[spec.method](backbone, spec, prompt)
             self.head = self.readout.layer(backbone, prompt)
         self.model: Any = self.method.model
 
@@ -93,12 +97,21 @@ class Classifier:
                 f"The run's adapter or weights are missing or damaged ({error}). Delete the run and train it again."
             ) from error
 
-    def encode(self, texts: Sequence[str], shown: Sequence[int | Sequence[int]] | None = None) -> list[Encoded]:
-        """Evaluation inputs, or training inputs that show a class index (a row of values if multi-label) each."""
+    def encode(
+        self, texts: Sequence[Example | str], shown: Sequence[int | Sequence[int]] | None = None
+    ) -> list[Encoded]:
+        """Evaluation inputs, or training inputs that show a class index (a row of values if multi-label) each.
+
+        `texts` are bare texts, or a split's `examples`. A `{random}` field gets a draw that depends on the text alone.
+        """
+        examples = list(map(as_example, texts))
         if shown is None:
-            return self.prompt.encode(self.vocabulary, texts)
-        rows = [Shown.everywhere(torch.as_tensor(values).reshape(-1).tolist()) for values in shown]
-        return self.prompt.encode(self.vocabulary, texts, rows)
+            return self.prompt.encode(self.vocabulary, examples)
+        rows = []
+        for example, values in zip(examples, shown, strict=True):
+            label, random = torch.as_tensor(values).reshape(-1).tolist(), Random(f"{self.spec.seed}/{example.text}")
+            rows.append(Shown(label, self.prompt.draw(label, random, len(example.choices)).random))
+        return self.prompt.encode(self.vocabulary, examples, rows)
 
     @contextmanager
     def packed(self) -> Iterator[None]:
@@ -122,11 +135,19 @@ class Classifier:
 
     def scores(self, batch: Batch) -> Scores:
         """Logits, or for the answer head each whole answer's log-probability."""
-        return self.readout.scores(self, batch)
+        return self.offered(self.readout.scores(self, batch), batch)
 
     def logits(self, batch: Batch, full_vocab: bool = False) -> Scores:
         """The head's output at the read positions; with `full_vocab`, for every token instead of the labels."""
-        return self.readout.logits(self, batch, full_vocab)
+        logits = self.readout.logits(self, batch, full_vocab)
+        return logits if full_vocab else self.offered(logits, batch)
+
+    def offered(self, scores: Scores, batch: Batch) -> Scores:
+        """Scores in which an option that a row lacks can never win."""
+        if not any(encoded.offered for encoded in batch):
+            return scores
+        counts = torch.tensor([encoded.offered or scores.shape[-1] for encoded in batch], device=scores.device)
+        return scores.masked_fill(torch.arange(scores.shape[-1], device=scores.device) >= counts[:, None, None], ABSENT)
 
     def loss(self, batch: Batch, gold: Gold) -> Float[Tensor, ""]:
         return self.readout.loss(self, batch, gold.to(self.backbone.device))
@@ -137,13 +158,14 @@ class Classifier:
     def visible(self, encoded: Encoded) -> Encoded:
         """The input without the tokens that no read position can see."""
         length = len(self.prompt.visible(encoded))
-        return encoded._replace(ids=encoded.ids[:length], roles=encoded.roles[:length])
+        return encoded._replace(ids=encoded.ids[:length], roles=encoded.roles[:length], fields=encoded.fields[:length])
 
     def batches(self, inputs: Batch, budget: int, padded: bool = False) -> list[list[int]]:
         """Indices of `inputs` in groups of at most `budget` tokens."""
         return list(by_budget([len(encoded.ids) for encoded in inputs], budget, padded or self.fast is None))
 
     def inputs(self, rows: list[Row]) -> Inputs:
+        self.vocabulary.require_rows(max(chunk) for row in rows for chunk in row.chunks if chunk)
         return self.fast.pack(rows) if self.fast and self.packing else self.backbone.pad(rows)
 
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:

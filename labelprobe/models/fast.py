@@ -114,14 +114,30 @@ def verified_fast_path(
             path.find_tail(rows[:1])
             with path.active():
                 errors[path] = backbone.error(read_out(path.pack(rows)), expected)
+                mixes = _mixes_rows(path, read_out, longest)
     except NotImplementedError as error:
         return None, str(error)
     except Exception as error:  # Code that does not use Transformers' attention interface fails in its own way.
         if is_out_of_memory(error):
             raise
         return None, "it cannot take packed input"
+    if mixes:
+        return None, "packed rows affect one another"
     best = min(errors, key=errors.__getitem__)
     return (best, "") if errors[best] <= 1 else (None, "its outputs change when input is packed")
+
+
+def _mixes_rows(path: FastPath, read_out: Callable[[Inputs], Tensor], longest: int) -> bool:
+    """Whether a row's outputs move when its neighbours' tokens change, as under a convolution or a recurrence.
+
+    Both passes have one shape, so they round alike, and this is as strict in bfloat16 as in float32.
+    """
+    length, sample = min(6, longest), path.backbone.sample_ids
+    one, other = (
+        read_out(path.pack([Row(((), sample(length, seed)), range(length)) for seed in seeds]))[length : 2 * length]
+        for seeds in ((1, 2, 3), (4, 2, 5))
+    )
+    return not (one - other).norm() <= 1e-5 * one.norm()
 
 
 def _test_rows(backbone: Backbone, longest: int) -> list[Row]:

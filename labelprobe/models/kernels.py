@@ -29,10 +29,10 @@ def stand_ins(backbone: Backbone) -> dict[str, nn.Module]:
     """Replacements by module name, each in the mode of the module it replaces."""
     from transformers.activations import NewGELUActivation
 
-    modules: dict[str, nn.Module] = {}
+    modules, prepacked = dict[str, nn.Module](), backbone.prepacked()
     for name, module in backbone.model.named_modules():
-        if module in backbone.prepacked:
-            modules[name] = backbone.prepacked[module]
+        if module in prepacked:
+            modules[name] = prepacked[module]
         elif type(module) is NewGELUActivation:
             modules[name] = nn.GELU(approximate="tanh")
         elif type(module) is nn.Dropout and backbone.device.type == "cpu":

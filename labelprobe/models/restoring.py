@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from labelprobe.data.task import Example
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
@@ -16,7 +17,12 @@ def open_model(run: Run, model: str | None, trust_remote_code: bool) -> Pretrain
 
 
 def restore(
-    run: Run, model: str | None, device_name: str, trust_remote_code: bool, texts: Sequence[str] = (), dtype: str = ""
+    run: Run,
+    model: str | None,
+    device_name: str,
+    trust_remote_code: bool,
+    texts: Sequence[Example] = (),
+    dtype: str = "",
 ) -> Classifier:
     """The run's scored checkpoint on a backbone of its own, with the fast path checked for `texts`."""
     record = run.record

@@ -41,7 +41,7 @@ def score_all(classifier: Classifier, inputs: Sequence[Encoded], plain: bool = F
         if full_vocab:
             logits = classifier.logits(batch, full_vocab=True)
             outside[group] = ~torch.isin(logits.argmax(dim=-1), classifier.label_tokens).cpu().numpy()
-            scores[group] = logits[..., classifier.label_tokens].cpu().numpy()
+            scores[group] = classifier.offered(logits[..., classifier.label_tokens], batch).cpu().numpy()
         else:
             scores[group] = classifier.scores(batch).cpu().numpy()
 
@@ -72,13 +72,16 @@ def in_batches(
 
 def longest_input(prompt: Prompt, text_lengths: Sequence[int]) -> int:
     """The most tokens that the fast path will be given for texts of these lengths."""
-    text = (0,) * max(text_lengths)
     answer = max(map(prompt.forced, range(prompt.choices)))
-    return max(len(prompt.visible(encoded)) for encoded in prompt.every_form(text)) + answer
+    return (
+        max(len(prompt.visible(encoded)) for encoded in prompt.every_form(()))
+        + min(max(text_lengths), prompt.room)
+        + answer
+    )
 
 
 def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
     """The longest input of a task, in either layout."""
-    texts = [text for split in task.splits.values() for text in split.texts]
-    tokenized = (prompt.tokenize(pretrained.vocabulary, texts, training) for training in (True, False))
+    examples = [example for split in task.splits.values() for example in split.examples]
+    tokenized = (prompt.tokenize(pretrained.vocabulary, examples, training) for training in (True, False))
     return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])

@@ -19,13 +19,16 @@ IMPLEMENTATION = "labelprobe_blocked"
 
 
 def knockout_table(bench: Bench, texts: int) -> pd.DataFrame:
-    """`from_layer` is the first layer that is blocked. One past the last, it blocks nothing."""
+    """`from_layer` is the first layer that is blocked. One past the last, it blocks nothing.
+
+    Layers that have no attention keep their numbers, and are passed over.
+    """
     classifier = bench.classifier
     layers = classifier.backbone.model.config.get_text_config().num_hidden_layers
     tables = []
     for batch in bench.contrast(texts).batches():
         intact = batch.scores(classifier, batch.true)
-        for first in range(layers, -1, -1):
+        for first in (layers, *classifier.backbone.attending_layers[::-1]):
             true, swapped = (_blocked(classifier, batch, inputs, first) for inputs in (batch.true, batch.swapped))
             if first == layers and not torch.allclose(true, intact, rtol=1e-4, atol=1e-3):
                 raise Unavailable("This model's attention is more than a masked softmax of dot products.")
@@ -48,11 +51,12 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
     # A label that opens a decoder's input has nothing else to attend to.
     without = torch.where(without.any(dim=-1, keepdim=True), without, sees)
     calls: list[None] = []
+    numbers = classifier.backbone.attending_layers
 
     def attend(
         _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any
     ) -> tuple[Tensor, None]:
-        mask = without if len(calls) >= first else sees
+        mask = without if numbers[len(calls)] >= first else sees
         calls.append(None)
         scale = options.get("scaling")
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
@@ -61,7 +65,13 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
     try:
         with _attending(classifier, attend):
             scores = contrast.scores(classifier, inputs)
-    except (KeyError, TypeError, AttributeError, ValueError):  # Older code looks its attention up in tables of its own.
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        IndexError,
+    ):  # Older code looks its attention up in tables of its own.
         calls.clear()
     if not calls:
         raise Unavailable("This model does not use Transformers' attention interface.")

@@ -19,39 +19,37 @@ from perturbations import Role
 
 
 def attention_table(classifier: Classifier, inputs: Sequence[Encoded]) -> pd.DataFrame:
-    """For each text, layer, head and role: the trained share, the share before training, and the uniform one."""
-    roles = [role for role in Role if any(role in encoded.roles for encoded in inputs)]
-    trained = attention_by_role(classifier, inputs, roles)
+    """For each text, layer, head, role and field: the trained share, the share before training, and the uniform one."""
+    order = [role.value for role in Role]
+    parts = sorted(dict.fromkeys(part for e in inputs for part in e.parts), key=lambda part: order.index(part[0]))
+    members = [torch.tensor([[part == wanted for wanted in parts] for part in e.parts]).float() for e in inputs]
+    trained = attention_shares(classifier, inputs, members)
     pretrained = torch.full_like(trained, torch.nan)
     if untrained := classifier.method.untrained():
         with untrained:
-            pretrained = attention_by_role(classifier, inputs, roles)
-    uniform = np.array([_uniform_share(encoded, roles, classifier.prompt.causal) for encoded in inputs])
-    index = pd.MultiIndex.from_product(
-        [*map(range, trained.shape[:3]), [role.value for role in roles]],
-        names=["example", "layer", "head", "role"],
+            pretrained = attention_shares(classifier, inputs, members)
+    causal = classifier.prompt.causal
+    uniform = np.array([_uniform_share(e, own.numpy(), causal) for e, own in zip(inputs, members, strict=True)])
+    example, layer, head, part = np.indices(trained.shape).reshape(4, -1)
+    places = {"example": example, "layer": np.array(classifier.backbone.attending_layers)[layer], "head": head}
+    role, field = np.array(parts, dtype=object)[part].T
+    shares = {"attention": trained.numpy().ravel(), "pretrained": pretrained.numpy().ravel()}
+    return pd.DataFrame(
+        {**places, "role": role, "field": field, **shares, "uniform": uniform[example, part].astype("f")}
     )
-    columns = {
-        "attention": trained.numpy(),
-        "pretrained": pretrained.numpy(),
-        "uniform": np.broadcast_to(uniform[:, None, None], trained.shape),
-    }
-    flat = {name: values.ravel() for name, values in columns.items()}
-    return pd.DataFrame(flat, index=index, dtype="float32").reset_index()
 
 
 @torch.no_grad()
-def attention_by_role(
-    classifier: Classifier, inputs: Sequence[Encoded], roles: Sequence[Role]
-) -> Float[Tensor, "example layer head role"]:
-    """Split the read position's attention among the roles of the tokens that it falls on."""
+def attention_shares(
+    classifier: Classifier, inputs: Sequence[Encoded], members: Sequence[Float[Tensor, "token part"]]
+) -> Float[Tensor, "example layer head part"]:
+    """Split the read position's attention among the parts that each input's tokens are members of."""
     shares: dict[int, Tensor] = {}
 
     def measure(group: list[int]) -> None:
         weights = read_attention(classifier, [inputs[at] for at in group])
         for at, row in zip(group, weights, strict=True):
-            members = torch.tensor([[role is wanted for wanted in roles] for role in inputs[at].roles])
-            shares[at] = row[..., : len(members)] @ members.float()
+            shares[at] = row[..., : len(members[at])] @ members[at]
 
     with classifier.evaluating():
         in_batches(classifier, inputs, measure, padded=True)
@@ -81,8 +79,10 @@ def read_attention(classifier: Classifier, batch: Sequence[Encoded]) -> Float[Te
             if "Attention" in type(module).__name__:
                 hooks.enter_context(module.register_forward_hook(keep_read_rows, prepend=True))
         layers = getattr(backbone.trunk(inputs, output_attentions=True), "attentions", None) or [None]
-    layers = [pooled(layer) for layer in layers]
-    if any(layer is None or layer.ndim != 3 or layer.shape[2] != width for layer in layers):
+    layers = [pooled(layer) for layer in layers if layer is not None]
+    if len(layers) != len(backbone.attending_layers) or any(
+        layer.ndim != 3 or layer.shape[2] != width for layer in layers
+    ):
         raise RunError(f"{classifier.spec.model} does not return attention weights, so they cannot be measured.")
     weights = torch.stack(layers, dim=1)
     if not weights.isfinite().all():
@@ -90,8 +90,7 @@ def read_attention(classifier: Classifier, batch: Sequence[Encoded]) -> Float[Te
     return weights
 
 
-def _uniform_share(encoded: Encoded, roles: Sequence[Role], causal: bool) -> np.ndarray:
-    members = np.array([[role is wanted for wanted in roles] for role in encoded.roles], dtype=float)
+def _uniform_share(encoded: Encoded, members: np.ndarray, causal: bool) -> np.ndarray:
     if not causal:
         return members.mean(axis=0)
     so_far = members.cumsum(axis=0) / np.arange(1, len(members) + 1)[:, None]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from labelprobe.probes.deeper.probe import Unavailable
 
 HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
 TOLERANCE = 1e-3
+PROCESSOR_LOADER = "transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"
 
 Site = tuple[str, int]
 Edit = Callable[[Tensor], Tensor]
@@ -42,7 +44,9 @@ class Bridge:
         twin.model = twin.backbone.model = model = classifier.method.merged().eval()
         family = model.config.model_type
         try:
-            with _quiet():
+            # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
+            # If that function moves, this fails, and so the probe is left out rather than anything installed.
+            with _quiet(), patch(PROCESSOR_LOADER, lambda *_: None):
                 from transformer_lens.model_bridge import TransformerBridge
 
                 bridge = TransformerBridge.boot_transformers(

@@ -48,7 +48,8 @@ class Contrast:
         for row in stratified_rows(split, texts):
             slot = random.randint(prompt.slots)
             gold = split.targets[row, slot]
-            others = [(gold + step) % prompt.choices for step in range(1, prompt.choices)]
+            count = len(split.choices[row]) if split.choices else prompt.choices
+            others = [(gold + step) % count for step in range(1, count)]
             others = [c for c in others if leader[c] != leader[gold] and (not aligned or lengths[c] == lengths[gold])]
             if others:
                 chosen.append((row, slot, gold, others[random.randint(len(others))]))
@@ -58,7 +59,7 @@ class Contrast:
         part = split.take(rows)
         shown = part.targets.copy()
         shown[np.arange(len(rows)), slots] = wrongs
-        true, swapped = (classifier.encode(part.texts, values.tolist()) for values in (part.targets, shown))
+        true, swapped = (classifier.encode(part.examples, values.tolist()) for values in (part.targets, shown))
         return cls(rows, true, swapped, slots, leader[golds], leader[wrongs])
 
     def __len__(self) -> int:
@@ -82,14 +83,15 @@ class Contrast:
         return (scores[texts, self.gold] - scores[texts, self.wrong]).detach().cpu().numpy()
 
     def swap_follow(self, true: Any, swapped: Any, intact: Any = None) -> NDArray[np.floating]:
-        """Whether the swap moves each text to the wrong class; NaN for one that was predicted as that class already.
+        """Whether the swap moves each text to the wrong class; NaN if it had that class already, or is unchanged.
 
         The arguments are scores `[text, choice]`. A damaged model may put all texts in one class, which is no
         following, so "already" is then judged by the `intact` model.
         """
         scores = true, swapped, true if intact is None else intact
         before, after, already = (np.array(own.argmax(-1).tolist()) == self.wrong for own in scores)
-        return np.where(already, np.nan, after & ~before)
+        unchanged = [one.ids == other.ids for one, other in zip(self.true, self.swapped, strict=True)]
+        return np.where(already | unchanged, np.nan, after & ~before)
 
     def table(self, value: Any, **keys: Any) -> pd.DataFrame:
         return pd.DataFrame({"row": self.rows, **keys, "value": np.asarray(value, dtype=float)})

@@ -21,7 +21,7 @@ def attribution_table(bench: Bench, texts: int) -> pd.DataFrame:
     embeddings = classifier.backbone.model.get_input_embeddings()
     with torch.no_grad():
         # A zero vector would do badly: a normalised stream jumps as soon as it leaves zero.
-        mean = embeddings(torch.arange(len(classifier.tokenizer), device=classifier.backbone.device)).mean(dim=0)
+        mean = embeddings(torch.arange(classifier.vocabulary.rows, device=classifier.backbone.device)).mean(dim=0)
     return pd.concat(_attribute(classifier, contrast.take([at]), mean) for at in range(len(contrast)))
 
 
@@ -56,6 +56,7 @@ def _attribute(classifier: Classifier, pair: Contrast, mean: Tensor) -> pd.DataF
             "position": range(len(values)),
             "token": classifier.vocabulary.tokens(encoded.ids),
             "role": [role.value for role in encoded.roles],
+            "field": [field for _, field in encoded.parts],
             "value": values,
             "total": total,
             "error": error,

@@ -27,8 +27,8 @@ def lens_table(bench: Bench, texts: int) -> pd.DataFrame:
     """The gold class's log-odds if the model ended after `layer` layers, by what the input shows."""
     classifier, split, tables = bench.classifier, bench.split, []
     for batch in bench.contrast(texts).batches():
-        shown = {"no label": classifier.encode(split.take(batch.rows).texts)}
-        if classifier.spec.layout.shows_label:
+        shown = {"no label": classifier.encode(split.take(batch.rows).examples)}
+        if classifier.spec.layout.shows_class:
             shown |= {"true label": batch.true, "wrong label": batch.swapped}
         for name, inputs in shown.items():
             for layer, scores in enumerate(_lens(classifier, batch, inputs)):
@@ -45,13 +45,16 @@ def linear_probe_table(bench: Bench, texts: int) -> pd.DataFrame:
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    classifier, train, split = bench.classifier, bench.run.task.splits["train"], bench.split
-    rows = stratified_rows(split, texts)
+    classifier, train, split = bench.classifier, bench.run.task.splits.get("train"), bench.split
+    rows = stratified_rows(split, texts if train else min(texts, len(split) // 2))
+    train = train or split.take(np.setdiff1d(np.arange(len(split)), rows))  # A held-out file has no other rows.
+    if not len(rows) or len(np.unique(train.targets, axis=0)) < 2:
+        raise Unavailable("There are too few texts to fit a probe on some and try it on others.")
     fitting, held_out = (
         train.take(stratified_rows(train, max(FITTING_ROWS, classifier.prompt.choices))),
         split.take(rows),
     )
-    inputs = classifier.encode([*fitting.texts, *held_out.texts])
+    inputs = classifier.encode([*fitting.examples, *held_out.examples])
     targets = fitting.targets if classifier.prompt.slots > 1 else fitting.targets[:, 0]
     tables = []
     for model, weights in (("trained", nullcontext()), ("pretrained", classifier.method.untrained())):
@@ -85,7 +88,9 @@ def _lens(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encoded])
     by_layer = []
     for state in states:
         with editing_output(layers[-1], lambda _, state=state: state[:, None]):  # type: ignore[misc]
-            logits = classifier.logits([token] * len(texts))[np.arange(len(texts)), contrast.slot[list(texts)]]
+            logits = classifier.logits([token._replace(offered=inputs[at].offered) for at in texts])[
+                np.arange(len(texts)), contrast.slot[list(texts)]
+            ]
         by_layer.append(
             distinct(classifier, torch.stack([part.mean(0) for part in logits.split(list(map(len, groups)))]))
         )

@@ -1,24 +1,25 @@
 """The three measurements that every trained run gets, on each held-out split."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.task import Split, Task
+from labelprobe.data.task import SPLITS, Split, Task
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.encoding.specimen import choose_specimen
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import Scored, score_all
-from labelprobe.probes.attention_rows import attention_table, read_attention
+from labelprobe.probes.attention_rows import attention_table
 from labelprobe.probes.label_use import label_use_table
-from labelprobe.store.record import Measures, Plan
+from labelprobe.probes.token_views import token_tables
+from labelprobe.store.record import Fitting, Measures, Plan, Record
+from labelprobe.store.run import Files, further_files, run_files
 
 
 class Scoring(NamedTuple):
@@ -29,7 +30,7 @@ class Scoring(NamedTuple):
 
 
 def score_layouts(classifier: Classifier, split: Split) -> Scoring:
-    evaluation, training = classifier.encode(split.texts), _training_inputs(classifier, split)
+    evaluation, training = classifier.encode(split.examples), _training_inputs(classifier, split)
     scored = score_all(classifier, evaluation)
     alike = all(
         classifier.prompt.visible(one) == classifier.prompt.visible(other) and one.reads == other.reads
@@ -38,25 +39,42 @@ def score_layouts(classifier: Classifier, split: Split) -> Scoring:
     return Scoring(scored, scored if alike else score_all(classifier, training))
 
 
-def measure_task(
-    classifier: Classifier, plan: Plan, task: Task, scorings: Mapping[str, Scoring]
-) -> tuple[dict[str, Measures], dict[str, pd.DataFrame]]:
-    """A run's summary for each scored split, and its tables. A trial of a grid is not probed."""
-    probe_rows = 0 if plan.is_trial else plan.spec.probe_rows
-    measured = {name: _measure(classifier, task.splits[name], s, probe_rows) for name, s in scorings.items()}
-    tables = {
-        table: pd.concat([parts[table].assign(split=name) for name, (_, parts) in measured.items()])
-        for table in measured["validation"][1]
-    }
-    if probe_rows:
-        specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary)
-        with torch.no_grad(), classifier.evaluating():
-            weights = {s: read_attention(classifier, [e]).mean(dim=(0, 1, 2)) for s, e in specimen.inputs.items()}
-        tokens = specimen.table[["stage", "position", "visible"]].itertuples(index=False)
-        tables["alignment"] = specimen.table.assign(
-            attention=[float(weights[stage][position]) if visible else 0.0 for stage, position, visible in tokens]
-        )
-    return {name: summary for name, (summary, _) in measured.items()}, tables
+class Trained(NamedTuple):
+    """A finished fit: its record, its curves, and the files of its best and last checkpoints."""
+
+    fitting: Fitting | None
+    curves: pd.DataFrame
+    checkpoints: dict[str, Files]
+
+
+def measured_files(
+    classifier: Classifier,
+    plan: Plan,
+    task: Task,
+    splits: Sequence[str],
+    scorings: dict[str, Scoring],
+    trained: Trained,
+) -> Files:
+    """What a run's folder gets for these splits. `scorings` keeps scores for the next run of the same weights."""
+    probe_rows, files = 0 if plan.is_trial else plan.spec.probe_rows, Files()  # A trial of a grid is not probed.
+    measures, parts = {}, defaultdict[str, list[pd.DataFrame]](list)
+    for name in splits:
+        if name not in scorings:
+            scorings[name] = score_layouts(classifier, task.splits[name])
+        summary, own = _measure(classifier, task.splits[name], scorings[name], probe_rows)
+        own = {table: rows.assign(split=name) for table, rows in own.items()}
+        if name not in SPLITS:
+            files |= further_files(name, task.splits[name], summary, own)
+            continue
+        measures[name] = summary
+        for table, rows in own.items():
+            parts[table].append(rows)
+    if not measures:
+        return files
+    tables = {table: pd.concat(rows) for table, rows in parts.items()} | {"curves": trained.curves}
+    tables |= token_tables(classifier, plan, task) if probe_rows else {}
+    record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
+    return files | run_files(record, tables, trained.checkpoints, classifier.method.folder)
 
 
 def _measure(
@@ -73,7 +91,7 @@ def _measure(
     }
     rows = stratified_rows(split, probe_rows)
     summary, probed = _probe(classifier, split, rows) if probe_rows else ({}, {})
-    lengths = np.array([len(ids) for ids in prompt.tokenize(classifier.vocabulary, split.texts, training=False)])
+    lengths = np.array([len(ids) for ids in prompt.tokenize(classifier.vocabulary, split.examples, training=False)])
     measures = Measures.model_validate(
         {
             **f1_scores(split.targets, evaluation.predicted),
@@ -98,7 +116,8 @@ def _probe(
     summary: dict[str, float | None] = {}
     if classifier.spec.layout.shows_label:
         probed["label_use"] = use = label_use_table(classifier, split.take(rows))
-        heads = probed["attention"].query("role == 'label'").groupby(["layer", "head"]).mean(numeric_only=True)
+        label = probed["attention"].query("role == 'label'").groupby(["example", "layer", "head"])
+        heads = label.sum(numeric_only=True, min_count=1).groupby(["layer", "head"]).mean()
         summary = {
             "label_attention": heads.attention.mean(),
             "label_attention_pretrained": heads.pretrained.mean(),
@@ -116,5 +135,5 @@ def _probe(
 
 def _training_inputs(classifier: Classifier, split: Split) -> list[Encoded]:
     random = Random(f"{classifier.spec.seed}/held-out")
-    shown = [classifier.prompt.draw(gold, random) for gold in split.targets.tolist()]
-    return classifier.prompt.encode(classifier.vocabulary, split.texts, shown)
+    shown = [classifier.prompt.draw(e.target, random, len(e.choices)) for e in split.examples]
+    return classifier.prompt.encode(classifier.vocabulary, split.examples, shown)

@@ -10,7 +10,7 @@ from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.restoring import open_model
 from labelprobe.models.scoring import longest_in, score_all
-from labelprobe.probes.attention_rows import attention_by_role
+from labelprobe.probes.attention_rows import attention_shares
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
@@ -34,6 +34,8 @@ def onset_table(bench: Bench, texts: int) -> pd.DataFrame:
     pretrained, device = open_model(run, options.model, options.trust_remote_code), choose_device(options.device)
     if device.type != fitting.device:
         log.warning(f"Run {run.key} was trained on {fitting.device}, so a replay here draws other dropout masks.")
+    elif device.type == "cuda":
+        log.warning("A GPU sums gradients in no fixed order, so this replay is close to the run, and not exact.")
     backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype, device))
     steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
     with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
@@ -53,10 +55,11 @@ def onset_table(bench: Bench, texts: int) -> pd.DataFrame:
 @torch.no_grad()
 def _measure(classifier: Classifier, split: Split, contrast: Contrast, step: int) -> pd.DataFrame:
     part = split.take(contrast.rows)
-    right = (score_all(classifier, classifier.encode(part.texts)).predicted == part.targets).all(axis=1)
+    right = (score_all(classifier, classifier.encode(part.examples)).predicted == part.targets).all(axis=1)
     tables = [contrast.table(right, measure="accuracy", step=step)]
     if classifier.spec.layout.shows_label:
-        attention = attention_by_role(classifier, contrast.true, [Role.LABEL]).mean(dim=(1, 2, 3))
+        labels = [torch.tensor([[float(role is Role.LABEL)] for role in e.roles]) for e in contrast.true]
+        attention = attention_shares(classifier, contrast.true, labels).mean(dim=(1, 2, 3))
         tables.append(contrast.table(attention, measure="label attention", step=step))
         with classifier.evaluating(), classifier.packed():
             for batch in contrast.batches():

@@ -1,7 +1,7 @@
 """Measure a model that was trained elsewhere, and store that as a run without weights."""
 
 from collections.abc import Iterator, Mapping
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
@@ -11,19 +11,20 @@ import torch
 
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
-from labelprobe.encoding.pretrained import Pretrained, describe_model
+from labelprobe.encoding.pretrained import describe_model
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.examined import output_order, suits
 from labelprobe.models.foreign import is_classifier, unwrapped, weights_hash
+from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
-from labelprobe.probes.measuring import measure_task, score_layouts
+from labelprobe.probes.measuring import Trained, measured_files
+from labelprobe.running.job import unmeasured
 from labelprobe.running.planning import Planned, Planner
 from labelprobe.spec import RunSpec
 from labelprobe.store.folder import Folder
-from labelprobe.store.record import Record
-from labelprobe.store.run import Run, run_files
+from labelprobe.store.run import Run
 from perturbations import InputError, Role
 from perturbations.errors import listing
 
@@ -50,20 +51,21 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
     heads = ["lab"] if classifies else ["answer", "voc"] if pretrained.causal else ["voc"]
     if settings.get("head") not in (None, *heads):
         raise InputError(f"A {type(base).__name__} can be examined with the head {listing(heads)} only.")
-    if classifies and base.config.pad_token_id is None:
-        base.config.pad_token_id = tokenizer.eos_token_id
+    if classifies and base.config.get_text_config().pad_token_id is None:
+        base.config.get_text_config().pad_token_id = tokenizer.eos_token_id
     backbone = Backbone(pretrained, base.device, torch.float32, base)
     order, notices = output_order(base.config, task.classes) if classifies else ([], [])
 
-    options, refusals = [], []
+    options, refusals, planner = [], [], Planner(task)
+    planner.opened[name] = pretrained
     for head in [settings["head"]] if settings.get("head") else heads:
-        for spec, joined in _readings(RunSpec.checked({**settings, "model": name, "head": head}), task):
+        for spec in _readings(RunSpec.checked({**settings, "model": name, "head": head}), task):
             try:
-                item = _plan(task, pretrained, spec, joined)
+                item = planner.plan(spec)
             except InputError as refusal:
                 refusals.append(refusal)
                 continue
-            parts, train = (backbone, item.plan.spec, item.plan.prompt), task.splits["train"]
+            parts, train = (backbone, item.plan.spec, item.plan.prompt), next(iter(item.task.splits.values()))
             examined = Classifier(*parts, 0, OwnClassifier(order) if classifies else None, Method(*parts, model))
             options.append((suits(examined, train.take(stratified_rows(train, TEXTS_TRIED))), item, examined))
     if not options:
@@ -80,36 +82,27 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
     return item._replace(plan=item.plan.model_copy(update={"notices": (*item.plan.notices, *notices)})), examined
 
 
-def _readings(spec: RunSpec, task: Task) -> Iterator[tuple[RunSpec, bool]]:
-    """Labels as class names, numbers, then letters. With True, a label takes the space before it, as running text."""
-    own_forms = task.multi_label or spec.wording.keys() & {"classes", "codes"}
-    if spec.head == "lab" and not own_forms and "{paraphrase}" not in spec.layout.train:
+def _readings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
+    """Labels as class names, numbers, then letters."""
+    head = HEADS[spec.head]
+    own_forms = task.multi_label or task.has_choices or spec.wording.keys() & {"classes", "codes"}
+    if not head.fills_slot and not own_forms and "{paraphrase}" not in spec.layout.train:
         layout = replace(spec.layout, train=spec.layout.train.replace("{label}", "{paraphrase}"))
-        yield spec.model_copy(update={"layout": layout, "wording": spec.wording | {"paraphrase": "{name}"}}), True
-    elif spec.head == "voc" and not own_forms:
+        yield spec.model_copy(update={"layout": layout, "wording": spec.wording | {"paraphrase": "{name}"}})
+    elif head.fills_slot and not head.whole_answer and not own_forms:
         names = {"classes": {name: {"code": name} for name in task.classes}}
-        yield spec.model_copy(update={"wording": spec.wording | names}), True
-    elif own_forms or spec.head == "answer":
-        yield spec, True
-    yield spec, False
-    if spec.head != "answer" and not own_forms and "{synonym}" not in spec.layout.train:
-        yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}}), True
-
-
-def _plan(task: Task, pretrained: Pretrained, spec: RunSpec, joined: bool) -> Planned:
-    vocabulary, planner = copy(pretrained.vocabulary), Planner(task)
-    vocabulary.joins_space |= joined
-    planner.opened[spec.model] = replace(pretrained, vocabulary=vocabulary)
-    return planner.plan(spec)
+        yield spec.model_copy(update={"wording": spec.wording | names})
+    yield spec
+    if not head.whole_answer and not own_forms and "{synonym}" not in spec.layout.train:
+        yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}})
 
 
 def store_examination(item: Planned, examined: Classifier, folder: Folder) -> Run:
     plan, task, _ = item
-    folder.add_task(task)
+    folder.add_task(plan.data.sample, task)
     with folder.lock(plan.fit):
-        if not folder.has(plan.key):
-            scorings = {name: score_layouts(examined, task.splits[name]) for name in task.held_out}
-            measures, tables = measure_task(examined, plan, task, scorings)
-            record = Record(**dict(plan), fitting=None, measures=measures)
-            folder.add_run(plan.key, run_files(record, tables | {"curves": pd.DataFrame()}, {}))
+        if splits := unmeasured(folder.run(plan.key), plan, task) if folder.has(plan.key) else task.held_out:
+            folder.add_run(
+                plan.key, measured_files(examined, plan, task, splits, {}, Trained(None, pd.DataFrame(), {}))
+            )
     return folder.run(plan.key)

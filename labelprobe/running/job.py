@@ -1,10 +1,10 @@
 """The unit of work: the runs that share a fit, plus their task, giving files. It never touches the store."""
 
 import platform
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -14,39 +14,37 @@ from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads import HEADS
+from labelprobe.models.methods import METHODS
 from labelprobe.models.scoring import longest_in
-from labelprobe.probes.measuring import Scoring, measure_task, score_layouts
+from labelprobe.probes.measuring import Scoring, Trained, measured_files
 from labelprobe.spec import TUNABLE
-from labelprobe.store.record import Fitting, Plan, Record
-from labelprobe.store.run import Files, run_files
+from labelprobe.store.record import Fitting, Plan
+from labelprobe.store.run import Files, Run
 from labelprobe.training.loop import Fit
 from labelprobe.training.state import State
 from perturbations import InputError
 
 
-class Trained(NamedTuple):
-    """A finished fit: its record, its curves, and the files of its best and last checkpoints."""
-
-    fitting: Fitting | None
-    curves: pd.DataFrame
-    checkpoints: dict[str, Files]
-
-
 @dataclass(frozen=True)
 class Job:
-    """`trained` is the fit if a stored run has it already, and `resume` a state to continue from."""
+    """`trained` is the fit if a stored run has it already, and `resume` a state to continue from.
+
+    `auto` is what that dtype stands for. `measured` has the splits that each run has stored already.
+    """
 
     plans: tuple[Plan, ...]
     task: Task
     device: str
+    auto: str = "float32"
+    measured: Mapping[str, Collection[str]] = field(default_factory=dict)
     trained: Trained | None = None
     resume: bytes | None = None
 
 
-def check_model(plans: list[Plan], device: str) -> None:
+def check_model(plans: list[Plan], device: str, auto: str) -> None:
     """Load the plans' model and raise whatever would stop one of them."""
-    for plan in {plan.condition("layout", "seed", *TUNABLE): plan for plan in plans}.values():
-        backbone = _backbone(plan, device)
+    for plan in {plan.condition("layout", "read_at", "seed", *TUNABLE): plan for plan in plans}.values():
+        backbone = _backbone(plan, device, auto)
         Classifier(backbone, plan.spec, plan.prompt).close()
         if HEADS[plan.spec.head].fills_slot:
             backbone.require_lm_head()
@@ -61,28 +59,39 @@ def run_job(
 ) -> Generator[tuple[str, Files]]:
     """Train once, then yield each run's key and files."""
     first, task = job.plans[0], job.task
-    backbone = _backbone(first, job.device)
+    backbone = _backbone(first, job.device, job.auto)
     with Classifier(
         backbone, first.spec, first.prompt, longest_in(task, first.prompt, backbone.pretrained)
     ) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
-        scorings: dict[str, dict[str, Scoring]] = {}
+        scorings: dict[str, dict[str, Scoring]] = defaultdict(dict)
         for plan in job.plans:
             # Plans of one fit differ only in tokens that no read position sees, and in how they are measured.
             classifier.spec, classifier.prompt = plan.spec, plan.prompt
             checkpoint = plan.spec.checkpoint
             classifier.load_files(trained.checkpoints[checkpoint])
-            if checkpoint not in scorings:
-                splits = ["validation"] if plan.is_trial else task.held_out
-                scorings[checkpoint] = {name: score_layouts(classifier, task.splits[name]) for name in splits}
-            measures, tables = measure_task(classifier, plan, task, scorings[checkpoint])
-            record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
-            yield plan.key, run_files(record, tables | {"curves": trained.curves}, trained.checkpoints)
+            splits = [name for name in splits_of(plan, task) if name not in job.measured.get(plan.key, ())]
+            yield plan.key, measured_files(classifier, plan, task, splits, scorings[checkpoint], trained)
 
 
-def _backbone(plan: Plan, device: str) -> Backbone:
+def splits_of(plan: Plan, task: Task) -> list[str]:
+    return ["validation"] if plan.is_trial else task.held_out
+
+
+def unmeasured(run: Run, plan: Plan, task: Task) -> list[str]:
+    """The further test sets that a stored run lacks."""
+    for name in run.further.keys() & task.splits.keys():
+        if run.further[name].fingerprint != task.splits[name].fingerprint:
+            raise InputError(
+                f'{run.folder.parents[1]} has scores for a test set "{name}" of other rows. Give this one another name.'
+            )
+    return [name for name in splits_of(plan, task) if name not in run.record.measures]
+
+
+def _backbone(plan: Plan, device: str, auto: str) -> Backbone:
     pretrained = open_pretrained(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
-    return shared_backbone(pretrained, device, plan.spec.dtype)
+    dtype = "float32" if METHODS[plan.spec.method].needs_float32 else plan.spec.dtype.replace("auto", auto)
+    return shared_backbone(pretrained, device, dtype)
 
 
 def _train(

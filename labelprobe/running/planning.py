@@ -1,20 +1,23 @@
 """From settings to plans: each run resolved, compiled, judged and keyed, before any weights load."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from labelprobe.data.sampling import sample_task
-from labelprobe.data.task import Task
+from labelprobe.data.task import SPLITS, Task
 from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict, judge, visible_signature
 from labelprobe.models.heads import HEADS
+from labelprobe.models.methods import METHODS
 from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
 from labelprobe.store.run import Run
 from perturbations import InputError
+from perturbations.errors import listing
+from perturbations.templates import CHOICES
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -53,7 +56,14 @@ def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
     limit = pretrained.max_length
     if spec.max_length and limit and spec.max_length > limit:
         raise InputError(f"{spec.model} takes at most {limit:,} tokens. Lower --max-length from {spec.max_length:,}.")
+    method = METHODS[spec.method]
+    if method.needs_float32 and spec.dtype == "bfloat16":
+        raise InputError(
+            f"--method {spec.method} trains in float32, as bfloat16 would lose its updates. Leave out --dtype."
+        )
     changes = {
+        "lr": spec.lr if "lr" in spec.model_fields_set else method.lr,
+        **{name: RunSpec.model_fields[name].default for name in method.unused},
         "language": spec.language or task.language,
         "max_length": spec.max_length or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH),
         **{"pooling": None, "read_at": None, "loss": RunSpec().loss},
@@ -77,6 +87,7 @@ class Planner:
     def __init__(self, task: Task, tuning: Tuning | None = None) -> None:
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
+        self.kept: dict[tuple[object, ...], Task] = {}
         self.opened: dict[str, Pretrained] = {}
         self.compiled: dict[str, _Compiled] = {}
 
@@ -84,10 +95,7 @@ class Planner:
         if wanted.model not in self.opened:
             self.opened[wanted.model] = open_pretrained(wanted.model, wanted.trust_remote_code)
         pretrained = self.opened[wanted.model]
-        size = wanted.train_per_class, wanted.eval_rows
-        if size not in self.samples:
-            self.samples[size] = sample_task(self.task, *size)
-        sample = self.samples[size]
+        sample, fields = self._sample(wanted)
 
         spec = resolve(wanted, self.task, pretrained)
         excl = resolve(wanted.model_copy(update={"layout": HEADS[spec.head].baseline}), self.task, pretrained)
@@ -96,17 +104,19 @@ class Planner:
         tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
         unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
         plan = Plan(
-            key=digest(source, spec.keyed(), compiled.tokens, *tuned),
-            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature),
+            key=digest(source, spec.keyed(), compiled.tokens, *tuned, *fields),
+            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields),
             baseline=digest(source, excl.keyed(), self._compile(excl, sample, pretrained).tokens, *tuned),
             spec=spec,
             data=DataRecord(
                 name=self.task.name,
                 fingerprint=self.fingerprint,
-                sample=sample.fingerprint,
+                sample=digest(sample.fingerprint, *fields) if fields else sample.fingerprint,
                 classes=sample.classes,
                 multi_label=sample.multi_label,
-                rows={name: len(split) for name, split in sample.splits.items()},
+                rows={"train": 0} | {name: len(split) for name, split in sample.splits.items() if name in SPLITS},
+                text_columns=sample.text_columns,
+                reading=sample.reading,
             ),
             model=ModelRecord(location=pretrained.location, revision=pretrained.revision),
             prompt=compiled.prompt,
@@ -117,6 +127,17 @@ class Planner:
         )
         return Planned(plan, sample, pretrained)
 
+    def _sample(self, spec: RunSpec) -> tuple[Task, list[str]]:
+        """The rows and fields that a run uses, and a hash of each split's if the task's own leaves fields out."""
+        size = spec.train_per_class, spec.eval_rows
+        if size not in self.samples:
+            self.samples[size] = sample_task(replace(self.task, earlier=None), *size)
+        columns = [name for name in spec.layout.columns if name != CHOICES or not self.task.has_choices]
+        if (*size, *columns) not in self.kept:
+            self.kept[*size, *columns] = self.samples[size].keeping(columns)
+        sample = self.kept[*size, *columns]
+        return sample, [sample.splits[name].fingerprint for name in SPLITS if columns and name in sample.splits]
+
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         name = digest(spec.model, spec.keyed("seed", *TUNABLE))
         if name not in self.compiled:
@@ -124,7 +145,7 @@ class Planner:
             prompt = compiler.prompt
             notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt))
             self.compiled[name] = _Compiled(
-                prompt, asdict(prompt), visible_signature(prompt), compiler.forms.codes, judge(prompt), notices
+                prompt, prompt.keyed(), visible_signature(prompt), compiler.forms.codes, judge(prompt), notices
             )
         return self.compiled[name]
 
@@ -132,16 +153,29 @@ class Planner:
 def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[str]:
     notices = []
     vocabulary = pretrained.vocabulary
-    texts = [ids for split in task.splits.values() for ids in prompt.tokenize(vocabulary, split.texts, False)]
+    texts = [own.ids for split in task.splits.values() for own in prompt.tokenize(vocabulary, split.examples, True)]
+    fixed = [ids for piece in (*prompt.train, *prompt.eval) for ids in piece.options]
+    vocabulary.require_rows(max(ids) for ids in (*texts, *fixed, *prompt.targets) if ids)
     if cut := sum(len(ids) > prompt.room for ids in texts):
+        kept = (
+            f"their first {prompt.room:,} tokens"
+            if len(prompt.filled(True)) == 1
+            else f"{prompt.room:,} tokens, from the end of the longest field"
+        )
         notices.append(
-            f"{spec.model}: {cut:,} of {len(texts):,} texts ({cut / len(texts):.1%}) are cut to their first "
-            f"{prompt.room:,} tokens, so that inputs stay within --max-length {spec.max_length:,}."
+            f"{spec.model}: {cut:,} of {len(texts):,} texts ({cut / len(texts):.1%}) are cut to {kept}, "
+            f"so that inputs stay within --max-length {spec.max_length:,}."
         )
     some = texts[:2000]
     unknown = sum(ids.count(vocabulary.unknown) for ids in some) / max(1, sum(map(len, some)))
     if unknown > 0.1:
         notices.append(f"{spec.model} does not know {unknown:.0%} of the texts' tokens. Is it made for their language?")
+    trained, used = ({piece.name for piece in prompt.filled(training)} for training in (True, False))
+    if trained - used:
+        notices.append(
+            f"{spec.layout.name} trains with {listing(sorted(trained - used))} and is scored without. "
+            "Whatever the model learns to take from there will be missing."
+        )
     if spec.pooling == "first" and pretrained.causal:
         notices.append("A decoder's first token sees nothing after itself, so --pooling first cannot learn the task.")
     return notices

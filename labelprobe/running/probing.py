@@ -36,4 +36,4 @@ def _attempt(bench: Bench, name: str) -> None:
             bench.table(name)
     except Unavailable as reason:
         log.warning(f"{describe(bench.run.record)}: no {name} probe. {reason}")
-        write_atomically(bench.run.probe_path(name).with_suffix(".skipped"), str(reason).encode())
+        write_atomically(bench.skipped(name), str(reason).encode())

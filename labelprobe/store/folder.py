@@ -12,9 +12,10 @@ from uuid import uuid4
 import pandas as pd
 from filelock import FileLock
 
-from labelprobe.data.task import Task
+from labelprobe.data.task import SPLITS, Task
 from labelprobe.store.record import FORMAT, About
-from labelprobe.store.run import Files, Run, read_record, read_versioned, table_bytes
+from labelprobe.store.run import FURTHER, Files, Run
+from labelprobe.store.tables import read_record, read_versioned, split_table, table_bytes
 from perturbations import InputError
 
 MARKER = "labelprobe.json"
@@ -48,24 +49,24 @@ class Folder:
         """The operating system releases it when its holder dies."""
         return FileLock(self._work(f"{name}.lock"))
 
-    def add_task(self, task: Task) -> None:
-        path = self.path / "tasks" / f"{task.fingerprint}.parquet"
+    def add_task(self, key: str, task: Task) -> None:
+        """Further test sets are kept in the runs."""
+        path = self.path / "tasks" / f"{key}.parquet"
         if not path.exists():
-            splits = [
-                pd.DataFrame({"split": name, "text": split.texts, "target": list(split.targets)})
-                for name, split in task.splits.items()
-            ]
+            splits = [split_table(split).assign(split=name) for name, split in task.splits.items() if name in SPLITS]
             write_atomically(path, table_bytes(pd.concat(splits)))
 
     def add_run(self, key: str, files: Files) -> None:
-        """The caller holds the lock of the run's fit."""
-        staging = self._work(f"{key}.staging")
+        """A new run, or further test sets for one that is there. The caller holds the lock of the run's fit."""
+        staging, target = self._work(f"{key}.staging"), self.path / "runs" / key
         shutil.rmtree(staging, ignore_errors=True)
         try:
             for name, data in files.items():
                 _write(staging / name, data)
-            (self.path / "runs").mkdir(exist_ok=True)
-            staging.rename(self.path / "runs" / key)
+            for source in list(staging.glob(f"{FURTHER}/*")) if self.has(key) else [staging]:
+                place = target / source.relative_to(staging)
+                place.parent.mkdir(exist_ok=True)
+                source.rename(place)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         (self.path / "failures" / f"{key}.json").unlink(missing_ok=True)
@@ -75,7 +76,8 @@ class Folder:
 
     def failures(self) -> list[dict[str, str | int]]:
         paths = sorted(self.path.glob("failures/*.json"))
-        return [json.loads(path.read_bytes()) for path in paths if not self.has(path.stem)]
+        failures = [json.loads(path.read_bytes()) for path in paths]
+        return [own for own in failures if own.get("further") or not self.has(own["run"])]
 
     def about(self) -> About:
         path = self.path / "about.json"

@@ -2,11 +2,12 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from labelprobe.data.reading import Reading
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict
 from labelprobe.spec import RunSpec, digest
 
-FORMAT = 1
+FORMAT = 2
 
 
 class _Record(BaseModel):
@@ -14,7 +15,10 @@ class _Record(BaseModel):
 
 
 class DataRecord(_Record):
-    """`fingerprint` is the whole task's, and `sample` that of the rows used, which the folder keeps."""
+    """`fingerprint` is the whole task's, and `sample` that of the rows used, which the folder keeps.
+
+    `reading` says how the rows were read from their source, if they had one.
+    """
 
     name: str
     fingerprint: str
@@ -22,6 +26,8 @@ class DataRecord(_Record):
     classes: tuple[str, ...]
     multi_label: bool
     rows: dict[str, int]
+    text_columns: tuple[str, ...] = ()
+    reading: Reading | None = None
 
 
 class ModelRecord(_Record):
@@ -116,6 +122,14 @@ class Record(Plan):
 
     fitting: Fitting | None
     measures: dict[str, Measures]
+
+
+class Further(_Record):
+    """A run's measures on a further test set. `fingerprint` is that of the rows."""
+
+    format: int = FORMAT
+    fingerprint: str
+    measures: Measures
 
 
 class Published(_Record):

@@ -1,25 +1,23 @@
 """Run: a spec and a folder."""
 
-import json
 from collections.abc import Mapping
 from functools import cached_property
 from html import escape
-from io import BytesIO
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
 
 from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.spec import RunSpec
-from labelprobe.store.record import FORMAT, Record
+from labelprobe.store.record import Further, Measures, Record
+from labelprobe.store.tables import read_record, read_table, split_table, table_bytes, table_split
 from perturbations import InputError
 
 Files = dict[str, bytes]
-Schema = TypeVar("Schema", bound=BaseModel)
+FURTHER = "splits"
 
 
 class Run:
@@ -30,7 +28,10 @@ class Run:
         path = self.folder / "run.json"
         if not path.is_file():
             raise InputError(f"{folder} is not a run. Give one of the folders in OUT/runs.")
-        self.record = read_record(path, Record)
+        record, further = read_record(path, Record), sorted(self.folder.glob(f"{FURTHER}/*/split.json"))
+        self.further = {path.parent.name: read_record(path, Further) for path in further}
+        measures = record.measures | {name: own.measures for name, own in self.further.items()}
+        self.record = record.model_copy(update={"measures": measures})
 
     @property
     def key(self) -> str:
@@ -45,9 +46,11 @@ class Run:
         return self.record.data.classes
 
     @property
-    def adapter(self) -> Path:
-        """The PEFT adapter of the checkpoint that was scored."""
-        return self.folder / checkpoint_folder(self.spec, self.spec.checkpoint)
+    def weights(self) -> Path:
+        """The folder of the checkpoint that was scored: a PEFT adapter, or a whole model."""
+        return self._checkpoint(self.spec.checkpoint)
+
+    adapter = weights
 
     @property
     def curves(self) -> pd.DataFrame:
@@ -58,12 +61,12 @@ class Run:
     def task(self) -> Task:
         """The rows that the run was trained and measured on."""
         data = self.record.data
-        table = _read_table(self.folder.parents[1] / "tasks" / f"{data.sample}.parquet")
-        splits = {
-            str(name): Split(rows.text.tolist(), np.stack(rows.target.tolist()))
-            for name, rows in table.groupby("split", sort=False)
+        table = read_table(self.folder.parents[1] / "tasks" / f"{data.sample}.parquet")
+        splits = {str(name): table_split(rows) for name, rows in table.groupby("split", sort=False)}
+        splits |= {
+            name: table_split(read_table(self.folder / FURTHER / name / "rows.parquet")) for name in self.further
         }
-        return Task(data.name, data.classes, splits, data.multi_label)
+        return Task(data.name, data.classes, splits, data.multi_label, (), data.text_columns, data.reading)
 
     def split(self, name: str | None = None) -> str:
         """`name` if the run was measured on it. By default test, or validation where there is no test."""
@@ -89,19 +92,41 @@ class Run:
 
     def table(self, name: str, split: str | None = None) -> pd.DataFrame:
         """A stored table, whole or for one split."""
-        table = _read_table(self.folder / f"{name}.parquet")
+        further = [own for own in self.further if split in (None, own)]
+        paths = [self.folder / FURTHER / own / f"{name}.parquet" for own in further]
+        tables = [read_table(path) for path in (self.folder / f"{name}.parquet", *filter(Path.exists, paths))]
+        table = pd.concat(tables, ignore_index=True) if len(tables) > 1 else tables[0]
         return table if split is None else table[table.split == split].drop(columns="split").reset_index(drop=True)
 
-    def probe_path(self, name: str) -> Path:
-        return self.folder / "probes" / f"{name}.parquet"
+    def probe_files(self, name: str) -> dict[Path, dict[str, Any]]:
+        """Each stored table of a deeper probe, with its options. The reported split is first, and in it the largest."""
+        found = {path: read_table(path, []).attrs for path in self.folder.glob(f"probes/{name}.*parquet")}
+        order = [self.split(), *self.record.measures]
 
-    def probe_table(self, name: str) -> pd.DataFrame | None:
-        """A deeper probe's table for each text, if it was run. Its `attrs` hold the probe's options."""
-        return _read_table(self.probe_path(name)) if self.probe_path(name).exists() else None
+        def rank(path: Path) -> tuple[int, ...]:
+            own = found[path]
+            return order.index(own["split"]), self.is_outdated(own), -own["texts"], -own.get("steps", 0)
+
+        return {path: found[path] for path in sorted(found, key=rank)}
+
+    def is_outdated(self, options: Mapping[str, Any]) -> bool:
+        """Probe tables of format 1 were measured with the gold class in a `{random}` field."""
+        return "format" not in options and "{random}" in self.spec.layout.train
+
+    def probe_path(self, name: str, split: str | None = None) -> Path:
+        paths = (path for path, options in self.probe_files(name).items() if split in (None, options["split"]))
+        return next(paths, self.folder / "probes" / f"{name}.parquet")
+
+    def probe_table(self, name: str, split: str | None = None) -> pd.DataFrame | None:
+        """A deeper probe's largest table, with a row for each text, if it was run. Its `attrs` hold the options."""
+        splits = self.probe_splits(name)
+        return read_table(self.probe_path(name, split)) if splits and split in (None, *splits) else None
+
+    def probe_splits(self, name: str) -> list[str]:
+        return list(dict.fromkeys(options["split"] for options in self.probe_files(name).values()))
 
     def probe_split(self, name: str) -> str | None:
-        table = self.probe_table(name)
-        return None if table is None else table.attrs["split"]
+        return next(iter(self.probe_splits(name)), None)
 
     def skipped_probes(self) -> list[str]:
         """Why each deeper probe that was asked for could not be run."""
@@ -109,8 +134,11 @@ class Run:
         return [f"no {path.stem} probe. {path.read_text(encoding='utf-8')}" for path in paths]
 
     def checkpoint_files(self, checkpoint: str) -> Files:
-        folder = self.folder / checkpoint_folder(self.spec, checkpoint)
-        return {path.name: path.read_bytes() for path in folder.glob("*.*")}
+        return {path.name: path.read_bytes() for path in self._checkpoint(checkpoint).glob("*.*")}
+
+    def _checkpoint(self, checkpoint: str) -> Path:
+        kind = "model" if (self.folder / "model").is_dir() else "adapter"
+        return self.folder / f"{kind}{_suffix(self.spec, checkpoint)}"
 
     def __repr__(self) -> str:
         spec, score = self.spec, self.record.measures[self.split()].macro_f1
@@ -126,55 +154,21 @@ class Run:
         return f"<p>{escape(repr(self))}</p>" + "".join(tokens_html(rows, str(stage)) for stage, rows in stages)
 
 
-def run_files(record: Record, tables: Mapping[str, pd.DataFrame], checkpoints: Mapping[str, Files]) -> Files:
-    """A run's folder, by relative path."""
+def run_files(record: Record, tables: Mapping[str, pd.DataFrame], checkpoints: Mapping[str, Files], kind: str) -> Files:
+    """A run's folder, by relative path. The weights go in folders named for their `kind`."""
     files = {"run.json": record.model_dump_json(indent=1).encode()}
     files |= {f"{name}.parquet": table_bytes(table) for name, table in tables.items()}
     for checkpoint, contents in checkpoints.items():
-        files |= {f"{checkpoint_folder(record.spec, checkpoint)}/{name}": data for name, data in contents.items()}
+        files |= {f"{kind}{_suffix(record.spec, checkpoint)}/{name}": data for name, data in contents.items()}
     return files
 
 
-def checkpoint_folder(spec: RunSpec, checkpoint: str) -> str:
-    return "adapter" if checkpoint == spec.checkpoint else f"adapter-{checkpoint}"
+def further_files(name: str, split: Split, measures: Measures, tables: Mapping[str, pd.DataFrame]) -> Files:
+    """A further test set has a folder of its own in a run, so that it can be added to one that is finished."""
+    files = {f"{table}.parquet": table_bytes(rows) for table, rows in {**tables, "rows": split_table(split)}.items()}
+    files["split.json"] = Further(fingerprint=split.fingerprint, measures=measures).model_dump_json(indent=1).encode()
+    return {f"{FURTHER}/{name}/{path}": data for path, data in files.items()}
 
 
-def table_bytes(table: pd.DataFrame) -> bytes:
-    buffer = BytesIO()
-    table.to_parquet(buffer, index=False)
-    return buffer.getvalue()
-
-
-def read_record(path: Path, schema: type[Schema]) -> Schema:
-    stored = read_versioned(path)
-    try:
-        return schema.model_validate(stored)
-    except ValueError as error:
-        raise _damaged(path) from error
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-        newer = stored["format"] > FORMAT
-    except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(path) from error
-    if newer:
-        raise InputError(
-            f"{path} has format {stored['format']}, and this labelprobe reads up to {FORMAT}. Upgrade labelprobe."
-        )
-    return stored
-
-
-def _read_table(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_parquet(path)
-    except (OSError, ValueError) as error:
-        raise _damaged(path) from error
-
-
-def _damaged(path: Path) -> InputError:
-    return InputError(
-        f"{path} is missing or damaged. Restore it from a copy, or delete it (for a run, its whole folder) "
-        "and repeat the command that made it."
-    )
+def _suffix(spec: RunSpec, checkpoint: str) -> str:
+    return "" if checkpoint == spec.checkpoint else f"-{checkpoint}"

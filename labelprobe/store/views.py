@@ -27,7 +27,10 @@ def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
     return pairs.groupby(["gold", "predicted"], observed=True).size().rename("texts").reset_index()
 
 
-def attention_table(run: Run, split: str | None = None) -> pd.DataFrame:
+def attention_table(run: Run, split: str | None = None, by_field: bool = False) -> pd.DataFrame:
     """The read position's mean attention by layer, head and role, beside the pretrained and the uniform share."""
-    per_text = run.table("attention", run.split(split)).drop(columns="row")
-    return per_text.groupby(["layer", "head", "role"], sort=False).mean().reset_index()
+    per_text, keys = run.table("attention", run.split(split)), ["layer", "head", "role", *["field"] * by_field]
+    if "field" not in per_text:  # Format 1 had one text and no other field.
+        per_text["field"] = per_text.role.where(per_text.role == "text", "")
+    shares = per_text.groupby(["row", *keys], sort=False)[["attention", "pretrained", "uniform"]].sum(min_count=1)
+    return shares.groupby(keys, sort=False).mean().reset_index()

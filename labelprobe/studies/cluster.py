@@ -11,6 +11,7 @@ import torch
 
 from labelprobe.data.task import Task
 from labelprobe.running.job import Job, check_model, run_job
+from labelprobe.spec import digest
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from perturbations import InputError
@@ -28,11 +29,11 @@ class Cluster:
         self.client, self.threads = client, threads
         self._tasks: dict[str, Any] = {}
 
-    def check_model(self, plans: list[Plan], device: str) -> None:
-        self.client.submit(_check, _Parcel(plans), device, self.threads, pure=False).result()
+    def check_model(self, plans: list[Plan], device: str, auto: str) -> None:
+        self.client.submit(_check, _Parcel(plans), device, auto, self.threads, pure=False).result()
 
     def submit(self, job: Job) -> Any:
-        name = job.task.fingerprint
+        name = digest({name: split.fingerprint for name, split in job.task.splits.items()}, job.plans[0].data.sample)
         if name not in self._tasks:
             # A task, unlike scattered data, is computed again if the worker that holds it is lost.
             self._tasks[name] = self.client.submit(_unwrap, _Parcel(job.task), pure=False)
@@ -102,9 +103,9 @@ def _unwrap(parcel: _Parcel) -> Any:
     return parcel.content
 
 
-def _check(plans: _Parcel, device: str, threads: int | None) -> None:
+def _check(plans: _Parcel, device: str, auto: str, threads: int | None) -> None:
     with _ONE_AT_A_TIME:
-        check_model(plans.content, _settle(device, threads))
+        check_model(plans.content, _settle(device, threads), auto)
 
 
 def _work(parcel: _Parcel, task: Task, threads: int | None) -> list[tuple[str, Files]]:

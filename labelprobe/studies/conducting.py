@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labelprobe.models.devices import native_dtype
 from labelprobe.running.planning import Planned
 from labelprobe.store.folder import Folder
 from labelprobe.studies.preview import Preview
@@ -24,6 +25,16 @@ class Machine:
     scheduler: str | None = None
     client: Any = None
     progress: bool = True
+
+    def dtype(self) -> str:
+        """What `auto` stands for where the runs will train."""
+        from labelprobe.studies.cluster import connected
+
+        if self.scheduler is None and self.client is None:
+            return native_dtype(self.device)
+        with connected(self.workers, self.scheduler, self.client) as cluster:
+            assert cluster is not None
+            return cluster.client.submit(native_dtype, self.device, pure=False).result()
 
     def train(self, planned: Sequence[Planned], folder: Folder) -> None:
         if not planned:

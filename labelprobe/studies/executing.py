@@ -10,14 +10,17 @@ from typing import Any
 
 from filelock import BaseFileLock, Timeout
 
+from labelprobe.data.task import Task
 from labelprobe.models.errors import RunError
-from labelprobe.running.job import Job, Trained, check_model, run_job
+from labelprobe.probes.measuring import Trained
+from labelprobe.running.job import Job, check_model, run_job, unmeasured
 from labelprobe.running.planning import Planned
 from labelprobe.running.progress import Tracker, bars, steps_of
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from labelprobe.studies.cluster import Cluster
+from labelprobe.studies.continuing import auto_dtype
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")
@@ -33,25 +36,31 @@ def execute(
     connection: AbstractContextManager[Cluster | None],
 ) -> None:
     """Leave every plan in the folder as a run or as a failure."""
-    for task in {item.task.fingerprint: item.task for item in planned}.values():
-        folder.add_task(task)
+    for key, task in {item.plan.data.sample: item.task for item in planned}.items():
+        folder.add_task(key, task)
     by_fit: dict[str, list[Planned]] = defaultdict(list)
     for item in planned:
-        if not folder.has(item.plan.key):
+        if not _is_done(folder, item.plan, item.task):
             by_fit[item.plan.fit].append(item)
-    jobs = [Job(tuple(item.plan for item in items), items[0].task, device) for items in by_fit.values()]
+    records = [run.record for run in folder.runs()] if by_fit else []
+    auto = auto_dtype(records) or "float32"
+    jobs = [Job(tuple(item.plan for item in items), items[0].task, device, auto) for items in by_fit.values()]
     plans = [plan for job in jobs for plan in job.plans]
     if len(plans) < len(planned):
         log.info(f"{len(planned) - len(plans)} of {len(planned)} runs are in {folder.path} already.")
     if not jobs:
         return
-    stored = {run.record.fit for run in folder.runs()}
+    stored = {record.fit for record in records}
     steps = {fit: 0 if fit in stored else steps_of(items[0].plan) for fit, items in by_fit.items()}
     with connection as cluster:
         # Last model first, so that the one left loaded is the one needed first.
-        (cluster.check_model if cluster else check_model)(plans[::-1], device)
+        (cluster.check_model if cluster else check_model)(plans[::-1], device, auto)
         with bars(progress) as shown:
             _Executor(folder, Tracker(shown, steps, plans), cluster).run(jobs)
+
+
+def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
+    return folder.has(plan.key) and not unmeasured(folder.run(plan.key), plan, task)
 
 
 class _Executor:
@@ -109,11 +118,12 @@ class _Executor:
 
     def _what_is_left(self, job: Job) -> Job:
         """Called under the fit's lock, since another process may have got there first."""
+        fit, left = job.plans[0].fit, tuple(plan for plan in job.plans if not _is_done(self.folder, plan, job.task))
         for plan in job.plans:
-            if self.folder.has(plan.key):
+            if plan not in left:
                 self.tracker.finish(plan, "finished by another process")
-        fit = job.plans[0].fit
-        job = replace(job, plans=tuple(plan for plan in job.plans if not self.folder.has(plan.key)))
+        stored = [self.folder.run(plan.key) for plan in left if self.folder.has(plan.key)]
+        job = replace(job, plans=left, measured={run.key: tuple(run.record.measures) for run in stored})
         for key in self.folder.finished() - self.seen:
             self.run_of_fit[self.folder.run(key).record.fit] = key
             self.seen.add(key)
@@ -149,5 +159,6 @@ class _Executor:
             "strategy": spec.strategy,
             "layout": spec.layout.name,
         }
+        failure |= {"further": "test sets"} if self.folder.has(plan.key) else {}
         self.folder.add_failure(plan.key, {**failure, "seed": spec.seed, "cause": cause})
         self.tracker.finish(plan, f"failed. {cause}")

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.data.task import Task, class_names
-from labelprobe.encoding.prompt import Prompt
+from labelprobe.encoding.prompt import Prompt, Shown
 from labelprobe.encoding.specimen import choose_specimen
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
@@ -52,9 +52,11 @@ class Preview:
                     "route": plan.verdict.route,
                     "tokens": training.token.tolist(),
                     "roles": training.role.tolist(),
+                    "fields": training.field.tolist(),
                     "reads": training.position[training.read].tolist(),
                     "eval_tokens": evaluation.token.tolist(),
                     "eval_roles": evaluation.role.tolist(),
+                    "eval_fields": evaluation.field.tolist(),
                     "eval_reads": evaluation.position[evaluation.read].tolist(),
                 }
             )
@@ -109,21 +111,28 @@ class Preview:
 def _tokens_in_an_epoch(item: Planned) -> int:
     plan, task, pretrained = item
     prompt, train = plan.prompt, task.splits["train"]
-    frames = [len(prompt.visible(e)) - 1 + prompt.forced(at) for at, e in enumerate(prompt.every_form((0,))[1:])]
-    texts = prompt.tokenize(pretrained.vocabulary, train.texts, training=True)
-    return sum(min(len(ids), prompt.room) + frames[gold] for ids, gold in zip(texts, train.targets[:, 0], strict=True))
+    contents = prompt.tokenize(pretrained.vocabulary, train.examples, training=True)
+    return sum(
+        len(prompt.visible(prompt.assemble(content, Shown.everywhere(gold)))) + prompt.forced(gold[0])
+        for content, gold in zip(contents, train.targets.tolist(), strict=True)
+    )
 
 
 def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
     split, prompt, random = task.splits[name], plan.prompt, Random(plan.spec.seed)
     golds, supervised = split.targets.tolist(), HEADS[plan.spec.head].supervised
-    shown = [prompt.draw(gold, random) for gold in golds] if name == "train" else None
-    for encoded, gold in zip(prompt.encode(vocabulary, split.texts, shown), golds, strict=True):
-        runs = groupby(zip(encoded.roles, encoded.ids, strict=True), key=lambda pair: pair[0])
-        segments = [{"role": role, "text": vocabulary.tokenizer.decode([i for _, i in run])} for role, run in runs]
+    shown = [prompt.draw(e.target, random, len(e.choices)) for e in split.examples] if name == "train" else None
+    for encoded, gold in zip(prompt.encode(vocabulary, split.examples, shown), golds, strict=True):
+        runs = groupby(zip(encoded.parts, encoded.ids, strict=True), key=lambda pair: pair[0])
+        segments = [
+            {"role": role, "text": vocabulary.tokenizer.decode([i for _, i in run])}
+            | ({"field": field} if field not in ("", "text") else {})
+            for (role, field), run in runs
+        ]
         # Tokenizing the text again adds the tokenizer's special tokens, but not a chat template's.
         pairs = zip(encoded.ids, encoded.roles, strict=True)
-        written = [index for index, role in pairs if role is not Role.SPECIAL or plan.spec.chat_template]
+        inner = [at for at, (_, role) in enumerate(pairs) if role is not Role.SPECIAL or plan.spec.chat_template]
+        written = encoded.ids[inner[0] : inner[-1] + 1] if inner else ()
         yield {
             "text": vocabulary.tokenizer.decode(written),
             "label": class_names(gold, task.classes, task.multi_label),

@@ -10,6 +10,7 @@ from labelprobe.data.loading import BUILT_IN, load_task
 from labelprobe.data.task import Task
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.spec import RunSpec
+from labelprobe.studies.continuing import Begun
 from labelprobe.studies.studyfile import DataEntry, StudyFile, beside
 from labelprobe.studies.tuning import Search
 from perturbations import InputError
@@ -25,6 +26,7 @@ def file_searches(
     sources: Mapping[str, Any],
     only: Sequence[str],
     trust_remote_code: bool,
+    begun: Begun,
 ) -> list[Search]:
     """`models` and `sources` stand in for the file's own, and `only` picks data sets by name."""
     names = [entry.name or Path(entry.source or BUILT_IN).stem for entry in file.data]
@@ -40,16 +42,21 @@ def file_searches(
         try:
             if entry.source is None and name not in (*sources, Path(BUILT_IN).stem):
                 raise InputError(f"It has no source. Give one in the file, or with --data {name}=PATH.")
-            specs = file.specs(entry, folder, models, trust_remote_code)
-            task = _task(entry, name, sources.get(name, entry.source and beside(folder, entry.source)))
+            specs = begun.specs(file.specs(entry, folder, models, trust_remote_code))
+            task = begun.task(
+                _task(entry, name, sources.get(name, entry.source and beside(folder, entry.source)), folder)
+            )
             searches.append(Search(task, _within_limits(specs) if models else specs, file.checked_grid(), seeds))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
     return searches
 
 
-def _task(entry: DataEntry, name: str, source: Any) -> Task:
-    return replace(source if isinstance(source, Task) else load_task(source, **entry.reading), name=name)
+def _task(entry: DataEntry, name: str, source: Any, folder: Path) -> Task:
+    reading: dict[str, Any] = entry.reading | {
+        "also_eval": {own: beside(folder, path) for own, path in entry.also_eval.items()}
+    }
+    return replace(source if isinstance(source, Task) else load_task(source, **reading), name=name)
 
 
 def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:

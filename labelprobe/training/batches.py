@@ -17,7 +17,7 @@ class Batches:
 
     def __init__(self, spec: RunSpec, prompt: Prompt, vocabulary: Vocabulary, split: Split) -> None:
         self.spec, self.prompt, self.split = spec, prompt, split
-        self.texts = prompt.tokenize(vocabulary, split.texts, training=True)
+        self.texts = prompt.tokenize(vocabulary, split.examples, training=True)
         self.per_epoch = spec.steps(len(split)) // spec.epochs
         self._order = (-1, np.empty(0, dtype=int))
 
@@ -32,7 +32,7 @@ class Batches:
         gold = self.split.targets[rows].tolist()
         random = Random(f"{self.spec.seed}/{step}")
         inputs = [
-            self.prompt.assemble(self.texts[row], self.prompt.draw(target, random))
+            self.prompt.assemble(self.texts[row], self.prompt.draw(target, random, self.texts[row].offered))
             for row, target in zip(rows, gold, strict=True)
         ]
         return inputs, torch.tensor(gold)

@@ -22,6 +22,7 @@ from labelprobe.training.batches import Batches
 from labelprobe.training.state import State, Tally
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
+CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alone, and not at each validation.
 
 
 class Fit:
@@ -52,14 +53,14 @@ class Fit:
     ) -> State:
         """Train to the end. `on_step` gets the number of steps done, and may use the classifier freely."""
         tally, per_epoch = self.state.tally, self.batches.per_epoch
-        saved_at = monotonic()
+        saved_at, cheap = monotonic(), sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
         with self.training():
             while tally.step < len(self.batches):
                 self.step()
                 validating = tally.step % per_epoch in (0, per_epoch // 2)
                 if validating:
                     self._validate()
-                if on_checkpoint and (validating or monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
+                if on_checkpoint and ((validating and cheap) or monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
                     on_checkpoint(self._snapshot())
                     saved_at = monotonic()
                 if on_step:
@@ -144,7 +145,7 @@ class Fit:
 
     def _validate(self) -> None:
         tally, gold = self.state.tally, self.validation.targets
-        inputs, started = self.classifier.encode(self.validation.texts), perf_counter()
+        inputs, started = self.classifier.encode(self.validation.examples), perf_counter()
         scored = score_all(self.classifier, inputs)
         tally.validation_seconds += perf_counter() - started
         tally.validation_tokens += sum(len(self.classifier.prompt.visible(encoded)) for encoded in inputs)

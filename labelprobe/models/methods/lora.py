@@ -1,5 +1,6 @@
 """`lora`: low-rank updates to the query and value projections."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -30,23 +31,30 @@ class Lora(Adapter):
     def config(cls, backbone: Backbone, spec: RunSpec) -> Any:
         from peft import LoraConfig
 
-        linear = backbone.linear
-
-        def matching(target: str) -> list[nn.Module]:
-            return [module for name, module in linear.items() if f".{name}".endswith(f".{target}")]
-
-        targets = spec.lora_targets or next((names for names in ATTENTION_NAMES if all(map(matching, names))), ())
-        if not targets or not all(map(matching, targets)):
-            sought = listing(name for name in targets if not matching(name)) or "query and value projections"
-            names = listing(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-            raise InputError(
-                f"Found no {sought} in {spec.model}. Its linear modules are {names}. Choose with --lora-targets."
-            )
+        targets = module_names(backbone, spec, ATTENTION_NAMES, "query and value projections")
         return LoraConfig(
             r=spec.lora_rank,
             lora_alpha=spec.lora_alpha,
             lora_dropout=spec.lora_dropout,
             target_modules=list(targets),
-            fan_in_fan_out=not isinstance(matching(targets[0])[0], nn.Linear),
+            fan_in_fan_out=not isinstance(_matching(backbone, targets[0])[0], nn.Linear),
             revision=backbone.pretrained.options.get("revision"),
         )
+
+
+def module_names(backbone: Backbone, spec: RunSpec, usual: Sequence[tuple[str, ...]], kind: str) -> tuple[str, ...]:
+    """The user's `lora_targets`, or the first of the usual names that the model has."""
+    found = (names for names in usual if all(_matching(backbone, name) for name in names))
+    targets = spec.lora_targets or next(found, ())
+    absent = [name for name in targets if not _matching(backbone, name)]
+    if absent or not targets:
+        names = listing(dict.fromkeys(name.rpartition(".")[2] for name in backbone.linear))
+        raise InputError(
+            f"Found no {listing(absent) or kind} in {spec.model}. Its linear modules are {names}. "
+            "Choose with --lora-targets."
+        )
+    return targets
+
+
+def _matching(backbone: Backbone, target: str) -> list[nn.Module]:
+    return [module for name, module in backbone.linear.items() if f".{name}".endswith(f".{target}")]

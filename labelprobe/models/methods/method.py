@@ -1,5 +1,7 @@
 """Method: which weights train, at what default rate, and how they are stored. And its form for PEFT's adapters."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from copy import deepcopy
@@ -16,19 +18,24 @@ from labelprobe.spec import RunSpec
 
 Weights = dict[str, Tensor]
 ADAPTER, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
 
 
 class Method:
-    """Made on a backbone, which it may alter until `close`. This base trains nothing, as for a model from elsewhere."""
+    """Made on a backbone, which it may alter until `close`. This base trains nothing, as for a model from elsewhere.
 
-    name, lr = "", RunSpec().lr
+    `folder` names the weights' place in a run, and `unused` the settings that mean nothing to this method.
+    """
+
+    name, lr, folder, needs_float32 = "", RunSpec().lr, "adapter", False
+    unused: tuple[str, ...] = ()
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, model: Any = None) -> None:
         self.backbone, self.model = backbone, backbone.model if model is None else model
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """What training changes, under the names that it has in the files."""
-        return {name.replace(".default", ""): p for name, p in self.model.named_parameters() if p.requires_grad}
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def untrained(self) -> AbstractContextManager[Any] | None:
         """A block in which the model is as it was before training, if that is still at hand."""
@@ -37,7 +44,12 @@ class Method:
     def merged(self) -> Any:
         """A copy that is a plain Transformers model."""
         model = deepcopy(self.model)
-        return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+        if not hasattr(model, "merge_and_unload"):
+            return model
+        if adapted := getattr(model.get_output_embeddings(), "base_layer", None):
+            adapted.weight = nn.Parameter(adapted.weight.clone())  # Or the input embeddings would change with it.
+        with warnings.catch_warnings(action="ignore"):
+            return model.merge_and_unload()
 
     def to_files(self, weights: Weights) -> dict[str, bytes]:
         return {}
@@ -60,6 +72,12 @@ class Adapter(Method):
     @classmethod
     def config(cls, backbone: Backbone, spec: RunSpec) -> Any:
         raise NotImplementedError
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        # PEFT's files leave out the adapter's name, and the last part of a DoRA magnitude's.
+        return {
+            re.sub(r"(?<=vector)\.default\.weight|\.default", "", name): p for name, p in super().parameters().items()
+        }
 
     def to_files(self, weights: Weights) -> dict[str, bytes]:
         with TemporaryDirectory() as folder:

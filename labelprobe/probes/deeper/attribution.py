@@ -13,7 +13,15 @@ def _by_role(tokens: pd.DataFrame) -> pd.DataFrame:
     sizes = sums.value.abs()
     shares = sums.assign(value=sizes / sizes.groupby(sums.row).transform("sum"), measure="share")
     table = means("measure", "role")(pd.concat([sums.assign(measure="log-odds"), shares]))
+    if "field" in tokens and tokens.field[tokens.field != ""].nunique() > 1:
+        table = pd.concat([table.assign(field=""), _by_field(tokens)], ignore_index=True)
     return table.assign(incomplete=tokens.row[~tokens.complete].nunique())
+
+
+def _by_field(tokens: pd.DataFrame) -> pd.DataFrame:
+    sizes = tokens.groupby(["row", "role", "field"], sort=False).value.sum().abs()
+    shares = (sizes / sizes.groupby("row").transform("sum")).reset_index().assign(measure="share by field")
+    return means("measure", "role", "field")(shares[shares.field != ""])
 
 
 def _say(run: Run, table: pd.DataFrame) -> str:

@@ -27,9 +27,8 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "knockout",
     "Blocked attention",
-    "No token may attend to the label from the given layer on. If swap follow falls to zero, attention is the "
-    "cause. If it stays, the label reaches the scores through the residual stream. Bands are 95% intervals "
-    "over texts.",
+    "No token may attend to the label from the given layer on. The line is the share of texts that still follow a "
+    "swapped label. Bands are 95% intervals over texts.",
     measure="labelprobe.probes.attention_blocking:knockout_table",
     summed=means("measure", "from_layer"),
     draw=plot_knockout,

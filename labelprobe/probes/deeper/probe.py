@@ -56,12 +56,18 @@ class Probe:
     def measured(self, bench: "Bench", texts: int) -> pd.DataFrame:
         return (resolve_name(self.measure) if isinstance(self.measure, str) else self.measure)(bench, texts)
 
-    def view(self, run: Run) -> pd.DataFrame | None:
+    def view(self, run: Run, split: str | None = None) -> pd.DataFrame | None:
         """The stored table, summed. None if the probe has not been run."""
-        return None if (per_text := run.probe_table(self.name)) is None else self.summed(per_text)
+        return None if (per_text := run.probe_table(self.name, split)) is None else self.summed(per_text)
 
-    def sentence(self, run: Run) -> str:
-        return self.say(run, view) if run.spec.layout.shows_label and (view := self.view(run)) is not None else ""
+    def sentence(self, run: Run, split: str | None = None) -> str:
+        return "" if (per_text := run.probe_table(self.name, split)) is None else self.finding(run, per_text)
+
+    def finding(self, run: Run, per_text: pd.DataFrame) -> str:
+        summed, split = self.summed(per_text), per_text.attrs["split"]
+        summed.attrs = {"split": split}
+        said = self.say(run, summed) if run.spec.layout.shows_class else ""
+        return f"{said} (Measured on {split}.)" if said and split != run.split() else said
 
 
 def means(*by: str, shares: tuple[str, ...] = ("swap_follow", "accuracy")) -> Callable[[pd.DataFrame], pd.DataFrame]:

@@ -1,0 +1,128 @@
+"""An example's fields in tokens, the pieces that they fill, and how they are cut to fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from labelprobe.data.task import Example
+from labelprobe.encoding.vocabulary import Ids, Vocabulary
+from perturbations import InputError, Role
+from perturbations.errors import listing
+from perturbations.templates import CHOICES
+
+Spans = Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Marked(Example):
+    """An example in which these characters of one field are a label in disguise."""
+
+    field: str = ""
+    spans: Spans = ()
+
+
+class Stretch(NamedTuple):
+    """One field or option. The tokens at the places `marked` have the role `label`."""
+
+    ids: Ids
+    marked: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A segment in tokens. A label has one option for each class it may show.
+
+    A text is filled from the example's `field`, or without one from its whole text. If it has options, it is the list
+    of choices, and they are the letters that go before each.
+    """
+
+    role: Role
+    options: tuple[Ids, ...] = ()
+    slot: int = 0
+    is_answer: bool = False
+    is_random: bool = False
+    space: str = ""
+    field: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.field or ("text" if self.role is Role.TEXT else "")
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it adds to an example's own."""
+        lengths = [len(ids) for ids in self.options]
+        return sum(lengths) if self.role is Role.TEXT else max(lengths)
+
+    def holding(self, stretches: Sequence[Stretch]) -> tuple[Ids, list[Role]]:
+        ids: Ids = ()
+        roles: list[Role] = []
+        for letter, (own, marked) in zip(self.options or [()], stretches, strict=False):
+            ids += letter + own
+            roles += [Role.TEXT] * len(letter)
+            roles += [Role.LABEL if at in marked else Role.TEXT for at in range(len(own))]
+        return ids, roles
+
+
+@dataclass(frozen=True)
+class Content:
+    """For each piece that an example fills, its field or each of its options."""
+
+    parts: Sequence[Sequence[Stretch]]
+    offered: int = 0
+
+    @classmethod
+    def stand_in(cls, pieces: Sequence[Piece], ids: Ids) -> "Content":
+        return cls([[Stretch(ids)] * (len(piece.options) or 1) for piece in pieces])
+
+    @property
+    def ids(self) -> Ids:
+        return sum((stretch.ids for part in self.parts for stretch in part), ())
+
+    def __len__(self) -> int:
+        return sum(len(stretch.ids) for part in self.parts for stretch in part)
+
+    def cut(self, room: int) -> Sequence[Sequence[Stretch]]:
+        """Ends are taken from the longest stretches, down to one length for all, so no option is favoured."""
+        if len(self) <= room:
+            return self.parts
+        lengths = sorted((len(stretch.ids) for part in self.parts for stretch in part), reverse=True)
+        while lengths[-1] * len(lengths) <= room:
+            room -= lengths.pop()
+        most = room // len(lengths)
+        return [[stretch._replace(ids=stretch.ids[:most]) for stretch in part] for part in self.parts]
+
+
+def as_example(row: Example | str) -> Example:
+    return Example(row.lstrip(" ")) if isinstance(row, str) else row
+
+
+def tokenized(pieces: Sequence[Piece], vocabulary: Vocabulary, rows: Sequence[Example | str]) -> list[Content]:
+    examples = list(map(as_example, rows))
+    columns = [(_options if piece.options else _field)(piece, vocabulary, examples) for piece in pieces]
+    contents = [Content(parts, len(example.choices)) for example, *parts in zip(examples, *columns, strict=True)]
+    if not vocabulary.causal:
+        return contents
+    # A decoder needs a token to read even where the tokenizer finds none in the text.
+    return [own if len(own) else Content.stand_in(pieces, (vocabulary.slot,)) for own in contents]
+
+
+def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[Stretch]]:
+    if piece.field and (lacking := [example for example in examples if piece.field not in example.fields]):
+        raise InputError(
+            f'The template needs the field "{piece.field}", and an example has {listing(lacking[0].fields) or "none"}. '
+            "Give examples with their fields, such as split.examples, and not bare texts."
+        )
+    texts = [example.fields[piece.field] if piece.field else example.text for example in examples]
+    stretches = list(map(Stretch, vocabulary.texts(texts, piece.space)))
+    for at, example in enumerate(examples):
+        if isinstance(example, Marked) and example.field == piece.field and example.spans:
+            stretches[at] = stretches[at]._replace(marked=vocabulary.places(texts[at], piece.space, example.spans))
+    return [[stretch] for stretch in stretches]
+
+
+def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[Stretch]]:
+    if odd := [len(example.choices) for example in examples if not 0 < len(example.choices) <= len(piece.options)]:
+        raise InputError(f"An example has {odd[0]} options, and {{{CHOICES}}} takes up to {len(piece.options)} here.")
+    flat = iter(vocabulary.texts([option for example in examples for option in example.choices], " "))
+    return [[Stretch(next(flat)) for _ in example.choices] for example in examples]

@@ -1,0 +1,48 @@
+"""What an output folder has settled already, so that the same command goes on where it left off."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from labelprobe.data.task import Task
+from labelprobe.models.methods import METHODS
+from labelprobe.spec import RunSpec
+from labelprobe.store.folder import MARKER, Folder
+from labelprobe.store.record import Record
+
+
+class Begun:
+    """`machine_dtype` asks the machine what `auto` stands for. Without it, as in a dry run, it is not asked."""
+
+    def __init__(self, out: str | Path, machine_dtype: Callable[[], str] | None = None) -> None:
+        self.out, self.machine_dtype = out, machine_dtype
+        self.records = [run.record for run in Folder(out).runs()] if (Path(out).expanduser() / MARKER).is_file() else []
+
+    def task(self, task: Task) -> Task:
+        """The rows as the folder's runs have them."""
+        stored = {record.data.fingerprint for record in self.records}
+        if task.earlier is None or task.earlier.fingerprint not in stored or task.fingerprint in stored:
+            return task
+        notice = (
+            f"{self.out} holds runs for which an earlier labelprobe read or split {task.name} another way, and that "
+            "way is kept. Give a new --out for the present one, which keeps near copies on one side and reads pairs."
+        )
+        return replace(task.earlier, name=task.name, notices=(*task.earlier.notices, notice))
+
+    def specs(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
+        """A key says `auto` for the folder's own type, which is float32 in a new folder. Another type is spelt out."""
+        settled = auto_dtype(self.records) or all(spec.dtype != "auto" for spec in specs)
+        if settled or not self.machine_dtype or (dtype := self.machine_dtype()) == "float32":
+            return list(specs)
+        return [
+            spec.model_copy(update={"dtype": dtype})
+            if spec.dtype == "auto" and not METHODS[spec.method].needs_float32
+            else spec
+            for spec in specs
+        ]
+
+
+def auto_dtype(records: Sequence[Record]) -> str | None:
+    """What the runs whose key says `auto` were trained in."""
+    plain = [r for r in records if r.spec.dtype == "auto" and not METHODS[r.spec.method].needs_float32]
+    return next((record.fitting.dtype for record in plain if record.fitting), None)
