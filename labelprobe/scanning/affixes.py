@@ -37,7 +37,7 @@ class Affixes:
     def propose(self, labels: Labels) -> list[Candidate]:
         bar = labels.bar(20)
         return [
-            Candidate(marker, "template", bar, "loose")
+            Candidate(marker, "template", bar, "loose", 1.02)
             for marker, values in self._found
             if best_view([marker], values, labels)[1] >= bar
         ]

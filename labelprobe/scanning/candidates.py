@@ -14,9 +14,10 @@ from labelprobe.scanning.tokens import Ints
 # How far it stands from the content, which decides how strong it must be:
 #   apart     form, a frame, a whole line or sentence, an echo, a column
 #   loose     a phrase that keeps to one place, with nothing to part it from the content
+#   scattered several such phrases, none of them strong
 #   ordinary  everyday punctuation, or another script, in running text
 #   bare      a word or phrase in running text
-Standing = Literal["apart", "loose", "ordinary", "bare"]
+Standing = Literal["apart", "loose", "scattered", "ordinary", "bare"]
 
 
 class Candidate(NamedTuple):
@@ -52,13 +53,18 @@ def views_of(
 
 
 def best_view(markers: Sequence[Marker], values: Sequence[str | None], labels: Labels) -> tuple[Marker, float]:
-    """The reading of these values with the most evidence. A later one must be clearly better than an earlier."""
+    """The way to read these values that has the most evidence, and that evidence."""
     codes, distinct = encode(values)
-    best, most = markers[0], -np.inf
-    for marker in markers:
-        evidence = table_evidence(labels.table(lumped(encode(map(marker.reading, distinct))[0][codes])))
+    at, evidence = best_table([labels.table(lumped(encode(map(each.reading, distinct))[0][codes])) for each in markers])
+    return markers[at], evidence
+
+
+def best_table(tables: Sequence[Ints]) -> tuple[int, float]:
+    """A later one must be clearly better than an earlier."""
+    best, most = 0, -np.inf
+    for at, evidence in enumerate(map(table_evidence, tables)):
         if evidence > most + 0.03 * max(most, 0):
-            best, most = marker, evidence
+            best, most = at, evidence
     return best, most
 
 

@@ -1,4 +1,4 @@
-"""Is it beyond chance? Evidence is the logarithm of an e-value against labels dealt out at random.
+"""Is it beyond chance? Evidence is minus the logarithm of a bound on the p-value, against labels dealt out at random.
 
 With random labels it passes `log(1 / risk)` with a probability of `risk` at most, however few the rows are. Raising the
 bar by the logarithm of the number of candidates holds that risk for a whole search.
@@ -6,17 +6,18 @@ bar by the logarithm of the number of candidates holds that risk for a whole sea
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import gammaln, logsumexp, rel_entr
+from scipy.special import gammaln, rel_entr
 
 from labelprobe.scanning.tokens import Ints
 
 Floats = NDArray[np.float64]
 RISK = 0.01  # Of any false alarm in one scan.
-FAMILIES = 6  # The searches of one column share its risk.
+FAMILIES = 10  # The searches of one column share its risk.
 FOLDS = 10
 
 
@@ -85,10 +86,21 @@ def table_evidence(table: NDArray) -> float:
     coded = (gammaln(prior + others[value, own]) - gammaln(prior)).sum(axis=1)
     coded -= (gammaln(strengths + others.sum(axis=1)) - gammaln(strengths)).sum(axis=1)
     return (
-        float(logsumexp(coded, b=np.array([0.55, 0.15, 0.15, 0.15])))
+        float(np.logaddexp.reduce(coded + np.log([0.55, 0.15, 0.15, 0.15])))
         + _arrangements(sizes)
         - _arrangements(table[largest])
     )
+
+
+def ceiling(table: NDArray) -> float:
+    """The most evidence that a table with these totals could have."""
+    values, sizes = (totals[totals > 0] for totals in (table.sum(axis=1), table.sum(axis=0)))
+    if min(len(values), len(sizes)) < 2:
+        return 0.0
+    likeliest = (sizes.max() / sizes.sum() + 1 / len(sizes)) / 2
+    taken = np.arange(sizes.sum() - values.max())
+    fewest = np.log((sizes.sum() - taken) / (sizes.min() - taken).clip(1)).sum()
+    return min(_arrangements(sizes), fewest) + (len(values) - 1) * float(np.log(likeliest))
 
 
 def presence_evidence(hits: NDArray, carriers: NDArray, size: NDArray, rows: int) -> Floats:
@@ -99,9 +111,40 @@ def presence_evidence(hits: NDArray, carriers: NDArray, size: NDArray, rows: int
         return gammaln(total + 1) - gammaln(some + 1) - gammaln(total - some + 1)
 
     chance = choose(size, hits) + choose(rows - size, carriers - hits) - choose(rows, carriers)
-    # Half of the bet is on the most extreme outcome, which is all that a few rows can show.
-    most = np.minimum(carriers, size)
-    return np.log(0.5 * (hits == most) + 0.5 / (most + 1)) - chance
+    # Fisher's exact test. The terms of its tail shrink at least as fast as the first two do.
+    ratio = (size - hits) * (carriers - hits) / ((hits + 1) * (rows - size - carriers + hits + 1))
+    return (np.log((1 - ratio).clip(1e-9)) - chance).clip(0)
+
+
+class Leanings(NamedTuple):
+    """`[feature]`: the class in which each stands out most, and how. `surplus` is its evidence over its own bar."""
+
+    own: Ints
+    recall: Floats
+    precision: Floats
+    excess: Floats
+    evidence: Floats
+    surplus: Floats
+
+
+def leanings(presence: sparse.csr_array, labels: Labels, shares: Floats) -> Leanings:
+    """Of the features in `[row, feature]`, which divide one search's risk among them by their `shares`."""
+    counts, carriers = labels.counts(presence), np.asarray(presence.sum(axis=0), dtype=float)
+    hits, size, total = counts.data, labels.sizes[counts.col], carriers[counts.row]
+    excess = hits / size - (total - hits) / np.maximum(len(labels) - size, 1)
+    evidence = presence_evidence(hits, total, size, len(labels))
+    order = np.lexsort((excess, evidence, counts.row))
+    best = order[np.diff(counts.row[order], append=-1) != 0]
+    evidence = evidence[best] - np.log(np.count_nonzero(labels.sizes))
+    # What is on several classes stands out in no one of them.
+    common = np.argsort(-shares, kind="stable")[: 30 * (len(labels.names) > 2)]
+    for at, has in zip(common, counts.tocsr()[common].toarray(), strict=True):
+        evidence[at] = max(evidence[at], table_evidence(np.array([has, labels.sizes - has])))
+    with np.errstate(divide="ignore"):
+        bars = labels.bar(2) - np.log(shares / max(shares.sum(), 1e-9)) / labels.weight
+    return Leanings(
+        counts.col[best], (hits / size)[best], (hits / total)[best], excess[best], evidence, evidence - bars
+    )
 
 
 def excess_evidence(hits: float, expected: float, rows: int) -> float:

@@ -11,11 +11,13 @@ import pandas as pd
 
 from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
 from labelprobe.scanning.characters import ALNUM, LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
-from labelprobe.scanning.evidence import Labels, presence_evidence
-from labelprobe.scanning.kinds import CaseMarker, SizeMarker, SpellingMarker
+from labelprobe.scanning.evidence import Labels, leanings
+from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, SizeMarker, SpellingMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.tokens import presence
+
+NO_CASE = re.compile(r"[^\W\d_\x00-\u058f\u1e00-\u1fff\uff00-\uffef]{2}")
 
 
 def _spacing(description: str, pattern: str, usual: str, sites: str) -> SpellingMarker:
@@ -27,9 +29,10 @@ PROPERTIES: tuple[Marker, ...] = (
     PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start"),
     PatternMarker(description="the final punctuation", pattern=r" ?[.!?…。！？]+(?=\s*\Z)", side="end"),
     CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
-    CaseMarker(description="the case of the first letter", pattern=r"([^\W\d_])"),
-    CaseMarker(description="the case of the first word", pattern=r"([^\W\d_]{2,})"),
-    CaseMarker(description="the case of the last word", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]{2,})"),
+    CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
+    CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
+    CapitalsMarker(description="a last word in capitals", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]+)"),
+    CapitalsMarker(description="a word in capitals", pattern=r"\b([^\W\d_a-z]{2,})\b"),
     _spacing("repeated spaces", r"(?<=\S) {2,}(?=\S)", " ", r"(?<=\S) (?=\S)"),
     _spacing("blank lines", r"(?<=\S)(?:\r?\n){2,}(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
     _spacing("indented lines", r"(?<=\n)[ \t]+", "", r"(?<=\n)"),
@@ -49,18 +52,14 @@ class Forms:
         self.texts = texts
         values = [(marker, [marker.value(text) for text in texts]) for marker in PROPERTIES]
         # In a script without capitals, letter case would only tell which rows quote a foreign word.
-        values = [
-            (marker, own)
-            for marker, own in values
-            if not isinstance(marker, CaseMarker) or own.count(None) < 0.2 * len(own)
-        ]
+        if sum(text.lower() == text.upper() or bool(NO_CASE.search(text)) for text in texts) > 0.5 * len(texts):
+            values = [(marker, own) for marker, own in values if not isinstance(marker, CaseMarker)]
         self._properties = [(self._views(marker, own), own) for marker, own in values if len(set(own)) > 1]
         self._codes = np.frombuffer("\0".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
         which, codes = pd.factorize(self._codes[1:])
         rows = np.repeat(np.arange(len(texts)), [len(text) + 1 for text in texts])
         self._characters = list(map(chr, codes))
         self._presence = presence(rows, which, (len(texts), len(codes)))
-        self._totals = np.bincount(which)
 
     @staticmethod
     def _views(marker: Marker, values: Sequence[str | None]) -> list[Marker]:
@@ -73,9 +72,10 @@ class Forms:
         for views, values in self._properties:
             marker, evidence = best_view(views, values, labels)
             if evidence >= bar:
-                # Names are written with capitals, so the case of one word goes with the content.
-                standing: Standing = "loose" if marker.description.endswith("word") else "apart"
-                found.append(Candidate(marker, "form", bar, standing))
+                # Abbreviations are written in capitals, so a word in capitals may be content.
+                anywhere = isinstance(marker, CapitalsMarker)
+                exact = 1.0 if marker.description.startswith("white space") else 0.7 if anywhere else 0.8
+                found.append(Candidate(marker, "form", bar, "loose" if anywhere else "apart", exact))
         return found + self._odd(labels)
 
     @cached_property
@@ -90,18 +90,14 @@ class Forms:
         return {name: own for name, own in families.items() if name != main}
 
     def _odd(self, labels: Labels) -> list[Candidate]:
-        counts = labels.counts(self._presence)
-        carriers = np.asarray(self._presence.sum(axis=0))
-        hits, size, total = counts.data, labels.sizes[counts.col], carriers[counts.row]
-        excess = hits / size - (total - hits) / np.maximum(len(labels) - size, 1)
-        evidence, strongest = np.zeros(len(carriers)), np.zeros(len(carriers))
-        np.maximum.at(evidence, counts.row, presence_evidence(hits, total, size, len(labels)) * (excess > 0))
-        np.maximum.at(strongest, counts.row, excess)
-        bar, found = labels.bar(4 * sum(map(len, self._families.values())) * len(labels.names)), []
+        carriers, shares = np.asarray(self._presence.sum(axis=0), dtype=float), np.zeros(len(self._characters))
+        for members in self._families.values():
+            shares[members] = np.minimum(carriers, len(labels) - carriers)[members] / np.sqrt(len(members))
+        lean, bar, found = leanings(self._presence, labels, shares), labels.bar(6 * len(self._families)), []
+        strongest = lean.excess
         for name, members in self._families.items():
-            best = sorted(
-                (at for at in members if evidence[at] >= bar and strongest[at] > 0.15), key=lambda at: -evidence[at]
-            )
+            best = [at for at in members if lean.surplus[at] >= 0 and strongest[at] > 0.15]
+            best.sort(key=lambda at: -lean.evidence[at])
             odd = [at for at in best if self._characters[at] not in PUNCTUATION]
             if name == "punctuation marks":
                 groups = [[at] for at in best[:3]] + [[at for at in odd if strongest[at] > strongest[odd[0]] / 2]]
@@ -111,9 +107,9 @@ class Forms:
                 characters = [self._characters[at] for at in sorted(group, key=lambda at: -carriers[at])]
                 pattern = f"[{re.escape(''.join(characters))}]"
                 probe = SpellingMarker(pattern=pattern, usual={})
-                views = views_of(probe, (), ("presence", "whole"))
+                views = views_of(probe, (), ("presence",) if characters[0].isalpha() else ("presence", "whole"))
                 view, strength = best_view(views, [probe.value(text) for text in self.texts], labels)
-                if strength >= bar or group[0] in best:
+                if strength >= bar or (len(group) == 1 and group[0] in best) or group == tuple(odd):
                     found.append(self._candidate(name, characters, view, bar))
         return found
 

@@ -44,11 +44,13 @@ def _span_pattern(tokens: Tokens, seen: Seen) -> str:
     )
 
 
-def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool = True) -> PatternMarker:
+def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bool) -> PatternMarker:
     """A marker whose forms are whole phrases, each grown to its own extent."""
     variants, grown, sizes = list[str](), list[Seen](), list[float]()
     for seen in forms:
-        left, right = (walk(tokens, at, step) if grow else [] for at, step in ((seen.first - 1, -1), (seen.stop, 1)))
+        left, right = (
+            walk(tokens, at, step, gaps=gaps) if grow else [] for at, step in ((seen.first - 1, -1), (seen.stop, 1))
+        )
         left, right = without_content(tokens, left, right, tokens.text(seen.first[0], seen.stop[0]))
         variants.append(_joined(left, _span_pattern(tokens, seen), right))
         grown.append(seen.widened(left, right))
@@ -60,6 +62,7 @@ def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool = True) -
     names = [quoted(_sketch(tokens, each), 90 // min(len(grown), 2)) for each in grown]
     names = list(dict.fromkeys(names))
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    listed = f"wording like {listed}" if any("\\d" in each or "[^" in each for each in variants) else listed
     return replace(marker, variants=tuple(variants), description=listed + WHERE[marker.side])
 
 
@@ -118,6 +121,14 @@ def _whole_values(tokens: Tokens, seen: Seen) -> Seen:
             atoms = without_content(tokens, atoms, [], "")[0] if step < 0 else atoms
             if atoms:
                 (first if step < 0 else stop)[own] = atoms[-1].ends + (step < 0)
+    # What they all run into is the frame.
+    for ends, step in ((first, 1), (stop, -1)):
+        while True:
+            outermost = tokens.plain[ends - (step < 0)]
+            shared = (outermost == np.bincount(outermost).argmax()) & (stop - first > 1)
+            if shared.mean() < 0.9:
+                break
+            ends += step * shared
     return Seen(first, stop)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
-from labelprobe.scanning.characters import is_alnum, whole_word
+from labelprobe.scanning.characters import is_alnum, is_unspaced, whole_word
 from labelprobe.scanning.markers import ABSENT, Choices, Marker, Span
 from labelprobe.scanning.patterns import close_up, insert
 
@@ -38,6 +38,12 @@ class SpellingMarker(Marker):
     def remove(self, text: str, choices: Choices = ()) -> str:
         for start, end in reversed(self.spans(text)):
             usual = self.usual.get(text[start:end], self.otherwise)
+            if (
+                text[start:end].strip(" ") == ""
+                and is_unspaced(text[start - 1 : start])
+                and is_unspaced(text[end : end + 1])
+            ):
+                usual = ""
             alone = not usual and not text[start - 1 : start].strip() and not text[end : end + 1].strip()
             text = close_up(text[:start], text[end:]) if alone else text[:start] + usual + text[end:]
         return text
@@ -85,9 +91,26 @@ class CaseMarker(Marker):
     def fill(self, text: str, value: str, choices: Choices = ()) -> str:
         if self.value(text) == value:
             return text
-        for start, end in self.spans(text):
+        for start, end in reversed(self.spans(text)):
             text = text[:start] + CASES.get(value, str)(text[start:end]) + text[end:]
         return text
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CapitalsMarker(CaseMarker):
+    """The words that `pattern` finds, where they are all in capitals."""
+
+    def spans(self, text: str, choices: Choices = (), *, frame: bool = True) -> list[Span]:
+        return [match.span(1) for match in self._regex.finditer(text) if len(match[1]) > 1 and match[1].isupper()]
+
+    def value(self, text: str, choices: Choices = ()) -> str | None:
+        return "upper case" if self.spans(text) else None
+
+    def fill(self, text: str, value: str, choices: Choices = ()) -> str:
+        if value != "upper case":
+            return super().fill(text, value)
+        match = self._regex.search(text) or re.search(r"(\w{3,})", text)
+        return text[: match.start(1)] + match[1].upper() + text[match.end(1) :] if match else text
 
 
 def name_pattern(name: str) -> str:

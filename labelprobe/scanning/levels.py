@@ -10,13 +10,13 @@ from labelprobe.scanning.strength import Strength
 from labelprobe.scanning.tokens import Ints
 
 LEAK = 0.7
-SUSPECT: dict[Standing, float] = {"apart": 0.2, "loose": 0.45, "ordinary": 0.6, "bare": np.inf}
+SUSPECT: dict[Standing, float] = {"apart": 0.2, "loose": 0.45, "scattered": 0.6, "ordinary": 0.6, "bare": np.inf}
 # For words in running text: the precision and recall, and what both must be sure to exceed.
 WORD_LEVELS: tuple[tuple[Level, float, float], ...] = (("leak", 0.95, 0.9), ("suspect", 0.9, 0.85))
 
 
 def level_of(standing: Standing, strength: Strength, values: Ints, readings: list[str], labels: Labels) -> Level:
-    if standing in ("apart", "loose") and strength.reliability >= LEAK:
+    if standing in ("apart", "loose", "scattered") and strength.reliability >= LEAK:
         return "leak"
     if standing in ("ordinary", "bare"):
         hits, carriers, sizes = word_counts(values, readings, labels)

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from labelprobe.scanning.corpus import Corpus
-from labelprobe.scanning.kinds import CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
+from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
 from labelprobe.scanning.markers import Choices, Marker
 from labelprobe.scanning.patterns import PatternMarker
 from perturbations.errors import InputError, listing
 
 FORMAT = 1
-TYPES = (PatternMarker, SpellingMarker, CaseMarker, EchoMarker, ColumnMarker, JointMarker)
+TYPES = (PatternMarker, SpellingMarker, CaseMarker, CapitalsMarker, EchoMarker, ColumnMarker, JointMarker)
 CHUNK = 50_000
 
 

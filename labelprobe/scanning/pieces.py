@@ -1,5 +1,6 @@
 """Pieces: runs of tokens that recur, anywhere in the text, each as long as it can be without losing rows."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
@@ -7,16 +8,17 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.scanning.candidates import Candidate, Standing
-from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family
-from labelprobe.scanning.evidence import Labels, presence_evidence, table_evidence
+from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, is_unspaced
+from labelprobe.scanning.evidence import Labels, Leanings, leanings, table_evidence
 from labelprobe.scanning.framing import Seen, phrase_marker
 from labelprobe.scanning.growing import AGREE
 from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, Flags, Ints, Tokens, presence
 
 LONGEST, FEWEST_ROWS, MOST_KEPT, MOST_FORMS = 12, 3, 8, 400
-STANDINGS: tuple[Standing, ...] = ("apart", "loose", "bare")
+EXACT = {"apart": 1.1, "loose": 1.05, "scattered": 0.7, "bare": 0.9}
 APART, LOOSE, BARE, NOTHING = range(4)
 INSIDE, START, END = range(3)
+MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
 
 
 class Pieces:
@@ -33,18 +35,24 @@ class Pieces:
         self.places, self.owners = np.concatenate(places), np.concatenate(owners)
         self.presence = presence(tokens.row[self.places], self.owners, (len(tokens.texts), len(self.table)))
         self.carriers = np.asarray(self.presence.sum(axis=0)).astype(int)
-        self.standing, self.place = self._standing(), self.table.place.to_numpy()
+        self.first, self.size, self.place = (self.table[name].to_numpy() for name in ("first", "size", "place"))
+        self.standing = self._standing()
 
     def _repeats(self) -> Iterator[tuple[pd.DataFrame, Ints, Ints]]:
         """Size by size. A piece may take in an edge of the text, which ties it there."""
         tokens = self.tokens
         starts, shorter = np.arange(len(tokens) - 1), np.zeros(len(tokens))
-        stop = np.array([word in SENTENCE_ENDS for word in tokens.words])[tokens.literal]
+        stop = tokens.is_stop
+        aside = (tokens.kind <= SPACE) | tokens.is_template
+        # A piece starts and ends outside the template, which would make any word beside it look like a phrase.
+        starts = starts[~tokens.is_template[starts] & ~((tokens.kind[starts] == EDGE) & tokens.is_template[starts + 1])]
         for size in range(1, LONGEST + 1):
             starts = starts[starts + size - 1 <= tokens.last[tokens.row[starts]]]
             grams = pd.factorize(tokens.key(starts, starts + size))[0]
             often = (np.bincount(grams, minlength=1) >= FEWEST_ROWS)[grams]
             starts, grams = starts[often], pd.factorize(grams[often])[0]
+            if size > 1 and not len(grams):
+                return
             counts = np.bincount(grams)
             one = np.zeros(len(counts), dtype=int)
             one[grams] = starts
@@ -52,7 +60,7 @@ class Pieces:
             before, after = (starts - 1).clip(0), (starts + size).clip(max=len(tokens) - 1)
             # A full stop before a piece ends the content, and a line break on either side is no part of it.
             left, right = (
-                np.where(edge, 0, _top_share(grams, counts, tokens.plain[side], tokens.kind[side] <= SPACE))
+                np.where(edge, 0, _top_share(grams, counts, tokens.plain[side], aside[side]))
                 for edge, side in ((at_start, before), (at_end, after))
             )
             bounded = [
@@ -73,15 +81,16 @@ class Pieces:
                 }
             )
             kept = ((left < AGREE) | after_stop) & ((right < AGREE) | (size == LONGEST)) & (last > first)
-            kept &= ~(at_start & at_end) & ~(stop[first] & (tokens.worth(first, np.maximum(last, first)) > 0))
-            kept &= (tokens.kind[first.clip(max=len(tokens) - 1)] > SPACE) & (tokens.kind[last - 1] > SPACE)
+            kept &= ~(at_start & at_end) & ~(stop[first] & ~stop[last - 1])
+            kept &= ~(stop[first] & (tokens.worth(first, np.maximum(last, first)) > 0))
+            kept &= ~aside[first.clip(max=len(tokens) - 1)] & ~aside[last - 1]
             yield table[kept], (starts + at_start[grams])[kept[grams]], (kept.cumsum() - 1)[grams[kept[grams]]]
             shorter = np.zeros(len(tokens) + 1)
             shorter[starts] = counts[grams]
 
     def _standing(self) -> Ints:
         tokens, table = self.tokens, self.table
-        first, size = table["first"].to_numpy(), table["size"].to_numpy()
+        first, size = self.first, self.size
 
         def count(flags: Flags) -> Ints:
             sums = np.append(0, np.cumsum(flags))
@@ -94,8 +103,11 @@ class Pieces:
         odd = count((tokens.kind == SYMBOL) & ~marked(PUNCTUATION.__contains__))
         numbers, tied = count(tokens.kind == NUMBER), table.place.to_numpy() != INSIDE
         shouted = count(tokens.is_code | marked(lambda word: len(word) > 1 and word.isupper())) > 0
-        bounded, cohesion = table.bounded.to_numpy(), table.cohesion.to_numpy()
-        locked, free = tied & (table.locked.to_numpy() >= 0.9), table.free.to_numpy()
+        ends = tokens.is_stop
+        sentence = marked(str.istitle)[first] & (ends[first + size - 1] | ends[first + size]) & (words >= 3)
+        cohesion, free = table.cohesion.to_numpy(), table.free.to_numpy()
+        table["bounded"] = bounded = table.bounded.to_numpy() | (sentence & (cohesion >= 0.9))
+        locked = tied & (table.locked.to_numpy() >= 0.9)
         wordless = np.select(
             [~tied & (size == 1), (odd > 0) | (numbers == 0), (symbols > 1) & bounded, tied & (free < 0.5)],
             [NOTHING, APART, APART, LOOSE],
@@ -124,58 +136,61 @@ class Pieces:
         places, bounds = self._occurrences
         first = places[bounds[piece] : bounds[piece + 1]]
         first = first[np.diff(self.tokens.row[first], prepend=-1) > 0]
-        return Seen(first, first + self.table["size"].iat[piece])
+        return Seen(first, first + self.size[piece])
+
+    def _text(self, piece: int) -> str:
+        return self.tokens.text(self.first[piece], self.first[piece] + self.size[piece])
 
     def _family(self, piece: int) -> str:
-        first = self.table["first"].iat[piece]
-        text = self.tokens.text(first, first + self.table["size"].iat[piece])
-        return "words" if any(map(str.isalnum, text)) else family(text[0])
+        text = self._text(piece)
+        if any(map(str.isalnum, MARKUP.sub("", text))):
+            return "words without spaces" if any(map(is_unspaced, text)) else "words"
+        return "stops" if set(text) <= SENTENCE_ENDS and len(text) == 1 else family(text[0])
 
     def propose(self, labels: Labels) -> list[Candidate]:
-        counts = labels.counts(self.presence)
-        hits, size, carriers = counts.data, labels.sizes[counts.col], self.carriers[counts.row]
-        excess = hits / size - (carriers - hits) / np.maximum(len(labels) - size, 1)
-        cells = pd.DataFrame({"piece": counts.row, "own": counts.col, "excess": excess, "recall": hits / size})
-        cells["evidence"] = presence_evidence(hits, carriers, size, len(labels))
-        cells["precision"] = hits / carriers
-        cells = cells[excess > 0].sort_values("evidence", ascending=False, kind="stable").drop_duplicates("piece")
-        standing = self.standing[cells.piece]
-        floor = np.select([standing == APART, standing == LOOSE, standing == BARE], [0, 0.4, 0.8], np.inf)
-        cells = cells[(cells.excess >= floor) & ((standing != BARE) | (cells.precision >= 0.75))]
-        bar = labels.bar(int((self.standing != NOTHING).sum()) * len(labels.names))
+        # Most of the risk goes to what is common and stands apart, where a weak marker is worth finding.
+        shares = np.select([self.standing == each for each in (APART, LOOSE, BARE)], [1, 0.3, 0.003], 0)
+        lean = leanings(self.presence, labels, shares * np.minimum(self.carriers, len(labels) - self.carriers))
+        floor = np.select([self.standing == each for each in (APART, LOOSE, BARE)], [0, 0.25, 0.8], np.inf)
+        fit = np.flatnonzero((lean.excess > floor) & ((self.standing != BARE) | (lean.precision >= 0.75)))
         # Of pieces with the same rows, the one that stands most apart, is tied to an edge and is longest comes first.
-        rank = cells.evidence * (1 - 0.1 * self.standing[cells.piece]) * (1 + 0.01 * (self.place[cells.piece] > 0))
-        cells = cells.iloc[
-            np.argsort(-(rank + 1e-3 * self.table["size"].to_numpy()[cells.piece]).to_numpy(), kind="stable")
-        ]
+        rank = lean.evidence * (1 - 0.1 * self.standing) * (1 + 0.01 * (self.place > 0)) + 1e-3 * self.size
+        fit = fit[np.argsort(-rank[fit], kind="stable")]
         found, taken = list[Candidate](), np.zeros(len(self.tokens), dtype=bool)
-        for seed in cells[cells.evidence >= bar].head(200).itertuples():
-            seen = self._seen(seed.piece)
+        for seed in fit[lean.surplus[fit] >= 0][:200].tolist():
+            seen = self._seen(seed)
             if len(found) == MOST_KEPT or (taken[seen.first] | taken[seen.stop - 1]).mean() > 0.5:
                 continue
-            members = self._fellows(seed.piece, cells, seed.recall)
+            members = self._fellows(seed, fit, lean)
             forms = [self._seen(piece) for piece in members]
             for form in forms:
                 for at in range(form.stop[0] - form.first[0]):
                     taken[form.first + at] = True
-            if self._excess(forms, labels) >= 0.15:
-                candidate = self._candidate(members, bar)
-                # Enough stock phrases add up to a weak marker in any text.
-                scattered = (
-                    seed.excess < (0.2 if self.table.bounded.iat[seed.piece] else 0.35)
-                    and candidate.standing == "apart"
-                )
-                found.append(candidate._replace(standing="loose") if scattered else candidate)
+            bar, excess = lean.evidence[seed] - lean.surplus[seed], self._excess(forms, labels)
+            standing = self._standing_of(members, lean.excess[seed])
+            if excess >= (0.15 if standing == "apart" else 0.25):
+                found.append(self._candidate(members, bar, standing))
         return found + self._pools(labels)
 
-    def _fellows(self, seed: int, cells: pd.DataFrame, recall: float) -> list[int]:
-        """Other forms of the same marker: like it, in the same place, and in other rows."""
-        like = (self.place[cells.piece] == self.place[seed]) & (cells.evidence > 2) & (cells.recall >= 0.3 * recall)
-        like &= (self.standing[cells.piece] == BARE) == (self.standing[seed] == BARE)
+    def _fellows(self, seed: int, fit: Ints, lean: Leanings) -> list[int]:
+        """Other forms of the same marker: like it, about as common, in the same place, and in other rows."""
+        ratio = lean.recall[fit] / lean.recall[seed]
+        like = (self.place[fit] == self.place[seed]) & (lean.evidence[fit] > 1) & (ratio < 2)
+        like &= (ratio > (0.45 if lean.recall[seed] > 0.5 else 0.25)) & (
+            self.standing[fit] <= self.standing[seed] + (self.standing[seed] == APART)
+        )
+        members = self._exclusive([seed, *fit[like][: 4 * MOST_FORMS].tolist()])
+        # A marker covers each of its classes about as well. A class's own stock phrases cover far less of it.
+        cover = np.bincount(lean.own[members], lean.recall[members])[lean.own[members]]
+        return [piece for piece, share in zip(members, cover, strict=True) if share >= 0.6 * cover[0]]
+
+    def _exclusive(self, pieces: list[int]) -> list[int]:
+        """The first, and those of its family that keep out of the rows of the ones before."""
         members, used = list[int](), np.zeros(len(self.tokens.texts), dtype=bool)
-        for piece in [seed, *cells.piece[like].head(4 * MOST_FORMS)]:
+        for piece in pieces:
             rows = self.tokens.row[self._seen(piece).first]
-            if used[rows].mean() <= 0.05 and len(members) < MOST_FORMS and self._family(piece) == self._family(seed):
+            apart = used[rows].sum() <= 0.05 * min(len(rows), used.sum())
+            if apart and len(members) < MOST_FORMS and self._family(piece) == self._family(pieces[0]):
                 members.append(piece)
                 used[rows] = True
         return members
@@ -192,36 +207,42 @@ class Pieces:
         rest = (table.sum(axis=1, keepdims=True) - table) / np.maximum(len(labels) - labels.sizes, 1)
         return float((table / np.maximum(labels.sizes, 1) - rest).clip(0).sum(axis=0).max())
 
-    def _candidate(self, members: list[int], bar: float) -> Candidate:
-        standing, worded = STANDINGS[self.standing[members[0]]], self._family(members[0]) == "words"
-        marker = phrase_marker(self.tokens, [self._seen(piece) for piece in members], grow=standing != "bare")
-        return Candidate(marker, "template" if worded else "form", bar, standing, 1.1 if standing == "apart" else 0.9)
+    def _standing_of(self, members: list[int], strongest: float) -> Standing:
+        """Enough stock phrases add up to a weak marker in any text, so one of them must be strong by itself."""
+        if self.standing[members[0]] == BARE:
+            return "bare"
+        if len(members) > 1 and strongest < 0.35 and self.table.bounded.to_numpy()[members].mean() < 0.8:
+            return "scattered"
+        return "apart" if self.standing[members[0]] == APART and (strongest >= 0.2 or len(members) == 1) else "loose"
+
+    def _candidate(self, members: list[int], bar: float, standing: Standing) -> Candidate:
+        worded = self._family(members[0]).startswith("words")
+        # Between two symbols or tags stands content, which is no part of the marker.
+        forms = [self._seen(piece) for piece in members]
+        marker = phrase_marker(self.tokens, forms, grow=standing != "bare", gaps=worded)
+        everyday = set(self._text(members[0])) <= PUNCTUATION | SENTENCE_ENDS and self.size[members[0]] == 1
+        return Candidate(marker, "template" if worded else "form", bar, standing, 0.75 if everyday else EXACT[standing])
 
     @cached_property
     def _pooled(self) -> list[list[int]]:
-        """For each place, the phrases that stand apart there and share out the rows among them."""
-        first, size = self.table["first"].to_numpy(), self.table["size"].to_numpy()
-        words, pools = self.tokens.worth(first, first + size), []
+        """For each place, the phrases that stand apart there and share out the rows about evenly."""
+        words, pools = self.tokens.worth(self.first, self.first + self.size), []
         fit = (self.standing == APART) & (words >= 2) & (self.carriers < 0.7 * len(self.tokens.texts))
         for place in (INSIDE, START, END):
             pieces = np.flatnonzero(fit & (self.place == place))
-            members, used = list[int](), np.zeros(len(self.tokens.texts), dtype=bool)
-            for piece in pieces[np.argsort(-(self.carriers * words)[pieces], kind="stable")][: 4 * MOST_FORMS].tolist():
-                rows = self.tokens.row[self._seen(piece).first]
-                if used[rows].mean() <= 0.1 and len(members) < MOST_FORMS:
-                    members.append(piece)
-                    used[rows] = True
-            pools.append(members)
+            pieces = pieces[np.argsort(-(self.carriers * words)[pieces], kind="stable")][: 4 * MOST_FORMS]
+            members = self._exclusive(pieces.tolist())
+            pools.append([piece for piece in members if self.carriers[piece] >= 0.2 * self.carriers[members].max()])
         return [members for members in pools if len(members) > 3]
 
     def _pools(self, labels: Labels) -> list[Candidate]:
         """Many forms, each too rare to be beyond chance by itself."""
-        bar, found = labels.bar(30), []
+        bar, found = labels.bar(6), []
         for members in self._pooled:
             forms = [self._seen(piece) for piece in members]
-            values = self._values(forms)
-            if table_evidence(labels.table(values)) >= bar and self._excess(forms, labels) >= 0.4:
-                found.append(self._candidate(members, bar)._replace(exact=1.0))
+            if table_evidence(labels.table(self._values(forms))) >= bar and self._excess(forms, labels) >= 0.35:
+                covers = self.carriers[members].sum() >= 0.8 * len(labels)
+                found.append(self._candidate(members, bar, self._standing_of(members, covers))._replace(exact=1.0))
         return found
 
 

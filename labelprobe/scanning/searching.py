@@ -65,7 +65,7 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
         candidate = sighting.candidate
         if among is not survey.texts:
             sighting = _sight(candidate, among, labels)
-            if sighting.level == "note" or table_evidence(labels.table(lumped(sighting.values))) < candidate.bar / 2:
+            if sighting.level == "note" or table_evidence(labels.table(lumped(sighting.values))) < candidate.bar / 3:
                 return None
         values = [candidate.marker.value(text) for text in texts]
         marker = taught(candidate.marker, values, labels)
@@ -78,8 +78,10 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
         sightings = [_sight(candidate, texts, labels) for candidate in survey.propose(labels, spellings)]
         sightings = sorted((each for each in sightings if each.level != "note"), key=lambda each: each.rank)
         strongest = 0.0
-        for sighting in sightings:
-            if not sighting.is_content and (found := still_there(sighting, texts)) and not found.is_content:
+        waiting = [each for each in sightings if not each.is_content]
+        while waiting:
+            sighting = waiting.pop(_cause(waiting, texts, labels))
+            if (found := still_there(sighting, texts)) and not found.is_content:
                 _keep(kept, found, turn)
                 texts = [found.candidate.marker.remove(text) for text in texts]
                 strongest = max(strongest, found.strength.reliability)
@@ -101,6 +103,21 @@ def _sight(candidate: Candidate, texts: Sequence[str], labels: Labels) -> Sighti
     values, readings = encode(map(candidate.marker.read, texts))
     strength = measure(values, labels, candidate.bar)
     return Sighting(candidate, values, strength, level_of(candidate.standing, strength, values, readings, labels))
+
+
+def _cause(waiting: list[Sighting], texts: Sequence[str], labels: Labels) -> int:
+    """The first, unless it is a side effect: a closing sentence also changes the final punctuation."""
+    first = waiting[0]
+    for at in sorted(range(len(waiting)), key=lambda at: -waiting[at].candidate.exact):
+        other = waiting[at]
+        if (
+            other.candidate.exact > first.candidate.exact
+            and other.strength.reliability > first.strength.reliability - 0.15
+        ):
+            rest = [other.candidate.marker.remove(text) for text in texts]
+            if _sight(first.candidate, rest, labels).strength.reliability < 0.7 * first.strength.reliability:
+                return at
+    return 0
 
 
 def _keep(kept: list[Sighting], new: Sighting, turn: int) -> None:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from labelprobe.scanning.candidates import Candidate, best_view, lumped, views_of
-from labelprobe.scanning.evidence import Labels, table_evidence
+from labelprobe.scanning.candidates import Candidate, best_table, encode, lumped, views_of
+from labelprobe.scanning.evidence import Labels, ceiling
 from labelprobe.scanning.framing import Seen, slot_marker
 from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, WORD, Ints, Tokens
 
 LONGEST_ANCHOR, LONGEST_VALUE, MOST_KEPT = 3, 48, 6
+SHARES = 3  # Of the risk that one search may take.
 CODE_VIEWS = ("whole", "first character", "last character", "first two characters", "shape", "length")
 
 
@@ -36,21 +37,27 @@ class Slots:
         }
 
     def propose(self, labels: Labels) -> list[Candidate]:
-        tokens, scored, tested = self.tokens, [], set[bytes | tuple[int, int]]()
+        tokens, scored, ceilings = self.tokens, [], dict[bytes, float]()
         for at, (seen, values) in enumerate(self._slots):
             rows = tokens.row[seen.first]
-            view: Marker = ColumnMarker(view="wording")
+            own, views, readings = labels.take(rows), list[Marker]([ColumnMarker(view="wording")]), [values]
             if values is None:
                 texts = list(map(tokens.text, seen.first.tolist(), seen.stop.tolist()))
                 numeric = True if (tokens.kind[seen.first] == NUMBER).mean() > 0.8 else None
-                views = views_of(view, texts, CODE_VIEWS, numeric=numeric)
-                view, evidence = best_view(views, texts, labels.take(rows))
-                tested.update((at, each) for each in range(len(views)))
-            else:
-                evidence = table_evidence(labels.take(rows).table(values))
-                tested.add(rows.tobytes() + values.tobytes())
-            scored.append((evidence - 1e-6 * np.mean(seen.stop - seen.first), at, view))
-        bar, found, taken = labels.bar(len(tested)), list[Candidate](), np.zeros(len(tokens), dtype=int)
+                views = views_of(ColumnMarker(), texts, CODE_VIEWS, numeric=numeric)
+                readings = [pd.factorize(lumped(encode(map(view.reading, texts))[0]))[0] for view in views]
+            tables = [own.table(np.asarray(each)) for each in readings]
+            ceilings |= {
+                rows.tobytes() + np.asarray(each).tobytes(): ceiling(table)
+                for each, table in zip(readings, tables, strict=True)
+            }
+            best, evidence = best_table(tables)
+            scored.append((evidence - 1e-6 * np.mean(seen.stop - seen.first), at, views[best]))
+        # After Tarone: a slot that could not pass the bar, whatever the labels, need not raise it.
+        bars = (labels.bar(count) - np.log(SHARES) for count in range(1, len(ceilings) + 2))
+        highest = np.array(list(ceilings.values()))
+        bar = next(bar for count, bar in enumerate(bars, start=1) if (highest >= bar).sum() <= count)
+        found, taken = list[Candidate](), np.zeros(len(tokens), dtype=int)
         for evidence, at, view in sorted(scored, key=lambda each: -each[0]):
             seen, values = self._slots[at]
             if evidence < bar or len(found) == MOST_KEPT:
@@ -64,7 +71,10 @@ class Slots:
             if view.edges or view.view not in ("whole", "wording"):
                 part = "size" if view.edges else view.view
                 marker = replace(marker, description=f"the {part} of the value in {marker.description}")
-            found.append(Candidate(marker, "template" if worded else "form", bar, exact=1.25 if worded else 1.0))
+            # A full stop among words is the end of the content, in the rows that have no marker.
+            stops = (tokens.is_stop[seen.first] & (seen.stop - seen.first == 1)).mean()
+            exact = 0.8 if stops > 0.1 else 1.25 if worded else 1.0
+            found.append(Candidate(marker, "template" if worded else "form", bar, exact=exact))
         return found
 
     @cached_property
@@ -107,7 +117,7 @@ class Slots:
     def _fillings(self, places: Ints, step: int) -> Iterator[Slot]:
         tokens = self.tokens
         anchored = len(places)
-        places = places[tokens.kind[places] > SPACE]
+        places = places[(tokens.kind[places] > SPACE) & (~tokens.is_template[places] | (tokens.kind[places] == NUMBER))]
         if len(places) < max(4, 0.5 * anchored) or (tokens.literal[places] == tokens.literal[places[0]]).all():
             return
 
@@ -144,6 +154,7 @@ class Slots:
             longer = pd.factorize(values * len(tokens.words) + tokens.plain[ends])[0]
             parents, children = np.bincount(values)[values], np.bincount(longer)[longer]
             usual = (children >= np.maximum(2, 0.1 * parents)) & (tokens.kind[ends] > BREAK)
+            usual &= (step > 0) | ~tokens.is_stop[ends]
             goes_on = usual & (np.bincount(values, usual)[values] >= 0.97 * parents)
             # What all the rows have next is the frame.
             if not goes_on.any() or (tokens.plain[ends] == tokens.plain[ends[0]]).all():

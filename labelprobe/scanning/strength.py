@@ -44,7 +44,9 @@ def measure(values: Ints, labels: Labels, bar: float = np.inf) -> Strength:
     for sides in _groupings(table):
         joined = held @ np.eye(sides.max() + 1)[sides]
         found = Strength(best.bits, entropy, *_accuracy(joined.sum(axis=0) - joined, joined), sides)
-        if found.reliability - found.error > floor and table_evidence(joined.sum(axis=0)) >= bar:
+        # The marker itself is beyond chance already. This only keeps a few lucky rows from making it look strong.
+        needed = bar if found.reliability > 0.6 else bar / 3
+        if found.reliability - found.error > floor and table_evidence(joined.sum(axis=0)) >= needed:
             best, floor = found, found.reliability - found.error + 0.02
     return best
 

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from labelprobe.scanning.characters import ALNUM, is_alnum, is_invisible
+from labelprobe.scanning.characters import ALNUM, SENTENCE_ENDS, is_alnum, is_invisible
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -92,6 +92,22 @@ class Tokens:
     def is_code(self) -> Flags:
         """Letters and digits together that recur, such as "Q4"."""
         return (self.kind == NUMBER) & (self.plain != 1)
+
+    @cached_property
+    def is_stop(self) -> Flags:
+        return np.array([word in SENTENCE_ENDS for word in self.words])[self.literal]
+
+    @cached_property
+    def is_template(self) -> Flags:
+        """In a run of three tokens, or next to an edge, that nearly every row has: a prompt's own words."""
+        fixed = np.zeros(len(self), dtype=bool)
+        inner = np.flatnonzero(self.row[:-2] == self.row[2:])
+        for starts, size in ((inner, 3), (self.first, 2), (self.last - 1, 2)):
+            grams = pd.factorize(self.key(starts, starts + size))[0]
+            rows = np.bincount(pd.unique(grams * len(self.texts) + self.row[starts]) // len(self.texts), minlength=1)
+            for at in range(size):
+                fixed[starts[rows[grams] >= 0.9 * len(self.texts)] + at] = True
+        return fixed & (self.kind != EDGE)
 
     @cached_property
     def frequency(self) -> Ints:
