@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from labelprobe.api.auditing import audit
     from labelprobe.api.examining import examine
     from labelprobe.api.probing import probe
+    from labelprobe.api.scanning import load_mend, scan
     from labelprobe.api.stored import load_classifier, load_run, load_study, predict
     from labelprobe.api.training import matrix, perturb, run
     from labelprobe.auditing.callback import AuditCallback
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from labelprobe.data.held_out import load_held_out
     from labelprobe.data.loading import load_task
     from labelprobe.data.task import Example, Task
+    from labelprobe.scanning.mending import Mend
+    from labelprobe.scanning.result import Scan
     from labelprobe.spec import RunSpec
     from labelprobe.store.run import Run
     from labelprobe.studies.preview import Preview
@@ -26,15 +29,18 @@ _HOMES = {
     "AuditCallback": "labelprobe.auditing.callback",
     "Example": "labelprobe.data.task",
     "InputError": "perturbations",
+    "Mend": "labelprobe.scanning.mending",
     "Preview": "labelprobe.studies.preview",
     "Run": "labelprobe.store.run",
     "RunSpec": "labelprobe.spec",
+    "Scan": "labelprobe.scanning.result",
     "Study": "labelprobe.studies.study",
     "Task": "labelprobe.data.task",
     "audit": "labelprobe.api.auditing",
     "examine": "labelprobe.api.examining",
     "load_classifier": "labelprobe.api.stored",
     "load_held_out": "labelprobe.data.held_out",
+    "load_mend": "labelprobe.api.scanning",
     "load_run": "labelprobe.api.stored",
     "load_study": "labelprobe.api.stored",
     "load_task": "labelprobe.data.loading",
@@ -43,6 +49,7 @@ _HOMES = {
     "predict": "labelprobe.api.stored",
     "probe": "labelprobe.api.probing",
     "run": "labelprobe.api.training",
+    "scan": "labelprobe.api.scanning",
 }
 __all__ = sorted([*_HOMES, "probes"])
 

@@ -5,7 +5,11 @@ import shlex
 import sys
 
 from labelprobe.cli.commands import app
+from labelprobe.cli.scan import scan
 from labelprobe.studies.command import COMMAND_LINE
+
+app.command()(scan)
+app.registered_commands.insert(0, app.registered_commands.pop())  # It is where most people start.
 
 
 def main() -> None:

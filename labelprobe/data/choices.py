@@ -40,7 +40,7 @@ def letter(place: int) -> str:
 
 def holds_options(cells: pd.Series) -> bool:
     """Whether a column has lists that differ by row. One list on every row only names the classes."""
-    return len({found.texts for cell in cells.head(200) if (found := _offered(cell)) and len(found.texts) > 1}) > 1
+    return len({found.texts for cell in cells.head(200) if (found := offered(cell)) and len(found.texts) > 1}) > 1
 
 
 def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any], raw: bool) -> list[Offered]:
@@ -52,7 +52,7 @@ def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any], 
         cells = zip(*(table.texts(name, raw=True) for name in columns), strict=True)
         rows: list[Offered | None] = [Offered(texts, keys) for texts in cells]
     else:
-        rows = list(map(_offered, table.cells[columns[0]].tolist()))
+        rows = list(map(offered, table.cells[columns[0]].tolist()))
     options = []
     for at, row in enumerate(rows):
         texts = list(row.texts) if row else []
@@ -100,11 +100,18 @@ def gold_places(
     return found[first], first
 
 
-def _offered(cell: Any) -> Offered | None:
-    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):  # A list that was saved to CSV.
+def unwritten(cell: Any) -> Any:
+    """A list or an object that was saved to CSV comes back as its text."""
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
         for parse in (json.loads, _python_list):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return _offered(parse(cell.strip()))
+                return parse(cell.strip())
+    return cell
+
+
+def offered(cell: Any) -> Offered | None:
+    """The options in one cell, if that is what it holds."""
+    cell = unwritten(cell)
     if isinstance(cell, dict):
         texts, keys = (cell["text"], cell.get("label")) if "text" in cell else (list(cell.values()), list(cell))
     elif isinstance(cell, LISTS) and all(isinstance(item, dict) and "text" in item for item in cell):

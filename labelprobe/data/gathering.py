@@ -26,7 +26,10 @@ FOUND = ("text_columns", "label_column", "choices_columns", "chat")
 
 @dataclass
 class Gathered:
-    """Every table's rows, end to end. `spellings` has, for each table, its own name for each column of `cells`."""
+    """Every table's rows, end to end. `spellings` has, for each table, its own name for each column of `cells`.
+
+    `unread` says what was left out of the tables, and `notices` how the rest was read.
+    """
 
     reading: Reading
     tables: list[Table] = field(default_factory=list)
@@ -38,7 +41,9 @@ class Gathered:
     splits: list[str] = field(default_factory=list)
     class_labels: dict[str, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    name_columns: set[str] = field(default_factory=set)
 
     @property
     def places(self) -> Places:
@@ -69,12 +74,12 @@ def gather(
     tables: Tables, asked: Columns, settings: Reading, first: Reading | None = None, known: Sequence[str] = ()
 ) -> Gathered:
     """`first` and `known` are the reading and the columns of the data that these tables go with, if any."""
-    rows = Gathered(first or settings, notices=[notice for _, table in tables for notice in table.notices])
+    rows = Gathered(first or settings, unread=[notice for _, table in tables for notice in table.notices])
     others = [name for name, _ in tables if name and not split_named(name)]
     if len(others) == len(tables):
         raise InputError(f"The data has the parts {listing(others)}. Name them train, validation and test.")
     if others:
-        rows.notices.append(f"Only train, validation and test are used, not {listing(others)}.")
+        rows.unread.append(f"Only train, validation and test are used, not {listing(others)}.")
     named = [(split_named(name) or UNDIVIDED, table) for name, table in tables if name not in others]
     for split, table in sorted(named, key=lambda part: (UNDIVIDED, *SPLITS).index(part[0])):
         wanted = asked._replace(needs_label=asked.needs_label and (split != "test" or not rows.tables))
@@ -131,6 +136,8 @@ def _add(rows: Gathered, table: Table, own: Reading, asked: Columns, known: Sequ
     rows.tables.append(table)
     rows.texts += texts
     rows.notices += notices
+    rows.unread += _nameless(table)
+    rows.name_columns.update(beside)
     rows.labels += _label_cells(table, own) if label else [None] * len(texts)
     rows.names += table.cells[beside[0]].astype("str").tolist() if beside else [None] * len(texts)
     if own.choices_columns:
@@ -159,6 +166,18 @@ def _add(rows: Gathered, table: Table, own: Reading, asked: Columns, known: Sequ
         )
         if not is_read and shared not in rows.unused and not re.fullmatch(r"Unnamed: \d+", name):
             rows.unused += [shared] * any(map(cell_text, table.cells[name]))
+
+
+def _nameless(table: Table) -> list[str]:
+    """Columns without a name of their own cannot be asked for. Row numbers are no loss."""
+    names = list(map(str, table.frame.columns))
+    lost = [
+        str(at + 1)
+        for at, name in enumerate(names)
+        if (not name or name in names[:at])
+        and any(cell_text(cell).strip("0123456789 ") for cell in table.frame.iloc[:, at])
+    ]
+    return [f"{table.source}: column {' and '.join(lost)} has no name of its own, and is not read."] * bool(lost)
 
 
 def _label_cells(table: Table, own: Reading) -> list[Any]:

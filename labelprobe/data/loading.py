@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -20,7 +20,7 @@ from labelprobe.data.reading import GoldForm, Reading
 from labelprobe.data.sources import Tables, read_source
 from labelprobe.data.splitting import check_splits, complete_splits, gist, numbered_alike, whole_texts
 from labelprobe.data.table import Columns, find, matching, several
-from labelprobe.data.task import Split, Task
+from labelprobe.data.task import Task
 from perturbations import InputError
 from perturbations.errors import listing
 
@@ -115,17 +115,17 @@ def given_task(source: Any, tables: Tables, options: DataOptions, undivided: str
             if found not in rows.columns:
                 raise InputError(f'--{kind}-column cannot be "{found}", which is the label or holds other columns.')
     reading = rows.reading.model_copy(update=update)
-    notices = [*rows.notices, *labelled.notices]
+    notices = [*rows.unread, *rows.notices, *labelled.notices]
     if rows.unused:
         notices.append(
             f"These columns are not part of the text: {listing(rows.unused, 30)}. To use one, give --text-column "
             "for each column of the text, or name it in a --template."
         )
     splits = labelled.splits(rows)
-    for name, further in (options.also_eval or {}).items():
-        _check_set_name(name, splits)
-        splits[name] = _further_set(name, further, options, rows, labelled, notices)
-    task = Task(_name(source), labelled.classes, splits, labelled.multi_label, tuple(notices))
+    for name, further, own in further_sets(options, rows, labelled):
+        splits |= own.splits(further, rows.columns)
+        notices += [f"{name}: {notice}" for notice in (*further.unread, *further.notices, *own.notices)]
+    task = Task(source_name(source), labelled.classes, splits, labelled.multi_label, tuple(notices))
     return replace(task, text_columns=reading.text_columns, reading=reading), rows
 
 
@@ -158,33 +158,30 @@ def _completed(given: Task, missing: list[str], copies: np.ndarray) -> Task:
     return replace(task, notices=(*task.notices, *made, *check_splits(task)))
 
 
-def _check_set_name(name: str, taken: Mapping[str, Split]) -> None:
-    if not isinstance(name, str) or not SET_NAME.fullmatch(name):
-        raise InputError(f'--also-eval takes a name of up to 40 letters, digits, "-" and "_", not "{name}".')
-    if split_named(name) or matching(taken, [name]):
-        raise InputError(f'--also-eval cannot use the name "{name}", which is a split\'s. Choose another.')
+def further_sets(options: DataOptions, main: Gathered, like: Labelled) -> Iterator[tuple[str, Gathered, Labelled]]:
+    """Each further test set: all of its source's rows, or the test split if it has several."""
+    if not isinstance(options.also_eval, Mapping | None):
+        raise InputError('also_eval takes a mapping from a name to a source, such as {"revised": "revised.csv"}.')
+    names = list(options.also_eval or {})
+    for name, source in (options.also_eval or {}).items():
+        if not isinstance(name, str) or not SET_NAME.fullmatch(name):
+            raise InputError(f'--also-eval takes a name of up to 40 letters, digits, "-" and "_", not "{name}".')
+        if split_named(name) or len(matching(names, [name])) > 1:
+            raise InputError(f'--also-eval cannot use the name "{name}", which is another split\'s. Choose a new one.')
+        tables = read_source(source, options.columns, None, options.encoding, options.raw)
+        rows = gather(tables, options.columns, options.settings, main.reading, main.columns)
+        labelled = label_rows(rows, options.class_names, like=like)
+        kept = labelled.kept
+        if not kept:
+            raise InputError(f'The test set "{name}" has no row with both a text and a label.')
+        if len(kept) > 1:
+            if "test" not in kept:
+                raise InputError(f'The test set "{name}" has the splits {listing(kept)}, but no test. Give one file.')
+            rows.unread.append(f"Only its test split is used, not {listing(part for part in kept if part != 'test')}.")
+        yield name, rows, replace(labelled, kept={name: kept.get("test", next(iter(kept.values())))})
 
 
-def _further_set(
-    name: str, source: Any, options: DataOptions, main: Gathered, like: Labelled, notices: list[str]
-) -> Split:
-    """All of a source's rows, or its test split if it has several."""
-    tables = read_source(source, options.columns, None, options.encoding, options.raw)
-    rows = gather(tables, options.columns, options.settings, main.reading, main.columns)
-    labelled = label_rows(rows, options.class_names, like=like)
-    splits = labelled.splits(rows, main.columns)
-    notices += [f"{name}: {notice}" for notice in (*rows.notices, *labelled.notices)]
-    if not splits:
-        raise InputError(f'The test set "{name}" has no row with both a text and a label.')
-    if len(splits) == 1:
-        return next(iter(splits.values()))
-    if "test" not in splits:
-        raise InputError(f'The test set "{name}" has the splits {listing(splits)}, but no test. Give one file of it.')
-    notices.append(f"{name}: Only its test split is used, not {listing(part for part in splits if part != 'test')}.")
-    return splits["test"]
-
-
-def _name(source: Any) -> str:
+def source_name(source: Any) -> str:
     if not isinstance(source, str | PathLike):
         return "data"
     path = Path(source).expanduser()

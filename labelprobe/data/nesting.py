@@ -33,6 +33,11 @@ def is_chat(cell: Any) -> bool:
     return isinstance(cell, LISTS) and len(cell) > 0 and all(map(_is_turn, cell))
 
 
+def role_of(turn: dict[str, Any]) -> str:
+    role = str(turn.get("role", turn.get("from"))).casefold()
+    return ROLES.get(role, role)
+
+
 def content_key(turn: dict[str, Any]) -> str:
     return "content" if "role" in turn else "value"
 
@@ -50,8 +55,7 @@ def turn_names(turns: Sequence[dict[str, Any]]) -> list[str]:
     seen: Counter[str] = Counter()
     names: list[str] = []
     for turn in turns[::-1]:
-        role = str(turn.get("role", turn.get("from"))).casefold()
-        role = ROLES.get(role, role)
+        role = role_of(turn)
         if not names and role == "assistant":
             names.append(REPLY)
         else:
