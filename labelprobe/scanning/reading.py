@@ -24,6 +24,7 @@ from perturbations.errors import InputError, listing
 
 TICKETS = Path(__file__).with_name("tickets.csv")
 BEFORE_ANSWER = "{} before the answer"
+Part = tuple[Gathered, Labelled, Rows]  # A source, and those of its rows that are scanned.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class Scanned:
         turns: list[dict[str, str]] = []
         for name in names:
             own = spellings.get(name) or next(iter(matching(table.names(), [name])), None)
-            whole = table.frame[own].iloc[at] if own in table.frame else None
+            whole = table.frame[own].iloc[at] if own in table.frame else ()
             if is_chat(whole):
                 said = [{"role": role_of(turn), "content": content(turn)} for turn in whole]
                 turns += said[: -1 if said[-1]["role"] == "assistant" else None]
@@ -70,7 +71,7 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
     tables = options.read(source)
     paired = _is_preference(tables[0][1], options)
     rows, labelled = _preferences(tables, options) if paired else _labelled(tables, options)
-    parts = [(rows, labelled, np.flatnonzero(np.fromiter(map(bool, rows.texts), dtype=bool)))]
+    parts: list[Part] = [(rows, labelled, np.flatnonzero(np.fromiter(map(bool, rows.texts), dtype=bool)))]
     unread, notices = list(rows.unread), [*rows.notices, *labelled.notices]
     if paired and options.also_eval:
         raise InputError("--also-eval needs labels. To scan another file of pairs, give it as DATA.")
@@ -78,10 +79,10 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
         parts.append((further, own, own.kept[name]))
         unread += [f"{name}: {notice}" for notice in further.unread]
         notices += [f"{name}: {notice}" for notice in (*further.notices, *own.notices)]
-    for kind, name in (("group", options.group_column), ("time", options.time_column)):
-        if name is not None:
+    for kind, column in (("group", options.group_column), ("time", options.time_column)):
+        if column is not None:
             notices.append(
-                f'A scan makes no splits, so "{find(rows.tables[0], kind, name)}" is scanned like any column.'
+                f'A scan makes no splits, so "{find(rows.tables[0], kind, column)}" is scanned like any column.'
             )
 
     inputs, others = _columns(rows)
@@ -149,7 +150,7 @@ def _preferences(tables: Tables, options: DataOptions) -> tuple[Gathered, Labell
     splits, filled = np.array(rows.splits), np.fromiter(map(bool, rows.texts), dtype=bool)
     if not filled.any():
         raise InputError(f"{table.source} has no pair of replies.")
-    kept = {split: np.flatnonzero((splits == split) & filled) for split in dict.fromkeys(rows.splits)}
+    kept: dict[str, Any] = {split: np.flatnonzero((splits == split) & filled) for split in dict.fromkeys(rows.splits)}
     return rows, Labelled({side: side for side in PREFERENCE}, False, kept, np.zeros((len(splits), 1), dtype=int), [])
 
 
@@ -209,8 +210,8 @@ def _before_answers(rows: Gathered, pattern: str) -> pa.Array:
     return pa.array(before if len(set(before) - {""}) > 1 else [""] * len(before), pa.large_string())
 
 
-def _targets(parts: list[tuple[Gathered, Labelled, Rows]]) -> tuple[np.ndarray, dict[str, Rows]]:
-    targets, splits, start = [], {}, 0
+def _targets(parts: list[Part]) -> tuple[np.ndarray, dict[str, Rows]]:
+    targets, splits, start = [], dict[str, Rows](), 0
     for rows, labelled, kept in parts:
         own = np.full_like(labelled.targets, UNLABELLED)
         for usable in labelled.kept.values():
@@ -224,7 +225,7 @@ def _targets(parts: list[tuple[Gathered, Labelled, Rows]]) -> tuple[np.ndarray, 
     return np.concatenate(targets), splits
 
 
-def _places(parts: list[tuple[Gathered, Labelled, Rows]]) -> Places:
+def _places(parts: list[Part]) -> Places:
     every = [rows.places.take(kept) for rows, _, kept in parts]
     starts = np.cumsum([0, *(len(places.sources) for places in every)])
     sources = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.data.choices import unwritten
+from labelprobe.data.choices import offered, unwritten
 from labelprobe.data.fields import cell_text
 from labelprobe.data.nesting import LISTS, REPLY, content, content_key, is_chat, turn_names, unfolded
 
@@ -16,13 +16,25 @@ Keys = tuple[Any, ...]
 Edit = tuple[Keys, Any]  # The keys and indexes that lead to a value, and what to put there.
 
 
-def flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's cells under the names that a scan gives them."""
-    return {
-        name: cells.iloc[0]
+def flat(record: Mapping[str, Any], options: Sequence[str] = ()) -> dict[str, Any]:
+    """A row's cells under the names that a scan gives them, with those of `options` that are places in a list."""
+    cells = {
+        name: column.iloc[0]
         for key, value in record.items()
-        for name, cells, _ in unfolded(str(key), pd.Series([value], dtype=object))
+        for name, column, _ in unfolded(str(key), pd.Series([value], dtype=object))
     }
+    for name in {name.rpartition("[")[0] for name in options if name not in cells}:
+        if found := offered(cells.get(name)):
+            cells |= {f"{name}[{at}]": text for at, text in enumerate(found.texts)}
+    return cells
+
+
+def with_cells(record: Mapping[str, Any], texts: Mapping[str, str]) -> dict[str, Any]:
+    """A copy of a row, nested as it is, in which these of its `flat` cells have these texts."""
+    for column, text in texts.items():
+        for keys, new in edits(record, column, text):
+            record = edited(record, keys, new)
+    return dict(record)
 
 
 def edits(record: Mapping[Any, Any], column: str, text: str) -> list[Edit]:

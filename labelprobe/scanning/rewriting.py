@@ -1,4 +1,4 @@
-"""A file's bytes with some cells changed. Text formats and workbooks are patched in place, so the rest stays as it is."""
+"""A file's bytes with some cells changed. Text and workbooks are patched in place, so the rest stays as it is."""
 
 import codecs
 import csv
