@@ -117,7 +117,7 @@ def test_options_and_golds_in_every_form_read_alike(cell, gold):
 
 
 def test_a_column_for_each_option_and_its_faults():
-    rows = pd.DataFrame(OPTIONS, columns=["x", "y", "z"]).assign(text=FIRST, label=GOLD)
+    rows = pd.DataFrame(dict(zip("xyz", row, strict=False)) for row in OPTIONS).assign(text=FIRST, label=GOLD)
     assert whole(rows, choices_column=["x", "y", "z"]).choices == list(map(tuple, OPTIONS))
     for column, value, message in (("y", "", 'row 2: option B in "y" is empty'), ("label", 7, 'row 2: the answer "7"')):
         with pytest.raises(lp.InputError, match=message):

@@ -97,7 +97,7 @@ def test_raw_texts_are_as_they_were_written(tmp_path):
 @pytest.mark.parametrize("columns", [["text", "label"], ["label", "text"], ["label", "text", "id"]])
 @pytest.mark.parametrize("last", [11, 40])
 def test_rows_that_stray_quotes_swallow_are_said(tmp_path, columns, last):
-    rows = ROWS.assign(id=map(str, range(200)))[columns]
+    rows = ROWS.assign(id=ROWS.index.astype(str))[columns]
     rows.loc[10, "text"], rows.loc[last, "text"] = '"Opens', 'closes"'
     (tmp_path / "a.csv").write_text("".join(",".join(row) + "\n" for row in [columns, *rows.to_numpy()]))
     assert (

@@ -113,7 +113,7 @@ def test_the_copy_of_a_data_set_or_of_a_table_in_memory(tmp_path):
     for source, target in ((tmp_path / "saved", "copy"), (divided(MARKED), "files")):
         mend(source, tmp_path / target)
         assert lp.load_held_out(tmp_path / target).fingerprint == wanted
-    assert datasets.load_from_disk(tmp_path / "copy")["test"].features == divided(CLEAN)["test"].features
+    assert datasets.load_from_disk(tmp_path / "copy")["test"].features == divided(MARKED)["test"].features
     mend(MARKED, tmp_path / "frame.csv")
     assert pd.read_csv(tmp_path / "frame.csv").equals(CLEAN)
 

@@ -1,6 +1,7 @@
 """CSV and TSV as people save them, and the search for a header that spreadsheets share."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from io import BytesIO, TextIOWrapper
@@ -40,16 +41,15 @@ def read_delimited(text: str, path: Path, columns: Columns, raw: bool = False) -
     row_per_line = {line.count("\t") for line in body if line.strip()} == {len(header) - 1}
     try:
         table = parse(csv.QUOTE_MINIMAL, not raw)
+        spaced = raw and _has_spaces_before_quotes(table)
     except InputError:
         if row_per_line:
             return parse(csv.QUOTE_NONE, not raw)
-        if not raw:
+        if not (spaced := raw):
             raise
-        table = parse(csv.QUOTE_MINIMAL, True)
-        notice = (
-            f"{path} has spaces after its separators, so spaces at the start of a cell without quotes are not seen."
-        )
-        table = replace(table, notices=(notice,))
+    if spaced:
+        notice = f"{path} has spaces after its separators, so those that open a cell without quotes are not seen."
+        table = replace(parse(csv.QUOTE_MINIMAL, True), notices=(notice,))
     if row_per_line and any(_with_line_breaks(table)):
         return parse(csv.QUOTE_NONE, not raw)
     return replace(table, notices=(*table.notices, *_swallowed_rows(table, delimiter)))
@@ -96,6 +96,12 @@ def _grid(text: str, above: int, width: int, dialect: dict[str, Any], path: Path
         ) from error
     grid = pd.DataFrame({column: cells[column::width] for column in range(width)}, dtype=object)
     return grid.set_axis(grid.index + above + 1)
+
+
+def _has_spaces_before_quotes(table: Table) -> bool:
+    """Whether a column is written as in `a, "b"`, where the space and the quotation marks are no part of the text."""
+    columns = (cells.dropna().tolist() for _, cells in table.frame.head(HEADER_WITHIN).items())
+    return any(2 * sum(bool(re.fullmatch(' +".*" *', cell)) for cell in cells) > len(cells) for cells in columns)
 
 
 def _with_line_breaks(table: Table) -> Iterator[tuple[int, int, str]]:
