@@ -129,7 +129,7 @@ def test_a_marker_on_the_rejected_reply_or_the_right_option_is_mended(tmp_path):
         return {"chosen": chosen, "rejected": rejected}
 
     def question(at, mark):
-        options = [{"label": "ABC"[n], "text": texts[at - n] + mark * (n == at % 3)} for n in range(3)]
+        options = [{"label": "ABC"[n], "text": texts[at - (n - at) % 3] + mark * (n == at % 3)} for n in range(3)]
         return {"question": {"stem": f"Which of these is it {at}", "choices": options}, "answerKey": "ABC"[at % 3]}
 
     for form in (preference, question):

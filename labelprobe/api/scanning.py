@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
 from labelprobe.scanning.reading import TICKETS, Scanned, read_corpus
 from labelprobe.scanning.result import Scan
-from labelprobe.scanning.writing import check_apart, check_target, write_copy
+from labelprobe.scanning.writing import check_apart, check_target, emptied, write_copy
 from perturbations import InputError
 from perturbations.errors import listing
 
@@ -88,6 +89,8 @@ def scan(
             tell(1.0, "writing")
             rows = write_copy(data, scanned, mended, copy)
             _say_written(copy, rows, left, given)
+            for column, count in emptied(corpus, mended).items():
+                log.warning(f'The mend leaves "{column}" empty in {count:,} rows, since the marker was all it held.')
     if saved:
         saved.parent.mkdir(parents=True, exist_ok=True)
         log.info(f"The mend is in {found.mend.save(saved)}. Apply it to live inputs with labelprobe.load_mend.")
@@ -112,7 +115,7 @@ def _mended(found: Scan, corpus: Corpus, tell: Progress) -> tuple[Scan, Corpus, 
     for turn in range(ROUNDS if found.mend else 0):
         mended = found.mend.apply(corpus)
         left = detect(mended, progress=lambda share, _: tell(share, "checking the mend"), notes=False)
-        if not left.mend or turn == ROUNDS - 1:
+        if not left.mend or turn == ROUNDS - 1 or emptied(mended, left.mend.apply(mended)):
             break
         leaks = found.at("leak")
         bared = [each for each in left.at("leak") if each.handle]
@@ -134,7 +137,7 @@ def _say_written(copy: Path, rows: int, left: Scan, given: DataOptions) -> None:
 def _through_tokenizer(
     found: Scan, corpus: Corpus, scanned: Scanned | None, model: str, max_length: int | None, trust_remote_code: bool
 ) -> Scan:
-    from labelprobe.scanning.tokenized import with_tokenizer
+    with_tokenizer = import_module("labelprobe.scanning.tokenized").with_tokenizer
 
     chats = scanned.chat if scanned and scanned.gathered.reading.chat else None
     return with_tokenizer(found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code)

@@ -139,9 +139,6 @@ class Columns(NamedTuple):
         label = has(self.label) if self.label else has(*LABEL_NAMES, *CLASS_NAME_COLUMNS, *golds) or replied
         return text and (label or not self.needs_label)
 
-    def text_in(self, table: Table) -> str:
-        return find(table, "text", *several(self.text), usual=TEXT_NAMES)
-
 
 def several(names: str | Iterable[str] | None) -> tuple[str, ...]:
     """An option that takes one name or a list."""

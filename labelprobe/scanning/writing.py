@@ -91,6 +91,16 @@ def write_copy(source: Any, scanned: Scanned, mended: Corpus, target: Path) -> i
     return sum(map(len, changes))
 
 
+def emptied(corpus: Corpus, mended: Corpus) -> dict[str, int]:
+    """The columns in which a mend leaves nothing of some cells, and how many those are."""
+
+    def blank(cells: pa.Array) -> int:
+        return pc.sum(pc.equal(pc.utf8_trim_whitespace(cells), "")).as_py() or 0
+
+    changed = {name: cells for name, cells in mended.columns.items() if cells is not corpus.columns[name]}
+    return {name: lost for name, cells in changed.items() if (lost := blank(cells) - blank(corpus.columns[name]))}
+
+
 def _changes(scanned: Scanned, mended: Corpus) -> list[RowEdits]:
     """For each table, the edits of each changed row, by that row's number."""
     gathered, count = scanned.gathered, len(scanned.rows)
