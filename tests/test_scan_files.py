@@ -115,7 +115,7 @@ def test_the_copy_of_a_data_set_or_of_a_table_in_memory(tmp_path):
         assert lp.load_held_out(tmp_path / target).fingerprint == wanted
     assert datasets.load_from_disk(tmp_path / "copy")["test"].features == divided(MARKED)["test"].features
     mend(MARKED, tmp_path / "frame.csv")
-    assert pd.read_csv(tmp_path / "frame.csv").equals(CLEAN)
+    assert (tmp_path / "frame.csv").read_text() == CLEAN.to_csv(index=False)
 
 
 def test_a_marker_on_the_rejected_reply_or_the_right_option_is_mended(tmp_path):

@@ -76,7 +76,7 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
     if paired and options.also_eval:
         raise InputError("--also-eval needs labels. To scan another file of pairs, give it as DATA.")
     for name, further, own in further_sets(options, rows, labelled):
-        parts.append((further, own, own.kept[name]))
+        parts.append((further, own, own.kept[name].astype(np.intp)))
         unread += [f"{name}: {notice}" for notice in further.unread]
         notices += [f"{name}: {notice}" for notice in (*further.notices, *own.notices)]
     for kind, column in (("group", options.group_column), ("time", options.time_column)):
