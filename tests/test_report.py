@@ -2,17 +2,15 @@ import re
 import subprocess
 import sys
 from html import escape
-from shutil import which
 from xml.etree import ElementTree
 
 import matplotlib as mpl
 import pandas as pd
 import pytest
 import tiny
-from playwright.sync_api import sync_playwright
 
 import labelprobe as lp
-from labelprobe.analysis.findings import headline, remarks
+from labelprobe.analysis.findings import remarks, tally
 from labelprobe.analysis.panels import make_panels
 from labelprobe.analysis.results import results_table
 from labelprobe.report.formats import to_csv
@@ -34,7 +32,7 @@ def study(model, tmp_path_factory):
 
 def test_the_page_stands_alone_and_opens_with_the_finding(study):
     page = (study.out / "report.html").read_text()
-    assert page.index(escape(study.finding)) < page.index("<section")
+    assert page.index(escape(study.finding.partition(":")[0])) < page.index("<section")
     assert len(re.findall('src="data:image/png', page)) == len(list(study.out.glob("figures/*.png"))) == 5
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     for figure in study.out.glob("figures/*.png"):
@@ -87,12 +85,12 @@ def test_the_finding_and_its_caveats_follow_the_numbers(study):
         )
         records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
     (panel,) = make_panels(runs, results_table(list(records.values()), records))
-    assert "Cases 0 and 6 held (88.0 to 90.0); Case 3 stayed undertrained (40.0)" in headline([panel])
-    assert "foretold 1 of 2 fits" in headline([panel])
+    assert "Cases 0 and 6 held (88.0 to 90.0); Case 3 stayed undertrained (40.0)" in tally([panel])
+    assert "foretold 1 of 2 fits" in tally([panel])
     disagreement, undertrained, shared = remarks(panel)
     assert disagreement.startswith("Case 6: the verdict is leak, yet the score held")
     assert undertrained.endswith("Train longer.")
-    assert shared.startswith("excl and case-0 show the read position the same tokens")
+    assert shared.startswith("excl and case-0 show the model the same tokens")
 
 
 def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, task, tmp_path, no_report):
@@ -127,31 +125,3 @@ def test_a_report_is_redrawn_without_a_model(study):
     (study.out / "report.html").unlink()
     subprocess.run([sys.executable, "-c", check, study.out], check=True)
     assert (study.out / "report.html").read_bytes() == before
-
-
-@pytest.mark.skipif(not which("chromium"), reason="needs Chromium on the PATH, which .ci/run installs")
-def test_the_controls_work_in_chromium_with_no_error_and_no_request(model, task, tmp_path):
-    lp.perturb(task, model=[model("gpt2"), model("bert")], cases=[1, 8], epochs=1, probe_rows=3, out=tmp_path)
-    errors, requests = [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=which("chromium")).new_page()
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(address := (tmp_path / "report.html").as_uri())
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-
-        overview = page.locator("#runs table").last
-        scores = overview.locator("tbody td:nth-child(7)")
-        for descending in (False, True):
-            overview.locator("th", has_text="macro-F1").click()
-            shown = list(map(float, scores.all_inner_texts()))
-            assert shown == sorted(shown, reverse=descending) and len(set(shown)) > 1
-
-        page.select_option("[name=model]", "bert")
-        page.select_option("[name=layout]", "case-8")
-        assert page.locator("section[data-model]:visible h2").all_inner_texts() == ["bert voc-dir"]
-        assert sorted(overview.locator("td.layout:visible").all_inner_texts()) == ["case-8", "excl"]
-        page.locator("[data-layout=case-8] .token:visible").nth(1).hover()
-        assert re.fullmatch(r"text, attention [\d.]+%", page.inner_text("#tip"))
-    assert (errors, [url for url in requests if not url.startswith("data:")]) == ([], [address])

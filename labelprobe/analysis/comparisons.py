@@ -34,6 +34,10 @@ class Comparison:
     def first(self) -> Run:
         return next(iter(self.members.values())).runs[0]
 
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({run.spec.seed for variant in self.members.values() for run in variant.runs})
+
     @cached_property
     def differences(self) -> pd.DataFrame:
         """For each split, metric and member: its score, and its paired difference from the best."""

@@ -15,11 +15,19 @@ VERBS = {
     "collapsed": "collapsed",
     "undertrained": "stayed undertrained",
 }
+PLAIN_VERBS = {
+    "held": "kept the score",
+    "degraded": "lost some of it",
+    "collapsed": "collapsed",
+    "undertrained": "learnt too little to tell",
+    "inconclusive": "cannot be judged",
+    "without a baseline": "cannot be compared",
+}
 HARMED = {"collapsed", "degraded"}
 
 
-def headline(panels: Sequence[Panel]) -> str:
-    """The finding in a sentence or two."""
+def tally(panels: Sequence[Panel]) -> str:
+    """How the runs came out, in the project's own terms. conclusions.py has the answer in everyday words."""
     if not panels:
         return "No run has finished."
     variants = [variant for panel in panels for variant in panel.perturbed]
@@ -28,13 +36,12 @@ def headline(panels: Sequence[Panel]) -> str:
     if not variants:
         worst, *_, best = sorted(panels, key=lambda panel: panel.variants[0].mean.macro_f1)
         ends = (f"{_span(panel.variants)} ({panel.title})" for panel in (worst, best))
-        return f"Across {len(panels)} set-ups with no label in the input, macro-F1 runs from {' to '.join(ends)}."
-    clauses = []
-    for leaks, subject in ((True, "let the read position see the gold label"), (False, "do not leak it")):
-        outcomes = Counter(o for v in variants if (v.verdict == "leak") is leaks for o in _outcomes(v))
-        if outcomes:
-            counts = and_list(f"{count} {VERBS.get(name, name)}" for name, count in outcomes.most_common())
-            clauses.append(f"of {counted(outcomes.total(), 'run')} whose layouts {subject}, {counts}")
+        return f"Across {len(panels)} set-ups with no label put in the input, macro-F1 runs from {' to '.join(ends)}."
+    clauses = [
+        outcome_counts(own, subject)
+        for leaks, subject in ((True, "that leak"), (False, "that do not leak"))
+        if (own := [variant for variant in variants if (variant.verdict == "leak") is leaks])
+    ]
     return f"Across {len(panels)} set-ups: {'; '.join(clauses)}. {_agreement(variants)}".strip()
 
 
@@ -44,52 +51,60 @@ def finding(panel: Panel) -> str:
     if panel.excl is None:
         scores = and_list(f"{variant.name} scores {_span([variant])}" for variant in panel.variants)
         return f"With {panel.title}, {scores} {panel.split} macro-F1; there is no excl run to compare with."
-    start = f"With no label in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
+    start = f"With no label put in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
     if panel.excl.outcome == "inconclusive":
         chance = 100 * panel.excl.rows.chance.mean()
-        return f"{start}, not clearly above chance ({chance:.1f}), so nothing follows. Train longer or on more data."
+        return f"{start}, not clearly above chance ({chance:.1f}), so no cost shows. Train longer or on more data."
     groups: dict[str, list[Variant]] = {name: [] for name in VERBS}
     for variant in panel.perturbed:
         groups.setdefault(variant.outcome if variant.outcome in VERBS else "", []).append(variant)
     clauses = [
-        f"{_names(group)} {VERBS.get(outcome, 'varied by seed')} ({_span(group)})"
+        f"{layout_names(group)} {VERBS.get(outcome, 'varied by seed')} ({_span(group)})"
         for outcome, group in groups.items()
         if group
     ]
     return "; ".join([start, *clauses]) + "."
 
 
-def remarks(panel: Panel) -> list[str]:
-    """What a reader must know before quoting the panel: disagreements, unfinished learning, shared fits."""
-    notes = []
-    for leaks, outcomes, remark in (
-        (
-            True,
-            {"held"},
-            "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
-        ),
-        (
-            False,
-            HARMED,
-            "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
-        ),
+def outcome_counts(variants: Sequence[Variant], subject: str, plain: bool = False) -> str:
+    outcomes, verbs = Counter(o for variant in variants for o in _outcomes(variant)), PLAIN_VERBS if plain else VERBS
+    counts = and_list(f"{count} {verbs.get(name, name)}" for name, count in outcomes.most_common())
+    runs = counted(outcomes.total(), "run")
+    return f"of {runs} {subject if outcomes.total() > 1 else _singular(subject)}, {counts}"
+
+
+def remarks(panel: Panel) -> dict[str, list[str]]:
+    """What a reader must know before quoting the panel, each with the layouts that it is about."""
+    notes: dict[str, list[str]] = {}
+
+    def note(variants: Sequence[Variant], remark: str) -> None:
+        if variants:
+            notes[f"{layout_names(variants)}: {remark}"] = [variant.name for variant in variants]
+
+    judged = [variant for variant in panel.perturbed if not variant.keeps_marker]
+    note(
+        [variant for variant in judged if variant.verdict == "leak" and "held" in _outcomes(variant)],
+        "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
+    )
+    note(
+        [variant for variant in judged if variant.verdict != "leak" and HARMED & set(_outcomes(variant))],
+        "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
+    )
+    slow = [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]
+    # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
+    early = any(v.verdict == "leak" and _scored_early(run) for v in slow for run in v.runs)
+    mend = "The best checkpoint may have come before it, so try --checkpoint last." if early else "Train longer."
+    note(slow, f"low in the training layout too, so this shows no shortcut. {mend}")
+    for groups, remark in (
+        (panel.shared_fits(), "show the model the same tokens, so they are one training, not independent results."),
+        (panel.namesakes(), "are one layout with other wording, field contents or settings, so they are not pooled."),
     ):
-        if odd := [v for v in panel.perturbed if (v.verdict == "leak") is leaks and outcomes & set(_outcomes(v))]:
-            notes.append(f"{_names(odd)}: {remark}")
-    if slow := [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]:
-        # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
-        early = any(v.verdict == "leak" and _scored_early(run) for v in slow for run in v.runs)
-        mend = "The best checkpoint may have come before it, so try --checkpoint last." if early else "Train longer."
-        notes.append(f"{_names(slow)}: low in the training layout too, so this shows no shortcut. {mend}")
-    notes += [
-        f"{and_list(names)} show the read position the same tokens, so they are one fit, not independent results."
-        for names in panel.shared_fits()
-    ]
-    notes += [
-        f"{and_list(names)} are one layout with other wording, field contents or settings, so they are not pooled."
-        for names in panel.namesakes()
-    ]
+        notes |= {f"{and_list(names)} {remark}": names for names in groups}
     return notes
+
+
+def _singular(subject: str) -> str:
+    return subject.replace("do not", "does not") if "do not" in subject else f"{subject}s"
 
 
 def _scored_early(run: Run) -> bool:
@@ -100,8 +115,12 @@ def _scored_early(run: Run) -> bool:
 def _examined(panel: Panel, variant: Variant) -> str:
     """A model trained elsewhere has no excl run, so it is held against itself with the label shown."""
     mean, chance = variant.mean, variant.rows.chance.mean()
-    start = f"{panel.title} scores {_span([variant])} {panel.split} macro-F1 with no label in its input"
+    start = f"{panel.title} scores {_span([variant])} {panel.split} macro-F1 with no label put in its input"
     start += f" (chance is {100 * chance:.1f})"
+    if variant.keeps_marker:
+        return f"{start}, but its texts hold {variant.marker}."
+    if variant.train_only and not variant.runs[0].spec.layout.shows_label:
+        return f"{start}, and {100 * mean.training_layout_f1:.1f} with {and_list(variant.train_only)} in it."
     if variant.verdict != "leak":
         return f"{start}. Its training layout does not let the read position see the gold label."
     start += f" and {100 * mean.training_layout_f1:.1f} in its training layout, where the read position sees the label."
@@ -116,7 +135,7 @@ def _agreement(variants: Sequence[Variant]) -> str:
         row.fit: (variant.verdict == "leak") == (row.outcome in HARMED)
         for variant in variants
         for row in variant.rows.itertuples()
-        if row.outcome in ("held", *HARMED)
+        if row.outcome in ("held", *HARMED) and not variant.keeps_marker
     }
     if not foretold:
         return ""
@@ -128,11 +147,11 @@ def _outcomes(variant: Variant) -> list[str]:
     return variant.rows.outcome.fillna("without a baseline").tolist()
 
 
-def _names(variants: Sequence[Variant]) -> str:
-    numbers = [variant.name.removeprefix("case-") for variant in variants]
+def layout_names(variants: Sequence[Variant]) -> str:
+    numbers = list(dict.fromkeys(variant.name.removeprefix("case-") for variant in variants))
     if all(variant.runs[0].spec.case is not None for variant in variants):
         return f"Case{'s' * (len(numbers) > 1)} {and_list(numbers)}"
-    return and_list(variant.name for variant in variants)
+    return and_list(dict.fromkeys(variant.name for variant in variants))
 
 
 def _span(variants: Sequence[Variant]) -> str:

@@ -3,11 +3,12 @@
 import pandas as pd
 
 from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.analysis.plain_names import REPAIRED
 from labelprobe.analysis.progression import score_with_interval
 from labelprobe.probes.deeper import PROBES
 from labelprobe.store.run import Run
 
-REPAIRED = "-repaired"
+__all__ = ["REPAIRED", "mechanism", "repair_table"]
 
 
 def mechanism(run: Run) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from labelprobe.analysis.plain_names import describe_setting
 from labelprobe.spec import digest
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Run
@@ -18,9 +19,11 @@ def family(run: Run) -> str:
     return run.spec.strategy.rpartition("-")[0]
 
 
-def told_apart(stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str] = ()) -> list[str]:
+def told_apart(
+    stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str] = (), plain: bool = False
+) -> list[str]:
     """Each stem, followed by whatever sets its run apart from the other runs of that stem."""
-    facts = [_facts(run, set(ignoring)) for run in runs]
+    facts, worded = [_facts(run, set(ignoring)) for run in runs], describe_setting if plain else "{} {}".format
     names = []
     # Runs with the same settings can still differ, as when the built-in wording or a chat template has changed.
     alike = [(stem, _facts(run, set())) for stem, run in zip(stems, runs, strict=True)]
@@ -29,7 +32,11 @@ def told_apart(stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str
         differing = [key for key, value in own.items() if any(peer[key] != value for peer in peers)]
         if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
             differing.remove("content")
-        details = [f"{key} {'all' if own[key] is None else own[key]}" for key in differing]
+        if plain and "head" in differing:  # These follow from the head.
+            by_head = {peer["head"]: peer for peer in peers}
+            follow = [key for key in ("pooling", "loss") if all(p[key] == by_head[p["head"]][key] for p in peers)]
+            differing = [key for key in differing if key not in follow]
+        details = [worded(key, "all" if own[key] is None else own[key]) for key in differing]
         if alike.count(alike[at]) > 1:
             details.append(f"version {alike[: at + 1].count(alike[at])}")
         names.append(f"{stem} ({', '.join(details)})" if details else stem)

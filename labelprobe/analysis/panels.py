@@ -2,15 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from labelprobe.analysis.naming import family, inputs_key, short_model, told_apart
+from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.spec import digest
 from labelprobe.store.run import Run
-from perturbations.cases import DESCRIPTIONS
+from perturbations.cases import CASES
 
 MEANS = (
     *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
@@ -29,28 +31,50 @@ class Variant:
 
     @property
     def description(self) -> str:
-        layout = self.runs[0].spec.layout
-        return DESCRIPTIONS.get(layout.name, layout.train)
+        return describe_layout(self.runs[0].spec)
+
+    @property
+    def plain_name(self) -> str:
+        """For a sentence, such as "Case 8 (label, then a full stop)"."""
+        name = f'the layout "{self.name}"' if self.runs[0].spec.case is None else self.name.replace("case-", "Case ")
+        return f"{name[:-1]}; {self.description})" if name.endswith(")") else f"{name} ({self.description})"
+
+    @property
+    def train_only(self) -> tuple[str, ...]:
+        return self.runs[0].spec.layout.train_only
+
+    @property
+    def marker(self) -> str:
+        """What gives the label away in the data itself, if anything."""
+        return self.runs[0].record.verdict.marker
+
+    @property
+    def keeps_marker(self) -> bool:
+        """Whether that is still there when the run is scored."""
+        return bool(self.marker) and not self.train_only
 
     @property
     def verdict(self) -> str:
         return self.runs[0].record.verdict.verdict
 
-    @property
+    @cached_property
     def outcome(self) -> str:
         """The seeds' common outcome, or a count of each."""
         counts = Counter(self.rows.outcome.fillna("no baseline")).most_common()
         return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {name}" for name, count in counts)
 
-    @property
+    @cached_property
     def mean(self) -> pd.Series:
         return self.rows[list(MEANS)].mean()
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
+    """`title` names it in tables and files, and `plain_title` in sentences."""
+
     title: str
     variants: list[Variant]
+    plain_title: str
 
     @property
     def first(self) -> Run:
@@ -67,6 +91,15 @@ class Panel:
     @property
     def perturbed(self) -> list[Variant]:
         return [variant for variant in self.variants if variant is not self.excl]
+
+    @property
+    def further_splits(self) -> list[str]:
+        """The further test sets that any of its runs was scored on."""
+        splits = (split for variant in self.variants for run in variant.runs for split in run.record.measures)
+        return [split for split in dict.fromkeys(splits) if split not in ("validation", "test")]
+
+    def narrowed_to(self, variant: Variant) -> "Panel":
+        return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])
 
     def shared_fits(self) -> list[list[str]]:
         """The names of layouts that are one training run."""
@@ -87,14 +120,14 @@ class Panel:
 def in_reading_order(runs: Sequence[Run]) -> list[Run]:
     def place(run: Run) -> tuple[Any, ...]:
         spec = run.spec
-        layout = -1 if spec.is_baseline else len(DESCRIPTIONS) if spec.case is None else spec.case
+        layout = -1 if spec.is_baseline else len(CASES) if spec.case is None else spec.case
         within = layout, spec.layout.name, spec.layout.train, spec.read_at == "label", spec.seed, run.key
         return (
             run.record.data.name,
             spec.model,
             spec.head,
             spec.instruction != "none",
-            run.record.data.rows["train"],
+            run.record.data.rows.get("train", 0),
             _panel_key(run),
             within,
         )
@@ -118,6 +151,7 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
     by_run = results.set_index(["run", "split"])
     firsts = [next(iter(group.values()))[0] for group in groups.values()]
     titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
+    plain_titles = told_apart([short_model(run.spec.model) for run in firsts], firsts, plain=True)
     return [
         Panel(
             title,
@@ -125,8 +159,9 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
                 Variant(name, seeds, by_run.loc[[(run.key, run.split()) for run in seeds]])
                 for name, seeds in zip(_numbered([_name(s[0]) for s in group.values()]), group.values(), strict=True)
             ],
+            plain_title,
         )
-        for title, group in zip(titles, groups.values(), strict=True)
+        for title, plain_title, group in zip(titles, plain_titles, groups.values(), strict=True)
     ]
 
 
@@ -147,7 +182,8 @@ def _panel_key(run: Run) -> str:
 
 def _name(run: Run) -> str:
     usual = "last" if run.spec.layout.name.startswith("case-") else "label"
-    return run.spec.layout.name + ("" if run.spec.read_at in (None, usual) else f" (read at {run.spec.read_at})")
+    moved = run.spec.read_at not in (None, usual) and run.spec.layout.shows_label
+    return run.spec.layout.name + f" (read at {run.spec.read_at})" * moved
 
 
 def _numbered(names: list[str]) -> list[str]:

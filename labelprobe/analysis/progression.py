@@ -128,7 +128,7 @@ def _series_names(variants: Sequence[Variant]) -> list[str]:
 
 
 def _train_rows(variant: Variant) -> int:
-    return variant.runs[0].record.data.rows["train"]
+    return variant.runs[0].record.data.rows.get("train", 0)
 
 
 def _over_seeds(long: pd.DataFrame, by: list[str]) -> pd.DataFrame:

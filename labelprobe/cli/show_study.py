@@ -5,24 +5,31 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from labelprobe.analysis.findings import remarks
+from labelprobe.analysis.conclusions import Conclusion, conclude
+from labelprobe.analysis.findings import remarks, tally
 from labelprobe.analysis.mechanism import mechanism, repair_table
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
-from labelprobe.cli.terminal import console, print_tokens, table
+from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented, print_tokens, table
 from labelprobe.plots.colours import ROLE_COLOURS
 from labelprobe.report.charts import probed_run
 from labelprobe.report.formats import percent
+from labelprobe.report.inputs import input_key, marked_inputs
 from labelprobe.report.page import FEW_PANELS
+from labelprobe.report.rendering import fixed_text
 from labelprobe.report.tables import overview_table, summary_table
 from labelprobe.studies.preview import Preview
 from labelprobe.studies.study import Study
 
 WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
-WIDE = 118
+PLACE = ("data", "model", "head", "set-up")
+DISPENSABLE = ("retained", "label attention", "outside labels", "top class", "micro-F1", "swap follow")
+LONGEST_CELL = 24
 
 
 def show_study(study: Study, folder: str) -> None:
@@ -32,35 +39,71 @@ def show_study(study: Study, folder: str) -> None:
 
 
 def show_examination(study: Study, folder: str) -> None:
-    _print_results(console(), study)
-    show_probes(study, folder)
+    out = console()
+    _print_results(out, study)
+    _print_probes(out, study)
+    _print_report_path(out, folder)
 
 
 def _print_results(out: Console, study: Study) -> None:
-    many = len(study.panels) > FEW_PANELS
+    _print_conclusion(out, conclude(study.panels))
+    many, shown = len(study.panels) > FEW_PANELS, list[str]()
     for panel in study.panels:
         if many and not panel.perturbed:
             continue
-        summary = summary_table(panel)
-        if out.width < WIDE:
-            summary = summary.drop(columns=["input", "retained"], errors="ignore")
-        header = [str(name).replace(" ", "\n") for name in summary.columns]
-        out.print(table(f"{panel.title} (% on {panel.split})", header, summary.to_numpy().tolist(), WORDS))
+        summary = _fitted(summary_table(panel).frame, out.width)
+        header = [name.replace(" ", "\n") for name in summary.columns]
+        out.print(table(f"{panel.plain_title} (% on {panel.split})", header, summary.to_numpy().tolist(), WORDS))
         for remark in remarks(panel):
             out.print(printable(remark), style="dim")
+        shown += list(summary.columns)
     if plain := [panel for panel in study.panels if many and not panel.perturbed]:
-        overview = overview_table(plain)[["data", "model", "head", "set-up", "macro-F1"]]
-        out.print(table("With no label in the input (%)", overview.columns, overview.to_numpy(), overview.columns[:4]))
-    out.print("\n" + printable(study.finding))
+        overview = overview_table(plain).frame
+        overview = overview[[*PLACE, *overview.filter(like="macro-F1")]]
+        out.print(table("With no label in the input (%)", list(overview.columns), overview.to_numpy(), PLACE))
+        shown += list(overview.columns)
+    if study.panels:
+        out.print("\n" + printable(tally(study.panels)) + "\n")
+    for name in dict.fromkeys(shown):
+        if meaning := fixed_text("terms").get(name):
+            out.print(f"{name}: {meaning}.", style="dim")
+
+
+def _print_conclusion(out: Console, conclusion: Conclusion) -> None:
+    out.print(printable(conclusion.happened), style=f"bold {STYLES.get(conclusion.tone, '')}")
+    for name, text in conclusion.points:
+        out.print(Text.assemble((f"{name}: ", "bold"), printable(text)))
+    if conclusion.shown and (key := input_key(variant := conclusion.shown.variant)):
+        out.print(printable(f"\nOne input of {variant.plain_name}. {key}"))
+        for name, stretches in marked_inputs(variant):
+            print_indented(out, Text.assemble((f"{name + ':':<12}", "bold"), marked_line(stretches)))
+
+
+def _fitted(summary: pd.DataFrame, room: int) -> pd.DataFrame:
+    """The columns that matter least give way, so that no number is folded."""
+
+    def width(name: str) -> int:
+        return 2 + min(LONGEST_CELL, max(map(cell_len, [*summary[name], *name.split()])))
+
+    for name in DISPENSABLE:
+        if sum(map(width, summary.columns)) > room:
+            summary = summary.drop(columns=name, errors="ignore")
+    return summary
 
 
 def show_probes(study: Study, folder: str) -> None:
     """Everything that the folder's probes and follow-up runs show."""
     out = console()
+    _print_conclusion(out, conclude(study.panels))
+    _print_probes(out, study)
+    _print_report_path(out, folder)
+
+
+def _print_probes(out: Console, study: Study) -> None:
     for panel in study.panels:
         for variant in panel.variants:
             if (run := probed_run(variant)) and (sentences := mechanism(run)):
-                out.print(printable(f"\n{panel.title}, {variant.name}"), style="bold")
+                out.print(printable(f"\n{panel.plain_title}, {variant.plain_name}"), style="bold")
                 out.print(printable("\n".join(sentences)))
         if len(levels := reliability_table(panel)):
             rows = [
@@ -80,12 +123,10 @@ def show_probes(study: Study, folder: str) -> None:
                     f"{panel.title}: repair (macro-F1)", ["layout", "change", "before", "after", "outcome"], rows, WORDS
                 )
             )
-    out.print()
-    _print_report_path(out, folder)
 
 
 def _print_report_path(out: Console, folder: str) -> None:
-    out.print(printable(f"Report: {Path(folder) / 'report.html'}"), soft_wrap=True)
+    out.print(printable(f"\nReport: {Path(folder) / 'report.html'}"), soft_wrap=True)
 
 
 def show_preview(preview: Preview) -> None:

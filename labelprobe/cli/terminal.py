@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
@@ -10,11 +11,13 @@ from rich.text import Text
 
 from labelprobe.cli.messages import printable
 from labelprobe.plots.colours import ROLE_COLOURS
+from labelprobe.report.marking import Stretch
 
 STYLES = {
     "leak": "red",
     "collapsed": "red",
     "mismatch": "yellow",
+    "suspect": "yellow",
     "degraded": "yellow",
     "undertrained": "yellow",
 }
@@ -33,13 +36,28 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], w
         "left",
     )
     for name in header:
-        drawn.add_column(name, justify="left" if name in left else "right", overflow="fold")
+        drawn.add_column(name, justify="left" if name in left else "right", overflow="fold", no_wrap=name not in left)
     for row in rows:
         styles = [
             STYLES.get(str(c), "") if n in ("verdict", "outcome") else "" for n, c in zip(header, row, strict=True)
         ]
         drawn.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
     return drawn
+
+
+def marked_line(stretches: Iterable[Stretch]) -> Text:
+    """Marked text stands between » and «, which show without colour too."""
+    line = Text()
+    for marked, group in groupby(stretches, lambda stretch: stretch.marked):
+        part = Text.assemble(*((printable(s.text), "dim" if s.spelt and not marked else "") for s in group))
+        line += Text.assemble("»", part, "«", style=f"black on {ROLE_COLOURS['label']}") if marked else part
+    return line
+
+
+def print_indented(out: Console, text: Text, spaces: int = 2) -> None:
+    for line in text.wrap(out, out.width - spaces, overflow="fold"):
+        line.rstrip()
+        out.print(Text(" " * spaces) + line)
 
 
 def print_tokens(out: Console, name: str, tokens: Sequence[str], roles: Sequence[str], reads: Sequence[int]) -> None:

@@ -1,8 +1,6 @@
 """The shifted-loss alignment (the paper's Fig. 11), drawn from real tokens."""
 
-from itertools import pairwise
 from typing import Any
-from unicodedata import east_asian_width
 
 import pandas as pd
 from matplotlib import rcParams
@@ -11,78 +9,90 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
 from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.style import Figure, by_layout, plain, styled
+from labelprobe.plots.style import WIDEST, Figure, add_legend, by_layout, full_name, styled
+from labelprobe.plots.text import MONO, inches, plain, wrapped
 
-LONGEST_STRETCH = 10  # Tokens of one role that are drawn; the rest become an ellipsis.
-INCHES_PER_CHARACTER = 0.066
+LONGEST_STRETCH = 10  # Tokens of one role and field that are drawn; the rest become an ellipsis.
+MOST_LINES = 4
+TOKEN_SIZE, NAME, LINE = 8, 0.26, 0.56  # Points; then the inches that a name and a line of tokens take.
 SEEN = "#0072B2"
+Box = dict[str, Any]
 
 
 def plot_alignment(stacked: pd.DataFrame) -> Figure:
+    """The axes' units are inches."""
     tables = by_layout(stacked)
-    rows = [_boxes(table) for table in tables.values()]
-    span = max(100, *(sum(box["width"] for box in boxes) for boxes in rows))
-    title = "What does the read position see, and what is it trained to give?"
-    with styled(INCHES_PER_CHARACTER * span + 0.3, 1.1 + 0.78 * len(rows), title) as figure:
-        axes = figure.add_subplot()
-        axes.set(xlim=(-0.5, span + 5), ylim=(len(rows) - 0.3, -0.45))
+    lines = {name: _lines(_boxes(table), WIDEST - 0.6) for name, table in tables.items()}
+    width = 0.1 + max(7.2, *(sum(box["width"] for box in line) for own in lines.values() for line in own))
+    tall = sum(NAME + LINE * len(own) for own in lines.values())
+    with styled(
+        width + 0.15, tall + 0.35, "What does the read position see, and what is it trained to give?"
+    ) as figure:
+        axes, top = figure.add_subplot(), 0.0
+        axes.set(xlim=(-0.05, width - 0.05), ylim=(tall, 0))
         axes.set_axis_off()
-        for at, (name, boxes) in enumerate(zip(tables, rows, strict=True)):
-            _draw_row(axes, at, name, boxes)
-        roles = {role for table in tables.values() for role in table.role}
-        handles: list[Any] = [
-            Patch(facecolor=colour, edgecolor="grey", label=role)
-            for role, colour in ROLE_COLOURS.items()
-            if role in roles
-        ]
-        handles += [
-            Patch(facecolor="none", edgecolor="black", linewidth=2, label="read position"),
-            Line2D([], [], color=SEEN, linewidth=2, label="visible to it"),
-            Line2D([], [], color="grey", marker="x", markersize=4, linestyle="", label="output discarded"),
-        ]
-        figure.legend(handles=handles, loc="outside lower left", ncols=5)
+        for name, own in lines.items():
+            axes.text(0, top + 0.14, wrapped(full_name(name, tables[name]), width - 0.2, 1), va="center")
+            for at, line in enumerate(own):
+                _draw_line(axes, top + NAME + LINE * at, line)
+            figure.claim(name, axes, (top, top := top + NAME + LINE * len(own)))
+        roles = set(stacked.role)
+        keys: dict[str, Any] = {
+            role: Patch(facecolor=colour, edgecolor="grey") for role, colour in ROLE_COLOURS.items() if role in roles
+        }
+        keys["read position"] = Patch(facecolor="none", edgecolor="black", linewidth=2)
+        keys["visible to it"] = Line2D([], [], color=SEEN, linewidth=2)
+        keys["output discarded"] = Line2D([], [], color="grey", marker="x", markersize=4, linestyle="")
+        add_legend(figure, keys)
     return figure
 
 
-def _boxes(table: pd.DataFrame) -> list[dict[str, Any]]:
-    boxes: list[dict[str, Any]] = []
-    for _, stretch in table.groupby((table.role != table.role.shift()).cumsum()):
+def _boxes(table: pd.DataFrame) -> list[Box]:
+    boxes: list[Box] = []
+    parts = table.role + table.field.fillna("") if "field" in table else table.role
+    for _, stretch in table.fillna({"target": ""}).groupby((parts != parts.shift()).cumsum()):
         tokens: list[Any] = stretch.to_dict("records")
         if len(tokens) > LONGEST_STRETCH + 1:
             half = LONGEST_STRETCH // 2
             tokens[half:-half] = [{**tokens[half], "token": "…", "target": ""}]
         boxes += tokens
+    pooled = len({box["target"] for box in boxes}) <= 2 and all(box["read"] for box in boxes)
     for box in boxes:
-        box["text"] = plain(box["token"].strip(" ") or "␣", 16)
-        box["width"] = 1.6 + _width(box["text"])
-    for box, following in pairwise(boxes):
-        if following["read"] and following["target"] != box["target"]:  # Keep neighbouring targets apart.
-            box["width"] = max(box["width"], 2.5 + 1.2 * _width(box["target"]))
+        named = box["target"] != "" and (not pooled or box is boxes[-1])
+        box["text"] = plain(str(box["token"]).strip(" ") or "␣", 16)
+        box["arrow"] = f"↑{wrapped(box['target'], 2.2, 1)}" if named else ""
+        box["width"] = 0.07 + max(inches(box["text"], TOKEN_SIZE, MONO), inches(box["arrow"]))
     return boxes
 
 
-def _width(text: str) -> float:
-    return sum(1.75 if east_asian_width(letter) in "WF" else 1 for letter in text)
+def _lines(boxes: list[Box], room: float) -> list[list[Box]]:
+    lines: list[list[Box]] = [[]]
+    for box in boxes:
+        if sum(own["width"] for own in lines[-1]) + box["width"] > room:
+            lines.append([])
+        lines[-1].append(box)
+    if len(lines) > MOST_LINES:
+        half = MOST_LINES // 2
+        lines[half - 1].append(lines[half][0] | {"text": "…", "arrow": "", "width": 0.25})
+        del lines[half:-half]
+    return lines
 
 
-def _draw_row(axes: Axes, row: int, name: str, boxes: list[dict[str, Any]]) -> None:
-    axes.text(0, row - 0.27, plain(name, 60), va="center", fontsize=9)
-    pooled = len({box["target"] for box in boxes}) <= 2 and all(box["read"] for box in boxes)
-    fonts = ["DejaVu Sans Mono", *rcParams["font.family"]]
-    left = seen = written = 0.0
+def _draw_line(axes: Axes, top: float, boxes: list[Box]) -> None:
+    fonts, left, seen, discarded = [MONO, *rcParams["font.family"]], 0.0, 0.0, []
     for box in boxes:
         middle, read = left + box["width"] / 2, box["read"]
         edge: Any = (
             {"edgecolor": "black", "linewidth": 1.8, "zorder": 2} if read else {"edgecolor": "grey", "linewidth": 0.4}
         )
-        axes.add_patch(Rectangle((left, row + 0.12), box["width"], 0.34, facecolor=ROLE_COLOURS[box["role"]], **edge))
-        axes.text(middle, row + 0.3, box["text"], ha="center", va="center", fontsize=7, family=fonts)
-        if not read and middle > written:
-            axes.plot(middle, row + 0.02, marker="x", markersize=3, color="grey")
-        elif box["target"] and (not pooled or box is boxes[-1]):
-            target = f"↑{plain(box['target'], 24)}"
-            axes.text(left, row - 0.02, target, va="center", fontsize=8.5, zorder=4)
-            written = left + 1.2 * _width(target)
+        axes.add_artist(Rectangle((left, top + 0.2), box["width"], 0.26, facecolor=ROLE_COLOURS[box["role"]], **edge))
+        centred: Any = {"ha": "center", "va": "center", "in_layout": False}
+        axes.text(middle, top + 0.34, box["text"], fontsize=TOKEN_SIZE, family=fonts, **centred)
+        if box["arrow"]:
+            axes.text(middle, top + 0.1, box["arrow"], **centred)
+        discarded += [middle] * (not read)
         left += box["width"]
         seen = left if box["visible"] else seen
-    axes.plot([0.2, seen - 0.2], [row + 0.53] * 2, color=SEEN, linewidth=2)
+    axes.plot(discarded, [top + 0.13] * len(discarded), "x", markersize=3, color="grey")
+    if seen:
+        axes.plot([0.02, seen - 0.02], [top + 0.51] * 2, color=SEEN, linewidth=2)

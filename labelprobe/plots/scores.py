@@ -1,13 +1,18 @@
 """Score by layout, beside the verdict."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
-from matplotlib.lines import Line2D
+import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from labelprobe.plots.colours import VERDICT_COLOURS
-from labelprobe.plots.style import Figure, plain, styled
+from labelprobe.plots.style import Figure, add_legend, styled
+from labelprobe.plots.text import height, wrapped
+
+WIDTH, NAME_ROOM = 8.5, 2.5
 
 
 def plot_scores(table: pd.DataFrame) -> Figure:
@@ -15,37 +20,41 @@ def plot_scores(table: pd.DataFrame) -> Figure:
     means = table.groupby("name", sort=False).agg(
         score=("macro_f1", "mean"), own=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
-    rows = {name: at for at, name in enumerate(means.index)}
-    with styled(10, 1.5 + 0.32 * len(means), "Does the classifier still work once the label is gone?") as figure:
+    rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index)
+    with styled(WIDTH, bars_height(labels), "Does the classifier still work once the label is gone?") as figure:
         axes = figure.add_subplot()
-        axes.barh(range(len(means)), 100 * means.score, 0.68, color=[VERDICT_COLOURS[v] for v in means.verdict])
-        diamond: Any = {
-            "marker": "D",
-            "color": "black",
-            "markerfacecolor": "white",
-            "markersize": 5,
-            "linestyle": "",
-        }
-        handles: list[Any] = [
-            Patch(color=c, label=f"verdict: {v}") for v, c in VERDICT_COLOURS.items() if v in set(means.verdict)
-        ]
-        handles += axes.plot(
-            100 * means.own, range(len(means)), **diamond, clip_on=False, label="in its training layout"
-        )
+        handles = verdict_bars(axes, labels, means.score, means.verdict)
+        diamond: Any = {"marker": "D", "color": "black", "markerfacecolor": "white", "markersize": 5, "linestyle": ""}
+        (handles["as in training"],) = axes.plot(100 * means.own, range(len(means)), **diamond, clip_on=False)
         if len(table) > len(means):
-            handles += axes.plot(100 * table.macro_f1, table["name"].map(rows), "k|", label="one seed")
-        lines: list[Line2D] = [axes.axvline(100 * table.chance.mean(), color="black", linestyle=":", label="chance")]
+            (handles["one seed"],) = axes.plot(100 * table.macro_f1, table["name"].map(rows), "k|")
+        handles["guessing"] = axes.axvline(100 * table.chance.mean(), color="black", linestyle=":")
         if table.is_baseline.any():
             excl = 100 * table.macro_f1[table.is_baseline].mean()
-            lines.append(axes.axvline(excl, color="black", linestyle="--", linewidth=1, label="excl baseline"))
-        for at, (score, verdict) in enumerate(zip(means.score, means.verdict, strict=True)):
-            axes.text(107.5, at, f"{100 * score:.1f}", ha="right", va="center")
-            axes.text(109, at, verdict, va="center")
-        axes.set_yticks(range(len(means)), [plain(name, 56) for name in means.index])
-        axes.set(
-            xlim=(0, 100),
-            ylim=(len(means) - 0.4, -0.6),
-            xlabel=f"{table.split.iloc[0]} macro-F1 (%) in the evaluation layout",
-        )
-        figure.legend(handles=[*handles, *lines], loc="outside lower center", ncols=7, columnspacing=1.2)
+            handles["no label"] = axes.axvline(excl, color="black", linestyle="--", linewidth=1)
+        axes.set_xlabel(f"{table.split.iloc[0]} macro-F1 (%) in use, with no label in the input")
+        add_legend(figure, handles)
+        for at, layout in enumerate(table.layout.unique() if "layout" in table else ()):
+            figure.claim(layout, axes, (at - 0.5, at + 0.5))
     return figure
+
+
+def row_labels(names: Sequence[str]) -> list[str]:
+    return [wrapped(name, NAME_ROOM) for name in names]
+
+
+def bars_height(labels: Sequence[str]) -> float:
+    return 0.9 + len(labels) * max(0.32, max(map(height, labels)) + 0.05)
+
+
+def verdict_bars(axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series) -> dict[str, Any]:
+    """A bar for each score, in its verdict's colour and with both written beside it. Returns the legend's entries."""
+    look = {"palette": VERDICT_COLOURS, "saturation": 1, "width": 0.68, "errorbar": None, "legend": False}
+    places = list(range(len(labels)))
+    sns.barplot(x=(100 * scores).tolist(), y=places, hue=verdicts.tolist(), orient="h", dodge=False, ax=axes, **look)
+    for at, (score, verdict) in enumerate(zip(scores, verdicts, strict=True)):
+        for text, points, side in ((f"{100 * score:.1f}", 36, "right"), (verdict, 42, "left")):
+            axes.annotate(text, (100, at), (points, 0), textcoords="offset points", ha=side, va="center")
+    axes.set_yticks(places, labels)
+    axes.set(xlim=(0, 100), ylim=(len(labels) - 0.4, -0.6))
+    return {verdict: Patch(color=colour) for verdict, colour in VERDICT_COLOURS.items() if verdict in set(verdicts)}

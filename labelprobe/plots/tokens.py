@@ -1,6 +1,8 @@
 """Tokens as HTML, in their roles' colours, with a bar for a measured value and its number on hover."""
 
+from collections.abc import Mapping
 from html import escape
+from typing import Any
 
 import pandas as pd
 
@@ -15,10 +17,8 @@ def tokens_html(table: pd.DataFrame, name: str, column: str = "attention") -> st
     values = table[column] if column in table else pd.Series(0.0, table.index)
     scale, spans = values.abs().max() or 1, []
     for token, value in zip(table.to_dict("records"), values, strict=True):
-        tip = token["role"] + (", read position" if token.get("read") else "")
-        if not token.get("visible", True):
-            tip += ", out of the read position's sight"
-        elif column in table:
+        tip = token_tip(token)
+        if token.get("visible", True) and column in table:
             tip += f", attention {value:.1%}" if column == "attention" else f", {column} {value:+.2f}"
         bar = NEGATIVE if value < 0 else POSITIVE
         style = (
@@ -26,11 +26,21 @@ def tokens_html(table: pd.DataFrame, name: str, column: str = "attention") -> st
             f"{ROLE_COLOURS[token['role']]};border:{'2px solid black' if token.get('read') else '1px solid #bbb'}"
             f"{'' if token.get('visible', True) else ';opacity:.45'}"
         )
-        text = token["token"].replace("\n", "↵").strip(" ") or "␣"
-        spans.append(f'<span class="token" title="{escape(tip)}" style="{style}">{escape(text)}</span>')
+        spans.append(f'<span class="token" title="{escape(tip)}" style="{style}">{escape(token_text(token))}</span>')
     if len(spans) > MOST_TOKENS:
         spans[MOST_TOKENS // 2 : -MOST_TOKENS // 2] = [" … "]
     return f'<div class="tokens tex2jax_ignore mathjax_ignore"><b>{escape(name)}</b> {"".join(spans)}</div>'
+
+
+def token_text(token: Mapping[str, Any]) -> str:
+    return token["token"].replace("\n", "↵").strip(" ") or "␣"
+
+
+def token_tip(token: Mapping[str, Any]) -> str:
+    """What a token is: its role and field, and what the read position has to do with it."""
+    field = f" of {token['field']}" if token.get("field") not in (None, "", "text") else ""
+    unseen = ", out of the read position's sight" * (not token.get("visible", True))
+    return token["role"] + field + ", read position" * bool(token.get("read")) + unseen
 
 
 def attribution_html(tokens: pd.DataFrame, name: str, texts: int) -> str:

@@ -2,11 +2,10 @@
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.patches import Patch
 
-from labelprobe.plots.colours import VERDICT_COLOURS
-from labelprobe.plots.lines import line_panels, log_ticks
-from labelprobe.plots.style import Figure, plain, styled
+from labelprobe.plots.lines import line_panels, log_ticks, spread
+from labelprobe.plots.scores import WIDTH, bars_height, row_labels, verdict_bars
+from labelprobe.plots.style import Figure, add_legend, full_name, styled
 
 CURVE_LABELS = {
     "validation_macro_f1": "validation macro-F1 (%)",
@@ -34,31 +33,33 @@ def plot_reliability(table: pd.DataFrame) -> Figure:
     def finish(axes: Axes, panel: pd.DataFrame) -> None:
         if pd.notna(excl := 100 * panel.excl.iloc[0]):
             axes.axhline(excl, color="black", linestyle="--", linewidth=1)
-            axes.annotate("excl", (1, excl), (0, -10), xycoords=axes.get_yaxis_transform(), textcoords="offset points")
-        for point in panel.itertuples():
-            text, place = f"r = {point.reliability:g}", (point.leak_bits, 100 * point.value)
-            rise = -13 if point.value > 0.1 else 6
-            axes.annotate(text, place, (0, rise), textcoords="offset points", fontsize=8, ha="right")
-        axes.margins(x=0.12)
+            place = axes.get_yaxis_transform()
+            axes.annotate("no label", (1, excl), (0, -11 if excl > 20 else 3), place, "offset points", ha="right")
+        by_bits = dict(sorted(zip(panel.leak_bits, panel.reliability, strict=True)))
+        ticks, top = spread(axes, list(by_bits), 0.17), axes.secondary_xaxis("top")
+        top.set_xticks(ticks, [f"{by_bits[bits]:.3g}" for bits in ticks])
+        top.set_xlabel("reliability r")
 
     lines = table.assign(panel=table.series, series="score with no label shown")
-    return line_panels(lines, "How much leak is too much?", ("leak_bits", "leak (bits)"), "macro-F1 (%)", finish)
+    return line_panels(lines, "How much leak is too much?", ("leak_bits", "leak (bits)"), "macro-F1 (%)", finish, 0.4)
 
 
 def plot_repair(table: pd.DataFrame) -> Figure:
-    with styled(8.5, 1.3 + 0.3 * len(table), "What repairs the leak?") as figure:
+    names = [
+        full_name(row.layout, table[table.layout == row.layout]) if row.stage == "before" else f"repair: {row.change}"
+        for row in table.itertuples()
+    ]
+    labels = row_labels(names)
+    with styled(WIDTH, bars_height(labels), "What repairs the leak?") as figure:
         axes = figure.add_subplot()
-        places = [at + 0.5 * (at // 2) for at in range(len(table))]
-        axes.barh(places, 100 * table.value, 0.85, color=[VERDICT_COLOURS[verdict] for verdict in table.verdict])
-        axes.hlines(places, 100 * table.low, 100 * table.high, color="black")
-        names = [row.layout if row.stage == "before" else row.change for row in table.itertuples()]
-        axes.set_yticks(places, [plain(name, 40) for name in names])
-        for place, value in zip(places, table.value, strict=True):
-            axes.text(108, place, f"{100 * value:.1f}", ha="right", va="center")
-        axes.set(xlim=(0, 100), xlabel="macro-F1 (%) with no label shown")
-        axes.invert_yaxis()
-        handles = [Patch(color=VERDICT_COLOURS[v], label=f"verdict: {v}") for v in table.verdict.unique()]
-        figure.legend(handles=handles, loc="outside lower center", ncols=3)
+        handles = verdict_bars(axes, labels, table.value, table.verdict)
+        axes.hlines(range(len(table)), 100 * table.low, 100 * table.high, color="black")
+        axes.set_xlabel("macro-F1 (%) in use, with no label in the input")
+        add_legend(figure, handles)
+        for at, layout in enumerate(table.layout):
+            figure.claim(layout, axes, (at - 0.5, at + 0.5))
+            if at and at % 2 == 0:
+                axes.axhline(at - 0.5, color="#CCCCCC", linewidth=0.8)
     return figure
 
 

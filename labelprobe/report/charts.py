@@ -1,27 +1,31 @@
 """The report's figures, each as a table and the function that draws it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
+from labelprobe.analysis.fields import attention_by_role, field_table
 from labelprobe.analysis.mechanism import repair_table
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.analysis.progression import convergence_tables, reliability_table, scale_table
 from labelprobe.plots.alignment import plot_alignment
-from labelprobe.plots.attention import plot_attention
+from labelprobe.plots.attention import plot_attention, plot_fields
 from labelprobe.plots.confusion import plot_confusion
 from labelprobe.plots.scores import plot_scores
 from labelprobe.plots.style import Figure
 from labelprobe.plots.training import plot_convergence, plot_reliability, plot_repair, plot_scale
 from labelprobe.probes.deeper import PROBES
+from labelprobe.report.rendering import fixed_text
 from labelprobe.store.run import Run
-from labelprobe.store.views import attention_table, confusion_table
+from labelprobe.store.views import confusion_table
 
 PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
     "scores": plot_scores,
     "confusion": plot_confusion,
     "attention": plot_attention,
+    "fields": plot_fields,
     "alignment": plot_alignment,
     **{name: probe.draw for name, probe in PROBES.items()},
     "reliability": plot_reliability,
@@ -32,11 +36,20 @@ PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
 
 
 class Chart(NamedTuple):
-    """`kind` is a key of PLOTS, and `subject` what the figure is of."""
+    """`kind` is a key of PLOTS, and `subject` what the figure is of. `layouts` are those that it shows."""
 
     kind: str
     subject: str
     data: pd.DataFrame
+    layouts: Sequence[str] = ()
+
+    @property
+    def words(self) -> tuple[str, str]:
+        """Its heading, and how to read it."""
+        if self.kind in PROBES:
+            return PROBES[self.kind].heading, f"{PROBES[self.kind].caption} On {self.data.split.iloc[0]} texts."
+        heading, caption = fixed_text("captions")[self.kind]
+        return f"{heading}: {self.subject}" if self.kind == "convergence" else heading, caption
 
     def draw(self) -> Figure:
         return PLOTS[self.kind](self.data)
@@ -44,8 +57,10 @@ class Chart(NamedTuple):
 
 def score_chart(panel: Panel) -> Chart:
     columns = ["seed", "verdict", "macro_f1", "training_layout_f1", "chance"]
-    rows = [v.rows[columns].assign(name=_long_name(v), is_baseline=v is panel.excl) for v in panel.variants]
-    return Chart("scores", panel.title, pd.concat(rows).reset_index())
+    rows = [
+        v.rows[columns].assign(name=_long_name(v), is_baseline=v is panel.excl, layout=v.name) for v in panel.variants
+    ]
+    return Chart("scores", panel.title, pd.concat(rows).reset_index(), [variant.name for variant in panel.variants])
 
 
 def panel_charts(panel: Panel) -> dict[str, Chart]:
@@ -54,15 +69,19 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
     probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
     tables = {
         "confusion": _stacked({variant.name: _confusion(variant) for variant in variants}),
-        "attention": _stacked({variant.name: _attention(variant) for variant in variants}),
-        "alignment": _stacked(
-            {_long_name(v): v.runs[0].table("alignment").query("stage == 'training'") for v in variants}
-        ),
-        **{name: _stacked({layout: p.view(run) for layout, run in probed.items()}) for name, p in PROBES.items()},
+        "attention": _stacked({variant.name: attention_by_role(variant) for variant in variants}),
+        "fields": field_table(panel),
+        "alignment": _stacked({v.name: v.runs[0].table("alignment").query("stage == 'training'") for v in variants}),
+        **{name: _probe_views(name, probed, panel.split) for name in PROBES},
         "reliability": reliability_table(panel),
         "repair": repair_table(panel),
     }
-    charts = {kind: Chart(kind, panel.title, table) for kind, table in tables.items() if len(table)}
+    inputs = {variant.name: variant.description for variant in variants}
+    charts = {
+        kind: Chart(kind, panel.title, table.assign(input=table.layout.map(inputs)), list(table.layout.unique()))
+        for kind, table in tables.items()
+        if len(table)
+    }
     return {"scores": score_chart(panel), **charts}
 
 
@@ -77,6 +96,14 @@ def probed_run(variant: Variant) -> Run | None:
     """The seed with the most deeper probes."""
     counts = [sum(run.probe_path(name).exists() for name in PROBES) for run in variant.runs]
     return variant.runs[counts.index(max(counts))] if any(counts) else None
+
+
+def _probe_views(name: str, probed: dict[str, Run], reported: str) -> pd.DataFrame:
+    """One figure never mixes splits. It has the one that most layouts were probed on."""
+    splits = Counter(split for run in probed.values() for split in run.probe_splits(name))
+    split = max(splits, key=lambda own: (splits[own], own == reported), default=reported)
+    views = {layout: PROBES[name].view(run, split) for layout, run in probed.items() if split in run.probe_splits(name)}
+    return _stacked(views).assign(split=split)
 
 
 def _stacked(tables: dict[str, pd.DataFrame | None]) -> pd.DataFrame:
@@ -95,7 +122,3 @@ def _confusion(variant: Variant) -> pd.DataFrame:
     if "class" in table:
         return table.groupby("class", sort=False).mean().reset_index()
     return table.groupby(["gold", "predicted"], observed=True).sum().reset_index()
-
-
-def _attention(variant: Variant) -> pd.DataFrame:
-    return pd.concat(map(attention_table, variant.runs)).groupby(["layer", "head", "role"]).mean().reset_index()

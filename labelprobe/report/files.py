@@ -1,52 +1,70 @@
 """The report's figures and tables as files. A figure whose data and drawing code are unchanged is kept."""
 
+import json
 import re
-from base64 import b64encode
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from labelprobe.plots.style import cjk_fonts
+from labelprobe.plots.text import cjk_fonts
 from labelprobe.report.charts import Chart
+from labelprobe.report.downloads import (
+    FIGURE_FORMATS,
+    Geometry,
+    ShownFigure,
+    ShownTable,
+    data_address,
+    embed_table,
+    figure_files,
+    stored_figure,
+    table_files,
+)
 from labelprobe.report.formats import TextTable, to_csv
 from labelprobe.spec import digest
 
-FIGURE_FORMATS = ("png", "svg", "pdf")
+__all__ = ["ReportFiles", "data_address", "slug"]
 
 
 class ReportFiles:
-    """`new` has the files to write, and `stamps` every file of this report with a hash of its source."""
+    """`new` has the files to write, and `stamps` every file of this report with a hash of its source.
+
+    A figure's stamp also holds its geometry, which the page needs without drawing it again.
+    """
 
     def __init__(self, folder: Path, drawn: dict[str, str]) -> None:
         self.folder, self.drawn = folder, drawn
         self.new: dict[str, bytes] = {}
         self.stamps: dict[str, str] = {}
 
-    def figure(self, chart: Chart) -> dict[str, str]:
-        """What the page needs to show it."""
-        stem, data = f"figures/{slug(chart.subject)}-{chart.kind}", to_csv(chart.data)
-        stamp = digest(data, _drawing_code(), cjk_fonts())
-        names = {form: f"{stem}.{form}" for form in (*FIGURE_FORMATS, "csv")}
-        self.stamps |= dict.fromkeys(names.values(), stamp)
-        if any(self.drawn.get(name) != stamp for name in names.values()):
+    def figure(self, chart: Chart) -> ShownFigure:
+        stem, source = f"{slug(chart.subject)}-{chart.kind}", digest(to_csv(chart.data), _drawing_code(), cjk_fonts())
+        names = {form: f"figures/{stem}.{form}" for form in (*FIGURE_FORMATS, "csv")}
+        stamp = self.drawn.get(names["png"], "")
+        if stamp.startswith(source) and all(self.drawn.get(name) == stamp for name in names.values()):
+            contents = {form: (self.folder / name).read_bytes() for form, name in names.items()}
+        else:
             figure = chart.draw()
-            self.new |= {names[form]: figure.file(form) for form in FIGURE_FORMATS} | {names["csv"]: data.encode()}
-        image = self.new.get(names["png"]) or (self.folder / names["png"]).read_bytes()
-        return {"kind": chart.kind, "subject": chart.subject, "stem": stem, "source": data_address(image)}
+            contents = figure_files(figure, chart.data)
+            stamp = source + json.dumps(Geometry.of(figure))
+            self.new |= {names[form]: data for form, data in contents.items()}
+        self.stamps |= dict.fromkeys(names.values(), stamp)
+        geometry = Geometry(*json.loads(stamp.removeprefix(source)))
+        return stored_figure(stem, *chart.words, contents, geometry)._replace(layouts=chart.layouts)
 
-    def table(self, name: str, table: TextTable) -> None:
-        texts = {"csv": to_csv(table.data), "md": table.markdown(), "tex": table.latex()}
-        written = {f"tables/{name}.{form}": text.encode() for form, text in texts.items()}
+    def table(self, name: str, table: TextTable, terms: Sequence[str] = ()) -> ShownTable:
+        contents = table_files(name, table)
+        if table.data is not None:
+            texts = {"csv": to_csv(table.data), "md": table.markdown(), "tex": table.latex(floating=False)}
+            contents |= {f"{name}.{form}": text.encode() for form, text in texts.items()}
+        written = {f"tables/{file}": data for file, data in contents.items()}
         self.new |= written
         self.stamps |= dict.fromkeys(written, "")
+        return embed_table(name, table, terms)
 
 
 def slug(title: str) -> str:
     return f"{re.sub('[^a-z0-9]+', '-', title.lower())[:50].strip('-')}-{digest(title)[:4]}".lstrip("-")
-
-
-def data_address(png: bytes) -> str:
-    return f"data:image/png;base64,{b64encode(png).decode()}"
 
 
 @cache

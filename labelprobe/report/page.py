@@ -1,29 +1,37 @@
-"""report.html: one page that needs no other file."""
+"""report.html: one page that needs no other file. The answer comes first, then the evidence, then the detail."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from labelprobe.analysis.findings import finding, headline, remarks
+from labelprobe.analysis.conclusions import Conclusion, conclude, conclude_layout
+from labelprobe.analysis.findings import finding, remarks, tally
 from labelprobe.analysis.mechanism import mechanism
-from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.panels import Panel
-from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.tokens import attribution_html, tokens_html
-from labelprobe.probes.deeper import PROBES
+from labelprobe.analysis.plain_names import describe_setting
+from labelprobe.plots.tokens import attribution_html
 from labelprobe.report.charts import panel_charts, probed_run, score_chart, study_charts
-from labelprobe.report.files import ReportFiles, data_address, slug
+from labelprobe.report.downloads import ShownTable, data_address
+from labelprobe.report.files import ReportFiles, slug
+from labelprobe.report.formats import TextTable
+from labelprobe.report.inputs import input_key, marked_inputs
+from labelprobe.report.rendering import fixed_text, render
 from labelprobe.report.study_tables import study_tables
-from labelprobe.report.tables import example_rows, mechanism_table, overview_table, summary_table
+from labelprobe.report.tables import (
+    examples_table,
+    fields_table,
+    mechanism_table,
+    overview_table,
+    run_tags,
+    summary_table,
+)
+from labelprobe.report.token_view import token_view
 from labelprobe.store.record import About
 
 FEW_PANELS = 8  # Beyond this, set-ups with nothing but an excl run appear in the tables alone.
+LEADING = ("summary", "strategies", "layouts")
 Failures = Sequence[Mapping[str, Any]]
 
 
@@ -31,29 +39,27 @@ def render_report(
     panels: Sequence[Panel], failures: Failures, about: About, tuning: pd.DataFrame, out: ReportFiles
 ) -> str:
     """The page. Its figures and tables go to `out` as well."""
-    tables = study_tables(panels, about, tuning)
-    for name, table in tables.items():
-        out.table(name, table)
+    tables, several, page = study_tables(panels, about, tuning), len(panels) > 1, _Page(out, panels)
+    leading = [page.table(name, tables.pop(name)) for name in LEADING if several and name in tables]
+    sections = [page.section(panel) for panel in panels if panel.perturbed or len(panels) <= FEW_PANELS]
+    if "summary" in tables:  # The one section has it.
+        out.table("summary", tables.pop("summary"))
+    trailing = [page.table(name, table) for name, table in tables.items()]
     fittings = [run.record.fitting for panel in panels for variant in panel.variants for run in variant.runs]
-    sections = [_section(panel, out) for panel in panels if panel.perturbed or len(panels) <= FEW_PANELS]
-    switches: dict[str, list[str]] = {
-        "data": [panel.first.record.data.name for panel in panels],
-        "model": [short_model(panel.first.spec.model) for panel in panels],
-        "head": [panel.first.spec.head for panel in panels],
-        "layout": [variant.name for panel in panels for variant in panel.perturbed],
-    }
-    return _render(
+    return render(
         "report.html",
-        headline=headline(panels),
+        lead=lead(conclude(panels)),
+        tally=tally(panels),
+        several=several,
         about=about,
         failures=failures,
-        switches={name: list(dict.fromkeys(values)) for name, values in switches.items() if len(set(values)) > 1},
-        overview=overview_table(panels) if len(panels) > 1 else None,
-        tables=tables,
-        charts=[out.figure(chart) for chart in study_charts(panels)],
+        switches=_switches(panels),
+        leading=leading,
+        trailing=trailing,
+        charts=[(chart, out.figure(chart)) for chart in study_charts(panels)],
         sections=sections,
+        explained=sorted({*page.explained, "seed", "fit"}, key=str.lower),
         versions=sorted({pair for fitting in fittings if fitting for pair in fitting.versions.items()}),
-        roles=ROLE_COLOURS,
     )
 
 
@@ -70,60 +76,83 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
     ]
     tables = {} if few else study_tables(panels, about, pd.DataFrame())
     shown = [table for name, table in tables.items() if name in ("strategies", "layouts")]
-    overview = None if few or shown else overview_table(panels)
-    return _render(
+    return render(
         "notebook.html",
-        headline=headline(panels),
+        lead=lead(conclude(panels)),
         sections=sections,
-        tables=shown,
-        overview=overview,
+        tables=shown if few or shown else [overview_table(panels)],
         failures=failures,
     )
 
 
-def _section(panel: Panel, out: ReportFiles) -> dict[str, Any]:
-    record, variants = panel.first.record, panel.variants
-    runs = [run for variant in variants for run in variant.runs]
-    probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
-    attributions = {name: run.probe_table("attribution") for name, run in probed.items()}
-    hidden = {"layout", "read_at", "seed", *(record.tuning.grid if record.tuning else ())}
-    settings = record.spec.model_dump(exclude=hidden, exclude_none=True) if record.fitting else {}
+def lead(conclusion: Conclusion) -> dict[str, Any]:
+    """For the macro `conclusion`: the answer, and the input that it is about."""
+    variant = conclusion.shown.variant if conclusion.shown else None
     return {
-        "panel": panel,
-        "id": slug(panel.title),
-        "model": short_model(record.spec.model),
-        "finding": finding(panel),
-        "notices": list(dict.fromkeys(notice for run in runs for notice in run.record.notices)),
-        "charts": {kind: out.figure(chart) for kind, chart in panel_charts(panel).items()},
-        "summary": summary_table(panel),
-        "remarks": remarks(panel),
-        "label_use": mechanism_table(panel),
-        "tokens": {
-            v.name: Markup(tokens_html(v.runs[0].table("alignment").query("stage == 'training'"), v.name))
-            for v in variants
-        },
-        "mechanisms": {name: " ".join(said) for name, run in probed.items() if (said := mechanism(run))},
-        "skipped": [f"{v.name}: {note}" for v in variants for note in v.runs[0].skipped_probes()],
-        "attributions": {n: Markup(attribution_html(t, n, 1)) for n, t in attributions.items() if t is not None},
-        "examples": example_rows(panel),
-        "record": record,
-        "measures": record.measures[panel.split],
-        "seeds": sorted({run.spec.seed for run in runs}),
-        "settings": {name: value for name, value in settings.items() if value != {}},
+        "conclusion": conclusion,
+        "variant": variant,
+        "inputs": marked_inputs(variant) if variant else (),
+        "key": input_key(variant) if variant else "",
     }
 
 
-def _render(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(**values)
+class _Page:
+    """Parts are asked for in the order of the page, so that a term is explained where it first appears."""
+
+    def __init__(self, out: ReportFiles, panels: Sequence[Panel]) -> None:
+        self.out, self.explained = out, list[str]()
+        self.layouts = sum(len(panel.variants) for panel in panels)
+
+    def table(self, name: str, table: TextTable) -> ShownTable:
+        new = [term for term in table.header if term in fixed_text("terms") and term not in self.explained]
+        new = [term for term in new if term not in table.layouts]
+        self.explained += new
+        return self.out.table(name, table, new)
+
+    def section(self, panel: Panel) -> dict[str, Any]:
+        record, variants, anchor = panel.first.record, panel.variants, slug(panel.title)
+        runs = [run for variant in variants for run in variant.runs]
+        probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
+        attributions = {name: run.probe_table("attribution") for name, run in probed.items()}
+        charts = panel_charts(panel)
+        tables = {
+            "summary": summary_table(panel),
+            "fields": fields_table(charts["fields"].data) if "fields" in charts else None,
+            "label-use": mechanism_table(panel),
+            "examples": examples_table(panel),
+        }
+        hidden = {"layout", "read_at", "seed", *(record.tuning.grid if record.tuning else ())}
+        settings = record.spec.model_dump(exclude=hidden, exclude_none=True) if record.fitting else {}
+        tags = run_tags(panel.first)
+        design = {"head": record.spec.head, "instruction": record.spec.instruction, "method": tags.get("method")}
+        return {
+            "panel": panel,
+            "id": anchor,
+            "tags": tags,
+            "design": ", ".join(describe_setting(name, value) for name, value in design.items() if value),
+            "lead": lead(conclude([panel])),
+            "leads": {variant.name: lead(conclude_layout(panel, variant)) for variant in panel.perturbed},
+            "finding": finding(panel),
+            "notices": list(dict.fromkeys(notice for run in runs for notice in run.record.notices)),
+            "charts": {kind: self.out.figure(chart) for kind, chart in charts.items()},
+            "tables": {name: self.table(f"{anchor}-{name}-table", t) for name, t in tables.items() if t is not None},
+            "remarks": remarks(panel),
+            "tokens": token_view(panel, self.layouts),
+            "mechanisms": {name: " ".join(said) for name, run in probed.items() if (said := mechanism(run))},
+            "skipped": {f"{v.name}: {note}": [v.name] for v in variants for note in v.runs[0].skipped_probes()},
+            "attributions": {n: Markup(attribution_html(t, n, 1)) for n, t in attributions.items() if t is not None},
+            "record": record,
+            "measures": record.measures[panel.split],
+            "settings": {name: value for name, value in settings.items() if value != {}},
+        }
 
 
-@cache
-def _templates() -> Environment:
-    loader = PackageLoader("labelprobe.report")
-    templates = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    captions = files("labelprobe.report") / "templates" / "captions.toml"
-    of_probes = {name: [probe.heading, probe.caption] for name, probe in PROBES.items()}
-    templates.globals["captions"] = tomllib.loads(captions.read_text(encoding="utf-8")) | of_probes
-    return templates
+def _switches(panels: Sequence[Panel]) -> dict[str, dict[str, str]]:
+    """For each thing that varies, its values and the words for them."""
+    switches: dict[str, dict[str, str]] = {}
+    for panel in panels:
+        for name, value in run_tags(panel.first).items():
+            plain = f"{value}: {describe_setting(name, value)}" if name in ("head", "method") else value
+            switches.setdefault(name, {})[value] = plain
+    switches["layout"] = {v.name: f"{v.name}: {v.description}" for panel in panels for v in panel.perturbed}
+    return {name: values for name, values in switches.items() if len(values) > 1}

@@ -1,55 +1,61 @@
-"""A panel's tables, as text."""
+"""A panel's tables."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from labelprobe.analysis.differences import seed_scores
 from labelprobe.analysis.naming import short_model
-from labelprobe.analysis.panels import Panel
-from labelprobe.report.formats import percent
+from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.report.formats import Cell, Tags, TextTable, percent
+from labelprobe.store.run import Run
+from perturbations.errors import and_list
 
-EXAMPLES = 6
+EXAMPLES, LONGEST_EXAMPLE = 6, 200
+WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route")
+NOT_SCORED = "–"
 
 
-def overview_table(panels: Sequence[Panel]) -> pd.DataFrame:
-    """Every panel's summary, in brief."""
-    tables = []
+def run_tags(run: Run) -> dict[str, str]:
+    """What the page's filter knows a set-up by."""
+    spec = run.spec
+    tags = {"data": run.record.data.name, "model": short_model(spec.model), "head": spec.head}
+    return tags | ({"method": spec.method} if run.record.fitting else {})
+
+
+def over_seeds(seeds: Sequence[int]) -> str:
+    listed = and_list(map(str, seeds))
+    return f"mean ± standard deviation over the seeds {listed}" if len(seeds) > 1 else f"from the one seed {listed}"
+
+
+def summary_table(panel: Panel) -> TextTable:
+    """A row for each layout, as means over seeds."""
+    rows = [_summary_row(panel, variant) for variant in panel.variants]
+    tags = [{"layout": variant.name} for variant in panel.variants]
+    return _table(rows, tags, "Results", f"{panel.plain_title}. {_summary_caption([panel])}")
+
+
+def overview_table(panels: Sequence[Panel]) -> TextTable:
+    """Every panel's summary, in brief. Its `data` are the means behind it."""
+    rows, tags, numbers = [], [], []
     for panel in panels:
-        spec, model = panel.first.spec, short_model(panel.first.spec.model)
-        summary = summary_table(panel).drop(columns=["input", "top class", "label attention"], errors="ignore")
-        place = {"data": panel.first.record.data.name, "model": model, "head": spec.head}
-        place["set-up"] = panel.title.removeprefix(f"{model} {spec.head}-")
-        tables.append(pd.concat([pd.DataFrame(place, summary.index), summary], axis=1))
-    return pd.concat(tables).fillna("")
+        place, spec = run_tags(panel.first), panel.first.spec
+        where = {name: place[name] for name in ("data", "model", "head")}
+        where["set-up"] = panel.title.removeprefix(f"{place['model']} {spec.head}-")
+        for variant in panel.variants:
+            row = where | _summary_row(panel, variant)
+            rows.append({name: cell for name, cell in row.items() if name not in ("top class", "label attention")})
+            tags.append(place | {"layout": variant.name})
+            words = {name: row[name] for name in WORDS if name in row}
+            further = {f"macro_f1_{split}": _mean(variant, split) for split in panel.further_splits}
+            numbers.append({**words, "split": panel.split, "seeds": len(variant.runs), **variant.mean, **further})
+    return _table(rows, tags, "Verdicts and outcomes", _summary_caption(panels), pd.DataFrame(numbers))
 
 
-def summary_table(panel: Panel) -> pd.DataFrame:
-    """A row of text for each layout, as means over seeds."""
-    rows = []
-    for variant in panel.variants:
-        mean, scores = variant.mean, variant.rows.macro_f1
-        rows.append(
-            {
-                "layout": variant.name,
-                "input": variant.description,
-                "verdict": variant.verdict,
-                "macro-F1": percent(mean.macro_f1) + (f" ± {percent(scores.std())}" if len(scores) > 1 else ""),
-                "micro-F1": percent(mean.micro_f1) if panel.first.record.data.multi_label else "",
-                "training layout": percent(mean.training_layout_f1),
-                "retained": percent(mean.retained, 0),
-                "outcome": variant.outcome,
-                "top class": percent(mean.top_class_share, 0),
-                "label attention": percent(mean.label_attention),
-                "swap follow": percent(mean.swap_follow, 0),
-                "outside labels": percent(mean.outside_share),
-            }
-        )
-    return _without_empty_columns(rows)
-
-
-def mechanism_table(panel: Panel) -> pd.DataFrame:
-    """How each layout that shows a label uses it. The strongest head is that of the first seed."""
+def mechanism_table(panel: Panel) -> TextTable | None:
+    """How each layout that shows a label uses it."""
     rows = []
     for variant in panel.variants:
         run, mean = variant.runs[0], variant.mean
@@ -59,32 +65,114 @@ def mechanism_table(panel: Panel) -> pd.DataFrame:
             rows.append(
                 {
                     "layout": variant.name,
-                    "leak bits": f"{mean.leak_bits:.2f}",
                     "route": run.record.verdict.route or "",
                     "label attention": percent(mean.label_attention),
                     "before training": percent(mean.label_attention_pretrained),
                     "uniform": percent(mean.label_attention_uniform),
-                    "strongest head": "" if first.top_layer is None else head,
-                    "label gradient": percent(mean.label_gradient_share),
                     "swap follow": percent(mean.swap_follow, 0),
+                    "label gradient": percent(mean.label_gradient_share),
+                    "strongest head": "" if first.top_layer is None else head,
+                    "leak bits": f"{mean.leak_bits:.2f}",
                     "effective classes": f"{mean.effective_classes:.1f}",
                 }
             )
-    return _without_empty_columns(rows)
+    caption = (
+        f"Shares are percentages, over {panel.first.record.measures[panel.split].probed_rows} {panel.split} texts. "
+        "Attention does not show that the label is used: the swap tests whether it is, and patching tests how."
+    )
+    return _table(rows, [{"layout": row["layout"]} for row in rows], "Use of the label", caption) if rows else None
 
 
-def example_rows(panel: Panel) -> list[dict[str, Any]]:
-    """The paper's TextTable 10, for the first seed: the first held-out text of each class, whatever it is given."""
+def fields_table(shares: pd.DataFrame) -> TextTable:
+    """`shares` is a `field_table`."""
+    names = {
+        "attention": "attention",
+        "pretrained": "before training",
+        "uniform": "uniform",
+        "attribution": "attribution",
+    }
+    rows = [
+        {"layout": row["layout"], "field": row["field"] + " (in training only)" * row["training_only"]}
+        | {shown: percent(row.get(name)) for name, shown in names.items()}
+        for row in shares.to_dict("records")
+    ]
+    caption = "Percentages in the training layout, as means over held-out texts, layers, heads and seeds."
+    return _table(rows, [{"layout": row["layout"]} for row in rows], "Shares by field", caption, words=2)
+
+
+def examples_table(panel: Panel) -> TextTable:
+    """The paper's Table 10, for the first seed: the first held-out text of each class, whatever it is given."""
     tables = [variant.runs[0].predictions() for variant in panel.variants]
     if panel.first.record.data.multi_label:
-        tables = [t.assign(**{c: t[c].map(", ".join).replace("", "none") for c in t.columns[1:]}) for t in tables]
-    chosen = tables[0].drop_duplicates("label").head(EXAMPLES)
-    return [
-        {"text": text, "label": label, "predictions": [table.prediction[row] for table in tables]}
+        named = ("label", "prediction")
+        tables = [t.assign(**{c: t[c].map(", ".join).replace("", "none") for c in named}) for t in tables]
+    chosen, names = tables[0].drop_duplicates("label").head(EXAMPLES), [variant.name for variant in panel.variants]
+    rows = [
+        [
+            Cell(text if len(text) <= LONGEST_EXAMPLE else f"{text[:LONGEST_EXAMPLE]}…"),
+            Cell(label),
+            *(Cell(table.prediction[row], bold=table.prediction[row] != label) for table in tables),
+        ]
         for row, text, label in zip(chosen.index, chosen.text, chosen.label, strict=True)
     ]
+    caption = f"The first {panel.split} text of each class, in use, at the first seed. Wrong answers are bold."
+    return TextTable(["text", "right answer", *names], rows, 2, None, "Example predictions", caption, layouts=names)
 
 
-def _without_empty_columns(rows: list[dict[str, str]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows)
-    return table.loc[:, (table != "").any()]
+def _summary_row(panel: Panel, variant: Variant) -> dict[str, str]:
+    mean = variant.mean
+    return {
+        "layout": variant.name,
+        "input": variant.description,
+        "verdict": variant.verdict,
+        "outcome": variant.outcome,
+        "macro-F1": _score(variant, panel.split),
+        **{f"macro-F1 on {split}": _score(variant, split) for split in panel.further_splits},
+        "micro-F1": percent(mean.micro_f1) if panel.first.record.data.multi_label else "",
+        "training layout": percent(mean.training_layout_f1),
+        "retained": percent(mean.retained, 0),
+        "top class": percent(mean.top_class_share, 0),
+        "label attention": percent(mean.label_attention),
+        "swap follow": percent(mean.swap_follow, 0),
+        "outside labels": percent(mean.outside_share),
+    }
+
+
+def _score(variant: Variant, split: str) -> str:
+    scores = list(seed_scores(variant, split, "macro_f1").values())
+    if not scores:
+        return NOT_SCORED
+    spread = f" ± {percent(float(np.std(scores, ddof=1)))}" if len(scores) > 1 else ""
+    some = f" ({len(scores)} of {len(variant.runs)} seeds)" * (len(scores) < len(variant.runs))
+    return f"{percent(_mean(variant, split))}{spread}{some}"
+
+
+def _mean(variant: Variant, split: str) -> float:
+    return pd.Series(seed_scores(variant, split, "macro_f1"), dtype=float).mean()
+
+
+def _summary_caption(panels: Sequence[Panel]) -> str:
+    runs = [variant.runs for panel in panels for variant in panel.variants]
+    seeds, splits = sorted({run.spec.seed for own in runs for run in own}), {panel.split for panel in panels}
+    caption = f"Percentages on the {' or '.join(sorted(splits))} texts"
+    caption += f", {over_seeds(seeds)}." if any(own[0].record.fitting for own in runs) else "."
+    caption += " Not every layout has every seed." * any(len(own) < len(seeds) for own in runs)
+    further = [_score(v, split) for panel in panels for v in panel.variants for split in panel.further_splits]
+    return caption + f" {NOT_SCORED} was not scored on that set." * (NOT_SCORED in further)
+
+
+def _table(
+    rows: Sequence[dict[str, Any]],
+    tags: Sequence[Tags],
+    title: str,
+    caption: str,
+    data: pd.DataFrame | None = None,
+    words: int | None = None,
+) -> TextTable:
+    """Words come first, further test sets stand beside the score, and empty columns are left out."""
+    table = pd.DataFrame(rows).fillna("")
+    table = table.loc[:, (table != "").any()]
+    first = [name for name in table if name in WORDS] if words is None else list(table)[:words]
+    scores = [name for name in table if name.startswith("macro-F1")]
+    table = table[list(dict.fromkeys([*first, *scores, *table]))]
+    return TextTable.of(table, len(first), data, title=title, caption=caption, tags=tags)

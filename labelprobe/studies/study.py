@@ -1,30 +1,15 @@
 """Study: finished runs, their results and their report."""
 
 from collections.abc import Collection
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from labelprobe.analysis.findings import headline
-from labelprobe.analysis.panels import Panel, in_reading_order, make_panels
-from labelprobe.analysis.results import results_table
-from labelprobe.analysis.selection import tuning_table
+from labelprobe.analysis.panels import in_reading_order
 from labelprobe.report.formats import to_csv
-from labelprobe.report.study_tables import study_tables
 from labelprobe.store.folder import Folder, write_atomically
-from labelprobe.store.record import About
-from labelprobe.store.run import Run
-from perturbations import InputError
-from perturbations.errors import listing
-from perturbations.forms import is_number
-
-if TYPE_CHECKING:
-    from labelprobe.plots.style import Figure
+from labelprobe.studies.run_set import RunSet, checked_levels
 
 
-class Study:
+class Study(RunSet):
     """The runs in an output folder, or those of them with the given keys."""
 
     def __init__(self, out: str | Path, keys: Collection[str] | None = None) -> None:
@@ -38,79 +23,6 @@ class Study:
         self.failures = [failure for failure in self._folder.failures() if keys is None or failure["run"] in keys]
         self.other_runs = len(stored) - len(self.runs)
 
-    @property
-    def results(self) -> pd.DataFrame:
-        """A row for each run and split, with the columns of results.csv."""
-        return results_table([run.record for run in self.runs], self._stored)
-
-    @property
-    def tuning(self) -> pd.DataFrame:
-        """Each point of each grid, with its validation score and whether it was chosen."""
-        return tuning_table(self._trials)
-
-    @property
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """The numbers in `OUT/tables`, by name."""
-        return {name: table.data for name, table in study_tables(self.panels, self.about, self.tuning).items()}
-
-    @property
-    def about(self) -> About:
-        return self._folder.about()
-
-    @property
-    def finding(self) -> str:
-        return headline(self.panels)
-
-    @cached_property
-    def panels(self) -> list[Panel]:
-        return make_panels(self.runs, self.results)
-
-    def select(self, **columns: Any) -> list[Run]:
-        """The runs with these values in `results`. A list stands for any of its values."""
-        table = self.results
-        if unknown := [name for name in columns if name not in table]:
-            raise InputError(f"The results have no column {listing(unknown)}.")
-        for name, value in columns.items():
-            wanted = value if isinstance(value, list | tuple | range) else [value]
-            if pd.api.types.is_bool_dtype(table[name]):
-                wanted = [str(item).lower() == "true" for item in wanted]
-            elif pd.api.types.is_numeric_dtype(table[name]):
-                wanted = [float(item) if isinstance(item, str) and is_number(item) else item for item in wanted]
-            table = table[table[name].isin(wanted) | (table[name].isna() & (None in wanted))]
-        return [run for run in self.runs if run.key in set(table.run)]
-
-    def get(self, **columns: Any) -> Run:
-        """The one run with these values in `results`, such as `get(case=8, head="voc")`."""
-        runs = self.select(**columns)
-        if len(runs) == 1:
-            return runs[0]
-        if not runs:
-            raise InputError(f"No run has {', '.join(f'{name}={value!r}' for name, value in columns.items())}.")
-        table = results_table([run.record for run in runs], self._stored)
-        settings = [*type(runs[0].spec).model_fields, "template", "data_fingerprint", "tuned"]
-        differing = [name for name in settings if table[name].nunique(dropna=False) > 1]
-        raise InputError(f"{len(runs)} runs match. Choose one by {listing(differing or ['run'])}.")
-
-    def plot(self, figure: str = "scores", **columns: Any) -> "Figure":
-        """One of the report's figures. Where there is one for each set-up, choose by `columns` as in `select`."""
-        from labelprobe.report.charts import PLOTS, panel_charts, score_chart, study_charts
-
-        if figure not in PLOTS:
-            raise InputError(f'There is no figure "{figure}". Choose from {listing(PLOTS, len(PLOTS))}.')
-        panels = make_panels(self.select(**columns), self.results)
-        charts = [chart for chart in study_charts(panels) if chart.kind == figure]
-        for panel in panels:
-            own = (
-                {"scores": score_chart(panel)} if figure in ("scores", "convergence", "scale") else panel_charts(panel)
-            )
-            charts += [own[figure]] if figure in own else []
-        if not charts:
-            raise InputError(f"These runs have no {figure} figure.")
-        if len(charts) > 1:
-            subjects = listing(chart.subject for chart in charts)
-            raise InputError(f'There is a {figure} figure for each of {subjects}. Choose one, as with head="voc".')
-        return charts[0].draw()
-
     def write_report(self, alpha: float | None = None, margin: float | None = None) -> Path:
         """Write results.csv, figures/, tables/ and report.html for all the runs now in the folder.
 
@@ -119,9 +31,7 @@ class Study:
         from labelprobe.report.files import ReportFiles
         from labelprobe.report.page import render_report
 
-        if levels := {name: value for name, value in (("alpha", alpha), ("margin", margin)) if value is not None}:
-            if not all(0 < value < 1 for value in levels.values()):
-                raise InputError("alpha and margin are fractions between 0 and 1. A margin of 0.02 is two points.")
+        if levels := checked_levels(alpha, margin):
             self._folder.describe(None, **levels)
         with self._folder.lock("report"):
             whole, files = Study(self.out), ReportFiles(self.out, self._folder.drawn())
@@ -133,8 +43,3 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({len(self.runs)} runs, {len(self.failures)} failed). {self.finding}"
-
-    def _repr_html_(self) -> str:
-        from labelprobe.report.page import notebook_view
-
-        return notebook_view(self.panels, self.failures, self.about)

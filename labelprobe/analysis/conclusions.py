@@ -1,0 +1,174 @@
+"""A study's answer in everyday words: what happened, on which input, what it costs, and what to do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from labelprobe.analysis.findings import HARMED, layout_names, outcome_counts
+from labelprobe.analysis.outcomes import RELIES_FROM
+from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.analysis.plain_names import label_comes_last
+from perturbations.errors import and_list
+
+MOST_NAMED, ONE_CLASS_FROM = 6, 0.8
+SCAN = "That covers how the input is built. For a label hidden in the texts themselves, run `labelprobe scan`."
+ALIKE = "Train on the input that the model gets in use"
+
+
+class Placed(NamedTuple):
+    panel: Panel
+    variant: Variant
+
+
+class Conclusion(NamedTuple):
+    """`tone` is the worst verdict, and `shown` the layout whose input explains it best."""
+
+    tone: str
+    happened: str
+    cost: str = ""
+    advice: str = ""
+    shown: Placed | None = None
+
+    @property
+    def points(self) -> list[tuple[str, str]]:
+        return [(name, text) for name, text in (("What it costs", self.cost), ("What to do", self.advice)) if text]
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.happened, self.cost, self.advice)))
+
+
+def conclude(panels: Sequence[Panel]) -> Conclusion:
+    """Whether the label leaks is known from the tokens, so that is said however training went."""
+    everything = [Placed(panel, variant) for panel in panels for variant in panel.variants]
+    tried = [Placed(panel, variant) for panel in panels for variant in panel.perturbed]
+    if not everything:
+        return Conclusion("", "No run has finished.")
+    if marked := [own for own in everything if own.variant.keeps_marker]:
+        return _marked(marked, tried)
+    if leaking := [own for own in tried if own.variant.verdict == "leak"]:
+        return _leaking(leaking, tried)
+    if odd := [own for own in tried if _harmed(own) or own.variant.verdict == "mismatch"]:
+        return _mismatched(odd)
+    best, *rest = sorted(everything, key=lambda own: -own.variant.mean.macro_f1)
+    if tried:
+        worst = _worst(tried)
+        where = worst.variant.plain_name if len(tried) == 1 else f"any of the {len(tried)} training inputs tried"
+        happened = f"The label does not leak in {where}: the model cannot see the right one when it answers."
+        return Conclusion("safe", happened, f"No cost of a leak. {_scores(worst, len(tried) > 1)}", SCAN, worst)
+    scores = f"{best.panel.plain_title} scores {_score(best.variant.mean.macro_f1)} {_scale(best)}"
+    if rest:
+        scores = f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {_score(rest[-1].variant.mean.macro_f1)}"
+    return Conclusion("safe", f"No run has the label put in its input. {scores}.", "", SCAN, best)
+
+
+def conclude_layout(panel: Panel, variant: Variant) -> Conclusion:
+    return conclude([panel.narrowed_to(variant)])
+
+
+def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
+    worst, set_ups = _worst(leaking), len({own.panel for own in tried})
+    variant, spec = worst.variant, worst.variant.runs[0].spec
+    where = f"{len(leaking)} of the {len(tried)} training inputs tried"
+    if len(leaking) == 1:
+        where = variant.plain_name
+    elif set_ups == 1 and len(leaking) <= MOST_NAMED:
+        where += f" ({layout_names([own.variant for own in leaking])})"
+    happened = f"The label leaks in {where}: in training, the model can see the answer that it is asked to give."
+    if len(leaking) == 1 and variant.marker:
+        happened += f" It is given away by {variant.marker}."
+    cost = _scores(worst, len(leaking) > 1) + _reading(worst)
+    if len(leaking) > 1 and any(own.variant.rows.retained.notna().any() for own in leaking):
+        cost += f" {outcome_counts([own.variant for own in leaking], 'that leak', plain=True).capitalize()}."
+    taken = "the label" if spec.layout.shows_label else and_list(variant.train_only or ["the label"])
+    advice = f"{ALIKE}: take {taken} out of it"
+    if spec.read_at == "last" and label_comes_last(spec.layout):
+        advice += ", or have the model answer before the label (--read-at label)"
+    if variant.outcome == "inconclusive":
+        advice += ". To measure the cost, train longer or on more data"
+    return Conclusion("leak", happened, cost, f"{advice}.", worst)
+
+
+def _mismatched(odd: Sequence[Placed]) -> Conclusion:
+    worst = _worst(odd)
+    variant = worst.variant
+    if variant.train_only:
+        happened = f"No leak of the label was found, but with {variant.plain_name} the model trains on "
+        happened += f"{and_list(variant.train_only)}, which it does not get in use."
+    elif variant.verdict == "mismatch":
+        happened = f"The label does not leak, but with {variant.plain_name} the model trains on other input than it "
+        happened += "gets in use."
+    else:
+        happened = f"The label does not leak, yet the score falls with {variant.plain_name}."
+    return Conclusion("mismatch", happened, _scores(worst, False) + _reading(worst), f"{ALIKE}.", worst)
+
+
+def _marked(marked: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
+    """The marker is in the held-out texts too, so no score here shows what it costs."""
+    first = marked[0]
+    happened = f"The label leaks through the data itself: it is given away by {first.variant.marker}."
+    cost = (
+        "These runs cannot tell, since the texts that they are scored on have it too. With it, "
+        f"{first.panel.plain_title} scores {_score(first.variant.mean.macro_f1)} {_scale(first)}, "
+        "and may score far less without it."
+    )
+    if harmed := [own for own in tried if _harmed(own)]:
+        cost += f" Besides that, the score falls with {layout_names([own.variant for own in harmed])}."
+    advice = (
+        "Run `labelprobe scan` on the data to see the rows, add --mend FILE for a copy without it, and train on that."
+    )
+    return Conclusion("leak", happened, cost, advice, first)
+
+
+def _scores(own: Placed, one_of_many: bool) -> str:
+    panel, variant = own
+    mean, model = variant.mean, panel.plain_title
+    start = f"The lowest is {variant.plain_name}: " if one_of_many else ""
+    if variant.outcome == "inconclusive":
+        clean = f"scores {_score(panel.excl.mean.macro_f1)} {_scale(own)}, which is" if panel.excl else "is"
+        return f"These runs are too weak to measure it: even trained with no label, {model} {clean} too near guessing."
+    in_use = f"{_score(mean.macro_f1)} in use {_scale(own)}"
+    if _score(mean.training_layout_f1) != _score(mean.macro_f1):
+        in_use = f"{_score(mean.training_layout_f1)} on inputs like those it trained on, and {in_use}"
+    clean = f" Trained with no label, it scores {_score(panel.excl.mean.macro_f1)}." if panel.excl else ""
+    return f"{start}{model} scores {in_use}.{clean}"
+
+
+def _reading(own: Placed) -> str:
+    variant = own.variant
+    mean, record = variant.mean, variant.runs[0].record
+    if record.fitting is None and pd.notna(mean.swap_follow):
+        if mean.swap_follow < RELIES_FROM:
+            return " On most texts it does not follow a wrong label put in the right one's place."
+        return f" It follows a wrong label on {mean.swap_follow:.0%} of texts: it has learnt to copy the label."
+    if _harmed(own):
+        one_class = mean.top_class_share >= ONE_CLASS_FROM
+        return f" In use it gives {mean.top_class_share:.0%} of the texts one and the same answer." * bool(one_class)
+    readings = {
+        "held": " So the score held in these runs"
+        + ", but that may not last in longer training" * (variant.verdict == "leak"),
+        "undertrained": " It is low either way, so these runs do not show the cost",
+        "no baseline": " There is no run without the label to compare with" * (record.fitting is not None),
+    }
+    return f"{said}." if (said := readings.get(variant.outcome)) else ""
+
+
+def _worst(placed: Sequence[Placed]) -> Placed:
+    def badness(own: Placed) -> tuple[bool, float, float]:
+        mean = own.variant.mean
+        return not _harmed(own), float("inf") if pd.isna(mean.retained) else mean.retained, mean.macro_f1
+
+    return min(placed, key=badness)
+
+
+def _harmed(own: Placed) -> bool:
+    return bool(HARMED & set(own.variant.rows.outcome))
+
+
+def _scale(own: Placed) -> str:
+    seeds = f", mean of {len(own.variant.runs)} repeats" * (len(own.variant.runs) > 1)
+    return f"(macro-F1 out of 100{seeds}; guessing gets {_score(own.variant.rows.chance.mean())})"
+
+
+def _score(value: float) -> str:
+    return f"{100 * value:.1f}"

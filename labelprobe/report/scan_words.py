@@ -1,0 +1,61 @@
+"""What the terminal and the page both say of a scan."""
+
+from labelprobe.report.marking import NOTHING, SPACE, Stretch, marked_text
+from labelprobe.scanning.result import Scan, ScanFinding
+
+MOST_IN_FULL = 5
+VERDICTS = {
+    "leak": "The label leaks.",
+    "suspect": "The label may leak.",
+    "clean": "No leak was found.",
+    "inconclusive": "This scan cannot tell whether the label leaks.",
+}
+RISKS = {
+    "leak": "A model trained on these rows can learn this in place of the task, score well on them, and fail in use.",
+    "suspect": "This is weaker than a leak, or harmless if the inputs in use have it too. Read the rows, and decide.",
+}
+NOTES = "Counting cannot tell these from the task itself. They are no leak unless you know that they do not belong."
+MEND = "To write a copy without the leak, scan again with --mend FILE."
+
+
+def scope(scan: Scan) -> str:
+    columns = f"column{'s' * (len(scan.columns) > 1)} {', '.join(scan.columns)}"
+    return f"Scanned {scan.name or 'the data'}: {scan.rows:,} rows, {len(scan.classes):,} classes, {columns}."
+
+
+def serious(scan: Scan) -> list[ScanFinding]:
+    return [*scan.at("leak"), *scan.at("suspect")]
+
+
+def strength(found: ScanFinding) -> str:
+    """Nothing for a finding that predicts no class, such as copies."""
+    if not found.balanced_accuracy > found.chance:
+        return ""
+    splits = ", ".join(f"{split} {value:.2f}" for split, value in found.by_split.items())
+    return (
+        f"Alone it is right {found.balanced_accuracy:.0%} of the time on held-out rows, each class weighted alike; "
+        f"guessing gets {found.chance:.0%}. On a scale from 0 (guessing) to 1, its reliability is "
+        f"{found.reliability:.2f}{f' ({splits})' if len(found.by_split) > 1 else ''}. "
+        f"It gives {found.bits:.2f} of the label's {found.entropy:.2f} bits."
+    )
+
+
+def rows(found: ScanFinding) -> list[tuple[str, list[Stretch]]]:
+    """Each example's place and class, and its marked text."""
+    return [(f"{row.place}, class {row.label}", marked_text(row.text, row.spans)) for row in found.examples]
+
+
+def key(findings: list[ScanFinding]) -> str:
+    """What the signs in these findings' rows stand for."""
+    spelt = "".join(s.text for found in findings for _, text in rows(found) for s in text if s.spelt)
+    signs = {
+        "\\n": "a line break",
+        "\\r": "a carriage return",
+        "\\t": "a tab",
+        "\\xa0": "a no-break space",
+        SPACE: "a space",
+        NOTHING: "the place where other rows have the marker",
+    }
+    meanings = [f"{sign} is {meaning}" for sign, meaning in signs.items() if sign in spelt]
+    meanings += ["\\u and a number is an invisible character"] * ("\\u" in spelt.lower())
+    return f"In the rows, {'; '.join(meanings)}." if meanings else ""
