@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from rich.cells import cell_len
@@ -23,8 +23,10 @@ from labelprobe.report.inputs import input_key, marked_inputs
 from labelprobe.report.page import FEW_PANELS
 from labelprobe.report.rendering import fixed_text
 from labelprobe.report.tables import overview_table, summary_table
-from labelprobe.studies.preview import Preview
 from labelprobe.studies.study import Study
+
+if TYPE_CHECKING:
+    from labelprobe.studies.preview import Preview
 
 WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
 PLACE = ("data", "model", "head", "set-up")
@@ -129,7 +131,7 @@ def _print_report_path(out: Console, folder: str) -> None:
     out.print(printable(f"\nReport: {Path(folder) / 'report.html'}"), soft_wrap=True)
 
 
-def show_preview(preview: Preview) -> None:
+def show_preview(preview: "Preview") -> None:
     out = console()
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for layout in preview.layouts():

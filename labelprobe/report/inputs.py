@@ -4,6 +4,7 @@ import pandas as pd
 
 from labelprobe.analysis.panels import Variant
 from labelprobe.report.marking import Stretch, joined, visible
+from perturbations.errors import and_list
 
 STAGES = {"training": "As trained", "evaluation": "As used"}
 LONGEST, SLOT = 160, "[answer]"
@@ -17,8 +18,12 @@ def marked_inputs(variant: Variant) -> list[tuple[str, list[Stretch]]]:
 
 def input_key(variant: Variant) -> str:
     """What is marked, if anything."""
-    marks = ["the label"] * variant.runs[0].spec.layout.shows_label + list(variant.train_only)
-    return f"Marked: {', '.join(marks)}." if marks else ""
+    record, tokens = variant.runs[0].record, variant.runs[0].table("alignment")
+    shown = "".join(tokens.token[tokens.role == "label"]).strip()
+    meant = {} if record.data.multi_label else dict(zip(record.codes, record.data.classes, strict=False))
+    label = "the label" + (f" ({shown} stands for {meant[shown]})" if meant.get(shown, shown) != shown else "")
+    marks = [label] * record.spec.layout.shows_label + list(variant.train_only)
+    return f"Marked: {and_list(marks)}." if marks else ""
 
 
 def _stretches(tokens: pd.DataFrame, variant: Variant) -> list[Stretch]:

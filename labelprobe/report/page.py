@@ -138,7 +138,7 @@ class _Page:
             "tables": {name: self.table(f"{anchor}-{name}-table", t) for name, t in tables.items() if t is not None},
             "remarks": remarks(panel),
             "tokens": token_view(panel, self.layouts),
-            "mechanisms": {name: " ".join(said) for name, run in probed.items() if (said := mechanism(run))},
+            "mechanisms": {name: said for name, run in probed.items() if (said := mechanism(run))},
             "skipped": {f"{v.name}: {note}": [v.name] for v in variants for note in v.runs[0].skipped_probes()},
             "attributions": {n: Markup(attribution_html(t, n, 1)) for n, t in attributions.items() if t is not None},
             "record": record,

@@ -27,7 +27,9 @@ def run_tags(run: Run) -> dict[str, str]:
 
 def over_seeds(seeds: Sequence[int]) -> str:
     listed = and_list(map(str, seeds))
-    return f"mean ± standard deviation over the seeds {listed}" if len(seeds) > 1 else f"from the one seed {listed}"
+    return (
+        f"mean ± standard deviation over the seeds {listed}" if len(seeds) > 1 else f"from one training (seed {listed})"
+    )
 
 
 def summary_table(panel: Panel) -> TextTable:

@@ -31,7 +31,7 @@ def token_view(panel: Panel, layouts_in_page: int) -> TokenView:
     """Each layout is shown at its first seed."""
     stored = {variant.name: _inputs(variant.runs[0], PAGE_VALUES // layouts_in_page) for variant in panel.variants}
     keys = list(dict.fromkeys(key for inputs in stored.values() for key in inputs))
-    common = next((key for key in keys if all(key in inputs for inputs in stored.values())), EXAMPLE)
+    common = next((k for k in keys if k.startswith("tokens") and all(k in own for own in stored.values())), EXAMPLE)
     if common == EXAMPLE:
         stored = {variant.name: _example(variant.runs[0]) | stored[variant.name] for variant in panel.variants}
     owners = {key: variant.runs[0] for variant in reversed(panel.variants) for key in stored[variant.name]}
