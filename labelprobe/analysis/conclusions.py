@@ -80,9 +80,9 @@ def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     cost = _scores(worst, len(leaking) > 1) + _reading(worst)
     if len(leaking) > 1 and any(own.variant.rows.retained.notna().any() for own in leaking):
         cost += f" {outcome_counts([own.variant for own in leaking], 'that leak', plain=True).capitalize()}."
-    taken = "the label" if spec.layout.shows_label else and_list(variant.train_only or ["the label"])
+    taken = and_list(["the label"] * (not variant.marker or not variant.train_only) + list(variant.train_only))
     advice = f"{ALIKE}: take {taken} out of it"
-    if spec.read_at == "last" and label_comes_last(spec.layout):
+    if spec.read_at == "last" and label_comes_last(spec.layout) and not variant.train_only:
         advice += ", or have the model answer before the label (--read-at label)"
     if variant.outcome == "inconclusive":
         advice += ". To measure the cost, train longer or on more data"

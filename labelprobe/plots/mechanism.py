@@ -32,7 +32,7 @@ def plot_attribution(table: pd.DataFrame) -> Figure:
 
 
 def plot_logit_lens(table: pd.DataFrame) -> Figure:
-    lines = table[table.measure == "accuracy"].assign(panel=table.layout, series=table.shown)
+    lines = table[table.measure == "accuracy"].assign(panel=lambda own: own.layout, series=lambda own: own.shown)
     return line_panels(lines, "When is the answer formed?", ("layer", "layers applied"), "right class on top (%)")
 
 
@@ -56,7 +56,7 @@ def plot_knockout(table: pd.DataFrame) -> Figure:
         ticks = np.arange(last, -1, -int(np.ceil((last + 1) / 13)))
         axes.set_xticks(ticks, ["none", *map(str, ticks[1:])])
 
-    lines = table[table.measure == "swap_follow"].assign(series=table.layout, panel="")
+    lines = table[table.measure == "swap_follow"].assign(series=lambda own: own.layout, panel="")
     x = "from_layer", "first layer in which attention to the label is blocked"
     return line_panels(lines, "Is attention to the label the cause?", x, "swap follow (%)", finish)
 
