@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from labelprobe.data.choices import gold_places, letter
 from labelprobe.data.classes import ClassNames, check_values, name_classes, names_from_column, odd_values
 from labelprobe.data.gathering import Gathered
-from labelprobe.data.labels import NO_SEPARATOR, Values, label_text, merge_letter_case, read_labels
+from labelprobe.data.labels import NO_SEPARATOR, Values, count_values, label_text, merge_letter_case, read_labels
 from labelprobe.data.reading import GoldForm
 from labelprobe.data.task import SPLITS, Split
 from perturbations import InputError
@@ -55,7 +55,7 @@ def label_rows(
     keeps_minus_one = isinstance(class_names, Mapping) and UNLABELLED in map(label_text, class_names)
     kept, left_out = _usable_rows(rows, labels, keeps_minus_one)
     used = np.concatenate([*kept.values(), np.zeros(0, dtype=int)]).tolist()
-    values = Counter(value for row in used for value in labels[row] or ())
+    values = count_values(map(labels.__getitem__, used))
     if like:
         index = _places_among(values, rows, labels, used, like)
         if multi_label and not like.multi_label:

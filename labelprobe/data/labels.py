@@ -4,7 +4,7 @@ import ast
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -34,6 +34,15 @@ def label_text(cell: Any) -> str:
 
 def read_labels(cells: Sequence[Any], separator: str | None) -> tuple[list[Values], bool]:
     """Each row's values, and whether the task is multi-label."""
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds <= {str, int} or kinds == {bool}:  # Each distinct cell is read once. True and 1 would be one key.
+        distinct = list(dict.fromkeys(cells))
+        rows, multi_label = _read_cells(distinct, separator)
+        return list(map(dict(zip(distinct, rows, strict=True)).__getitem__, cells)), multi_label
+    return _read_cells(cells, separator)
+
+
+def _read_cells(cells: Sequence[Any], separator: str | None) -> tuple[list[Values], bool]:
     spelled = cache(label_text)
 
     def values(parts: Any) -> tuple[str, ...]:
@@ -55,9 +64,17 @@ def read_labels(cells: Sequence[Any], separator: str | None) -> tuple[list[Value
     return rows, False
 
 
+def count_values(rows: Iterable[Values]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for row, times in Counter(rows).items():
+        for value in row or ():
+            counts[value] += times
+    return counts
+
+
 def merge_letter_case(rows: list[Values]) -> tuple[list[Values], list[str]]:
     """Values that differ only in letter case take their commonest spelling."""
-    counts = Counter(value for row in rows if row for value in row)
+    counts = count_values(rows)
     spellings: dict[str, list[str]] = defaultdict(list)
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
         spellings[value.casefold()].append(value)

@@ -98,7 +98,7 @@ def _shared_texts(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
     texts = {name: whole_texts(split) for name, split in task.splits.items()}
     notices = []
     for first in dict.fromkeys(first for first, _ in pairs):
-        exact, near = set(texts[first]), {hash(gist(text)) for text in texts[first]}
+        exact, near = set(texts[first]), set(map(hash, map(gist, texts[first])))
         for second in (second for one, second in pairs if one == first):
             if shared := [text in exact for text in texts[second] if hash(gist(text)) in near]:
                 loose = shared.count(False)

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,7 +96,9 @@ class Table:
     def texts(self, column: str, raw: bool = False) -> list[str]:
         """A column's cells as text, empty where there is none."""
         cells = self.cells[column].tolist()
-        for at, cell in enumerate(cells):
+        is_sound = set(map(type, cells)) == {str} and max(map(len, cells)) <= limits.TEXT_CHARACTERS
+        is_sound = is_sound and all(map(is_unicode, filterfalse(str.isascii, cells)))
+        for at, cell in enumerate(() if is_sound else cells):
             if not isinstance(cell, str):
                 if not pd.api.types.is_scalar(cell) or isinstance(cell, bytes):
                     inner = [name for name in self.names() if name.startswith(f"{column}.")]
