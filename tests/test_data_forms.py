@@ -70,6 +70,12 @@ def test_a_pair_that_was_read_as_one_text_has_that_task_as_earlier():
     assert (task.text_columns, alone.text_columns, alone.earlier) == (("question", "answer"), ("question",), None)
     assert task.earlier.fingerprint == alone.fingerprint
     assert lp.load_task(pairs()).earlier is None
+    for answer in (rows.label.str.upper(), [["a list"]] * 29 + [[]]):
+        assert lp.load_task(rows.assign(answer=answer)).fingerprint == alone.fingerprint
+
+
+def test_labels_that_differ_by_a_full_stop_are_pointed_out():
+    assert '"yes", "yes."' in " ".join(lp.load_task(pairs().replace("maybe", "yes.")).notices)
 
 
 def test_fields_are_every_column_but_the_label_by_dotted_name(tmp_path):

@@ -88,7 +88,7 @@ def scan(
         if copy and scanned:
             tell(1.0, "writing")
             rows = write_copy(data, scanned, mended, copy)
-            _say_written(copy, rows, left, given)
+            _say_written(copy, rows, _checked(copy, given, corpus, mended, left) if rows or found.mend else left, given)
             for column, count in emptied(corpus, mended).items():
                 log.warning(f'The mend leaves "{column}" empty in {count:,} rows, since the marker was all it held.')
     if saved:
@@ -121,6 +121,20 @@ def _mended(found: Scan, corpus: Corpus, tell: Progress) -> tuple[Scan, Corpus, 
         bared = [each for each in left.at("leak") if each.handle]
         found = replace(found, findings=(*leaks, *bared, *found.findings[len(leaks) :]))
     return found, mended, left
+
+
+def _checked(copy: Path, given: DataOptions, corpus: Corpus, mended: Corpus, left: Scan) -> Scan:
+    """A scan of the copy as it was written. That is `left`, if it reads back as the mended corpus."""
+    try:
+        written = read_corpus(copy, replace(given, config=None, also_eval=None)).corpus
+    except InputError as error:
+        raise InputError(
+            f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
+        ) from error
+    changed = [name for name, cells in mended.columns.items() if cells is not corpus.columns[name]]
+    if all(name in written.columns and written.columns[name].equals(mended.columns[name]) for name in changed):
+        return left
+    return detect(written, notes=False)
 
 
 def _say_written(copy: Path, rows: int, left: Scan, given: DataOptions) -> None:

@@ -1,7 +1,6 @@
 """The `scan` command."""
 
 import json
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
@@ -60,6 +59,8 @@ def scan(data: Source = None, **options: Any) -> None:
         if as_json:
             print(json.dumps(found.to_dict(), indent=1))
         else:
-            import_module("labelprobe.cli.show_scan").show_scan(found, mended="mend" in values)
+            from labelprobe.cli.show_scan import show_scan
+
+            show_scan(found, mended="mend" in values)
         if found.verdict in FAILING[fail_on]:
             raise typer.Exit(FAULT_FOUND)

@@ -1,5 +1,6 @@
 """From the label values found to an ordered list of named classes."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -47,6 +48,11 @@ def odd_values(counts: Counter[str]) -> list[str]:
     words = [value for value in counts if not is_number(value)]
     if 0 < len(words) < len(counts) / 2:
         notices.append(f"Most labels are numbers, but not {listing(words)}. Each counts as a class.")
+    alike: dict[str, list[str]] = defaultdict(list)
+    for value in words:
+        alike[unicodedata.normalize("NFKC", value).casefold().strip(" .。!\"'*`")].append(value)
+    if twins := [value for group in alike.values() if len(group) > 1 for value in group]:
+        notices.append(f"These labels differ only in punctuation or width, and each is a class: {listing(twins)}.")
     if single := [value for value, rows in counts.items() if rows == 1]:
         notices.append(f"These labels are on one row only: {listing(single)}. Check their spelling.")
     return notices

@@ -116,8 +116,9 @@ def _usual_texts(table: Table, label: str | None, choices: Sequence[str]) -> lis
     names = [name for name in _outside(table.names("plain", "chat"), choices) if name != label]
     if not matching(names, TEXT_NAMES[:1]):
         pairs = [[find(table, "text", name) for name in pair] for pair in PAIRS if len(matching(names, pair)) > 1]
-        # Beside options, `answer` is the right one.
-        pairs = [pair for pair in pairs if not (choices and matching(pair, GOLD_NAMES))]
+        pairs = [
+            pair for pair in pairs if not (matching(pair, GOLD_NAMES) and (choices or _spells(table, pair[1], label)))
+        ]
         if len(pairs) > 1:
             raise InputError(
                 f"{table.source} has several pairs of columns that could hold the text: "
@@ -128,6 +129,14 @@ def _usual_texts(table: Table, label: str | None, choices: Sequence[str]) -> lis
     if not matching(names, TEXT_NAMES) and len(inner := _ending_in(names, (*TEXT_NAMES, "stem"))) == 1:
         return inner
     return [find(table, "text", usual=TEXT_NAMES)]
+
+
+def _spells(table: Table, column: str, label: str | None) -> bool:
+    """Whether a column is only the label in other words, as an `answer` of yes or no beside a label of 0 or 1 is."""
+    if label is None:
+        return False
+    pairs = {tuple(map(cell_text, row)) for row in zip(table.cells[column], table.cells[label], strict=True)}
+    return len(pairs) == len({cell for cell, _ in pairs}) == len({value for _, value in pairs})
 
 
 def _instruction(table: Table) -> tuple[ChatForm, list[str], str | None] | None:

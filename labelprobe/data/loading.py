@@ -19,7 +19,7 @@ from labelprobe.data.labelling import Labelled, label_rows
 from labelprobe.data.reading import GoldForm, Reading
 from labelprobe.data.sources import Tables, read_source
 from labelprobe.data.splitting import check_splits, complete_splits, gist, numbered_alike, whole_texts
-from labelprobe.data.table import Columns, find, matching, several
+from labelprobe.data.table import PAIRS, Columns, find, matching, several
 from labelprobe.data.task import Task
 from perturbations import InputError
 from perturbations.errors import listing
@@ -88,12 +88,18 @@ def load_task(
     options = DataOptions(**{key: value for key, value in locals().items() if key != "source"})
     source = BUILT_IN if source is None else source
     tables = options.read(source)
-    task = _trainable(source, tables, options)
     first = min(tables, key=lambda part: split_named(part[0]) != "train")[1]
-    if len(task.text_columns) > 1 and not raw and (lone := lone_text(first, options.columns)):
+    lone = None if text_column else lone_text(first, options.columns)
+    try:
+        task = _trainable(source, tables, options)
+    except InputError:
+        if lone is None or not any(len(matching(first.names(), pair)) > 1 for pair in PAIRS):
+            raise
+        task = _trainable(source, tables, replace(options, text_column=lone))  # The other column is no text after all.
+    if lone and len(task.text_columns) > 1 and not (raw or group_column or time_column):
         with suppress(InputError):  # Version 0.1 read the one column of this pair that has a usual name.
             alone = _trainable(source, tables, replace(options, text_column=lone))
-            task = replace(task, earlier=None if group_column or time_column else alone.earlier or alone)
+            task = replace(task, earlier=alone.earlier or alone)
     return said(task)
 
 

@@ -34,7 +34,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def role_of(turn: dict[str, Any]) -> str:
-    role = str(turn.get("role", turn.get("from"))).casefold()
+    role = str(turn.get("role", turn.get("from"))).strip().casefold()
     return ROLES.get(role, role)
 
 

@@ -86,6 +86,8 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
             )
 
     inputs, others = _columns(rows)
+    if others and not (paired or rows.notices or options.label_column):
+        notices.insert(0, f'The label is "{rows.reading.label_column}", and the input is {listing(inputs)}.')
     columns = {
         name: _joined([_texts(part.cells(name)).take(kept) for part, _, kept in parts]) for name in inputs + others
     }

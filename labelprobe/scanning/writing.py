@@ -1,6 +1,7 @@
 """The mended copy: where it may go, which cells change, and a file or folder like the source."""
 
 import json
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -85,7 +86,7 @@ def write_copy(source: Any, scanned: Scanned, mended: Corpus, target: Path) -> i
         else:
             _from_memory(scanned, changes, path, draft, target.suffix.lower())
         if draft.is_dir():
-            shutil.copytree(draft, target, dirs_exist_ok=True, copy_function=Path.replace)  # type: ignore[arg-type]
+            shutil.copytree(draft, target, dirs_exist_ok=True, copy_function=os.replace)
         else:
             draft.replace(target)
     return sum(map(len, changes))
