@@ -173,6 +173,11 @@ def test_prompts_to_be_served_and_further_sets_are_read_raw(tmp_path):
     corpus = corpus_of(MARKED, tmp_path / "live.csv", also_eval={"new": CLEAN[:9].drop(columns="split")})
     assert corpus.served["text"].to_pylist() == [" a\n", "b"]
     assert corpus.texts("text", corpus.splits["new"]) == CLEAN.text[:9].tolist()
+    (tmp_path / "live.txt").write_bytes(b"One, two \r\nthree\n")
+    assert corpus_of(MARKED.to_dict("records"), tmp_path / "live.txt").served["text"].to_pylist() == [
+        "One, two ",
+        "three",
+    ]
     assert lp.scan(MARKED, eval=CLEAN.text).findings[0].shift
     with pytest.raises(lp.InputError, match="none of the input columns"):
         corpus_of(MARKED, CLEAN[["id"]])

@@ -64,11 +64,7 @@ def scan(
         if isinstance(data, Task):
             if options or copy or eval is not None:
                 raise InputError("A Task is already read. For these options, give scan the data itself.")
-            scanned, corpus = None, Corpus.of(data, data.text_columns if len(data.text_columns) > 1 else ())
-            is_raw = data.reading and data.reading.raw
-            unread = (
-                [] if is_raw else ["A Task's texts are trimmed, so spaces and line endings round them are not seen."]
-            )
+            scanned, (corpus, unread) = None, _of_task(data)
         else:
             scanned = read_corpus(data, given, eval)
             corpus, unread = scanned.corpus, scanned.unread
@@ -102,6 +98,19 @@ def scan(
 def load_mend(path: Location) -> Mend:
     """A saved mend. Call it on one live input, a text or a row, so that serving matches training."""
     return Mend.load(Path(path).expanduser())
+
+
+def _of_task(task: Task) -> tuple[Corpus, list[str]]:
+    used = [*task.text_columns, *(task.reading.choices_columns if task.reading else ()), "split"]
+    others = [
+        name
+        for name in next(iter(task.splits.values())).fields
+        if not f"{name}.".startswith(tuple(f"{own}." for own in used))
+    ]
+    unread = [f"Of a Task only the text is scanned, not {listing(others)}. Scan the data itself."] * bool(others)
+    if not (task.reading and task.reading.raw):
+        unread.append("A Task's texts are trimmed, so spaces and line endings round them are not seen.")
+    return Corpus.of(task, task.text_columns if len(task.text_columns) > 1 else ()), unread
 
 
 def _beside(copy: Path) -> Path:

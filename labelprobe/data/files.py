@@ -34,10 +34,18 @@ def read_file(path: Path, columns: Columns, encoding: str | None, raw: bool = Fa
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a kind that labelprobe reads: {', '.join(SUFFIXES)}.")
+    if suffix in (".parquet", ".xlsx"):
+        return _read_binary(path, columns)
+    text = read_text(path, encoding, raw)
+    if suffix in (".csv", ".tsv", ".txt"):
+        return {"": read_delimited(text, path, columns, raw)}
+    return _read_json(text, path, columns)
+
+
+def read_text(path: Path, encoding: str | None, raw: bool) -> str:
+    """With `raw`, line endings stay as they are."""
     try:
         _check_size(path, path.stat().st_size)
-        if suffix in (".parquet", ".xlsx"):
-            return _read_binary(path, columns)
         with path.open(encoding=encoding or "utf-8-sig", newline="" if raw else None) as file:
             text = file.read()
     except OSError as error:
@@ -53,9 +61,7 @@ def read_file(path: Path, columns: Columns, encoding: str | None, raw: bool = Fa
         raise InputError(f"{path} is empty.")
     if "\0" in text:
         raise InputError(f"{path} holds NUL characters, so it is not {encoding or 'UTF-8'} text. Check --encoding.")
-    if suffix in (".csv", ".tsv", ".txt"):
-        return {"": read_delimited(text, path, columns, raw)}
-    return _read_json(text, path, columns)
+    return text
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:
@@ -80,6 +86,7 @@ def _check_size(path: Path, size: int) -> None:
 
 def _read_binary(path: Path, columns: Columns) -> dict[str, Table]:
     try:
+        _check_size(path, path.stat().st_size)
         return {"": _read_parquet(path)} if path.suffix.lower() == ".parquet" else _read_workbook(path, columns)
     except InputError:
         raise

@@ -100,11 +100,21 @@ def _in_memory(data: Any, source: str) -> Tables:
         return [("", Table(numbered(data), source))]
     if hasattr(data, "features") and hasattr(data, "num_rows"):
         return [("", Table(numbered(data.to_pandas()), source, class_labels(data.features.to_dict())))]
-    if isinstance(data, Mapping) and data and not any(isinstance(part, list | str) for part in data.values()):
+    if _are_rows(data):
+        return [("", Table(numbered(pd.DataFrame([dict(row) for row in data], dtype=object)), source))]
+    if (
+        isinstance(data, Mapping)
+        and data
+        and all(_are_rows(part) or not isinstance(part, list | str) for part in data.values())
+    ):
         return [
             (str(name), table) for name, part in data.items() for _, table in _in_memory(part, f"{source} ({name})")
         ]
     raise InputError(
         f"Cannot read data from a {type(data).__name__}. Give a path, a Hub id, a DataFrame, a Dataset, "
-        "or a mapping from split names to DataFrames or Datasets."
+        "a list of rows as mappings, or a mapping from split names to any of the last three."
     )
+
+
+def _are_rows(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and all(isinstance(row, Mapping) for row in data)

@@ -1,7 +1,7 @@
 """Any source of data to a Corpus: every column, exactly as it was written, in the splits that the data gives."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ import pandas as pd
 import pyarrow as pa
 
 from labelprobe.data.fields import Places, cell_text
-from labelprobe.data.files import numbered
 from labelprobe.data.gathering import Gathered, answer_spans, gather
 from labelprobe.data.labelling import Labelled, label_rows
 from labelprobe.data.loading import DataOptions, further_sets, source_name
-from labelprobe.data.nesting import LISTS, REPLY, content, is_chat, role_of
+from labelprobe.data.nesting import REPLY, content, is_chat, role_of
 from labelprobe.data.reading import Reading
-from labelprobe.data.sources import Tables, read_source
+from labelprobe.data.sources import Tables
 from labelprobe.data.table import INSTRUCTIONS, PREFERENCE, TEXT_NAMES, Columns, Table, find, matching, several
 from labelprobe.scanning.corpus import UNLABELLED, Corpus, Rows
+from labelprobe.scanning.prompts import read_served
 from perturbations.errors import InputError, listing
 
 TICKETS = Path(__file__).with_name("tickets.csv")
@@ -118,7 +118,7 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
         name=source_name(source),
     )
     if served is not None:
-        corpus = replace(corpus, served=_served(served, corpus, options.encoding, unread))
+        corpus = replace(corpus, served=read_served(served, corpus, options.encoding, unread))
     return Scanned(corpus, rows, parts[0][2], unread, notices)
 
 
@@ -247,47 +247,3 @@ def _aliases(rows: Gathered, labelled: Labelled) -> dict[str, list[str]]:
         name: [other for other in dict.fromkeys((value, rows.class_labels.get(value, value))) if other != name]
         for value, name in labelled.names.items()
     }
-
-
-def _served(source: Any, corpus: Corpus, encoding: str | None, unread: list[str]) -> dict[str, pa.ChunkedArray]:
-    inputs = [name for name in corpus.inputs if name not in corpus.options]
-    found: dict[str, list[pa.Array]] = {}
-    for table in _served_tables(source, inputs, encoding):
-        own = {name: same[0] for name in inputs if (same := matching(table.names(), [name]))}
-        if not own and len(inputs) == 1 and len(usual := matching(table.names(), [*TEXT_NAMES, "prompt"])) == 1:
-            own = {inputs[0]: usual[0]}
-        if not own:
-            raise InputError(
-                f"--eval: {table.source} has none of the input columns {listing(inputs)}. "
-                f"Its columns are {listing(table.names(), 30)}. Give it the same columns, under a header row."
-            )
-        cells = {name: table.texts(column, raw=True) for name, column in own.items()}
-        filled = [at for at, row in enumerate(zip(*cells.values(), strict=True)) if any(row)]
-        if not filled:
-            raise InputError(f"--eval: {table.source} has no prompt in {listing(own.values())}.")
-        for name, texts in cells.items():
-            found.setdefault(name, []).append(pa.array(texts, pa.large_string()).take(filled))
-        unread += table.notices
-    return {name: _joined(parts) for name, parts in found.items()}
-
-
-def _served_tables(source: Any, inputs: list[str], encoding: str | None) -> Iterator[Table]:
-    if not isinstance(source, (*LISTS, pd.Series)):
-        yield from (
-            table for _, table in read_source(source, _AnyOf(tuple(inputs), needs_label=False), None, encoding, True)
-        )
-        return
-    if not inputs:
-        raise InputError("--eval compares prompts, and this data has only replies.")
-    rows = [
-        row if isinstance(row, dict) else {inputs[0].rpartition(".")[0] if is_chat(row) else inputs[0]: row}
-        for row in source
-    ]
-    yield Table(numbered(pd.DataFrame(rows, dtype=object)), "The prompts")
-
-
-class _AnyOf(Columns):
-    """Prompts may lack some of the training rows' columns, which is itself worth knowing."""
-
-    def are_in(self, header: Sequence[Any]) -> bool:
-        return bool(matching(header, [*several(self.text), *TEXT_NAMES, "prompt"]))
