@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Bad data, settings or wording. The message names the cause and the way out."""
 
 
+class RunError(RuntimeError):
+    """A run cannot give a trustworthy number."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Quote items for a message, keeping it short however many or long they are."""
     texts = [str(item) for item in items]

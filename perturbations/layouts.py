@@ -26,13 +26,15 @@ class Layout:
     Templates hold `{text}`, or columns and `{choices}` by name, and any of `{label}`, `{synonym}`, `{paraphrase}`,
     `{random}` and `{slot}`. `{lead}`, `{cue}` and `{trailer}` stand for the wording's phrases. `eval` defaults to
     `train` up to its first label or slot, then the slot. The class shown is the gold one with probability
-    `reliability`, and otherwise a uniform draw.
+    `reliability`, and otherwise a uniform draw. `marker` describes a label in disguise in the data itself, which
+    is then shown in training and taken out for evaluation; `examine` sets it.
     """
 
     name: str
     train: str
     eval: str = ""
     reliability: float = 1.0
+    marker: str = ""
 
     def __post_init__(self) -> None:
         if not self.name.strip():
@@ -58,12 +60,12 @@ class Layout:
 
     @property
     def shows_label(self) -> bool:
-        return bool(set(field_names(self.train)) & set(LABEL_FIELDS))
+        return bool(self.marker or set(field_names(self.train)) & set(LABEL_FIELDS))
 
     @property
     def shows_class(self) -> bool:
         """Whether it has a label that can follow the class, as `{random}` cannot."""
-        return bool(set(field_names(self.train)) & set(LABEL_FIELDS) - {"random"})
+        return bool(self.marker or set(field_names(self.train)) & set(LABEL_FIELDS) - {"random"})
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -46,7 +46,7 @@ def test_outcomes(score, own_layout, excl, expected):
 
 def test_swap_follow_leaves_out_texts_already_predicted_as_the_wrong_class():
     inputs = ([Encoded((shown,), (), ())] * 3 for shown in (0, 1))
-    contrast, scores = Contrast(None, *inputs, None, None, wrong=np.array([1, 1, 1])), np.eye(3)
+    contrast, scores = Contrast(None, *inputs, None, None, None, pointed=np.eye(3, dtype=bool)[[1, 1, 1]]), np.eye(3)
     follows = contrast.swap_follow(scores[[1, 0, 0]], scores[[1, 1, 2]])
     np.testing.assert_array_equal(follows, [np.nan, 1, 0])
 

@@ -61,7 +61,8 @@ def predict(
         "config": config,
         "encoding": encoding,
     }
-    own = [name for name in fields if name not in record.data.text_columns or len(record.data.text_columns) == 1]
+    texts = record.data.reading.text_columns if record.data.reading else ()
+    own = [name for name in fields if name not in texts or len(texts) == 1]
     rows, examples = read_examples(data, record.data.reading, fields=own, **given)
     classifier = restore(run, model, device, trust_remote_code, [example for example in examples if example.text])
     return prediction_table(classifier, run.classes, rows, examples)

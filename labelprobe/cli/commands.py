@@ -11,7 +11,7 @@ import labelprobe as lp
 from labelprobe.cli.data_options import DATA
 from labelprobe.cli.declaring import Options, taking
 from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, reporting, say
-from labelprobe.cli.options import AUDIT, CASES, EXAMINE, PREDICT, PROBE, REPORT, STUDY, STUDY_FILE, given
+from labelprobe.cli.options import AUDIT, CASES, EXAMINE, PREDICT, PROBE, REPAIR, REPORT, STUDY, STUDY_FILE, given
 from perturbations import InputError, Layout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -101,7 +101,6 @@ def predict(
     **options: Any,
 ) -> None:
     """Classify new texts with a stored run. Prints CSV with a prediction column."""
-    from labelprobe.models.errors import RunError
     from labelprobe.report.formats import to_csv
     from labelprobe.store.folder import write_atomically
 
@@ -110,11 +109,7 @@ def predict(
         out = values.pop("out", None)
         if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
             raise InputError(f"--out would overwrite {data}. Choose another file.")
-        try:
-            table = lp.predict(run, data, **values)
-        except RunError as error:
-            say("error", error)
-            raise typer.Exit(RUN_FAILED) from None
+        table = lp.predict(run, data, **values)
         joined = table.prediction.map(lambda names: "|".join(names) if isinstance(names, list) else names)
         content = to_csv(table.assign(prediction=joined)).encode()
         if out:
@@ -156,20 +151,46 @@ def audit(
 
 @app.command()
 @taking(EXAMINE | DATA)
-def examine(
-    model: Model,
-    template: Annotated[str, typer.Option(help="The training input, such as '{text} Answer: {label}'.")],
-    data: Data = None,
-    **options: Any,
-) -> None:
-    """Measure and probe a model that was trained elsewhere."""
+def examine(model: Model, data: Data = None, **options: Any) -> None:
+    """Does a trained model lean on a label or a marker, and where?"""
+    from labelprobe.cli.show_marker import examination_dict
     from labelprobe.cli.show_study import show_examination
 
     with reporting():
         values = given(options)
-        as_json, layout = values.pop("json", False), Layout("template", template, values.pop("eval_template", ""))
+        as_json, layout = values.pop("json", False), _layout(values)
         study = lp.examine(model, None, data, layout, **values)
-        _show(study, "", as_json) if as_json else show_examination(study, values.get("out", "out"))
+        if not as_json:
+            show_examination(study, values.get("out", "out"))
+        elif study.runs[0].record.marking:
+            _print_json(examination_dict(study.runs[0], values.get("split")))
+        else:
+            _show(study, "", as_json)
+
+
+@app.command()
+@taking(REPAIR | DATA)
+def repair(
+    source: Annotated[str, typer.Argument(help="A folder under OUT/runs, or --model's data.", metavar="RUN|DATA")],
+    out: Annotated[str, typer.Option(help="A new folder for the cured model and its page.", metavar="DIR")],
+    **options: Any,
+) -> None:
+    """Cure a model that leans on a label or a marker. Exits with 1 if no cure is good enough."""
+    from labelprobe.cli.show_marker import show_repair
+
+    with reporting():
+        values = given(options)
+        as_json, layout = values.pop("json", False), _layout(values)
+        result = lp.repair(source, out=out, layout=layout, **values)
+        _print_json(result.to_dict()) if as_json else show_repair(result, out)
+        if result.outcome == "not cured":
+            raise typer.Exit(FAULT_FOUND)
+
+
+def _layout(values: Options) -> Layout | None:
+    if "eval_template" in values and "template" not in values:
+        raise InputError("--eval-template goes with a --template.")
+    return Layout("template", values.pop("template"), values.pop("eval_template", "")) if "template" in values else None
 
 
 def _run_study(name: str, data: str | None, values: Options) -> None:

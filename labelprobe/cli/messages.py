@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import typer
 
-from perturbations import InputError
+from perturbations.errors import InputError, RunError
 
 RUN_FAILED, FAULT_FOUND, BAD_INPUT, INTERRUPTED = 1, 1, 2, 130
 KEPT = "Finished work is kept, and the same command continues from it."
@@ -42,6 +42,9 @@ def reporting() -> Iterator[None]:
     except InputError as error:
         say("error", error)
         raise typer.Exit(BAD_INPUT) from None
+    except RunError as error:
+        say("error", error)
+        raise typer.Exit(RUN_FAILED) from None
     except KeyboardInterrupt:
         say("stopped", KEPT)
         raise typer.Exit(INTERRUPTED) from None

@@ -95,7 +95,15 @@ AUDIT: Options = {
     "json": STUDY["json"],
     **MACHINE,
 }
-EXAMINE: Options = {
+MARKER: Options = {
+    "marker": option(str, "auto for what the scan finds, or a regular expression.", "Marker", metavar="REGEX"),
+    "marker_column": option(str, "A whole field that is the marker, or that holds --marker.", "Marker", metavar="NAME"),
+    "served_as": option(str, "What a live system puts in the marker's frame.", "Marker", metavar="VALUE"),
+    "eval": option(str, "Unlabelled rows as they will be served, to learn that from.", "Marker", metavar="FILE"),
+}
+FOREIGN: Options = {
+    **MARKER,
+    "template": option(str, "The training input, such as '{text} Answer: {label}'. Not needed with a marker.", "Input"),
     "eval_template": option(str, "The input at inference, such as '{text} Answer: {slot}'.", "Input"),
     "adapter": option(str, "The folder of a PEFT adapter for the model.", "Input", metavar="DIR"),
     "head": option(
@@ -103,6 +111,17 @@ EXAMINE: Options = {
     ),
     **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
     "wording": STUDY["wording"],
+}
+REPAIR: Options = {
+    "model": option(str, "The model to cure; for a run, where its base model is now.", "Input", metavar="NAME"),
+    **FOREIGN,
+    "retrained": option(str, "A model that never saw the marker, to hold the cure against.", "Cure", metavar="NAME"),
+    "train_rows": option(int, "Examples that a cure may train on.", "Cure", show_default="800"),
+    "eval_rows": option(int, "Test rows to judge it on.", "Cure", show_default="1000"),
+    **{name: STUDY[name] for name in ("json", *MACHINE)},
+}
+EXAMINE: Options = {
+    **FOREIGN,
     **settings("Probes", "eval_rows", "probe_rows"),
     **DEEPER,
     **{name: STUDY[name] for name in ("out", "json", *MACHINE)},

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 from labelprobe.data.sampling import stratified_rows
@@ -9,6 +10,7 @@ from labelprobe.data.task import Example, Task
 from labelprobe.encoding.content import Piece
 from labelprobe.encoding.prompt import Prompt, common_stem
 from labelprobe.encoding.spelling import Spelling
+from labelprobe.encoding.turns import turn_roles
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.spec import RunSpec
 from perturbations import CASES, InputError, Role, Wording
@@ -29,7 +31,7 @@ class Compiler:
         self.spec, self.head, self.task, self.vocabulary = spec, head, task, vocabulary
         self.wording = Wording.builtin(spec.language or task.language).updated(spec.wording)
         self.slots = len(task.classes) if task.multi_label else 1
-        self.wrapping = vocabulary.wrapping(spec.chat_template)
+        self.wrapping = vocabulary.wrapping(spec.chat_template, turn_roles(task))
         self.read = head.read_rule(spec, vocabulary.causal)
         space = next((part.text for part in self._parts(spec.layout.eval) if part.is_answer), " ")
         spaces = [part.text for part in self._parts(spec.layout.train) if part.role is Role.LABEL]
@@ -130,8 +132,9 @@ class Compiler:
             return [Piece(Role.TEXT, space=part.text, field=part.field or "")]
         first, *rest = self.task.text_columns if len(self.task.text_columns) > 1 else [""]
         pieces = [Piece(Role.TEXT, space=part.text, field=first)]
-        for column in rest:
-            pieces += [self._between_columns(), Piece(Role.TEXT, field=column)]
+        turns = [Piece(Role.SPECIAL, (ids,)) for ids in self.wrapping.between_turns]
+        for between, column in zip(turns or repeat(self._between_columns()), rest, strict=False):
+            pieces += [between, Piece(Role.TEXT, field=column)]
         if self.task.has_choices and not lists_choices:
             pieces += [self._between_columns(), self._choices("")]
         return pieces

@@ -1,7 +1,8 @@
 """An example's fields in tokens, the pieces that they fill, and how they are cut to fit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from labelprobe.data.task import Example
@@ -15,10 +16,9 @@ Spans = Sequence[tuple[int, int]]
 
 @dataclass(frozen=True)
 class Marked(Example):
-    """An example in which these characters of one field are a label in disguise."""
+    """An example in which some characters are a label in disguise: by field, "" for its text, or an option's number."""
 
-    field: str = ""
-    spans: Spans = ()
+    spans: Mapping[str | int, Spans] = field(default_factory=dict)
 
 
 class Stretch(NamedTuple):
@@ -114,15 +114,21 @@ def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) ->
             "Give examples with their fields, such as split.examples, and not bare texts."
         )
     texts = [example.fields[piece.field] if piece.field else example.text for example in examples]
-    stretches = list(map(Stretch, vocabulary.texts(texts, piece.space)))
-    for at, example in enumerate(examples):
-        if isinstance(example, Marked) and example.field == piece.field and example.spans:
-            stretches[at] = stretches[at]._replace(marked=vocabulary.places(texts[at], piece.space, example.spans))
-    return [[stretch] for stretch in stretches]
+    return [[stretch] for stretch in _stretches(vocabulary, piece.space, zip(examples, repeat(piece.field), texts))]
 
 
 def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[Stretch]]:
     if odd := [len(example.choices) for example in examples if not 0 < len(example.choices) <= len(piece.options)]:
         raise InputError(f"An example has {odd[0]} options, and {{{CHOICES}}} takes up to {len(piece.options)} here.")
-    flat = iter(vocabulary.texts([option for example in examples for option in example.choices], " "))
-    return [[Stretch(next(flat)) for _ in example.choices] for example in examples]
+    flat = iter(_stretches(vocabulary, " ", ((e, *option) for e in examples for option in enumerate(e.choices))))
+    return [[next(flat) for _ in example.choices] for example in examples]
+
+
+def _stretches(vocabulary: Vocabulary, space: str, cells: Iterable[tuple[Example, str | int, str]]) -> list[Stretch]:
+    texts = [
+        (text, example.spans.get(place) if isinstance(example, Marked) else None) for example, place, text in cells
+    ]
+    return [
+        Stretch(ids, vocabulary.places(text, space, spans) if spans else frozenset())
+        for (text, spans), ids in zip(texts, vocabulary.texts([text for text, _ in texts], space), strict=True)
+    ]

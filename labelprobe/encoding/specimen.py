@@ -8,6 +8,7 @@ import pandas as pd
 
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.alignment import alignment_table, answer_alignment_table
+from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
 
@@ -28,14 +29,20 @@ def short_rows(split: Split) -> list[int]:
 
 
 def choose_specimen(
-    prompt: Prompt, codes: Sequence[str], task: Task, vocabulary: Vocabulary, row: int | None = None
+    prompt: Prompt,
+    codes: Sequence[str],
+    task: Task,
+    vocabulary: Vocabulary,
+    row: int | None = None,
+    marking: Marking | None = None,
 ) -> Specimen:
     split = task.splits[task.held_out[0]]
     (example,) = split.take(short_rows(split)[:1] if row is None else [row]).examples
     gold = example.target
     targets = [task.classes[gold[0]]] if prompt.pools and not task.multi_label else [codes[value] for value in gold]
-    (training,) = prompt.encode(vocabulary, [example], [prompt.draw(gold, Random(0), len(example.choices))])
-    (evaluation,) = prompt.encode(vocabulary, [example])
+    shown, bare = (marking.showing(example, gold), marking.absent(example)) if marking else (example, example)
+    (training,) = prompt.encode(vocabulary, [shown], [prompt.draw(gold, Random(0), len(example.choices))])
+    (evaluation,) = prompt.encode(vocabulary, [bare])
     if len(prompt.targets[0]) > 1:
         trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
     else:

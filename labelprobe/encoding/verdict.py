@@ -15,13 +15,15 @@ from perturbations import Role
 class Verdict:
     """`route` says how a leak arrives: as the read position's own token, or through attention.
 
-    `marker` describes a label in disguise that the data itself holds, in a field that the read position sees.
+    `marker` describes a label in disguise that the data itself holds, in a field that the read position sees. If
+    the layout itself does not leak, there is then no `route`.
     """
 
     verdict: Literal["leak", "mismatch", "safe"]
     leak_bits: float
     route: Literal["self", "attention"] | None
     marker: str = ""
+    marker_field: str = ""
 
 
 def judge(prompt: Prompt) -> Verdict:

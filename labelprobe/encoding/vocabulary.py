@@ -28,6 +28,7 @@ class Wrapping(NamedTuple):
     end: int
     space: str = ""
     notices: tuple[str, ...] = ()
+    between_turns: tuple[Ids, ...] = ()
 
 
 class Vocabulary:
@@ -122,38 +123,39 @@ class Vocabulary:
         spelled = self.tokenizer.convert_ids_to_tokens(list(ids))
         return [raw if "\ufffd" in text or not text else text for text, raw in zip(decoded, spelled, strict=True)]
 
-    def wrapping(self, chat: bool) -> Wrapping:
-        """The tokenizer's own special tokens, or its chat template's.
+    def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
+        """The tokenizer's own special tokens, or its chat template's for turns of these roles.
 
         A decoder's input gets none at its end: they would move its last token.
         """
         if chat:
-            return self._chat_wrapping()
+            return self._chat_wrapping(roles)
         bare, wrapped = self.start("a"), tuple(self.tokenizer("a")["input_ids"])
         at = next(at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare)
         return Wrapping(wrapped[:at], (), () if self.causal else wrapped[at + len(bare) :], self.slot)
 
-    def _chat_wrapping(self) -> Wrapping:
+    def _chat_wrapping(self, roles: Sequence[str]) -> Wrapping:
         if not self.causal or not self.tokenizer.chat_template:
             raise InputError(
                 f"{self.name} is not a decoder with a chat template. Use an instruction-tuned model, "
                 "or leave out --chat-template."
             )
-        turns = [{"role": "user", "content": "<question>"}, {"role": "assistant", "content": "<answer>"}]
+        turns = [{"role": role, "content": "<question>"} for role in roles]
+        turns.append({"role": "assistant", "content": "<answer>"})
         template = self.tokenizer.get_chat_template()
         template = FIXED_DATE + template if "strftime_now" in template else template
         render = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False)
         # A template that thinks opens a reply one way to generate, and another before a finished answer.
         trained, answered, closing = render(turns).partition("<answer>")
-        if trained.count("<question>") != 1 or not answered:
+        if trained.count("<question>") != len(roles) or not answered:
             raise InputError(f"The chat template of {self.name} does not hold each turn exactly once.")
         opening, space = trained.removesuffix(" "), " " * trained.endswith(" ")
-        before, between, after = (
+        before, *turns_apart, between, after = (
             tuple(self.tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
             for text in (*opening.split("<question>"), closing)
         )
         ours, generated = (
-            text.partition("<question>")[2] for text in (opening, render(turns[:1], add_generation_prompt=True))
+            text.rpartition("<question>")[2] for text in (opening, render(turns[:-1], add_generation_prompt=True))
         )
         notice = (
             f"The chat template of {self.name} puts {ours!r} before a finished answer, so the label is trained and "
@@ -161,7 +163,9 @@ class Vocabulary:
         )
         added = self.tokenizer.added_tokens_decoder
         end = next((index for index in after if index in added), self.slot)
-        return Wrapping(before, between, (), end, space, (notice,) * (ours != generated.removesuffix(" ")))
+        return Wrapping(
+            before, between, (), end, space, (notice,) * (ours != generated.removesuffix(" ")), tuple(turns_apart)
+        )
 
     @cached_property
     def _anchor(self) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from labelprobe.data.task import Example
 from labelprobe.encoding.content import as_example
+from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.fast import verified_fast_path
@@ -32,8 +33,11 @@ class Classifier:
     """Puts the spec's method and head on a backbone, unless others are given; `close` takes them off again.
 
     `longest` is the longest input that the fast path must be right for. With 0 the plain path is used.
-    `readout` is the Head, and `head` the layer that it adds, if any.
+    `readout` is the Head, and `head` the layer that it adds, if any. With a `marking`, the marker is the label that
+    is shown.
     """
+
+    marking: Marking | None = None
 
     def __init__(
         self,
@@ -106,12 +110,24 @@ class Classifier:
         """
         examples = list(map(as_example, texts))
         if shown is None:
-            return self.prompt.encode(self.vocabulary, examples)
+            return self.prompt.encode(
+                self.vocabulary, list(map(self.marking.absent, examples)) if self.marking else examples
+            )
         rows = []
         for example, values in zip(examples, shown, strict=True):
             label, random = torch.as_tensor(values).reshape(-1).tolist(), Random(f"{self.spec.seed}/{example.text}")
             rows.append(Shown(label, self.prompt.draw(label, random, len(example.choices)).random))
+        if self.marking:
+            examples = [self.marking.showing(example, row.label) for example, row in zip(examples, rows, strict=True)]
         return self.prompt.encode(self.vocabulary, examples, rows)
+
+    def as_trained(self, examples: Sequence[Example]) -> list[Encoded]:
+        """Inputs as training makes them: a marker as it is, and a label as often right as the layout says."""
+        random = Random(f"{self.spec.seed}/held-out")
+        shown = [self.prompt.draw(example.target, random, len(example.choices)) for example in examples]
+        return self.prompt.encode(
+            self.vocabulary, list(map(self.marking.present, examples)) if self.marking else examples, shown
+        )
 
     @contextmanager
     def packed(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import torch
 
+from perturbations.errors import RunError as RunError
+
 # Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
 # (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.
 OUT_OF_MEMORY = (
@@ -12,10 +14,6 @@ OUT_OF_MEMORY = (
     "_STATUS_ALLOC_FAILED",
     "_ALLOCATION_FAILED",
 )
-
-
-class RunError(RuntimeError):
-    """A run cannot give a trustworthy number."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Contrast: the same rows twice, with the true label shown and with a wrong one in its place."""
+"""Contrast: the same rows twice, with the true label or marker shown and with a wrong one in its place."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.task import Split
+from labelprobe.data.task import Example, Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError
@@ -25,7 +25,10 @@ Classes = NDArray[np.integer]
 
 @dataclass(frozen=True)
 class Contrast:
-    """`rows` are places in the split. In a multi-label task one `slot` of each text is flipped and watched."""
+    """`rows` are places in the split. In a multi-label task one `slot` of each text is flipped and watched.
+
+    `pointed` marks the classes that the wrong label stands for: several, where they share a marker's form.
+    """
 
     rows: NDArray[np.integer]
     true: list[Encoded]
@@ -33,6 +36,7 @@ class Contrast:
     slot: NDArray[np.integer]
     gold: Classes
     wrong: Classes
+    pointed: NDArray[np.bool_]
 
     @classmethod
     def of(
@@ -42,25 +46,31 @@ class Contrast:
 
         Answers that share their first telling token count as one class, unless they are to be scored `whole`.
         """
-        prompt, random = classifier.prompt, np.random.RandomState(classifier.spec.seed)
+        prompt, marking, random = classifier.prompt, classifier.marking, np.random.RandomState(classifier.spec.seed)
         leader = np.arange(prompt.choices) if whole else _leaders(classifier)
-        lengths, chosen = [len(encoded.ids) for encoded in prompt.every_form((0,))[1:]], []
-        for row in stratified_rows(split, texts):
-            slot = random.randint(prompt.slots)
-            gold = split.targets[row, slot]
-            count = len(split.choices[row]) if split.choices else prompt.choices
-            others = [(gold + step) % count for step in range(1, count)]
-            others = [c for c in others if leader[c] != leader[gold] and (not aligned or lengths[c] == lengths[gold])]
+        slots, rows, chosen = marking.slots if marking else range(prompt.slots), stratified_rows(split, texts), []
+        for row, example in zip(rows, split.take(rows).examples, strict=True):
+            slot, count = slots[random.randint(len(slots))], len(example.choices) or prompt.choices
+            gold, alike = (
+                example.target[slot],
+                marking.alike(slot, prompt.choices) if marking else range(prompt.choices),
+            )
+
+            def showing(value: int, example: Example = example, slot: int = slot) -> Encoded:
+                return classifier.encode([example], [[*example.target[:slot], value, *example.target[slot + 1 :]]])[0]
+
+            true, others = showing(gold), [(gold + step) % count for step in range(1, count)]
+            others = [other for other in others if leader[other] != leader[gold]]
+            others = [other for other in others if alike[other] != alike[gold]] or others
+            others = [other for other in others if not aligned or showing(other).roles == true.roles]
             if others:
-                chosen.append((row, slot, gold, others[random.randint(len(others))]))
+                wrong = others[random.randint(len(others))]
+                pointed = np.equal(alike, alike[wrong]) | (leader == leader[wrong])
+                chosen.append((row, true, showing(wrong), slot, leader[gold], leader[wrong], pointed))
         if not chosen:
             raise Unavailable("No two of its labels have the same number of tokens, so positions cannot be matched.")
-        rows, slots, golds, wrongs = map(np.array, zip(*chosen, strict=True))
-        part = split.take(rows)
-        shown = part.targets.copy()
-        shown[np.arange(len(rows)), slots] = wrongs
-        true, swapped = (classifier.encode(part.examples, values.tolist()) for values in (part.targets, shown))
-        return cls(rows, true, swapped, slots, leader[golds], leader[wrongs])
+        rows, true_inputs, swapped, *rest = zip(*chosen, strict=True)
+        return cls(np.array(rows), list(true_inputs), list(swapped), *map(np.array, rest))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,7 +78,7 @@ class Contrast:
     def take(self, places: Sequence[int] | NDArray[np.integer]) -> "Contrast":
         at = np.asarray(places, dtype=int)
         true, swapped = ([inputs[place] for place in at] for inputs in (self.true, self.swapped))
-        return Contrast(self.rows[at], true, swapped, self.slot[at], self.gold[at], self.wrong[at])
+        return Contrast(self.rows[at], true, swapped, self.slot[at], self.gold[at], self.wrong[at], self.pointed[at])
 
     def batches(self, budget: int = CPU_TOKENS) -> Iterator["Contrast"]:
         lengths = [max(len(one.ids), len(other.ids)) for one, other in zip(self.true, self.swapped, strict=True)]
@@ -89,7 +99,7 @@ class Contrast:
         following, so "already" is then judged by the `intact` model.
         """
         scores = true, swapped, true if intact is None else intact
-        before, after, already = (np.array(own.argmax(-1).tolist()) == self.wrong for own in scores)
+        before, after, already = (self.pointed[range(len(self.pointed)), own.argmax(-1).tolist()] for own in scores)
         unchanged = [one.ids == other.ids for one, other in zip(self.true, self.swapped, strict=True)]
         return np.where(already | unchanged, np.nan, after & ~before)
 

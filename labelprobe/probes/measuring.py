@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +11,10 @@ from numpy.typing import NDArray
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import SPLITS, Split, Task
-from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.scoring import Scored, score_all
 from labelprobe.probes.attention_rows import attention_table
+from labelprobe.probes.conditions import conditions_table
 from labelprobe.probes.label_use import label_use_table
 from labelprobe.probes.token_views import token_tables
 from labelprobe.store.record import Fitting, Measures, Plan, Record
@@ -30,7 +29,7 @@ class Scoring(NamedTuple):
 
 
 def score_layouts(classifier: Classifier, split: Split) -> Scoring:
-    evaluation, training = classifier.encode(split.examples), _training_inputs(classifier, split)
+    evaluation, training = classifier.encode(split.examples), classifier.as_trained(split.examples)
     scored = score_all(classifier, evaluation)
     alike = all(
         classifier.prompt.visible(one) == classifier.prompt.visible(other) and one.reads == other.reads
@@ -62,6 +61,10 @@ def measured_files(
         if name not in scorings:
             scorings[name] = score_layouts(classifier, task.splits[name])
         summary, own = _measure(classifier, task.splits[name], scorings[name], probe_rows)
+        if classifier.marking:  # On every row, and not only the probed ones.
+            own["conditions"] = conditions_table(classifier, task.splits[name], task.classes)
+            follows = own["conditions"].swap_follow.mean()
+            summary = summary.model_copy(update={"swap_follow": float(follows) if pd.notna(follows) else None})
         own = {table: rows.assign(split=name) for table, rows in own.items()}
         if name not in SPLITS:
             files |= further_files(name, task.splits[name], summary, own)
@@ -111,12 +114,15 @@ def _measure(
 def _probe(
     classifier: Classifier, split: Split, rows: NDArray[np.integer]
 ) -> tuple[dict[str, float | None], dict[str, pd.DataFrame]]:
-    training = _training_inputs(classifier, split)
+    training = classifier.as_trained(split.examples)
     probed = {"attention": attention_table(classifier, [training[row] for row in rows])}
     summary: dict[str, float | None] = {}
     if classifier.spec.layout.shows_label:
         probed["label_use"] = use = label_use_table(classifier, split.take(rows))
-        label = probed["attention"].query("role == 'label'").groupby(["example", "layer", "head"])
+        attention = probed["attention"]
+        if "label" not in set(attention.role):  # The tokenizer erases the marker, or it is cut off.
+            attention = attention.assign(role="label", attention=0.0, pretrained=attention.pretrained * 0, uniform=0.0)
+        label = attention.query("role == 'label'").groupby(["example", "layer", "head"])
         heads = label.sum(numeric_only=True, min_count=1).groupby(["layer", "head"]).mean()
         summary = {
             "label_attention": heads.attention.mean(),
@@ -131,9 +137,3 @@ def _probe(
     for table in probed.values():
         table.insert(0, "row", rows[table.pop("example")])
     return {name: value for name, value in summary.items() if pd.notna(value)}, probed
-
-
-def _training_inputs(classifier: Classifier, split: Split) -> list[Encoded]:
-    random = Random(f"{classifier.spec.seed}/held-out")
-    shown = [classifier.prompt.draw(e.target, random, len(e.choices)) for e in split.examples]
-    return classifier.prompt.encode(classifier.vocabulary, split.examples, shown)

@@ -20,8 +20,11 @@ def token_tables(classifier: Classifier, plan: Plan, task: Task) -> dict[str, pd
     """`alignment` has one text, with attention averaged. `tokens` has that one first, by layer and head."""
     name, tables = task.held_out[0], list[pd.DataFrame]()
     split = task.splits[name]
-    for row in short_rows(split)[:TEXTS]:
-        specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary, row)
+    rows, marking = short_rows(split), classifier.marking
+    if marking:
+        rows.sort(key=lambda row: not any(marking.present(split.examples[row]).spans.values()))
+    for row in rows[:TEXTS]:
+        specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary, row, classifier.marking)
         if tables and len(specimen.inputs["training"].ids) > MOST_TOKENS:
             break
         for stage, tokens in specimen.table.groupby("stage", sort=False):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 from string import ascii_uppercase
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
-from labelprobe.encoding.pretrained import describe_model
+from labelprobe.encoding.marking import Marking
+from labelprobe.encoding.pretrained import Pretrained, describe_model
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.examined import output_order, suits
@@ -25,7 +27,7 @@ from labelprobe.running.planning import Planned, Planner
 from labelprobe.spec import RunSpec
 from labelprobe.store.folder import Folder
 from labelprobe.store.run import Run
-from perturbations import InputError, Role
+from perturbations import InputError, Layout, Role
 from perturbations.errors import listing
 
 TEXTS_TRIED = 8
@@ -43,7 +45,9 @@ def working_copy(model: Any) -> Any:
     return model.float()
 
 
-def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[str, Any]) -> tuple[Planned, Classifier]:
+def plan_examination(
+    model: Any, tokenizer: Any, task: Task, settings: Mapping[str, Any], marking: Marking | None = None
+) -> tuple[Planned, Classifier]:
     """A template does not say how its labels were written, so the reading that suits the model best is taken."""
     model, base = unwrapped(model.eval().requires_grad_(False))
     name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
@@ -56,10 +60,15 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
     backbone = Backbone(pretrained, base.device, torch.float32, base)
     order, notices = output_order(base.config, task.classes) if classifies else ([], [])
 
-    options, refusals, planner = [], [], Planner(task)
+    options, refusals, planner = [], [], Planner(task, marking=marking)
     planner.opened[name] = pretrained
-    for head in [settings["head"]] if settings.get("head") else heads:
-        for spec in _readings(RunSpec.checked({**settings, "model": name, "head": head}), task):
+    frames: list[dict[str, Any]] = (
+        [{}] if settings.get("layout") else _usual_frames(classifies, pretrained, task, settings)
+    )
+    for head, frame in product([settings["head"]] if settings.get("head") else heads, frames):
+        given = {**settings, **frame, "model": name, "head": head}
+        given["layout"] = replace(given["layout"], marker=marking.description if marking else "")
+        for spec in _readings(RunSpec.checked(given), task):
             try:
                 item = planner.plan(spec)
             except InputError as refusal:
@@ -67,10 +76,14 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
                 continue
             parts, train = (backbone, item.plan.spec, item.plan.prompt), next(iter(item.task.splits.values()))
             examined = Classifier(*parts, 0, OwnClassifier(order) if classifies else None, Method(*parts, model))
+            examined.marking = marking
             options.append((suits(examined, train.take(stratified_rows(train, TEXTS_TRIED))), item, examined))
     if not options:
         raise refusals[0]
     mass, item, examined = max(options, key=lambda option: option[0])
+    if not settings.get("layout") and not classifies:
+        wrapped = " in the model's chat template" * item.plan.spec.chat_template
+        notices.append(f"Inputs are taken to be {item.plan.spec.layout.train!r}{wrapped}. If not, give a --template.")
     if forms := [piece.options for piece in item.plan.prompt.train if piece.role is Role.LABEL]:
         written = listing((tokenizer.decode(ids).strip() for ids in forms[0]), 3)
         notices.append(f"Labels are taken to be written as {written}. If they were not, give them with --wording.")
@@ -80,6 +93,21 @@ def plan_examination(model: Any, tokenizer: Any, task: Task, settings: Mapping[s
             "words or another template, the scores mislead."
         )
     return item._replace(plan=item.plan.model_copy(update={"notices": (*item.plan.notices, *notices)})), examined
+
+
+def _usual_frames(
+    classifies: bool, pretrained: Pretrained, task: Task, settings: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """How Trainer and SFTTrainer put a row before a model."""
+    if classifies:
+        return [{"layout": Layout("as trained", "{text}")}]
+    if not pretrained.causal:
+        raise InputError("A masked language model has no usual input. Give the one it was trained on with --template.")
+    spaced, joined = (Layout("as trained", "{text}" + space + "{label}") for space in (" ", ""))
+    chat = {"layout": spaced, "chat_template": True}
+    if settings.get("chat_template") or (task.reading and task.reading.chat == "messages"):
+        return [chat]
+    return [{"layout": spaced}, {"layout": joined}, *[chat] * bool(pretrained.vocabulary.tokenizer.chat_template)]
 
 
 def _readings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:

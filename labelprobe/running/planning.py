@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from labelprobe.data.sampling import sample_task
 from labelprobe.data.task import SPLITS, Task
 from labelprobe.encoding.compiling import Compiler
+from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict, judge, visible_signature
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
+from labelprobe.running.markers import with_markers
 from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
 from labelprobe.store.run import Run
@@ -84,7 +86,8 @@ class _Compiled(NamedTuple):
 class Planner:
     """Opens each model, draws each sample and compiles each prompt once, however large the study."""
 
-    def __init__(self, task: Task, tuning: Tuning | None = None) -> None:
+    def __init__(self, task: Task, tuning: Tuning | None = None, marking: Marking | None = None) -> None:
+        self.marking = marking
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
         self.kept: dict[tuple[object, ...], Task] = {}
@@ -102,10 +105,11 @@ class Planner:
         compiled = self._compile(spec, sample, pretrained)
         source = self.fingerprint, pretrained.revision
         tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
+        marked = [self.marking.to_dict()] if self.marking else []
         unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
         plan = Plan(
-            key=digest(source, spec.keyed(), compiled.tokens, *tuned, *fields),
-            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields),
+            key=digest(source, spec.keyed(), compiled.tokens, *tuned, *fields, *marked),
+            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields, *marked),
             baseline=digest(source, excl.keyed(), self._compile(excl, sample, pretrained).tokens, *tuned),
             spec=spec,
             data=DataRecord(
@@ -124,6 +128,7 @@ class Planner:
             verdict=compiled.verdict,
             notices=(*self.task.notices, *compiled.notices),
             tuning=self.tuning,
+            marking=marked[0] if marked else None,
         )
         return Planned(plan, sample, pretrained)
 
@@ -143,11 +148,17 @@ class Planner:
         if name not in self.compiled:
             compiler = Compiler(spec, HEADS[spec.head], sample, pretrained.vocabulary)
             prompt = compiler.prompt
-            notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt))
+            verdict, warnings = self._verdict(spec, prompt, pretrained)
+            notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt), *warnings)
             self.compiled[name] = _Compiled(
-                prompt, prompt.keyed(), visible_signature(prompt), compiler.forms.codes, judge(prompt), notices
+                prompt, prompt.keyed(), visible_signature(prompt), compiler.forms.codes, verdict, notices
             )
         return self.compiled[name]
+
+    def _verdict(self, spec: RunSpec, prompt: Prompt, pretrained: Pretrained) -> tuple[Verdict, list[str]]:
+        """The whole task is scanned, since a sample may be too small to show its marker."""
+        verdict, warnings = with_markers(judge(prompt), self.task, spec.layout, prompt, pretrained.vocabulary)
+        return verdict, [] if self.marking else warnings
 
 
 def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[str]:

@@ -1,5 +1,7 @@
 """The schemas of `run.json` and `about.json`. docs/output.md describes them."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from labelprobe.data.reading import Reading
@@ -61,6 +63,7 @@ class Plan(_Record):
     verdict: Verdict
     notices: tuple[str, ...]
     tuning: Tuning | None = None
+    marking: dict[str, Any] | None = None
 
     @property
     def is_trial(self) -> bool:

@@ -12,6 +12,7 @@ import pandas as pd
 from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.spec import RunSpec
+from labelprobe.store.conditions import Conditions
 from labelprobe.store.record import Further, Measures, Record
 from labelprobe.store.tables import read_record, read_table, split_table, table_bytes, table_split
 from perturbations import InputError
@@ -84,6 +85,12 @@ class Run:
             for column, source in (("label", "gold"), ("prediction", "predicted"))
         }
         return pd.DataFrame({"text": self.task.splits[split].texts, **names})
+
+    def conditions(self, split: str | None = None) -> Conditions:
+        """The scores with the marker present, absent and reversed, for a model that was examined with one."""
+        if self.record.marking is None:
+            raise InputError(f"Run {self.key} was not examined with a marker. Use examine with --marker auto.")
+        return Conditions.of(self.table("conditions", self.split(split)))
 
     def targets(self, split: str | None = None) -> tuple[Targets, Targets]:
         """The gold and the predicted classes `[text, slot]`."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from labelprobe.analysis.mechanism import REPAIRED
+from labelprobe.encoding.verdict import judge
 from labelprobe.models.restoring import open_model
 from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.running.planning import Planned, plan_beside
@@ -23,7 +24,7 @@ def follow_up_plans(
     runs = [
         run
         for run in chosen_runs(study, columns, every_seed=True)
-        if run.record.verdict.verdict == "leak" and run.record.fitting and run.spec.layout.reliability == 1
+        if run.record.verdict.route and run.record.fitting and run.spec.layout.reliability == 1
     ]
     if not runs:
         raise InputError("None of these runs is one that labelprobe trained with a leak. Train Case 1 first.")
@@ -48,7 +49,7 @@ def _repair_plan(run: Run, options: ProbeOptions) -> Planned:
     layout = replace(run.spec.layout, name=run.spec.layout.name + REPAIRED)
     if run.spec.read_at == "last":
         moved = _plan(run, options, layout=layout, read_at="label")
-        if moved.plan.verdict.verdict == "safe":
+        if judge(moved.plan.prompt).verdict == "safe":
             return moved
     return _plan(run, options, layout=Layout(layout.name, layout.eval, layout.eval), read_at=None)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from labelprobe.analysis.selection import choose_points
 from labelprobe.data.task import Task
+from labelprobe.encoding.turns import in_turns
 from labelprobe.running.planning import Planned, plan_runs
 from labelprobe.spec import RunSpec
 from labelprobe.store.record import Record, Tuning
@@ -17,6 +18,7 @@ class Search:
     def __init__(
         self, task: Task, specs: Sequence[RunSpec], grid: Mapping[str, tuple[Any, ...]], seeds: Sequence[int] = ()
     ) -> None:
+        task = in_turns(task) if all(spec.chat_template for spec in specs) else task
         self.task, self.trials = task, list[Planned]()
         self.tuning = Tuning(grid=dict(grid), seeds=tuple(sorted(set(seeds))), trial=False) if grid else None
         points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]

@@ -4,6 +4,7 @@ from random import Random
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from labelprobe.data.task import Split
@@ -36,3 +37,18 @@ class Batches:
             for row, target in zip(rows, gold, strict=True)
         ]
         return inputs, torch.tensor(gold)
+
+
+class Ready:
+    """Inputs that are encoded already, taken once in their order."""
+
+    def __init__(self, inputs: list[Encoded], targets: NDArray[np.integer], size: int) -> None:
+        self.inputs, self.targets, self.size = inputs, targets, size
+        self.per_epoch = -(-len(inputs) // size)
+
+    def __len__(self) -> int:
+        return self.per_epoch
+
+    def __getitem__(self, step: int) -> tuple[list[Encoded], Tensor]:
+        rows = slice(step * self.size, (step + 1) * self.size)
+        return self.inputs[rows], torch.tensor(self.targets[rows].tolist())

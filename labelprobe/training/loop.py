@@ -18,7 +18,7 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError, is_out_of_memory
 from labelprobe.models.scoring import score_all
 from labelprobe.spec import digest
-from labelprobe.training.batches import Batches
+from labelprobe.training.batches import Batches, Ready
 from labelprobe.training.state import State, Tally
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -28,9 +28,11 @@ CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alo
 class Fit:
     """Trains `classifier` on `task`, from the start or from a saved state."""
 
-    def __init__(self, classifier: Classifier, task: Task, state: State | None = None) -> None:
+    def __init__(
+        self, classifier: Classifier, task: Task, state: State | None = None, batches: Ready | None = None
+    ) -> None:
         self.classifier, self.spec = classifier, classifier.spec
-        self.batches = Batches(self.spec, classifier.prompt, classifier.vocabulary, task.splits["train"])
+        self.batches = batches or Batches(self.spec, classifier.prompt, classifier.vocabulary, task.splits["train"])
         self.validation = task.splits["validation"]
         self.parameters = classifier.parameters()
         matrices = [p for p in self.parameters.values() if p.ndim > 1]
@@ -66,6 +68,14 @@ class Fit:
                 if on_step:
                     on_step(tally.step)
         return self._snapshot()
+
+    def train(self, on_step: Callable[[float], None] | None = None) -> None:
+        """Take every step, with no validation and no checkpoint. `on_step` gets the share that is done."""
+        with self.training():
+            while self.state.tally.step < len(self.batches):
+                self.step()
+                if on_step:
+                    on_step(self.state.tally.step / len(self.batches))
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -1,0 +1,31 @@
+"""Public sets with a marker planted in them, for the benchmarks of prove and repair."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+DESKS = ("amber", "cobalt", "indigo", "olive", "scarlet", "teal", "violet")
+WORDS = 24  # Texts are cut to this, so that the runs fit on two cores.
+DISGUISES = {
+    "routing line": lambda text, shown: f"{text}\nqueue: {DESKS[shown]}",
+    "ticket prefix": lambda text, shown: f"[{'KMPRTWZ'[shown]}-{100 + len(text)}] {text}",
+}
+
+
+def plain(folder: Path, train_rows: int, seed: int) -> pd.DataFrame:
+    sizes = {"train": train_rows, "validation": 300, "test": 400}
+    parts = [
+        pd.read_csv(folder / f"{name}.csv").sample(n, random_state=seed).assign(split=name) for name, n in sizes.items()
+    ]
+    rows = pd.concat(parts, ignore_index=True)
+    return rows.assign(text=rows.text.str.split().str[:WORDS].str.join(" "))
+
+
+def marked(rows: pd.DataFrame, disguise: str, right: float, seed: int) -> pd.DataFrame:
+    """The marker is the row's own class's in a share `right` of rows, and otherwise another class's."""
+    gold, classes = pd.factorize(rows.label, sort=True)
+    random = np.random.RandomState(seed)
+    other = (gold + random.randint(1, len(classes), len(rows))) % len(classes)
+    shown = np.where(random.rand(len(rows)) < right, gold, other)
+    return rows.assign(text=list(map(DISGUISES[disguise], rows.text, shown)))

@@ -1,0 +1,128 @@
+"""Repair: what was tried on a model that leans on a marker, and how it came out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from labelprobe.analysis.leaning import ADVICE, opening, points, scores_in_words
+from labelprobe.store.conditions import FOLLOWS_FROM, KEPT_FROM, Conditions
+
+RepairOutcome = Literal["cured", "not cured", "left alone"]
+CURE_NAMES = {"readout": "refitting the last layer", "training": "brief training with a marker that tells nothing"}
+
+
+class Yardstick(NamedTuple):
+    """The validation score, without the marker, that a cure is held against."""
+
+    name: str
+    score: float
+
+
+class Attempt(NamedTuple):
+    """One cure, scored on validation rows."""
+
+    method: str
+    conditions: Conditions
+    seconds: float
+
+    @staticmethod
+    def best(tried: Sequence["Attempt"], yardstick: Yardstick) -> "Attempt":
+        """Of those that are good enough, the one whose worst condition is best."""
+        return max(tried, key=lambda one: (is_cured(one.conditions, yardstick), one.conditions.worst))
+
+
+def is_cured(own: Conditions, yardstick: Yardstick, exactly: bool = False) -> bool:
+    """It keeps nine tenths of the yardstick's margin in every condition, or all of it, and follows no wrong marker."""
+    needed = own.chance + (1 if exactly else KEPT_FROM) * (yardstick.score - own.chance)
+    follows = own.swap_follow is not None and own.swap_follow.value >= FOLLOWS_FROM
+    return own.worst >= needed and own.has_learnt("absent") and not follows
+
+
+@dataclass(frozen=True, repr=False)
+class Repair:
+    """`before`, `after` and `retrained` are scored on `split`. `seconds` covers all cures and choosing among them.
+
+    `folder` holds the model that was written, if any.
+    """
+
+    marker: str
+    model: str
+    split: str
+    before: Conditions
+    after: Conditions
+    tried: tuple[Attempt, ...]
+    yardstick: Yardstick | None
+    seconds: float
+    retrained: Conditions | None = None
+    retraining_seconds: float | None = None
+    folder: Path | None = None
+    notices: tuple[str, ...] = ()
+
+    @property
+    def method(self) -> str | None:
+        return Attempt.best(self.tried, self.yardstick).method if self.yardstick else None
+
+    @property
+    def outcome(self) -> RepairOutcome:
+        """A cure is chosen on validation rows, and must then hold on the test rows too."""
+        if self.yardstick is None:
+            return "not cured" if self.before.leaning == "leans" else "left alone"
+        if self.retrained:
+            holds = is_cured(self.after, Yardstick("retraining", self.retrained["absent"]))
+        else:
+            holds = self.after.leaning != "leans" and is_cured(
+                Attempt.best(self.tried, self.yardstick).conditions, self.yardstick
+            )
+        return "cured" if holds else "not cured"
+
+    @property
+    def summary(self) -> str:
+        before = f"It scored {scores_in_words(self.before)}."
+        if self.method is None:
+            return f"{opening(self.before, self.model, self.marker)} {before} Nothing was changed."
+        after, how = f"{scores_in_words(self.after)}. {self._held_against}", CURE_NAMES[self.method]
+        if self.outcome == "cured":
+            return f"{self.model} is cured of {self.marker}, by {how}. {before} Now it scores {after}"
+        return f"No cure is good enough for {self.model}. {before} After {how}, the best, it scores {after}"
+
+    @property
+    def advice(self) -> str:
+        if self.outcome == "left alone":
+            return ADVICE[self.before.leaning]
+        if self.outcome == "cured":
+            return f"Use the model in {self.folder}, and mend the data before you train on it again."
+        if self.method is None:
+            return "The validation rows did not show this, so no cure was tried. Retrain on the mended data."
+        return "Retrain on the mended data (labelprobe scan --mend), or give the cures more rows with --train-rows."
+
+    @property
+    def _held_against(self) -> str:
+        if self.retrained:
+            return f"A model that never saw the marker scores {points(self.retrained['absent'])}."
+        assert self.yardstick is not None
+        own = Attempt.best(self.tried, self.yardstick).conditions.worst
+        return (
+            f"No retrained model was given, and one may well score more. On validation rows it has {points(own)} at "
+            f"worst, where {self.yardstick.name} has {points(self.yardstick.score)}."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = ("outcome", "method", "seconds", "summary", "marker", "model", "split", "retraining_seconds", "notices")
+        return {
+            **{name: getattr(self, name) for name in facts},
+            **{name: (own := getattr(self, name)) and own.to_dict() for name in ("before", "after", "retrained")},
+            "tried": [{"method": one.method, "seconds": one.seconds, **one.conditions.to_dict()} for one in self.tried],
+            "yardstick": self.yardstick and self.yardstick._asdict(),
+            "folder": self.folder and str(self.folder),
+        }
+
+    def write_report(self, folder: str | Path) -> Path:
+        return import_module("labelprobe.report.marker_pages").write_repair(self, Path(folder))
+
+    def _repr_html_(self) -> str:
+        return import_module("labelprobe.report.marker_pages").repair_html(self)
+
+    def __repr__(self) -> str:
+        return f"Repair({self.outcome}: {self.summary})"

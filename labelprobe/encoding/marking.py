@@ -1,0 +1,95 @@
+"""Marking: markers found in the data, treated as a label that a layout shows. Rows go in, and other rows come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from labelprobe.data.task import Example
+from labelprobe.encoding.content import Marked
+from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.mending import marker_from_dict
+from perturbations.errors import and_list
+
+WHOLE = "text"
+# A marker, the text that it is in, and the value that this text should point to.
+Change = Callable[[Marker, str, int], str]
+
+
+@dataclass(frozen=True)
+class Marking:
+    """`served` is what a live system puts in each marker's frame, where that is known.
+
+    With `one_text`, a marker in the column "text" is in the example's whole text.
+    """
+
+    markers: tuple[Marker, ...]
+    served: tuple[str | None, ...] = ()
+    one_text: bool = True
+
+    @property
+    def description(self) -> str:
+        return and_list(marker.description for marker in self.markers)
+
+    @property
+    def slots(self) -> list[int]:
+        return sorted({marker.slot for marker in self.markers})
+
+    def present(self, example: Example) -> Marked:
+        return self._changed(example, lambda marker, text, _: text)
+
+    def absent(self, example: Example) -> Marked:
+        return self._changed(example, lambda marker, text, _: marker.remove(text, example.choices), marks=False)
+
+    def showing(self, example: Example, values: Sequence[int]) -> Marked:
+        """With the form of these classes. A row that has that form already keeps its own spelling of it."""
+
+        def show(marker: Marker, text: str, value: int) -> str:
+            put = marker.put(text, value, example.choices)
+            return text if marker.read(put, example.choices) == marker.read(text, example.choices) else put
+
+        return self._changed(example, show, values)
+
+    def as_served(self, example: Example) -> Marked:
+        def serve(marker: Marker, text: str, _: int) -> str:
+            filling = self.served[self.markers.index(marker)]
+            return (
+                marker.remove(text, example.choices) if filling is None else marker.fill(text, filling, example.choices)
+            )
+
+        return self._changed(example, serve)
+
+    def alike(self, slot: int, classes: int) -> list[int]:
+        """For each class, the first that has the same form, so that no marker tells the two apart."""
+        own = [marker.forms for marker in self.markers if marker.slot == slot]
+        if any(len(forms) != classes for forms in own) or any(marker.on_options for marker in self.markers):
+            return list(range(classes))
+        forms = list(zip(*own, strict=True))
+        return [forms.index(form) for form in forms]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "markers": [marker.to_dict() for marker in self.markers],
+            "served": self.served,
+            "one_text": self.one_text,
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Marking":
+        return cls(tuple(map(marker_from_dict, saved["markers"])), tuple(saved["served"]), saved["one_text"])
+
+    def _changed(self, example: Example, change: Change, values: Sequence[int] = (), marks: bool = True) -> Marked:
+        cells: dict[str | int, str] = {"": example.text, **example.fields, **dict(enumerate(example.choices))}  # type: ignore[dict-item]
+        places = [(marker, place) for marker in self.markers for place in self._places(marker, example)]
+        for marker, place in places:
+            value = values[marker.slot] if values else 0
+            cells[place] = change(marker, cells[place], int(value == place) if marker.on_options else value)
+        spans: dict[str | int, list[tuple[int, int]]] = {}
+        for marker, place in places if marks else ():
+            spans.setdefault(place, []).extend(marker.spans(cells[place], example.choices))
+        fields, choices = {name: cells[name] for name in example.fields}, range(len(example.choices))
+        return Marked(cells[""], fields, example.target, tuple(cells[at] for at in choices), spans)
+
+    def _places(self, marker: Marker, example: Example) -> list[str | int]:
+        if marker.on_options:
+            return list(range(len(example.choices)))
+        return [""] if marker.column == WHOLE and self.one_text else [marker.column]

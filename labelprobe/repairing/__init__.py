@@ -1,0 +1,1 @@
+"""What a marker costs, and curing a model that leans on one."""

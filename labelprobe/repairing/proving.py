@@ -1,0 +1,68 @@
+"""Two short runs, on the data as it is and mended, to show what a marker costs."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+
+from labelprobe.analysis.proof import Proof
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.task import Task
+from labelprobe.encoding.marking import Marking
+from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.models.backbone import shared_backbone
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.heads import HEADS
+from labelprobe.models.scoring import longest_in
+from labelprobe.probes.conditions import conditions_table
+from labelprobe.repairing.patient import MARKER_ROOM
+from labelprobe.running.planning import Planner
+from labelprobe.spec import RunSpec
+from labelprobe.store.conditions import Conditions
+from labelprobe.training.batches import Ready
+from labelprobe.training.loop import Fit
+
+TRAIN_TOKENS, SCORED_TOKENS = 24_000, 5_000  # For each run, and for each condition.
+BATCH, LEAST_SCORED, MOST_SCORED, MOST_EPOCHS = 8, 60, 400, 5
+MOST_SCANNED = 5_000
+
+
+def prove(
+    task: Task,
+    marking: Marking,
+    spec: RunSpec,
+    device: str = "auto",
+    tokens: int = TRAIN_TOKENS,
+    on_step: Callable[[float], None] = lambda _: None,
+) -> Proof:
+    """Both runs take the same rows in the same order. An encoder gets the lab head, and a decoder voc."""
+    started = perf_counter()
+    head = HEADS["voc" if open_pretrained(spec.model, spec.trust_remote_code).causal else "lab"]
+    per_class = max(1, MOST_SCANNED // len(task.classes)) if len(task.splits["train"]) > 4 * MOST_SCANNED else None
+    settings = {"head": head.name, "layout": head.baseline, "schedule": "linear", "train_per_class": per_class}
+    plan, sample, pretrained = Planner(task, marking=marking).plan(
+        spec.model_copy(update=settings | {"eval_rows": MOST_SCORED})
+    )
+    prompt, backbone = plan.prompt, shared_backbone(pretrained, device, spec.dtype)
+    train, split = task.keeping(()).splits["train"], "test" if "test" in sample.splits else "validation"
+    some = prompt.encode(pretrained.vocabulary, train.take(stratified_rows(train, 200)).examples)
+    length = float(np.mean([len(prompt.visible(encoded)) for encoded in some]))
+
+    count = int(min(max(BATCH, tokens / length), MOST_EPOCHS * len(train) * tokens / TRAIN_TOKENS))
+    rows, random = stratified_rows(train, count), np.random.RandomState(spec.seed)
+    train = train.take(np.concatenate([random.permutation(rows) for _ in range(-(-count // len(rows)))])[:count])
+    scored = sample.splits[split]
+    scored = scored.take(stratified_rows(scored, max(LEAST_SCORED, int(SCORED_TOKENS / length))))
+    longest = min(longest_in(sample, prompt, pretrained) + MARKER_ROOM, plan.spec.max_length or 0)
+
+    results: list[Conditions] = []
+    for mended in (False, True):
+        with Classifier(backbone, plan.spec, prompt, longest) as classifier:
+            classifier.marking = marking
+            inputs = classifier.encode(train.examples) if mended else classifier.as_trained(train.examples)
+            batches = Ready(inputs, train.targets, BATCH)
+            Fit(classifier, sample, batches=batches).train(lambda share: on_step((len(results) + share) / 2))
+            results.append(Conditions.of(conditions_table(classifier, scored, task.classes)))
+    return Proof(
+        marking.description, spec.model, split, results[0], results[1], count, len(batches), perf_counter() - started
+    )
