@@ -265,7 +265,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("family", ["gemma3"])
+@pytest.mark.parametrize("family", WRAPPERS)
 def test_a_text_model_inside_a_wrapper(family, tmp_path):
     text, vision = WRAPPERS[family]
     tokenizer = tiny.tokenizer("llama")

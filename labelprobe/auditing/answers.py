@@ -77,6 +77,11 @@ def is_closed_set(answers: Sequence[Answer]) -> bool:
     return sum(count == 1 for count in counts.values()) <= MOST_UNIQUE * counts.total()
 
 
+def are_class_sets(subject: Subject, answers: Sequence[Answer]) -> bool:
+    """Whether each is a 0 or a 1 for every class of a multi-label task."""
+    return subject.classifies and all(len(answer.value) > 1 and set(answer.value) <= {0, 1} for answer in answers)
+
+
 def supervises_everything(subject: Subject, answers: Sequence[Answer]) -> bool:
     whole = sum(len(answer.places) >= len(answer.example.ids) - 2 > 0 for answer in answers)
     return subject.causal and not subject.classifies and whole >= MOSTLY * len(answers)

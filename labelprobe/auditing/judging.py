@@ -6,13 +6,20 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from labelprobe.auditing.answers import Answer, find_answers, is_closed_set, sort_out, supervises_everything
+from labelprobe.auditing.answers import (
+    Answer,
+    are_class_sets,
+    find_answers,
+    is_closed_set,
+    sort_out,
+    supervises_everything,
+)
 from labelprobe.auditing.batches import Sample, gather
 from labelprobe.auditing.examples import Supervised, by_line, split_examples
 from labelprobe.auditing.labels import impossible_classes, never_stops, shifted_already, shifted_twice
+from labelprobe.auditing.leaks import find_leaks
 from labelprobe.auditing.lines import line_of
 from labelprobe.auditing.losses import check_loss
-from labelprobe.auditing.markers import best_marker
 from labelprobe.auditing.model_checks import broken_causal_mask, cross_talk
 from labelprobe.auditing.pooling import moves_with_padding, pooled_positions, wrong_pooling
 from labelprobe.auditing.prompts import mismatches
@@ -20,11 +27,11 @@ from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject, same_random_state
 from labelprobe.auditing.trainers import TrainingLoop
 from labelprobe.encoding.prompt import common_stem
-from labelprobe.encoding.vocabulary import IGNORED, Ids
+from labelprobe.encoding.vocabulary import IGNORED
 from perturbations import InputError
 
 MAX_ROWS, FEWEST_EXAMPLES = 5000, 16
-WORTH_A_NOTE, IMBALANCED = 0.75, 10
+IMBALANCED = 10
 
 
 @dataclass
@@ -55,9 +62,10 @@ def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_afte
             said.findings.append(obstacle if answers else None)
             said.unchecked.append("markers of the class")
         else:
-            leak, notes = _leak(subject, answers, stem)
-            said.findings.append(leak)
-            said.notes += [*notes, *_class_notes(subject, answers)]
+            search = find_leaks(subject, answers, stem)
+            said.findings += search.findings
+            said.notes += [*search.notes, *_class_notes(subject, answers)]
+            said.unchecked += search.unchecked
         said.notes += never_stops(subject, answers)
 
         located = answers and not (answer_after is None and supervises_everything(subject, answers))
@@ -70,6 +78,8 @@ def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_afte
         else:
             said.unchecked.append("the prompts at inference" + " (none were given)" * (eval_batches is None))
     classes = 0 if obstacle else len({answer.value for answer in answers})
+    if classes and are_class_sets(subject, answers):
+        classes = len(answers[0].value)
     example = answers[0].draw(subject, len(stem)) if answers else None
     findings, unchecked = filter(None, said.findings), filter(None, said.unchecked)
     return Audit(findings, said.notes, unchecked, len(rows_of(examples)), classes, example)
@@ -107,7 +117,6 @@ def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervise
         "padding and packing (the rows came one by one)": one_by_one and loop.loss is None,
         "pictures and sound, and the padding of their rows": any(batch.has_media for batch in sample.batches),
         "whether the model has as many classes as the labels": subject.has_stand_in_head,
-        "markers without a fixed place": True,
     }
     said.unchecked += [what for what, applies in unseen.items() if applies]
 
@@ -177,6 +186,8 @@ def _obstacle(subject: Subject, answers: Sequence[Answer], answer_after: str | N
             rows_of(answers),
             answers[0].draw(subject),
         )
+    if len(distinct) >= FEWEST_EXAMPLES and are_class_sets(subject, answers):
+        return None
     if len(distinct) >= FEWEST_EXAMPLES and not is_closed_set(distinct):
         return Finding(
             "inconclusive",
@@ -192,41 +203,9 @@ def _obstacle(subject: Subject, answers: Sequence[Answer], answer_after: str | N
     return None
 
 
-def _leak(subject: Subject, answers: Sequence[Answer], stem: Ids) -> tuple[Finding | None, list[str]]:
-    def context(answer: Answer) -> Ids:
-        if not subject.shift:
-            return answer.example.ids
-        return answer.example.ids[: (answer.reasoning or answer.places[min(len(stem), len(answer.places) - 1) :])[0]]
-
-    # A repeated row would confirm its own text as a marker, and a class of one row has none to hold out.
-    distinct = {(context(answer), answer.value): answer for answer in reversed(answers)}
-    counts = Counter(value for _, value in distinct)
-    tested = sorted((answer for answer in distinct.values() if counts[answer.value] > 1), key=lambda a: a.row)
-    numbers = {value: at for at, value in enumerate(counts)}
-    marker = best_marker(list(map(context, tested)), [numbers[a.value] for a in tested]) if tested else None
-    if marker is None or min(marker.accuracy, marker.recall) < WORTH_A_NOTE:
-        return None, []
-    at = min(at for at, places in marker.places.items() if places)
-    answer, places = tested[at], sorted(marker.places[at])
-    seen = (
-        f"row {answer.row} has {subject.quote(answer.example.ids[place] for place in places)} at token {places[0]}, "
-        f"and its target is {answer.name(subject)}"
-    )
-    if not marker.is_certain:
-        return None, [f"Tokens at a fixed place give the class of {marker.accuracy:.0%} of rows, short of 99%: {seen}."]
-    wrong = {(context(answer), answer.value) for at, answer in enumerate(tested) if at not in marker.places}
-    reader = "pooled token" if subject.classifies else "position that predicts the class"
-    return Finding(
-        "leak",
-        f"The {reader} can see a marker of it, right on {marker.accuracy:.1%} of held-out rows: {seen}.",
-        "Take the marker out of the input"
-        + (", or put the loss on the marker's own first token." if subject.shift else ", or mask it."),
-        rows_of(answer for answer in answers if (context(answer), answer.value) not in wrong),
-        answer.draw(subject, len(stem), places),
-    ), []
-
-
 def _class_notes(subject: Subject, answers: Sequence[Answer]) -> list[str]:
+    if are_class_sets(subject, answers):
+        return []
     notes = []
     by_value = {answer.value: answer for answer in answers}
     (most, largest), *_, (_, smallest) = Counter(answer.value for answer in answers).most_common()

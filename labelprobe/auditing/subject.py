@@ -97,6 +97,16 @@ class Subject:
                 return start + bisect_left(range(len(ending)), total, key=lambda end: self.count(ending[:end], phrase))
         return None
 
+    def text(self, ids: Ids) -> str:
+        """An unknown token stands for a word of the text, so it is written as one and not as a tag."""
+        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text if self.vocabulary.unknown is None else text.replace(self.tokenizer.unk_token, "unknown")
+
+    def class_name(self, label: float) -> str:
+        """A classifier's own name for it, or else the number."""
+        name = "" if self.regresses else str((self.base.config.id2label or {}).get(label, ""))
+        return name if name and not name.startswith("LABEL_") else f"{label:g}"
+
     def quote(self, ids: Any) -> str:
         return '"{}"'.format(self.tokenizer.decode(list(ids)).replace("\n", "\\n"))
 

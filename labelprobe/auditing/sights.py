@@ -1,0 +1,114 @@
+"""What each read position can see, as text for the scan's detector."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from labelprobe.auditing.answers import MOSTLY, Answer, are_class_sets
+from labelprobe.auditing.subject import Subject
+from labelprobe.encoding.prompt import common_stem
+from labelprobe.encoding.vocabulary import Ids
+from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.kinds import EchoMarker
+from labelprobe.scanning.markers import Span
+
+COLUMN = "input"
+
+
+class Sights:
+    """`stem` is the start that all answers share, so the class is read after it.
+
+    What all rows begin and end with is left out. A long template would make them look like copies of each other, and
+    a short one would make a text's first word look like the value in a slot.
+    """
+
+    def __init__(self, subject: Subject, answers: Sequence[Answer], stem: Ids) -> None:
+        self.subject, self.answers, self.stem = subject, answers, stem
+        seen = list(map(self._in_sight, answers))
+        self._start = len(common_stem(seen))
+        end = len(common_stem([ids[self._start :][::-1] for ids in seen]))
+        self._ids = [ids[self._start : len(ids) - end] for ids in seen]
+        self.texts = list(map(subject.text, self._ids))
+
+    def corpora(self) -> Iterator[Corpus]:
+        """The text first. Then, where they apply, the places of the options and the tokens that the text hides."""
+        corpus = self._corpus()
+        if choices := _as_multiple_choice(corpus):
+            corpus = replace(corpus, columns={COLUMN: choices.columns[COLUMN]})
+        yield corpus
+        if choices:
+            yield choices
+        if len(set(hidden := self._hidden_tokens())) > 1:
+            texts = [f"{text}\ntoken ids: {own}" for text, own in zip(corpus.texts(COLUMN), hidden, strict=True)]
+            yield replace(corpus, columns={COLUMN: texts})
+
+    def places(self, at: int, spans: Sequence[Span]) -> set[int]:
+        """The positions in its example of the tokens that hold these characters of a text."""
+        ids = self._ids[at]
+
+        def length(last: int) -> int:
+            return len(self.subject.text(ids[: last + 1]))
+
+        every = range(len(ids))
+        bounds = [(bisect_right(every, start, key=length), bisect_left(every, end, key=length)) for start, end in spans]
+        return {self._start + place for first, last in bounds for place in every[first : last + 1]}
+
+    def _in_sight(self, answer: Answer) -> Ids:
+        if not self.subject.shift:
+            return answer.example.ids
+        telling = answer.reasoning or answer.places[min(len(self.stem), len(answer.places) - 1) :]
+        return answer.example.ids[: telling[0]]
+
+    def _corpus(self) -> Corpus:
+        subject, answers, stem = self.subject, self.answers, self.stem
+        values = sorted({answer.value for answer in answers})
+        multi_label = are_class_sets(subject, answers)
+        if multi_label:
+            names = list(map(subject.class_name, range(len(values[0]))))
+            targets = np.array([answer.value for answer in answers])
+        else:
+            if subject.classifies:
+                names = [" ".join(map(subject.class_name, value)) for value in values]
+            else:
+                ending = len(common_stem([value[len(stem) + 1 :][::-1] for value in values]))
+                names = [subject.text(value[len(stem) : len(value) - ending]).strip() for value in values]
+            numbers = {value: at for at, value in enumerate(values)}
+            targets = np.array([numbers[answer.value] for answer in answers])
+        return Corpus({COLUMN: self.texts}, targets, tuple(names), multi_label=multi_label)
+
+    def _hidden_tokens(self) -> list[str]:
+        """The tokens of each row that its text does not show: those with no spelling, and words split unusually."""
+        again = self.subject.tokenizer(self.texts, add_special_tokens=False, split_special_tokens=False, verbose=False)
+        odd = (Counter(ids) - Counter(usual) for ids, usual in zip(self._ids, again["input_ids"], strict=True))
+        unknown = self.subject.vocabulary.unknown
+        return ["-".join(str(token) for token in own if token != unknown) or "none" for own in odd]
+
+
+def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
+    """Where each row offers its own class among a few others, the offer is the task. Only its place can leak."""
+    if corpus.multi_label:
+        return None
+    names = EchoMarker(names=tuple((name,) for name in corpus.classes))
+    texts, targets = corpus.texts(COLUMN), corpus.targets[:, 0].tolist()
+    mentions = [names.mentions(text) for text in texts]
+    offers = [[own for _, own in row] for row in mentions]
+    fair = [own in offer and len(offer) == len(set(offer)) > 1 for own, offer in zip(targets, offers, strict=True)]
+    if np.mean(fair) < MOSTLY or len({frozenset(offer) for offer in offers}) == 1:
+        return None
+
+    def blanked(text: str, spans: list[Span]) -> str:
+        for start, end in reversed(spans):
+            text = f"{text[:start]}option{text[end:]}"
+        return text
+
+    width = max(len(offer) for offer, is_fair in zip(offers, fair, strict=True) if is_fair)
+    options = {
+        f"option {at + 1}": [corpus.classes[offer[at]] if at < len(offer) else "" for offer in offers]
+        for at in range(width)
+    }
+    blanks = [blanked(text, [span for span, _ in row]) for text, row in zip(texts, mentions, strict=True)]
+    gold = [offer.index(own) if is_fair else -1 for own, offer, is_fair in zip(targets, offers, fair, strict=True)]
+    return Corpus({COLUMN: blanks} | options, np.array(gold), tuple(options), options=tuple(options))
