@@ -43,7 +43,9 @@ def find_leaks(subject: Subject, answers: Sequence[Answer], stem: Ids) -> Marker
         unchecked.append("markers that are sometimes wrong (too few rows)")
         distinct = Counter(value for _, value in {*zip(sights.texts, (a.value for a in searched), strict=True)})
         if not findings and not could_find(np.array([*distinct.values()]), 1.0, LEAST_EVIDENCE):
-            message = f"{distinct.total():,} different inputs, in these classes, are too few to tell a marker from chance."
+            message = (
+                f"{distinct.total():,} different inputs, in these classes, are too few to tell a marker from chance."
+            )
             findings.append(Finding("inconclusive", message, "Give more rows, above all of the rare classes."))
     return MarkerSearch(findings, notes, unchecked)
 

@@ -1,5 +1,6 @@
 """What each read position can see, as text for the scan's detector."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from labelprobe.scanning.kinds import EchoMarker
 from labelprobe.scanning.markers import Span
 
 COLUMN = "input"
+IN_A_WORD = re.compile(r"[0-9A-Za-z_\u00c0-\u052f]{2}")  # The scripts that put spaces between words.
 
 
 class Sights:
@@ -28,8 +30,8 @@ class Sights:
     def __init__(self, subject: Subject, answers: Sequence[Answer], stem: Ids) -> None:
         self.subject, self.answers, self.stem = subject, answers, stem
         seen = list(map(self._in_sight, answers))
-        self._start = len(common_stem(seen))
-        end = len(common_stem([ids[self._start :][::-1] for ids in seen]))
+        self._start = self._whole_words(seen, 1)
+        end = self._whole_words([ids[self._start :] for ids in seen], -1)
         self._ids = [ids[self._start : len(ids) - end] for ids in seen]
         self.texts = list(map(subject.text, self._ids))
 
@@ -55,6 +57,19 @@ class Sights:
         every = range(len(ids))
         bounds = [(bisect_right(every, start, key=length), bisect_left(every, end, key=length)) for start, end in spans]
         return {self._start + place for first, last in bounds for place in every[first : last + 1]}
+
+    def _whole_words(self, rows: Sequence[Ids], step: int) -> int:
+        """How many tokens all rows have at their start, or with a `step` of -1 at their end, short of half a word."""
+        rows = [ids[::step] for ids in rows]
+        count = len(common_stem(rows))
+
+        def splits_a_word(pair: Ids) -> bool:
+            whole, first = self.subject.text(pair[::step]), self.subject.text(pair[::step][:1])
+            return len(pair) == 2 and bool(IN_A_WORD.fullmatch(whole[len(first) - 1 : len(first) + 1]))
+
+        while count and all(map(splits_a_word, {ids[count - 1 : count + 1] for ids in rows})):
+            count -= 1
+        return count
 
     def _in_sight(self, answer: Answer) -> Ids:
         if not self.subject.shift:
