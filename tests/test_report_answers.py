@@ -88,7 +88,14 @@ def test_the_closing_table_leads_with_the_answer_and_the_marked_input(forge, cap
         (0.9, 0, 0.9, SAFE, "does not leak in Case 0.*labelprobe scan", "leaks"),
         (0.9, 3, 0.3, SAFE, "does not leak, yet the score falls with Case 3", "No cost"),
         (0.9, EXPLAINED, 0.3, {"verdict": "mismatch"}, "trains on explanation, which it does not get", "does not leak"),
-        (0.9, EXPLAINED, 0.3, {"marker": "an echo"}, "given away by an echo.*take explanation out", "cannot tell"),
+        (
+            0.9,
+            EXPLAINED,
+            0.3,
+            {"marker": "an echo", "marker_field": "explanation"},
+            "given away by an echo.*take explanation out",
+            "cannot tell",
+        ),
     ],
 )
 def test_the_answer_follows_the_verdict_and_the_scores(forge, clean, layout, score, verdict, said, unsaid):

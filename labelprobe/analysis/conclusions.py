@@ -6,13 +6,16 @@ from typing import NamedTuple
 import pandas as pd
 
 from labelprobe.analysis.findings import HARMED, layout_names, outcome_counts
+from labelprobe.analysis.leaning import ADVICE, evidence, opening
 from labelprobe.analysis.outcomes import RELIES_FROM
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.analysis.plain_names import label_comes_last
+from labelprobe.store.conditions import Conditions
 from perturbations.errors import and_list
 
 MOST_NAMED, ONE_CLASS_FROM = 6, 0.8
 SCAN = "That covers how the input is built. For a label hidden in the texts themselves, run `labelprobe scan`."
+LEANING_TONES = {"leans": "leak", "unclear": "", "inconclusive": "", "does not lean": "safe"}  # The worst comes first.
 ALIKE = "Train on the input that the model gets in use"
 
 
@@ -44,6 +47,10 @@ def conclude(panels: Sequence[Panel]) -> Conclusion:
     tried = [Placed(panel, variant) for panel in panels for variant in panel.perturbed]
     if not everything:
         return Conclusion("", "No run has finished.")
+    examined = [(own, found) for own in everything if (found := own.variant.conditions)]
+    if len(examined) == len(everything) or any(found.leaning == "leans" for _, found in examined):
+        return _leaning(*min(examined, key=lambda pair: (list(LEANING_TONES).index(pair[1].leaning), pair[1].worst)))
+    everything, tried = ([own for own in some if not own.variant.conditions] for some in (everything, tried))
     if marked := [own for own in everything if own.variant.keeps_marker]:
         return _marked(marked, tried)
     if leaking := [own for own in tried if own.variant.verdict == "leak"]:
@@ -66,27 +73,38 @@ def conclude_layout(panel: Panel, variant: Variant) -> Conclusion:
     return conclude([panel.narrowed_to(variant)])
 
 
+def _leaning(own: Placed, found: Conditions) -> Conclusion:
+    happened = opening(found, own.panel.plain_title, own.variant.runs[0].spec.layout.marker)
+    return Conclusion(LEANING_TONES[found.leaning], happened, evidence(found), ADVICE[found.leaning], own)
+
+
 def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     worst, set_ups = _worst(leaking), len({own.panel for own in tried})
-    variant, spec = worst.variant, worst.variant.runs[0].spec
+    variant = worst.variant
     where = f"{len(leaking)} of the {len(tried)} training inputs tried"
     if len(leaking) == 1:
         where = variant.plain_name
     elif set_ups == 1 and len(leaking) <= MOST_NAMED:
         where += f" ({layout_names([own.variant for own in leaking])})"
     happened = f"The label leaks in {where}: in training, the model can see the answer that it is asked to give."
-    if len(leaking) == 1 and variant.marker:
+    if variant.marker:
         happened += f" It is given away by {variant.marker}."
     cost = _scores(worst, len(leaking) > 1) + _reading(worst)
     if len(leaking) > 1 and any(own.variant.rows.retained.notna().any() for own in leaking):
         cost += f" {outcome_counts([own.variant for own in leaking], 'that leak', plain=True).capitalize()}."
     taken = and_list(["the label"] * (not variant.marker or not variant.train_only) + list(variant.train_only))
     advice = f"{ALIKE}: take {taken} out of it"
-    if spec.read_at == "last" and label_comes_last(spec.layout) and not variant.train_only:
-        advice += ", or have the model answer before the label (--read-at label)"
+    if movable := [own.variant for own in leaking if _can_read_earlier(own.variant)]:
+        some = f". For {layout_names(movable)}, you can instead" if len(movable) < len(leaking) else ", or"
+        advice += f"{some} have the model answer before the label (--read-at label)"
     if variant.outcome == "inconclusive":
         advice += ". To measure the cost, train longer or on more data"
     return Conclusion("leak", happened, cost, f"{advice}.", worst)
+
+
+def _can_read_earlier(variant: Variant) -> bool:
+    spec = variant.runs[0].spec
+    return spec.read_at == "last" and label_comes_last(spec.layout) and not variant.marker
 
 
 def _mismatched(odd: Sequence[Placed]) -> Conclusion:

@@ -6,7 +6,7 @@ from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.store.run import Run
 
 SHARES = ["attention", "pretrained", "uniform"]
-FIXED = "(fixed words)"
+FIXED, LABEL, MARKER = "(fixed words)", "(label)", "(marker)"
 
 
 def attention_by_role(variant: Variant) -> pd.DataFrame:
@@ -17,14 +17,15 @@ def attention_by_role(variant: Variant) -> pd.DataFrame:
 def field_table(panel: Panel) -> pd.DataFrame:
     """A row for each layout and field, in the training layout. Empty unless there are fields to tell apart."""
     tables = {variant.name: table for variant in panel.variants if (table := _by_field(variant)) is not None}
-    if len({field for table in tables.values() for field in table.field} - {FIXED, "(label)"}) < 2:
+    if len({field for table in tables.values() for field in table.field} - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
     return pd.concat(tables, names=["layout"]).reset_index(level=0).reset_index(drop=True)
 
 
 def part_names(tokens: pd.DataFrame) -> pd.Series:
-    """Each token's field; or, if it has none, whether it is the label."""
-    return tokens.field.where(tokens.field != "", tokens.role.map(lambda role: "(label)" if role == "label" else FIXED))
+    """Each token's field, unless it is the label or a fixed word. A label inside a field is a marker."""
+    label, bare = tokens.role == "label", tokens.field == ""
+    return tokens.field.mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
 
 
 def _by_field(variant: Variant) -> pd.DataFrame | None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from labelprobe.analysis.leaning import scores_in_words
 from labelprobe.analysis.naming import counted
 from labelprobe.analysis.outcomes import RELIES_FROM
 from labelprobe.analysis.panels import Panel, Variant
@@ -33,6 +34,8 @@ def tally(panels: Sequence[Panel]) -> str:
     variants = [variant for panel in panels for variant in panel.perturbed]
     if len(panels) == 1:
         return f"{finding(panels[0])} {_agreement(variants)}".strip()
+    if all(panel.first.record.fitting is None for panel in panels):
+        return " ".join(map(finding, panels))
     if not variants:
         worst, *_, best = sorted(panels, key=lambda panel: panel.variants[0].mean.macro_f1)
         ends = (f"{_span(panel.variants)} ({panel.title})" for panel in (worst, best))
@@ -90,6 +93,14 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         [variant for variant in judged if variant.verdict != "leak" and HARMED & set(_outcomes(variant))],
         "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
     )
+    note(
+        [variant for variant in panel.variants if variant.conditions],
+        "here the label is the marker. macro-F1 is scored with it taken out, and the training layout has it.",
+    )
+    note(
+        [variant for variant in panel.variants if variant.keeps_marker],
+        "the texts hold a marker, in training and when scored, so these scores may be too high.",
+    )
     slow = [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]
     # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
     early = any(v.verdict == "leak" and _scored_early(run) for v in slow for run in v.runs)
@@ -114,6 +125,8 @@ def _scored_early(run: Run) -> bool:
 
 def _examined(panel: Panel, variant: Variant) -> str:
     """A model trained elsewhere has no excl run, so it is held against itself with the label shown."""
+    if variant.conditions:
+        return f"{panel.title} scores {scores_in_words(variant.conditions)} ({panel.split} macro-F1)."
     mean, chance = variant.mean, variant.rows.chance.mean()
     start = f"{panel.title} scores {_span([variant])} {panel.split} macro-F1 with no label put in its input"
     start += f" (chance is {100 * chance:.1f})"

@@ -11,6 +11,7 @@ import pandas as pd
 from labelprobe.analysis.naming import family, inputs_key, short_model, told_apart
 from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.spec import digest
+from labelprobe.store.conditions import Conditions
 from labelprobe.store.run import Run
 from perturbations.cases import CASES
 
@@ -36,6 +37,8 @@ class Variant:
     @property
     def plain_name(self) -> str:
         """For a sentence, such as "Case 8 (label, then a full stop)"."""
+        if self.runs[0].spec.layout.marker:
+            return "the data with its marker"
         name = f'the layout "{self.name}"' if self.runs[0].spec.case is None else self.name.replace("case-", "Case ")
         return f"{name[:-1]}; {self.description})" if name.endswith(")") else f"{name} ({self.description})"
 
@@ -51,7 +54,13 @@ class Variant:
     @property
     def keeps_marker(self) -> bool:
         """Whether that is still there when the run is scored."""
-        return bool(self.marker) and not self.train_only
+        field = self.runs[0].record.verdict.marker_field
+        return bool(self.marker) and field not in self.train_only and not self.runs[0].spec.layout.marker
+
+    @cached_property
+    def conditions(self) -> Conditions | None:
+        """For a model that was examined with a marker, which then stands in the label's place."""
+        return self.runs[0].conditions() if self.runs[0].record.marking else None
 
     @property
     def verdict(self) -> str:
@@ -97,6 +106,16 @@ class Panel:
         """The further test sets that any of its runs was scored on."""
         splits = (split for variant in self.variants for run in variant.runs for split in run.record.measures)
         return [split for split in dict.fromkeys(splits) if split not in ("validation", "test")]
+
+    @property
+    def conditions(self) -> dict[str, Conditions]:
+        """For each marker that its model was examined with, by a name for a row or a legend."""
+        found = {variant.name: variant.conditions for variant in self.variants if variant.conditions}
+        return {self.plain_title + f", {name}" * (len(found) > 1): own for name, own in found.items()}
+
+    @property
+    def only_markers(self) -> bool:
+        return all(variant.conditions for variant in self.variants)
 
     def narrowed_to(self, variant: Variant) -> "Panel":
         return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])

@@ -3,7 +3,7 @@
 from labelprobe.spec import RunSpec
 from perturbations import Layout
 from perturbations.errors import and_list
-from perturbations.templates import LABEL_FIELDS, OWN_FIELDS, content_fields, split_template
+from perturbations.templates import LABEL_FIELDS, OWN_FIELDS, content_fields, field_names, split_template
 
 REPAIRED = "-repaired"
 LONGEST_QUOTE = 24
@@ -15,9 +15,11 @@ METHODS = {"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "full": "full fine-tun
 def describe_layout(spec: RunSpec) -> str:
     """What the training input shows and where, such as "label, then a full stop"."""
     layout = spec.layout
+    if layout.marker:
+        return "the marker in the text"
     if layout.name.endswith(REPAIRED):
         return "repaired: " + ("answer read before the label" if layout.shows_label else "label dropped")
-    parts = [_label_place(spec)] if layout.shows_label else []
+    parts = [_label_place(spec)] if set(field_names(layout.train)) & set(LABEL_FIELDS) else []
     if layout.shows_label and 0 < layout.reliability < 1:
         parts.append(f"random in {100 * (1 - layout.reliability):.3g}% of rows")
     if layout.train_only:
@@ -31,7 +33,7 @@ def describe_layout(spec: RunSpec) -> str:
 def label_comes_last(layout: Layout) -> bool:
     """Whether every label stands after all of the text."""
     fields = [field for _, field in split_template(layout.train) if field in LABEL_FIELDS or _is_content(field)]
-    return layout.shows_label and fields == sorted(fields, key=lambda field: field in LABEL_FIELDS)
+    return bool(set(fields) & set(LABEL_FIELDS)) and fields == sorted(fields, key=lambda field: field in LABEL_FIELDS)
 
 
 def describe_setting(name: str, value: object) -> str:

@@ -22,7 +22,7 @@ from labelprobe.report.formats import percent
 from labelprobe.report.inputs import input_key, marked_inputs
 from labelprobe.report.page import FEW_PANELS
 from labelprobe.report.rendering import fixed_text
-from labelprobe.report.tables import overview_table, summary_table
+from labelprobe.report.tables import marker_table, overview_table, summary_table
 from labelprobe.studies.study import Study
 
 if TYPE_CHECKING:
@@ -53,6 +53,12 @@ def _print_results(out: Console, study: Study) -> None:
     for panel in study.panels:
         if many and not panel.perturbed:
             continue
+        if marker := marker_table(panel):
+            header = [name.replace(" the ", " the\n") for name in marker.header]
+            out.print(table(f"{marker.title} (% on {panel.split})", header, marker.frame.to_numpy(), header[:2]))
+            shown += marker.header
+        if panel.only_markers:
+            continue
         summary = _fitted(summary_table(panel).frame, out.width)
         header = [name.replace(" ", "\n") for name in summary.columns]
         out.print(table(f"{panel.plain_title} (% on {panel.split})", header, summary.to_numpy().tolist(), WORDS))
@@ -64,8 +70,9 @@ def _print_results(out: Console, study: Study) -> None:
         overview = overview[[*PLACE, *overview.filter(like="macro-F1")]]
         out.print(table("With no label in the input (%)", list(overview.columns), overview.to_numpy(), PLACE))
         shown += list(overview.columns)
-    if study.panels:
-        out.print("\n" + printable(tally(study.panels)) + "\n")
+    if not all(panel.only_markers for panel in study.panels):
+        out.print("\n" + printable(tally(study.panels)))
+    out.print()
     for name in dict.fromkeys(shown):
         if meaning := fixed_text("terms").get(name):
             out.print(f"{name}: {meaning}.", style="dim")

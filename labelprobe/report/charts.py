@@ -12,17 +12,20 @@ from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.analysis.progression import convergence_tables, reliability_table, scale_table
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.attention import plot_attention, plot_fields
+from labelprobe.plots.conditions import plot_conditions
 from labelprobe.plots.confusion import plot_confusion
 from labelprobe.plots.scores import plot_scores
 from labelprobe.plots.style import Figure
 from labelprobe.plots.training import plot_convergence, plot_reliability, plot_repair, plot_scale
 from labelprobe.probes.deeper import PROBES
+from labelprobe.report.conditions import conditions_frame
 from labelprobe.report.rendering import fixed_text
 from labelprobe.store.run import Run
 from labelprobe.store.views import confusion_table
 
 PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
     "scores": plot_scores,
+    "conditions": plot_conditions,
     "confusion": plot_confusion,
     "attention": plot_attention,
     "fields": plot_fields,
@@ -63,6 +66,11 @@ def score_chart(panel: Panel) -> Chart:
     return Chart("scores", panel.title, pd.concat(rows).reset_index(), [variant.name for variant in panel.variants])
 
 
+def leading_chart(panel: Panel) -> Chart:
+    models = panel.conditions
+    return Chart("conditions", panel.title, conditions_frame(models)) if models else score_chart(panel)
+
+
 def panel_charts(panel: Panel) -> dict[str, Chart]:
     """Confusion matrices are summed over seeds, and attention is averaged. Deeper probes show one seed."""
     variants = panel.variants
@@ -82,7 +90,7 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
         for kind, table in tables.items()
         if len(table)
     }
-    return {"scores": score_chart(panel), **charts}
+    return {(first := leading_chart(panel)).kind: first, "scores": score_chart(panel), **charts}
 
 
 def study_charts(panels: Sequence[Panel]) -> Iterator[Chart]:

@@ -7,17 +7,21 @@ from labelprobe.report.marking import Stretch, joined, visible
 from perturbations.errors import and_list
 
 STAGES = {"training": "As trained", "evaluation": "As used"}
+MARKED_STAGES = {"training": "With it", "evaluation": "Without it"}
 LONGEST, SLOT = 160, "[answer]"
 
 
 def marked_inputs(variant: Variant) -> list[tuple[str, list[Stretch]]]:
     """The label is marked, and so is a field that only training has."""
     tokens = variant.runs[0].table("alignment")
-    return [(name, _stretches(tokens[tokens.stage == stage], variant)) for stage, name in STAGES.items()]
+    stages = MARKED_STAGES if variant.conditions else STAGES
+    return [(name, _stretches(tokens[tokens.stage == stage], variant)) for stage, name in stages.items()]
 
 
 def input_key(variant: Variant) -> str:
     """What is marked, if anything."""
+    if variant.conditions:
+        return "Marked: the marker."
     record, tokens = variant.runs[0].record, variant.runs[0].table("alignment")
     shown = "".join(tokens.token[tokens.role == "label"]).strip()
     meant = {} if record.data.multi_label else dict(zip(record.codes, record.data.classes, strict=False))

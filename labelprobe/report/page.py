@@ -12,7 +12,7 @@ from labelprobe.analysis.mechanism import mechanism
 from labelprobe.analysis.panels import Panel
 from labelprobe.analysis.plain_names import describe_setting
 from labelprobe.plots.tokens import attribution_html
-from labelprobe.report.charts import panel_charts, probed_run, score_chart, study_charts
+from labelprobe.report.charts import leading_chart, panel_charts, probed_run, study_charts
 from labelprobe.report.downloads import ShownTable, data_address
 from labelprobe.report.files import ReportFiles, slug
 from labelprobe.report.formats import TextTable
@@ -22,6 +22,7 @@ from labelprobe.report.study_tables import study_tables
 from labelprobe.report.tables import (
     examples_table,
     fields_table,
+    marker_table,
     mechanism_table,
     overview_table,
     run_tags,
@@ -68,8 +69,8 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
     sections = [
         {
             "panel": panel,
-            "image": data_address(score_chart(panel).draw().png(dpi=85)),
-            "summary": summary_table(panel),
+            "image": data_address(leading_chart(panel).draw().png(dpi=85)),
+            "tables": [table for table in (marker_table(panel), summary_table(panel)) if table],
             "remarks": remarks(panel),
         }
         for panel in (panels if few else ())
@@ -115,7 +116,10 @@ class _Page:
         probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
         attributions = {name: run.probe_table("attribution") for name, run in probed.items()}
         charts = panel_charts(panel)
+        if panel.only_markers:  # The conditions have those scores, and name them better.
+            del charts["scores"]
         tables = {
+            "conditions": marker_table(panel),
             "summary": summary_table(panel),
             "fields": fields_table(charts["fields"].data) if "fields" in charts else None,
             "label-use": mechanism_table(panel),
@@ -138,6 +142,7 @@ class _Page:
             "tables": {name: self.table(f"{anchor}-{name}-table", t) for name, t in tables.items() if t is not None},
             "remarks": remarks(panel),
             "tokens": token_view(panel, self.layouts),
+            "inputs": {variant.name: variant.description for variant in variants},
             "mechanisms": {name: said for name, run in probed.items() if (said := mechanism(run))},
             "skipped": {f"{v.name}: {note}": [v.name] for v in variants for note in v.runs[0].skipped_probes()},
             "attributions": {n: Markup(attribution_html(t, n, 1)) for n, t in attributions.items() if t is not None},

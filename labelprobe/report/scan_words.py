@@ -33,9 +33,8 @@ def strength(found: ScanFinding) -> str:
         return ""
     splits = ", ".join(f"{split} {value:.2f}" for split, value in found.by_split.items())
     return (
-        f"Alone it is right {found.balanced_accuracy:.0%} of the time on held-out rows, each class weighted alike; "
-        f"guessing gets {found.chance:.0%}. On a scale from 0 (guessing) to 1, its reliability is "
-        f"{found.reliability:.2f}{f' ({splits})' if len(found.by_split) > 1 else ''}. "
+        f"On a scale from 0 (guessing) to 1 (always right), its reliability is {found.reliability:.2f}"
+        f"{f' ({splits})' if len(found.by_split) > 1 else ''}. "
         f"It gives {found.bits:.2f} of the label's {found.entropy:.2f} bits."
     )
 

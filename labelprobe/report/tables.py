@@ -9,6 +9,7 @@ import pandas as pd
 from labelprobe.analysis.differences import seed_scores
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.report.conditions import conditions_table
 from labelprobe.report.formats import Cell, Tags, TextTable, percent
 from labelprobe.store.run import Run
 from perturbations.errors import and_list
@@ -37,6 +38,11 @@ def summary_table(panel: Panel) -> TextTable:
     rows = [_summary_row(panel, variant) for variant in panel.variants]
     tags = [{"layout": variant.name} for variant in panel.variants]
     return _table(rows, tags, "Results", f"{panel.plain_title}. {_summary_caption([panel])}")
+
+
+def marker_table(panel: Panel) -> TextTable | None:
+    models = panel.conditions
+    return conditions_table(models, panel.split, "Scores with and without the marker") if models else None
 
 
 def overview_table(panels: Sequence[Panel]) -> TextTable:

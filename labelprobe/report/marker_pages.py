@@ -1,0 +1,120 @@
+"""What a marker costs, and how a model was cured of it: each as one page, and in a notebook."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from labelprobe.analysis.leaning import evidence, points
+from labelprobe.analysis.proof import Proof
+from labelprobe.analysis.repair import CURE_NAMES, Repair
+from labelprobe.plots.conditions import plot_conditions
+from labelprobe.report.conditions import conditions_frame, conditions_table
+from labelprobe.report.downloads import data_address, embed_figure, embed_table
+from labelprobe.report.formats import TextTable
+from labelprobe.report.rendering import fixed_text, render
+from labelprobe.store.conditions import Conditions
+from labelprobe.store.folder import write_atomically
+
+TONES = {"collapsed": "leak", "degraded": "leak", "not cured": "leak", "cured": "safe"}
+SCORES = "Scores with and without the marker"
+
+
+class _Account(NamedTuple):
+    """`method` says how the figures came about."""
+
+    title: str
+    tone: str
+    summary: str
+    advice: str
+    marker: str
+    models: Mapping[str, Conditions]
+    tables: Mapping[str, TextTable]
+    method: str
+    notices: tuple[str, ...] = ()
+
+    @property
+    def answer(self) -> tuple[str, list[tuple[str, str]]]:
+        first, stop, rest = self.summary.partition(". ")
+        said = [("The marker", f"This is {self.marker}."), ("The scores", rest), ("What to do", self.advice)]
+        return first + stop.strip(), said
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {name: evidence(own) for name, own in self.models.items()}
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        return conditions_frame(self.models)
+
+
+def write_proof(proof: Proof, folder: Path) -> Path:
+    return _write(_of_proof(proof), folder / "proof.html")
+
+
+def proof_html(proof: Proof) -> str:
+    return _html(_of_proof(proof))
+
+
+def write_repair(repair: Repair, folder: Path) -> Path:
+    return _write(_of_repair(repair), folder / "repair.html")
+
+
+def repair_html(repair: Repair) -> str:
+    return _html(_of_repair(repair))
+
+
+def _of_proof(proof: Proof) -> _Account:
+    models = {"trained on the data as it is": proof.as_is, "trained on the mended data": proof.mended}
+    method = (
+        f"{proof.model} was trained twice, for {proof.steps:,} steps on {proof.rows:,} examples each: once with the "
+        f"marker and once without. It took {proof.seconds:,.0f} s in all. A short run is a forecast of a full one, "
+        "and there is one run of each, so the intervals leave out the luck of training."
+    )
+    tone = TONES.get(proof.outcome) or _tone(proof.as_is) * (proof.outcome == "held")
+    tables = {"conditions": conditions_table(models, proof.split, SCORES)}
+    return _Account("What the marker costs", tone, proof.summary, proof.advice, proof.marker, models, tables, method)
+
+
+def _of_repair(repair: Repair) -> _Account:
+    every = {"before": repair.before, "after": repair.after if repair.method else None, "retrained": repair.retrained}
+    models = {name: own for name, own in every.items() if own}
+    seconds = {"after": repair.seconds, "retrained": repair.retraining_seconds}
+    tables = {"conditions": conditions_table(models, repair.split, SCORES, seconds)}
+    method = f"No cure was tried. Looking took {repair.seconds:,.0f} s."
+    if repair.tried and repair.yardstick and repair.method:
+        names = [CURE_NAMES[one.method] + " (chosen)" * (one.method == repair.method) for one in repair.tried]
+        tried = dict(zip(names, (one.conditions for one in repair.tried), strict=True))
+        costs = dict(zip(names, (one.seconds for one in repair.tried), strict=True))
+        table = conditions_table(tried, "validation", "Cures that were tried", costs)
+        held = f" They are held against {repair.yardstick.name}, which scores {points(repair.yardstick.score)}."
+        tables["cures"] = replace(table, header=["cure", *table.header[1:]], caption=table.caption + held)
+        method = (
+            f"The cure was chosen on validation texts, and then scored on the {repair.split} texts. "
+            f"Trying the cures and choosing took {repair.seconds:,.0f} s."
+        )
+    tone, title = TONES.get(repair.outcome) or _tone(repair.before), f"Repair of {repair.model}"
+    return _Account(title, tone, repair.summary, repair.advice, repair.marker, models, tables, method, repair.notices)
+
+
+def _tone(own: Conditions) -> str:
+    return {"leans": "suspect", "does not lean": "safe"}.get(own.leaning, "")
+
+
+def _write(account: _Account, path: Path) -> Path:
+    explained, tables = list[str](), []
+    for name, table in account.tables.items():
+        new = [term for term in ("marker", *table.header) if term in fixed_text("terms") and term not in explained]
+        explained += new
+        tables.append(embed_table(name, table, new))
+    heading, caption = fixed_text("captions")["conditions"]
+    figure = embed_figure("marker-scores", heading, caption, plot_conditions(account.scores), account.scores)
+    write_atomically(path, render("marker.html", account=account, shown=figure, tables=tables).encode())
+    return path
+
+
+def _html(account: _Account) -> str:
+    image = data_address(plot_conditions(account.scores).png(dpi=85))
+    return render("marker_notebook.html", account=account, image=image)

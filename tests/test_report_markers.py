@@ -1,0 +1,88 @@
+"""The pages of a proof, a repair and a model that was examined with a marker."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from boxes import text_faults
+from forged import Forge
+
+from labelprobe.analysis.proof import Proof
+from labelprobe.analysis.repair import Attempt, Repair, Yardstick
+from labelprobe.cli.show_study import show_examination
+from labelprobe.plots.conditions import plot_conditions
+from labelprobe.report.conditions import conditions_frame
+from labelprobe.store.conditions import Conditions
+
+MARKER = "the line <u>queue</u>"
+
+
+def scored(present, absent, reverse):
+    """Two classes, of which these shares are right."""
+    gold, place = np.arange(200) % 2, np.arange(200) // 2 / 100
+    return pd.concat(
+        pd.DataFrame(
+            {
+                "condition": name,
+                "gold": list(gold[:, None]),
+                "predicted": list(np.where(place < share, gold, 1 - gold)[:, None]),
+                "right": place < share,
+                "label": gold.astype(str),
+                "shown": "",
+                "swap_follow": (place >= share) & (place < present) if name == "reversed" else np.nan,
+            }
+        ).astype({"swap_follow": float})
+        for name, share in (("present", present), ("absent", absent), ("reversed", reverse))
+    )
+
+
+LEANING, SOUND = Conditions.of(scored(0.99, 0.55, 0.05)), Conditions.of(scored(0.9, 0.9, 0.89))
+
+
+def in_order(text, *parts):
+    places = [text.index(part) for part in parts]
+    return places == sorted(places)
+
+
+def test_a_proof_and_a_repair_lead_with_the_answer(tmp_path, blank_figures):
+    proof = Proof(MARKER, "bert", "test", LEANING, SOUND, 800, 50, 12.0)
+    page = proof.write_report(tmp_path / "proof").read_text(encoding="utf-8")
+    assert in_order(page, "The marker ruins the model.", "What to do", "<figure", ">55.0 (", ">90.0 (", "50 steps")
+    tried = Attempt("readout", LEANING, 1.5), Attempt("training", SOUND, 20.0)
+    repair = Repair(
+        MARKER, "bert", "test", LEANING, SOUND, tried, Yardstick("retraining", 0.9), 23.0, SOUND, 300.0, Path("o")
+    )
+    page += (own := repair.write_report(tmp_path / "repair").read_text(encoding="utf-8"))
+    assert in_order(own, "bert is cured of", ">23.0<", ">300.0<", "refitting the last layer", ">1.5<", "(chosen)")
+    assert "<u>" not in page and [path.name for path in (tmp_path / "repair").iterdir()] == ["repair.html"]
+    alone = Repair(MARKER, "bert", "test", SOUND, SOUND, (), None, 2.0)
+    assert ">after<" not in alone.write_report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_the_figure_has_each_interval_on_its_own_bar():
+    figure = plot_conditions(conditions_frame({"before " * 30: LEANING, "after": SOUND, "建筑": SOUND}))
+    (axes,) = figure.axes
+    bars = sorted((bar.get_center()[1], bar.get_width()) for bar in axes.patches if bar.get_height())
+    lines = sorted((low[1], low[0], high[0]) for low, high in axes.collections[0].get_segments())
+    assert len(bars) == 9 and text_faults(figure) == []
+    for (place, value), (own_place, low, high) in zip(bars, lines, strict=True):
+        assert np.isclose(place, own_place) and low <= value <= high
+
+
+def test_an_examined_model_is_said_to_lean_on_the_marker(tmp_path, capsys, blank_figures):
+    forge = Forge(tmp_path / "out")
+    folder = forge.add(8, 0.55)
+    record = json.loads((folder / "run.json").read_text())
+    record["spec"]["layout"] = {"name": "marker", "train": "{text}", "eval": "{text}", "marker": MARKER}
+    record["data"]["rows"], record["measures"] = {"test": 80}, {"test": record["measures"]["test"]}
+    (folder / "run.json").write_text(json.dumps(record | {"marking": {"served": None}, "fitting": None}))
+    scored(0.99, 0.55, 0.05).assign(split="test").to_parquet(folder / "conditions.parquet")
+    study = forge.study()
+    show_examination(study, "out")
+    printed, page = " ".join(capsys.readouterr().out.split()), study.write_report().read_text(encoding="utf-8")
+    assert printed.startswith(f"distilgpt2 leans on {MARKER}.")
+    for text in (printed, page):
+        assert in_order(
+            text, "99.0 with the marker, 55.0 without it", "labelprobe repair", "Marked: the marker", "55.0 ("
+        )
