@@ -81,7 +81,7 @@ def _leaning(own: Placed, found: Conditions) -> Conclusion:
 def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     worst, set_ups = _worst(leaking), len({own.panel for own in tried})
     variant = worst.variant
-    where = f"{len(leaking)} of the {len(tried)} training inputs tried"
+    where = f"{'each' if len(leaking) == len(tried) else len(leaking)} of the {len(tried)} training inputs tried"
     if len(leaking) == 1:
         where = variant.plain_name
     elif set_ups == 1 and len(leaking) <= MOST_NAMED:
@@ -95,7 +95,9 @@ def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     taken = and_list(["the label"] * (not variant.marker or not variant.train_only) + list(variant.train_only))
     advice = f"{ALIKE}: take {taken} out of it"
     if movable := [own.variant for own in leaking if _can_read_earlier(own.variant)]:
-        some = f". For {layout_names(movable)}, you can instead" if len(movable) < len(leaking) else ", or"
+        some = (
+            f". With a decoder and {layout_names(movable)}, you can instead" if len(movable) < len(leaking) else ", or"
+        )
         advice += f"{some} have the model answer before the label (--read-at label)"
     if variant.outcome == "inconclusive":
         advice += ". To measure the cost, train longer or on more data"
@@ -103,8 +105,9 @@ def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
 
 
 def _can_read_earlier(variant: Variant) -> bool:
-    spec = variant.runs[0].spec
-    return spec.read_at == "last" and label_comes_last(spec.layout) and not variant.marker
+    """With several labels a text, each slot would still see the earlier ones."""
+    spec, several = variant.runs[0].spec, variant.runs[0].record.data.multi_label
+    return spec.read_at == "last" and label_comes_last(spec.layout) and not variant.marker and not several
 
 
 def _mismatched(odd: Sequence[Placed]) -> Conclusion:
@@ -141,7 +144,7 @@ def _marked(marked: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
 def _scores(own: Placed, one_of_many: bool) -> str:
     panel, variant = own
     mean, model = variant.mean, panel.plain_title
-    start = f"The lowest is {variant.plain_name}: " if one_of_many else ""
+    start = f"The worst is {variant.plain_name}: " if one_of_many else ""
     if variant.outcome == "inconclusive":
         clean = f"scores {_score(panel.excl.mean.macro_f1)} {_scale(own)}, which is" if panel.excl else "is"
         return f"These runs are too weak to measure it: even trained with no label, {model} {clean} too near guessing."
