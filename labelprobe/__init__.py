@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from labelprobe import probes
+    from labelprobe.analysis.proof import Proof
+    from labelprobe.analysis.repair import Repair
     from labelprobe.api.auditing import audit
     from labelprobe.api.examining import examine
     from labelprobe.api.probing import probe
+    from labelprobe.api.repairing import prove, repair
     from labelprobe.api.scanning import load_mend, scan
     from labelprobe.api.stored import load_classifier, load_run, load_study, predict
     from labelprobe.api.training import matrix, perturb, run
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from labelprobe.scanning.mending import Mend
     from labelprobe.scanning.result import Scan
     from labelprobe.spec import RunSpec
+    from labelprobe.store.conditions import Conditions
     from labelprobe.store.run import Run
     from labelprobe.studies.preview import Preview
     from labelprobe.studies.study import Study
@@ -27,10 +31,13 @@ if TYPE_CHECKING:
 _HOMES = {
     "Audit": "labelprobe.auditing.result",
     "AuditCallback": "labelprobe.auditing.callback",
+    "Conditions": "labelprobe.store.conditions",
     "Example": "labelprobe.data.task",
     "InputError": "perturbations",
     "Mend": "labelprobe.scanning.mending",
     "Preview": "labelprobe.studies.preview",
+    "Proof": "labelprobe.analysis.proof",
+    "Repair": "labelprobe.analysis.repair",
     "Run": "labelprobe.store.run",
     "RunSpec": "labelprobe.spec",
     "Scan": "labelprobe.scanning.result",
@@ -48,6 +55,8 @@ _HOMES = {
     "perturb": "labelprobe.api.training",
     "predict": "labelprobe.api.stored",
     "probe": "labelprobe.api.probing",
+    "prove": "labelprobe.api.repairing",
+    "repair": "labelprobe.api.repairing",
     "run": "labelprobe.api.training",
     "scan": "labelprobe.api.scanning",
 }

@@ -8,7 +8,8 @@ import typer
 import labelprobe as lp
 from labelprobe.cli.data_options import DATA, data_arguments
 from labelprobe.cli.declaring import Options, flag, option, taking
-from labelprobe.cli.messages import FAULT_FOUND, reporting
+from labelprobe.cli.messages import FAULT_FOUND, reporting, say
+from labelprobe.cli.options import MACHINE
 from perturbations import InputError
 
 # The verdicts that each level of --fail-on turns into exit status 1.
@@ -33,9 +34,18 @@ SCAN: Options = {
         metavar="LEVEL",
         show_default="leak",
     ),
-    "model": option(str, "Add what this model's tokenizer sees. A Hub id or a folder.", "Model", metavar="NAME"),
+    "model": option(
+        str, "Add what its tokenizer sees, and train it with --prove. A Hub id or a folder.", "Model", metavar="NAME"
+    ),
     "max_length": option(int, "Say what is lost when inputs are cut to this many tokens.", "Model"),
     "trust_remote_code": flag("trust_remote_code", "Run the code that comes with the model.", "Model"),
+}
+PROVE: Options = {
+    "prove": flag("prove", "Train briefly with and without the marker, and say what it costs.", "Proof"),
+    "prove_tokens": option(int, "Tokens to train on in each of the two runs.", "Proof"),
+    "served_as": option(str, "What the live system puts in the marker's place.", "Proof", metavar="VALUE"),
+    "seed": option(int, "The seed of both runs.", "Proof", show_default="42"),
+    "device": MACHINE["device"],
 }
 Source = Annotated[
     str | None,
@@ -47,7 +57,7 @@ Source = Annotated[
 ]
 
 
-@taking(SCAN | DATA)
+@taking(SCAN | PROVE | DATA)
 def scan(data: Source = None, **options: Any) -> None:
     """Find the label hidden in a data set, in seconds, with no model. Exits with 1 if it leaks."""
     with reporting():
@@ -55,12 +65,39 @@ def scan(data: Source = None, **options: Any) -> None:
         as_json, fail_on = values.pop("json", False), values.pop("fail_on", "leak")
         if fail_on not in FAILING:
             raise InputError(f'--fail-on takes {", ".join(FAILING)}, not "{fail_on}".')
-        found = lp.scan(data, **values)
-        if as_json:
-            print(json.dumps(found.to_dict(), indent=1))
-        else:
+        proving = {name: values.pop(name) for name in PROVE if name in values}
+        if proving and "prove" not in proving:
+            raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
+        # With --prove alone, a length is for the model that it trains by default.
+        found = lp.scan(data, **(values | {"max_length": None} if proving and "model" not in values else values))
+        if not as_json:
             from labelprobe.cli.show_scan import show_scan
 
             show_scan(found, mended="mend" in values)
+        proof = _prove(data, found, values, proving) if proving else None
+        if as_json:
+            print(json.dumps(found.to_dict() | ({"proof": proof and proof.to_dict()} if proving else {}), indent=1))
+        elif proof:
+            from labelprobe.cli.show_marker import show_proof
+
+            print()
+            show_proof(proof)
         if found.verdict in FAILING[fail_on]:
             raise typer.Exit(FAULT_FOUND)
+
+
+def _prove(data: str | None, found: "lp.Scan", values: Options, proving: Options) -> "lp.Proof | None":
+    from labelprobe.data.table import PREFERENCE
+
+    if found.options and found.classes == PREFERENCE:
+        say("note", "--prove trains a classifier, so it cannot be used on chosen and rejected replies.")
+        return None
+    from labelprobe.running.markers import NoMarker
+
+    unused = {"mend", "save_mend", "prove", *(["eval"] if "served_as" in proving else [])}
+    options = {name.removeprefix("prove_"): value for name, value in (values | proving).items() if name not in unused}
+    try:
+        return lp.prove(data, **options)
+    except NoMarker:
+        say("note", "There is nothing to prove, as no input has a marker that can be taken out.")
+        return None

@@ -14,6 +14,7 @@ from labelprobe.data.table import (
     INSTRUCTIONS,
     LABEL_NAMES,
     PAIRS,
+    PREFERENCE,
     TEXT_NAMES,
     Columns,
     Table,
@@ -44,6 +45,8 @@ def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> R
         label = _usual_label(table, asked, choices)
     elif label is None and _has_usual_label(table):
         label = _usual_label(table, asked, ())
+    if label is None and not asked.label and len(matching(table.names(), PREFERENCE)) > 1:
+        raise InputError(f"{table.source} has chosen and rejected replies, and no label. Only scan reads such pairs.")
     texts = texts or _usual_texts(table, label, choices)
     used = [*texts, *choices, *filter(None, [label])]
     if label in texts:
