@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -160,7 +159,7 @@ def _say_written(copy: Path, rows: int, left: Scan, given: DataOptions) -> None:
 def _through_tokenizer(
     found: Scan, corpus: Corpus, scanned: Scanned | None, model: str, max_length: int | None, trust_remote_code: bool
 ) -> Scan:
-    with_tokenizer = import_module("labelprobe.scanning.tokenized").with_tokenizer
+    from labelprobe.scanning.tokenized import with_tokenizer
 
     chats = scanned.chat if scanned and scanned.gathered.reading.chat else None
     return with_tokenizer(found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code)
