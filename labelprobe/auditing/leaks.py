@@ -38,7 +38,7 @@ def find_leaks(subject: Subject, answers: Sequence[Answer], stem: Ids) -> Marker
     notes = [f"Suspect: {found.message}" for found in scans[0].at("suspect")]
     unchecked = [sentence[0].lower() + sentence[1:].rstrip(".") for sentence in scans[0].unchecked]
     if len(searched) < len(answers):
-        unchecked.append(f"markers in the {len(answers) - len(searched):,} examples whose answer occurs only once")
+        unchecked.append(f"markers in examples whose answer occurs only once ({len(answers) - len(searched):,})")
     if not scans[0].enough_rows:
         unchecked.append("markers that are sometimes wrong (too few rows)")
         distinct = Counter(value for _, value in {*zip(sights.texts, (a.value for a in searched), strict=True)})

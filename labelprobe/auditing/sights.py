@@ -92,7 +92,10 @@ class Sights:
                 names = [subject.text(value[len(stem) : len(value) - ending]).strip() for value in values]
             numbers = {value: at for at, value in enumerate(values)}
             targets = np.array([numbers[answer.value] for answer in answers])
-        return Corpus({COLUMN: self.texts}, targets, tuple(names), multi_label=multi_label)
+        return Corpus({COLUMN: self.texts}, targets, tuple(names), multi_label=multi_label, place=self._place)
+
+    def _place(self, at: int) -> str:
+        return f"row {self.answers[at].row}"
 
     def _hidden_tokens(self) -> list[str]:
         """The tokens of each row that its text does not show: those with no spelling, and words split unusually."""
@@ -126,4 +129,6 @@ def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
     }
     blanks = [blanked(text, [span for span, _ in row]) for text, row in zip(texts, mentions, strict=True)]
     gold = [offer.index(own) if is_fair else -1 for own, offer, is_fair in zip(targets, offers, fair, strict=True)]
-    return Corpus({COLUMN: blanks} | options, np.array(gold), tuple(options), options=tuple(options))
+    return Corpus(
+        {COLUMN: blanks} | options, np.array(gold), tuple(options), options=tuple(options), place=corpus.place
+    )
