@@ -280,3 +280,25 @@ def test_a_text_model_inside_a_wrapper(family, tmp_path):
     found = lp.audit(trainer(wrapper, tokenizer, rows, tmp_path, DataCollatorForSeq2Seq(tokenizer)))
     assert (found.verdict, about("loss", found.unchecked)) == ("safe", [])
     assert lp.audit(str(tmp_path), supervised(tokenizer, completions("{label}: {text}"))).verdict == "leak"
+
+
+def test_rows_with_pictures_are_run_whole_and_the_pictures_said_to_be_unchecked():
+    text, vision = WRAPPERS["gemma3"]
+    tokenizer = tiny.tokenizer("llama")
+    text, picture = tiny.GROUPED | {"vocab_size": len(tokenizer)} | text, tokenizer.convert_tokens_to_ids("<mask>")
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, image_token_index=picture, mm_tokens_per_image=4
+    )
+    batch = DataCollatorForSeq2Seq(tokenizer)(supervised(tokenizer, completions("<mask>" * 4 + "{text} Answer:")))
+    batch = {**batch, "pixel_values": torch.zeros(len(PAIRS), 3, 32, 32)}
+    found = lp.audit(AutoModelForImageTextToText.from_config(config), batch, tokenizer=tokenizer)
+    assert found.verdict == "safe" and about("pictures", found.unchecked) and "the loss" in found.unchecked
+
+
+def test_the_callback_warns_of_dropped_rows_and_says_that_it_cannot_see_the_trainers_loss(model, tmp_path):
+    rows = [*completions(), *completions("{text}" * 9)[:5]]
+    built = sft(model("llama"), rows, tmp_path, max_length=64, max_steps=1, bf16=True)
+    built.add_callback(callback := lp.AuditCallback())
+    with pytest.warns(UserWarning, match="dropped 5 rows"):
+        built.train()
+    assert callback.result.verdict == "safe" and "a loss other than the model's own" in callback.result.unchecked
