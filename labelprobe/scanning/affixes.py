@@ -31,7 +31,7 @@ class Affixes:
                 either = "|".join(re.escape(affix[::step]) for affix in sorted(affixes, key=len, reverse=True))
                 listed = ", ".join(quoted(affix[::step]) for affix in affixes[:3]) + ", …" * (len(affixes) > 3)
                 pattern = rf"\A(?:{either})" if step > 0 else rf"(?:{either})\Z"
-                marker = PatternMarker(description=f"{listed} at the {side}", pattern=pattern, side=side)
+                marker = PatternMarker(description=f"{listed} at the {side}", pattern=pattern, side=side, reach=LONGEST)
                 self._found.append((marker, [marker.value(text) for text in texts]))
 
     def propose(self, labels: Labels) -> list[Candidate]:

@@ -10,6 +10,7 @@ from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.kinds import EchoMarker, name_pattern
 from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.patterns import PatternMarker
 
 Spellings = tuple[tuple[str, ...], ...]
 
@@ -42,8 +43,10 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
     return [Candidate(marker, "echo", bar, "apart" if max(map(len, named)) > 2 else "loose")]
 
 
-def names_its_class(marker: Marker, spellings: Spellings) -> bool:
-    """Whether most of its forms hold the name of the class that they stand for."""
+def is_echo(marker: Marker, spellings: Spellings) -> bool:
+    """Whether most of its forms name the class that they stand for. A `key: value` slot is a template all the same."""
+    if isinstance(marker, PatternMarker) and re.search(r"[:=：]\W*$", marker.frame[0]):
+        return False
     own = [
         any(re.search(name_pattern(name), form) for name in names if name.strip())
         for form, names in zip(marker.forms, spellings, strict=False)

@@ -117,6 +117,11 @@ def strong_words(tokens: Tokens, labels: Labels, first_class: int = 0) -> Iterat
         word = words[counts.row[at]]
         pattern = whole_word(f"(?i:{re.escape(word)})", word, word)
         marker = PatternMarker(
-            description=f"the word {quoted(word)}", pattern=pattern, view="presence", side="inside", margins=(" ", " ")
+            description=f"the word {quoted(word)}",
+            pattern=pattern,
+            view="presence",
+            side="inside",
+            margins=(" ", " "),
+            needles=(word,),
         )
         yield Candidate(taught(marker, [marker.value(text) for text in tokens.texts], labels), "template", bar, "bare")

@@ -25,9 +25,9 @@ def _spacing(description: str, pattern: str, usual: str, sites: str) -> Spelling
 
 
 PROPERTIES: tuple[Marker, ...] = (
-    PatternMarker(description="white space at the end", pattern=r"(?<!\s)\s+\Z", side="end"),
-    PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start"),
-    PatternMarker(description="the final punctuation", pattern=r" ?[.!?…。！？]+(?=\s*\Z)", side="end"),
+    PatternMarker(description="white space at the end", pattern=r"(?<!\s)\s+\Z", side="end", reach=8),
+    PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start", reach=8),
+    PatternMarker(description="the final punctuation", pattern=r" ?[.!?…。！？]+(?=\s*\Z)", side="end", reach=8),
     CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),

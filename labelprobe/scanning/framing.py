@@ -47,12 +47,15 @@ def _span_pattern(tokens: Tokens, seen: Seen) -> str:
 def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bool) -> PatternMarker:
     """A marker whose forms are whole phrases, each grown to its own extent."""
     variants, grown, sizes = list[str](), list[Seen](), list[float]()
+    needles = list[str]()
     for seen in forms:
         left, right = (
             walk(tokens, at, step, gaps=gaps) if grow else [] for at, step in ((seen.first - 1, -1), (seen.stop, 1))
         )
         left, right = without_content(tokens, left, right, tokens.text(seen.first[0], seen.stop[0]))
         variants.append(_joined(left, _span_pattern(tokens, seen), right))
+        fixed = [token_pattern(tokens, seen.first + at)[1] for at in range(seen.stop[0] - seen.first[0])]
+        needles.append(max(fixed, key=len))
         grown.append(seen.widened(left, right))
         sizes.append(float(np.mean(grown[-1].stop - grown[-1].first)))
     variants = list(dict.fromkeys(variants[at] for at in np.argsort(-np.array(sizes), kind="stable")))
@@ -63,6 +66,7 @@ def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bo
     names = list(dict.fromkeys(names))
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     listed = f"wording like {listed}" if any("\\d" in each or "[^" in each for each in variants) else listed
+    marker = replace(marker, needles=tuple(dict.fromkeys(needles)) if all(needles) else ())
     return replace(marker, variants=tuple(variants), description=listed + WHERE[marker.side])
 
 

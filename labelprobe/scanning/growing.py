@@ -100,7 +100,9 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     width = 2 * int((tokens.end[stop - 1] - tokens.start[first]).max()) + 10
     landing = tokens.words[key]
     barred = re.escape(landing) if len(landing) == 1 and not landing.isalnum() else ""
-    return rf"[^\r\n{barred}]{{1,{width}}}" + ("?" if key and not barred else ""), ends
+    # Without a fixed start, a gap would be tried from every character of a text.
+    start = rf"(?:(?<![^\r\n{barred}])|(?<=[\n{barred}] ))(?=\S)" if step < 0 and (barred or not key) else ""
+    return rf"{start}[^\r\n{barred}]{{1,{width}}}" + ("?" if key and not barred else ""), ends
 
 
 def _pool(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:

@@ -1,5 +1,7 @@
 """From a sighting in the sample to a finding: measured on all rows, compared across splits, and put in words."""
 
+from functools import reduce
+
 import numpy as np
 
 from labelprobe.scanning.candidates import Candidate, lumped
@@ -11,14 +13,14 @@ from labelprobe.scanning.result import Exhibit, ScanFinding
 from labelprobe.scanning.sentences import advice, served_shift, split_shift, statement, word_statement
 from labelprobe.scanning.strength import Strength, measure, transfer
 from labelprobe.scanning.tokens import Ints
-from labelprobe.scanning.trials import Trial, label_of, read_all
+from labelprobe.scanning.trials import Trial, label_of, read_all, without
 
 GAP, MOST_SERVED = 0.25, 20_000
 
 
 def judge(trial: Trial, candidate: Candidate, after: tuple[Marker, ...] = (), *, as_note: bool = False) -> ScanFinding:
     marker, labels = trial.own(candidate.marker), trial.labels
-    everywhere, readings = read_all(marker, trial.cells, after)
+    everywhere, readings = read_all(marker, trial.cells_after(after))
     values = everywhere[trial.judged]
     strength = measure(values, labels, candidate.bar)
     level = "note" if as_note else level_of(candidate.standing, strength, values, readings, labels)
@@ -89,7 +91,7 @@ def _served(trial: Trial, marker: Marker, after: tuple[Marker, ...], values: Int
     if not len(cells := trial.corpus.served.get(trial.column, ())):
         return ""
     cells = cells.take(np.arange(0, len(cells), len(cells) // MOST_SERVED + 1))
-    codes, theirs = read_all(marker, cells, after)
+    codes, theirs = read_all(marker, reduce(lambda rest, other: without(other, rest), after, cells))
     numbering = {reading: at for at, reading in enumerate(readings)}
     served = np.array([numbering.setdefault(reading, len(numbering)) for reading in theirs])[codes]
     source = np.repeat([0, 1], [len(values), len(served)])

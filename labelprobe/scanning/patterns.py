@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from labelprobe.scanning.characters import PAIRS, is_alnum, is_unspaced
 from labelprobe.scanning.markers import ABSENT, Choices, Marker, Side, Span
 
@@ -17,6 +20,8 @@ class PatternMarker(Marker):
     `occurrence` picks one match, as an index; otherwise all count. `variants` has a pattern for each form that varies.
     `frame` has the text before and after a value, `margins` the white space that parts the frame from the content,
     and `side` where to add it to a text. With `flush`, white space between the frame and the text's edge goes with it.
+    Two hints speed the reading of many rows: every match holds one of the `needles`, in some case, and lies within
+    `reach` characters of its side.
     """
 
     pattern: str
@@ -26,6 +31,8 @@ class PatternMarker(Marker):
     margins: tuple[str, str] = ("", "")
     side: Side = "end"
     flush: bool = False
+    needles: tuple[str, ...] = ()
+    reach: int = 0
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
@@ -53,6 +60,14 @@ class PatternMarker(Marker):
         if match and (self.occurrence or not match[self._groups[0]]):
             match = next(iter(self._matches(text)), None)
         return match and (match[self._groups[1]] or "")
+
+    def gist(self, cells: pa.Array) -> pa.Array:
+        if self.reach:
+            return pc.utf8_slice_codeunits(cells, *((0, self.reach) if self.side == "start" else (-self.reach,)))
+        if not self.needles:
+            return cells
+        either = "|".join("".join(f"\\x{{{ord(each):x}}}" for each in needle) for needle in self.needles)
+        return pc.if_else(pc.match_substring_regex(cells, either, ignore_case=True), cells, "")
 
     def reading(self, value: str | None) -> str:
         if value and self.variants:

@@ -18,6 +18,7 @@ LONGEST, FEWEST_ROWS, MOST_KEPT, MOST_FORMS = 12, 3, 8, 400
 EXACT = {"apart": 1.1, "loose": 1.05, "scattered": 0.7, "bare": 0.9}
 APART, LOOSE, BARE, NOTHING = range(4)
 INSIDE, START, END = range(3)
+SOFT = frozenset(",，、'’‘\"“”-–—/&%$:;")
 MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
 
 
@@ -44,6 +45,8 @@ class Pieces:
         starts, shorter = np.arange(len(tokens) - 1), np.zeros(len(tokens))
         stop = tokens.is_stop
         aside = (tokens.kind <= SPACE) | tokens.is_template
+        soft = np.array([word in SOFT for word in tokens.words])[tokens.literal]
+        wall = (tokens.hard & ~soft) | tokens.is_template
         # A piece starts and ends outside the template, which would make any word beside it look like a phrase.
         starts = starts[~tokens.is_template[starts] & ~((tokens.kind[starts] == EDGE) & tokens.is_template[starts + 1])]
         for size in range(1, LONGEST + 1):
@@ -67,6 +70,10 @@ class Pieces:
                 np.bincount(grams, tokens.hard[outer] | tokens.hard[inner], len(counts)) / np.maximum(counts, 1)
                 for outer, inner in ((before, starts), (after, starts + size - 1))
             ]
+            walls = [
+                np.bincount(grams, wall[outer] | wall[inner], len(counts)) >= 0.9 * counts
+                for outer, inner in ((before, starts), (after, starts + size - 1))
+            ]
             after_stop = np.bincount(grams, stop[before], len(counts)) >= AGREE * counts
             first, last = one + at_start, one + size - at_end
             table = pd.DataFrame(
@@ -75,6 +82,7 @@ class Pieces:
                     "size": last - first,
                     "place": at_start * START + at_end * END,
                     "bounded": (bounded[0] >= 0.9) & (bounded[1] >= 0.9),
+                    "walls": walls[0].astype(int) + walls[1],
                     "free": np.maximum(np.where(bounded[0] >= 0.9, 0, left), np.where(bounded[1] >= 0.9, 0, right)),
                     "cohesion": counts / np.maximum(np.maximum(shorter[one], shorter[one + 1]), counts),
                     "locked": counts / np.maximum(shorter[one + at_start], counts),
@@ -100,13 +108,16 @@ class Pieces:
             return np.array([test(word) for word in tokens.words])[tokens.literal]
 
         words, symbols = tokens.worth(first, first + size), count(tokens.kind == SYMBOL)
-        odd = count((tokens.kind == SYMBOL) & ~marked(PUNCTUATION.__contains__))
+        odd = count((tokens.kind == SYMBOL) & ~marked((PUNCTUATION | SOFT).__contains__))
         numbers, tied = count(tokens.kind == NUMBER), table.place.to_numpy() != INSIDE
         shouted = count(tokens.is_code | marked(lambda word: len(word) > 1 and word.isupper())) > 0
         ends = tokens.is_stop
         sentence = marked(str.istitle)[first] & (ends[first + size - 1] | ends[first + size]) & (words >= 3)
         cohesion, free = table.cohesion.to_numpy(), table.free.to_numpy()
-        table["bounded"] = bounded = table.bounded.to_numpy() | (sentence & (cohesion >= 0.9))
+        walls = table.walls.to_numpy()
+        # Any name may stand between two commas.
+        bounded = table.bounded.to_numpy() & (tied | (walls == 2) | (words >= 3))
+        table["bounded"] = bounded = bounded | (sentence & (cohesion >= 0.9))
         locked = tied & (table.locked.to_numpy() >= 0.9)
         wordless = np.select(
             [~tied & (size == 1), (odd > 0) | (numbers == 0), (symbols > 1) & bounded, tied & (free < 0.5)],
@@ -117,10 +128,7 @@ class Pieces:
         worded = np.select(
             [
                 bounded | (solid & ((words >= 3) | (odd > 0) | (locked & (words >= 2)))),
-                (locked & ((words >= 2) | shouted | (odd > 0)))
-                | (words >= 4)
-                | (solid & (words >= 2))
-                | (count(tokens.is_code) > 0),
+                (locked & ((words >= 2) | shouted | (odd > 0))) | (words >= 4) | (solid & (words >= 2) & (walls > 0)),
             ],
             [APART, LOOSE],
             BARE,

@@ -9,7 +9,7 @@ import numpy as np
 
 from labelprobe.scanning.affixes import Affixes
 from labelprobe.scanning.candidates import Candidate, encode, lumped
-from labelprobe.scanning.echoes import Spellings, echoes, names_its_class
+from labelprobe.scanning.echoes import Spellings, echoes, is_echo
 from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.forms import Forms
 from labelprobe.scanning.kinds import JointMarker
@@ -21,7 +21,7 @@ from labelprobe.scanning.slots import Slots
 from labelprobe.scanning.strength import Strength, measure
 from labelprobe.scanning.tokens import Ints, Tokens
 
-ROUNDS = 4
+ROUNDS, MOST_KEPT = 4, 6
 
 
 class Survey:
@@ -69,9 +69,13 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
                 return None
         values = [candidate.marker.value(text) for text in texts]
         marker = taught(candidate.marker, values, labels)
-        kind = "echo" if candidate.kind == "template" and names_its_class(marker, spellings) else candidate.kind
-        hidden = kept and sum(marker.read(text) != marker.reading(own) for text, own in zip(raw, values, strict=True))
-        after = tuple(each.candidate.marker for each in kept) if hidden and hidden > 0.02 * len(raw) else ()
+        kind = "echo" if candidate.kind == "template" and is_echo(marker, spellings) else candidate.kind
+        changed = [
+            one != other and marker.read(one) != marker.reading(own)
+            for one, other, own in zip(raw, texts, values, strict=True)
+        ]
+        hidden = (np.bincount(labels.of_row, changed, len(labels.names)) > 0.03 * labels.sizes).any()
+        after = tuple(each.candidate.marker for each in kept) if hidden else ()
         return sighting._replace(candidate=candidate._replace(marker=marker, kind=kind), after=after)
 
     for turn in range(ROUNDS):
@@ -79,7 +83,7 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
         sightings = sorted((each for each in sightings if each.level != "note"), key=lambda each: each.rank)
         strongest = 0.0
         waiting = [each for each in sightings if not each.is_content]
-        while waiting:
+        while waiting and (len(kept) < MOST_KEPT or waiting[0].level == "leak"):
             sighting = waiting.pop(_cause(waiting, texts, labels))
             if (found := still_there(sighting, texts)) and not found.is_content:
                 _keep(kept, found, turn)
@@ -91,7 +95,7 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
         survey = Survey(texts, len(labels.names))
     rest, content = texts, list[Sighting]()
     for sighting in sorted(sightings, key=lambda each: not each.candidate.marker.removable):
-        if sighting.is_content and (found := still_there(sighting, rest)):
+        if sighting.is_content and len(content) < MOST_KEPT and (found := still_there(sighting, rest)):
             content.append(found)
             if not found.candidate.marker.removable:
                 break

@@ -102,12 +102,13 @@ class Slots:
                 counts = np.diff(begins, append=len(places))
                 hard = tokens.hard[places[0] : places[0] + size]
                 worded = (tokens.kind[places[0] : places[0] + size] == WORD).any()
+                # Only a template has its anchors the same number of times in each row.
+                regular = np.bincount(counts).max() >= 0.8 * len(counts)
                 keyed = {1: hard[-1] and worded, -1: hard[0] and worded}
                 for step in (1, -1):
-                    if len(begins) < (max(6, rows / 10) if keyed[step] else 0.8 * rows):
+                    if len(begins) < (max(6, rows / 10) if keyed[step] and regular else 0.8 * rows):
                         continue
-                    # Only a template has its anchors the same number of times in each row.
-                    depth = min(int(counts.min()), 8) if np.ptp(counts) == 0 or hard.any() else 1
+                    depth = min(int(counts.min()), 8 if regular else 1 + 2 * int(hard.any()))
                     for index in [at for skip in range(depth) for at in (begins + skip, begins + counts - 1 - skip)]:
                         site = places[index] + (size if step > 0 else -1)
                         if (key := (site.tobytes(), step)) not in tried:
@@ -127,11 +128,15 @@ class Slots:
         single = span(places + step)
         if (tokens.kind[places] == NUMBER).mean() >= 0.8:
             yield Slot(single, None)
-        for seen in (single, span(self._branches(places, step))):
+        for longer in (False, True):
+            seen = span(self._branches(places, step)) if longer else single
             values = pd.factorize(tokens.key(*seen))[0]
             counts = np.bincount(values)
             usual = counts >= max(2, 0.1 * anchored / self.classes)
-            if usual.sum() > 1 and counts[usual].sum() >= 0.98 * anchored:
+            # Running text has a long tail of rare words at any place. A slot has none.
+            if counts[usual].sum() < 0.98 * anchored:
+                break
+            if usual.sum() > 1:
                 yield Slot(seen, pd.factorize(lumped(values))[0])
         if (tokens.hard[places - step] | tokens.hard[places]).mean() < 0.9:
             return

@@ -1,21 +1,23 @@
 """Trial: one column against one label, on the rows of one part of the data, with each copy counted once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from labelprobe.data.task import class_names
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.evidence import Labels, deal
-from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.mending import CHUNK, strip
+from labelprobe.scanning.markers import ABSENT, Marker
+from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.tokens import Ints
 
 SAMPLE, FEWEST_OF_A_CLASS, MOST_BYTES, FEWEST = 3000, 30, 2_000_000, 200
+CHUNK_BYTES = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,8 @@ class Trial:
     weight: float = 1.0
     slot: int = 0
     rows: Ints | None = None
-    spellings: tuple[tuple[str, ...], ...] = field(default=())
+    spellings: tuple[tuple[str, ...], ...] = ()
+    _stripped: dict[tuple[Marker, ...], pa.Array] = field(default_factory=dict, init=False)
 
     @property
     def is_input(self) -> bool:
@@ -56,22 +59,47 @@ class Trial:
     def texts(self, cells: Sequence[int] | Ints) -> list[str]:
         return self.cells.take(np.asarray(cells, dtype=np.int64)).to_pylist()
 
+    def cells_after(self, markers: tuple[Marker, ...]) -> pa.Array:
+        """The cells with these markers out. Each finding needs one more out than the last, so the last is kept."""
+        start = next((done for done in self._stripped if markers[: len(done)] == done), ())
+        cells = self._stripped.get(start, self.cells)
+        for marker in markers[len(start) :]:
+            cells = without(marker, cells)
+        if markers:
+            self._stripped.clear()
+            self._stripped[markers] = cells
+        return cells
+
     def own(self, marker: Marker) -> Marker:
         return replace(marker, column=self.column, slot=self.slot, on_options=self.rows is not None)
 
 
-def read_all(marker: Marker, cells: pa.Array, after: Sequence[Marker] = ()) -> tuple[Ints, list[str]]:
-    """Every cell's reading, numbered, once the markers `after` are out. Cells with the same gist are read once."""
-    numbering: dict[str, int] = {}
-    codes = []
-    for start in range(0, len(cells), 4 * CHUNK):
-        chunk = cells[start : start + 4 * CHUNK]
-        distinct = (chunk if after else marker.gist(chunk)).dictionary_encode()
-        texts = distinct.dictionary.to_pylist()
-        texts = [strip(after, text) for text in texts] if after else texts
-        found = [numbering.setdefault(marker.read(text), len(numbering)) for text in texts]
+def read_all(marker: Marker, cells: pa.Array) -> tuple[Ints, list[str]]:
+    """Every cell's reading, numbered. Cells with the same gist are read once."""
+    numbering, reading, codes = dict[str, int](), cache(marker.reading), []
+    for chunk in _chunks(cells):
+        distinct = marker.gist(chunk).dictionary_encode()
+        values = map(marker.value, distinct.dictionary.to_pylist())
+        found = [numbering.setdefault(reading(value), len(numbering)) for value in values]
         codes.append(np.array(found, dtype=np.int64)[distinct.indices.to_numpy()])
     return np.concatenate(codes), list(numbering)
+
+
+def without(marker: Marker, cells: pa.Array) -> pa.Array:
+    chunks = []
+    for chunk in _chunks(cells):
+        has = np.ones(len(chunk), dtype=bool)
+        if isinstance(marker, PatternMarker) and (marker.needles or marker.reach):
+            codes, readings = read_all(marker, chunk)
+            has = np.array([reading != ABSENT for reading in readings])[codes]
+        rest = pa.array([marker.remove(text) for text in chunk.filter(has).to_pylist()], pa.large_string())
+        chunks.append(pc.replace_with_mask(chunk, has, rest))
+    return pa.concat_arrays(chunks)
+
+
+def _chunks(cells: pa.Array) -> Iterator[pa.Array]:
+    size = max(1, len(cells) * CHUNK_BYTES // max(cells.nbytes, 1))
+    return (cells[start : start + size] for start in range(0, len(cells), size))
 
 
 def once_each(rows: Ints, *keys: Ints) -> Ints:
