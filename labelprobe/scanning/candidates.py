@@ -16,8 +16,9 @@ from labelprobe.scanning.tokens import Ints
 #   loose     a phrase that keeps to one place, with nothing to part it from the content
 #   scattered several such phrases, none of them strong
 #   ordinary  everyday punctuation, or another script, in running text
+#   whole     so much of the text that nothing would be left without it
 #   bare      a word or phrase in running text
-Standing = Literal["apart", "loose", "scattered", "ordinary", "bare"]
+Standing = Literal["apart", "loose", "scattered", "ordinary", "whole", "bare"]
 
 
 class Candidate(NamedTuple):

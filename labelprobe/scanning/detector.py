@@ -21,19 +21,19 @@ from labelprobe.scanning.options import Options
 from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
 from labelprobe.scanning.searching import Survey, search
 from labelprobe.scanning.sentences import some_of
-from labelprobe.scanning.tokens import Ints
+from labelprobe.scanning.tokens import Ints, Tokens
 from labelprobe.scanning.trials import SAMPLE, Trial, once_each, sample_of
 
 Progress = Callable[[float, str], object]
 FEWEST_HELD_OUT, FEWEST_OF_A_CLASS, MOST_NOTES = 30, 8, 3
 
 
-def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = True) -> Scan:
+def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = True, risk: float = RISK) -> Scan:
     """Find what gives the class away. `progress` is told the share done, and what comes next.
 
-    Without `notes`, the strongest ordinary words are not looked for.
+    Without `notes`, the strongest ordinary words are not looked for. `risk` bounds the chance of any false alarm.
     """
-    detector, tell = _Detector(corpus, notes), progress or (lambda share, what: None)
+    detector, tell = _Detector(corpus, notes, risk), progress or (lambda share, what: None)
     findings = list[ScanFinding]()
     if len(detector.train):
         tell(0.0, "looking for copies")
@@ -60,7 +60,7 @@ def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = Tr
 
 
 class _Detector:
-    def __init__(self, corpus: Corpus, notes: bool) -> None:
+    def __init__(self, corpus: Corpus, notes: bool, risk: float) -> None:
         self.corpus, self.notes = corpus, notes
         self.columns = [name for name in corpus.columns if name not in corpus.options]
         self.slots = range(corpus.targets.shape[1])
@@ -78,7 +78,7 @@ class _Detector:
             name for name, rows in self.splits.items() if name != self.part and len(rows) >= FEWEST_HELD_OUT
         ]
         searches = len(corpus.columns) * len(self.slots) * (1 + len(self.held_out))
-        self.risk = RISK / FAMILIES / max(searches, 1)
+        self.risk = risk / FAMILIES / max(searches, 1)
 
     @cached_property
     def groups(self) -> Ints:
@@ -163,15 +163,15 @@ class _Detector:
 
     def _search(self, trial: Trial, survey: Survey) -> Iterator[ScanFinding]:
         labels = trial.labels_of(trial.sample)
-        sightings, rest = search(survey, labels, trial.spellings)
+        sightings, rest = search(survey, labels, trial.spellings, prose=trial.column in self.prose)
         for sighting in sightings:
             candidate = sighting.candidate if trial.column in self.prose else sighting.candidate._replace(kind="field")
             if (found := judge(trial, candidate, sighting.after)).level != "note":
                 yield found
-        if trial.column in self.prose and len(self.prose) > 1 and (half := alone(trial, rest.tokens)):
+        if trial.column in self.prose and len(self.prose) > 1 and (half := alone(trial, rest)):
             yield half
         if self.notes and trial.is_input and trial.column in self.prose:
-            for word in strong_words(rest.tokens, labels, first_class=int(self.corpus.multi_label)):
+            for word in strong_words(rest, labels, first_class=int(self.corpus.multi_label)):
                 yield judge(trial, word, as_note=True)
 
     def _only_held_out(self, trial: Trial, survey: Survey, known: list[ScanFinding]) -> Iterator[ScanFinding]:
@@ -209,13 +209,20 @@ class _Detector:
             cells_of(self.distinct), cells_of(sample), self.risk,
             weight=1 - 1 / max(len(places), 2), rows=np.tile(np.arange(size), len(places)),
         )  # fmt: skip
-        sightings, rest = search(Survey(trial.texts(trial.sample), 2), trial.labels_of(trial.sample))
-        markers = [judge(trial, each.candidate, each.after) for each in sightings if each.candidate.marker.removable]
+        # Sets reuse their wrong options. The search counts each once; guessing by the words alone may use that.
+        same = cells.dictionary_encode().indices.to_numpy()
+        once = replace(trial, judged=once_each(trial.judged, same, gold), sample=once_each(trial.sample, same, gold))
+        sightings = search(Survey(once.texts(once.sample), 2), once.labels_of(once.sample))[0]
+        markers = [judge(once, each.candidate, each.after) for each in sightings if each.candidate.marker.removable]
         markers = [found for found in markers if found.level != "note"]
         # A sentence added to the wrong options also makes them longer.
         if handles := [found.handle for found in markers if found.handle and found.reliability >= 0.3]:
             checks = Options(Mend(tuple(handles)).apply(corpus), self.distinct, self.part, self.risk)
-        others = [*checks.order(), *map(checks.echo, self.columns), checks.alone(trial, rest.tokens)]
+        others = [
+            *checks.order(),
+            *map(checks.echo, self.columns),
+            checks.alone(trial, Tokens([strip(handles, text) for text in trial.texts(trial.sample)])),
+        ]
         return markers + [found for found in others if found]
 
     @cached_property
@@ -262,16 +269,16 @@ class _Detector:
 
 
 def _task_aside(findings: list[ScanFinding], corpus: Corpus, prose: list[str]) -> list[ScanFinding]:
-    """Where every text predicts about as well alone, as a title and its article do, that is the task."""
+    """Where every input predicts about as well alone, as a title and its article do, that is the task."""
     halves = [found for found in findings if found.kind == "field" and found.column in prose and not found.handle]
-    strengths = [max((found.reliability for found in halves if found.column == name), default=0) for name in prose]
-    if min(strengths, default=0) == 0:
-        return findings
-    least = min(
-        own for name, own in zip(prose, strengths, strict=True) if name in corpus.inputs or own == max(strengths)
+    inputs = [name for name in prose if name in corpus.inputs]
+    weakest = min(
+        (max((each.reliability for each in halves if each.column == name), default=0) for name in inputs), default=0
     )
     return [
-        replace(each, level="note") if each in halves and each.reliability < least + 0.3 else each for each in findings
+        replace(found, level="note") if found in halves and weakest and found.reliability < weakest + 0.3 else found
+        for found in findings
+        if not (found in halves and inputs == [found.column])
     ]
 
 

@@ -2,15 +2,16 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
 from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
-from labelprobe.scanning.characters import ALNUM, LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
+from labelprobe.scanning.characters import LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
 from labelprobe.scanning.evidence import Labels, leanings
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, SizeMarker, SpellingMarker
 from labelprobe.scanning.markers import Marker
@@ -55,8 +56,8 @@ class Forms:
         if sum(text.lower() == text.upper() or bool(NO_CASE.search(text)) for text in texts) > 0.5 * len(texts):
             values = [(marker, own) for marker, own in values if not isinstance(marker, CaseMarker)]
         self._properties = [(self._views(marker, own), own) for marker, own in values if len(set(own)) > 1]
-        self._codes = np.frombuffer("\0".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
-        which, codes = pd.factorize(self._codes[1:])
+        codes = np.frombuffer("\0".join([*texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
+        which, codes = pd.factorize(codes)
         rows = np.repeat(np.arange(len(texts)), [len(text) + 1 for text in texts])
         self._characters = list(map(chr, codes))
         self._presence = presence(rows, which, (len(texts), len(codes)))
@@ -115,7 +116,10 @@ class Forms:
 
     def _candidate(self, name: str, characters: list[str], probe: Marker, bar: float) -> Candidate:
         assert isinstance(probe, SpellingMarker)
-        usual = {character: self._usual(character, characters) for character in characters[:100]}
+        usual = {character: self._usual(character, characters) for character in characters[:12]}
+        usual |= {
+            each: plain for each in characters if (plain := unicodedata.normalize("NFKC", each)) not in characters
+        }
         named = f"the character {quoted(characters[0])} ({unicodedata.name(characters[0], 'a control').lower()})"
         several = f"the use of {name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
         marked = [text for text in self.texts if probe.value(text)]
@@ -148,20 +152,24 @@ class Forms:
         """What other rows have between the same neighbours: one character, or nothing."""
         if (plain := unicodedata.normalize("NFKC", character)) != character and plain not in barred:
             return plain
-        codes, scores = self._codes.astype(np.int64), Counter[str]()
-        places = np.flatnonzero(codes == ord(character))
-        places = places[(places > 1) & (places < len(codes) - 2)]
-        for at in places[:: max(1, len(places) // 40)]:
-            before, after = ("".join(map(chr, codes[at + low : at + high])) for low, high in ((-2, 0), (1, 3)))
-            if is_alnum(character) and re.fullmatch(f"(?:{ALNUM}|\\W)+", before + after) is None:
-                continue
-            others = Counter(re.findall(f"(?s){re.escape(before)}(.?){re.escape(after)}", self._joined))
-            for other in {*barred, "\0"} & set(others):
-                del others[other]
-            scores.update({other: count / others.total() for other, count in others.items()})
-        best = max(scores, key=scores.__getitem__, default="")
-        return best if character.isalpha() or not best.isalnum() else " " if scores[" "] > scores[""] else ""
+        places = [match.start() for match in islice(re.finditer(re.escape(character), self._joined), 400)]
+        votes = defaultdict[str, float](float)
+        reach = 5 if character.isalpha() else 2
+        for at in places[:: len(places) // 40 + 1]:
+            before, after = self._joined[max(at - reach, 0) : at], self._joined[at + 1 : at + 1 + reach]
+            if character.isalpha():
+                before, after = before[before.rfind(" ") if " " in before else 0 :], "".join(after.partition(" ")[:2])
+            left, right = (
+                "".join("." if each in barred else re.escape(each) for each in side) for side in (before, after)
+            )
+            others = [
+                each for each in re.findall(f"(?s){left}(.?){right}", self._joined) if each not in ("\0", *barred)
+            ]
+            for other in others:
+                votes[other] += 1 / len(others)
+        best = max(votes, key=votes.__getitem__, default="")
+        return best if character.isalpha() or not best.isalnum() else " " if votes[" "] > votes[""] else ""
 
     @cached_property
     def _joined(self) -> str:
-        return "\0".join(["", *self.texts])[:300_000]
+        return "\0".join(text[:600] for text in self.texts[:: len(self.texts) // 500 + 1])

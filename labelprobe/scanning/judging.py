@@ -39,6 +39,8 @@ def judge(trial: Trial, candidate: Candidate, after: tuple[Marker, ...] = (), *,
         )
     else:
         said = statement(trial, marker, level, classes, strength)
+    if is_all := candidate.standing == "whole":
+        said += " It is nearly all of the text, so it may be the content itself."
     carrying = present & (trial.targets >= 0)
     return ScanFinding(
         kind=candidate.kind,
@@ -57,7 +59,7 @@ def judge(trial: Trial, candidate: Candidate, after: tuple[Marker, ...] = (), *,
         by_split=by_split,
         shift=shift,
         examples=_examples(trial, marker, after, values, present[trial.judged], marked),
-        handle=marker if marker.removable else None,
+        handle=marker if marker.removable and not is_all else None,
     )
 
 

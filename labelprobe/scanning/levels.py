@@ -10,7 +10,14 @@ from labelprobe.scanning.strength import Strength
 from labelprobe.scanning.tokens import Ints
 
 LEAK = 0.7
-SUSPECT: dict[Standing, float] = {"apart": 0.2, "loose": 0.45, "scattered": 0.6, "ordinary": 0.6, "bare": np.inf}
+SUSPECT: dict[Standing, float] = {
+    "apart": 0.2,
+    "loose": 0.45,
+    "scattered": 0.6,
+    "ordinary": 0.6,
+    "whole": 0.7,
+    "bare": np.inf,
+}
 # For words in running text: the precision and recall, and what both must be sure to exceed.
 WORD_LEVELS: tuple[tuple[Level, float, float], ...] = (("leak", 0.95, 0.9), ("suspect", 0.9, 0.85))
 

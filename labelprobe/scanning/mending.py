@@ -10,10 +10,12 @@ from typing import Any, overload
 import numpy as np
 import pyarrow as pa
 
+from labelprobe.data.fields import cell_text
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
 from labelprobe.scanning.markers import Choices, Marker
 from labelprobe.scanning.patterns import PatternMarker
+from labelprobe.scanning.records import flat, with_cells
 from perturbations.errors import InputError, listing
 
 FORMAT = 1
@@ -88,25 +90,25 @@ class Mend:
         """One input, a text or its fields by name, as the training rows are after this mend. It needs no label."""
         if not isinstance(live, str | Mapping):
             raise InputError(f"A mend takes one text, or one mapping of fields, not a {type(live).__name__}.")
-        if isinstance(live, Mapping) and not choices:
-            choices = [live[name] for name in self.options if isinstance(live.get(name), str)]
+        cells = flat(live, self.options) if isinstance(live, Mapping) else {}
+        choices = choices or [cells[name] for name in self.options if isinstance(cells.get(name), str)]
         if self._needs_choices and not choices:
             raise InputError("This mend takes a question's options out of its text. Pass them: mend(text, choices).")
-        columns = list(dict.fromkeys(each.column for each in self.markers))
         if isinstance(live, str):
-            if len(columns) > 1:
+            if len(columns := list(dict.fromkeys(each.column for each in self.markers))) > 1:
                 raise InputError(f"This mend changes the fields {listing(columns)}. Pass a mapping with those names.")
+            if any(isinstance(each, ColumnMarker) for each in self.markers):
+                raise InputError(
+                    f"This mend empties the field {listing(columns)}. Pass a mapping of the input's fields."
+                )
             return strip(self.markers, live, choices)
         # A field that goes whole may well be missing from a live input.
         needed = {each.column for each in self.markers if not each.on_options and not isinstance(each, ColumnMarker)}
-        if missing := needed - set(live):
-            raise InputError(f"This mend changes {listing(sorted(missing))}, but the input has only {listing(live)}.")
-        return {
-            name: strip(markers, str(cell), choices)
-            if (markers := self._of(name, self.options)) and cell is not None
-            else cell
-            for name, cell in live.items()
-        }
+        if missing := needed - set(cells):
+            raise InputError(f"This mend changes {listing(sorted(missing))}, but the input has only {listing(cells)}.")
+        texts = {name: cell_text(cell) for name, cell in cells.items() if self._of(name, self.options)}
+        mended = {name: strip(self._of(name, self.options), text, choices) for name, text in texts.items()}
+        return with_cells(live, {name: text for name, text in mended.items() if text != texts[name]})
 
     def save(self, path: str | Path) -> Path:
         markers = [marker.to_dict() for marker in self.markers]

@@ -48,7 +48,7 @@ class Sighting(NamedTuple):
     @property
     def is_content(self) -> bool:
         """Taking it out would damage the text, and what is left could look like another marker."""
-        in_the_text = self.candidate.standing in ("ordinary", "bare") and self.level != "leak"
+        in_the_text = self.candidate.standing in ("ordinary", "whole", "bare") and self.level != "leak"
         return in_the_text or not self.candidate.marker.removable
 
     @property
@@ -57,8 +57,10 @@ class Sighting(NamedTuple):
         return not sure, -self.strength.bits * self.candidate.exact
 
 
-def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[list[Sighting], Survey]:
-    """The markers, and a survey of the texts without the strong ones."""
+def search(
+    survey: Survey, labels: Labels, spellings: Spellings = (), *, prose: bool = True
+) -> tuple[list[Sighting], Tokens]:
+    """The markers, and the texts without them."""
     raw, texts, kept = survey.texts, survey.texts, list[Sighting]()
 
     def still_there(sighting: Sighting, among: Sequence[str]) -> Sighting | None:
@@ -85,28 +87,42 @@ def search(survey: Survey, labels: Labels, spellings: Spellings = ()) -> tuple[l
         waiting = [each for each in sightings if not each.is_content]
         while waiting and (len(kept) < MOST_KEPT or waiting[0].level == "leak"):
             sighting = waiting.pop(_cause(waiting, texts, labels))
-            if (found := still_there(sighting, texts)) and not found.is_content:
-                _keep(kept, found, turn)
-                texts = [found.candidate.marker.remove(text) for text in texts]
-                strongest = max(strongest, found.strength.reliability)
+            if not (found := still_there(sighting, texts)) or found.is_content:
+                continue
+            rest = [found.candidate.marker.remove(text) for text in texts]
+            if prose and _is_everything(texts, rest):
+                sightings.append(found._replace(candidate=found.candidate._replace(standing="whole"), level="suspect"))
+                continue
+            _keep(kept, found, turn)
+            texts, strongest = rest, max(strongest, found.strength.reliability)
         # Taking out a strong marker can lay another bare.
         if strongest < (LEAK if turn else 0.5) or turn == ROUNDS - 1:
             break
         survey = Survey(texts, len(labels.names))
-    rest, content = texts, list[Sighting]()
+    left, content = texts, list[Sighting]()
     for sighting in sorted(sightings, key=lambda each: not each.candidate.marker.removable):
-        if sighting.is_content and len(content) < MOST_KEPT and (found := still_there(sighting, rest)):
+        if sighting.is_content and len(content) < MOST_KEPT and (found := still_there(sighting, left)):
             content.append(found)
             if not found.candidate.marker.removable:
                 break
-            rest = [found.candidate.marker.remove(text) for text in rest]
-    return kept + content, survey
+            left = [found.candidate.marker.remove(text) for text in left]
+    return kept + content, survey.tokens if texts is survey.texts else Tokens(texts)
 
 
 def _sight(candidate: Candidate, texts: Sequence[str], labels: Labels) -> Sighting:
     values, readings = encode(map(candidate.marker.read, texts))
     strength = measure(values, labels, candidate.bar)
     return Sighting(candidate, values, strength, level_of(candidate.standing, strength, values, readings, labels))
+
+
+def _is_everything(texts: Sequence[str], rest: Sequence[str]) -> bool:
+    """Whether taking it out leaves no words in half of the rows that have it."""
+    left = [
+        any(map(str.isalpha, new))
+        for old, new in zip(texts, rest, strict=True)
+        if new != old and any(map(str.isalpha, old))
+    ]
+    return 2 * sum(left) < len(left)
 
 
 def _cause(waiting: list[Sighting], texts: Sequence[str], labels: Labels) -> int:

@@ -145,8 +145,9 @@ class Slots:
             short = seen.stop - seen.first <= LONGEST_VALUE
             values = pd.factorize(tokens.key(*seen))[0]
             counts = np.bincount(values)
-            recurs = short & (counts[values] > 1)
-            if (counts > 1).sum() > 1 and recurs.sum() >= 0.8 * anchored:
+            often = counts >= max(2, 0.02 * anchored / self.classes)
+            recurs = short & often[values]
+            if often.sum() > 1 and recurs.sum() >= 0.8 * anchored:
                 yield Slot(seen.take(recurs), pd.factorize(values[recurs])[0])
             elif (seen.stop - seen.first == 1).mean() >= 0.95 and 2 * len(counts) > len(values):
                 yield Slot(single, None)
