@@ -210,6 +210,11 @@ def test_the_saved_mend_does_to_a_live_input_what_it_did_to_the_file(tmp_path):
     assert saved("Where is it?\nRouted to: shipping desk") == "Where is it?"
 
 
+def test_a_mend_takes_a_live_chat():
+    found = lp.scan(list(map(chat, MARKED.itertuples())))
+    assert found.mend(chat(next(MARKED.itertuples()))) == chat(next(CLEAN.itertuples()))
+
+
 def test_a_nested_row_is_changed_in_its_own_shape():
     row = {"q": {"a.b": "x", "options": "['u', 'v']"}, "chat": [{"role": "user", "content": [{"text": "hi"}]}]}
     assert flat(row, ["q.options[0]"]).items() >= {"q.a.b": "x", "q.options[1]": "v", "chat.user": "hi"}.items()
@@ -233,6 +238,17 @@ def test_the_exit_status_guards_a_pipeline(tmp_path):
         result = CliRunner().invoke(app, ["scan", "--json", *map(str, arguments)])
         assert (json.loads(result.stdout)["verdict"], result.exit_code) == (verdict, status)
     assert CliRunner().invoke(app, ["scan", "--fail-on", "note"]).exit_code == 2
+
+
+def test_a_proof_goes_with_the_scan_where_there_is_a_marker(tmp_path, model):
+    CLEAN.to_csv(tmp_path / "clean.csv")
+    options = ["--json", "--prove", "--prove-tokens", "300", "--model", str(model("bert"))]
+    leaking, clean = (
+        CliRunner().invoke(app, ["scan", *data, *options]) for data in ([], [str(tmp_path / "clean.csv")])
+    )
+    assert (leaking.exit_code, bool(json.loads(leaking.stdout)["proof"])) == (1, True)
+    assert (clean.exit_code, json.loads(clean.stdout)["proof"]) == (0, None)
+    assert "Add that" in CliRunner().invoke(app, ["scan", "--seed", "1"]).stderr
 
 
 def test_the_built_in_tickets_leak_and_no_slow_library_is_loaded(tmp_path):
