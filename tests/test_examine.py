@@ -62,6 +62,11 @@ def test_a_sequence_classifier_keeps_its_head_and_its_class_order(cli, model, ta
         own = [classifier(**tokenizer(text, return_tensors="pt")).logits.argmax().item() for text in found.text]
     assert found.prediction.tolist() == [names[index] for index in own]
     assert study.runs[0].probe_table("logit_lens") is not None
+    shown = Layout("shown", "{label} {text}", "{text}")
+    options = {"probes": ["patching"], "texts": 2, "probe_rows": 2, "progress": False}
+    effects = lp.examine(classifier, tokenizer, task, shown, out=tmp_path, **options).runs[0].probe_table("patching")
+    whole, restored = (effects[effects.part == part].value.tolist() for part in ("label", "everything"))
+    assert restored == pytest.approx(whole, abs=1e-4) and any(whole)
     classifier.config.id2label = dict(enumerate("abc"))
     with pytest.raises(lp.InputError, match="Make them agree"):
         lp.examine(classifier, tokenizer, task, Layout("plain", "{text}"), out=tmp_path)

@@ -11,9 +11,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from labelprobe.encoding.pretrained import language_model_class
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import is_out_of_memory
+from labelprobe.models.foreign import is_classifier
 from labelprobe.models.layers import find_layers
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
@@ -51,7 +53,7 @@ class Bridge:
 
                 bridge = TransformerBridge.boot_transformers(
                     classifier.backbone.pretrained.location,
-                    hf_model=model,
+                    hf_model=_as_language_model(model) if is_classifier(model) else model,
                     tokenizer=deepcopy(classifier.tokenizer),
                     device=classifier.backbone.device,
                 )
@@ -103,6 +105,15 @@ class Bridge:
                 self._stack[at] = layer
             for site in edits:
                 self._points[site].remove_hooks()
+
+
+def _as_language_model(classifier: Any) -> Any:
+    """TransformerLens knows no sequence classifiers. Hooks put into this model's trunk are in the classifier's too."""
+    config = deepcopy(classifier.config)
+    model = language_model_class(config).from_config(config)
+    model.config.architectures = [type(model).__name__]
+    setattr(model, model.base_model_prefix, classifier.base_model)
+    return model.to(classifier.device).eval()
 
 
 class _Known(nn.Module):
