@@ -104,7 +104,7 @@ class Compiler:
             self.spec.instruction, self.wording, names, None if by_name else codes, examples, self.task.multi_label
         )
 
-    def _pieces(self, template: str) -> tuple[Piece, ...]:
+    def _pieces(self, template: str, set_off: bool = False) -> tuple[Piece, ...]:
         parts = self._parts(template)
         if self.instruction:
             parts.insert(0, Part(Role.INSTRUCTION, self.instruction))
@@ -116,7 +116,7 @@ class Compiler:
             if part.role is Role.TEXT:
                 pieces += self._filled(part, lists_choices=any(other.field == CHOICES for other in parts))
             elif part.field:
-                pieces += self._answer_or_label(part, parts[at - 1] if at else None, last=at == len(parts) - 1)
+                pieces += self._answer_or_label(part, parts[at - 1] if at else None, at == len(parts) - 1, set_off)
             else:
                 opens = at == 0 and not self.spec.chat_template
                 tokenize = self.vocabulary.start if opens else self.vocabulary.phrase
@@ -148,14 +148,15 @@ class Compiler:
         letters = [f"{chr(10) if at else space}{code}." for at, code in enumerate(self.forms.codes)]
         return Piece(Role.TEXT, tuple(map(self.vocabulary.phrase, letters)), field=CHOICES)
 
-    def _answer_or_label(self, part: Part, previous: Part | None, last: bool) -> list[Piece]:
+    def _answer_or_label(self, part: Part, previous: Part | None, last: bool, set_off: bool) -> list[Piece]:
+        """`set_off` parts any label from its space, as digits are."""
         forms = self.forms.of(part.field or "")
         apart = self.spelling.all_apart(forms)
         options: Sequence[Ids] = [self.vocabulary.phrase(part.text + form) for form in forms]
         if apart:
             options = [self.spelling.ids(form, part.text) for form in forms]
-        elif self.spelling.apart and part.is_answer and self._is_unseen(options, last):
-            # It stands where a code is predicted, after the code's space.
+        elif self.spelling.apart and (set_off or (part.is_answer and self._is_unseen(options, last))):
+            # An unseen label stands where a code is predicted, after the code's space.
             apart, options = True, [self.vocabulary.phrase(form) for form in forms]
         pieces = []
         if apart and part.text and part.slot == 0:
@@ -178,7 +179,8 @@ class Compiler:
 
     def _room(self, *own: tuple[Piece, ...]) -> int:
         """Leave room for the longest form in the longest Case, or the cut itself would give the class away."""
-        frames = [*own, *(self._pieces(case.train) for case in CASES)]
+        # The room enters the keys of all layouts, so it allows for labels that are set off, as format 1 had them.
+        frames = [*own, *(self._pieces(case.train, set_off) for case in CASES for set_off in (False, True))]
         reserved = max(sum(piece.longest for piece in frame) for frame in frames)
         if self.head.whole_answer:
             reserved += max(map(len, self.targets))

@@ -9,6 +9,7 @@ from typing import Any
 from labelprobe.models.devices import native_dtype
 from labelprobe.running.planning import Planned
 from labelprobe.store.folder import Folder
+from labelprobe.studies.continuing import as_finished
 from labelprobe.studies.preview import Preview
 from labelprobe.studies.study import Study
 from labelprobe.studies.tuning import Search
@@ -55,10 +56,10 @@ def conduct(searches: Sequence[Search], out: str | Path, machine: Machine, **abo
     _say_notices(searches)
     folder = Folder(out, create=True)
     folder.describe(**about)
-    trials = [item for search in searches for item in search.trials]
+    trials = as_finished([item for search in searches for item in search.trials], folder)
     machine.train(trials, folder)
     tried = [folder.run(item.plan.key).record for item in trials if folder.has(item.plan.key)]
-    planned = [item for search in searches for item in search.winners(tried)]
+    planned = as_finished([item for search in searches for item in search.winners(tried)], folder)
     machine.train(planned, folder)
 
     study = Study(out, {item.plan.key for item in (*trials, *planned)})

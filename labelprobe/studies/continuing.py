@@ -1,14 +1,19 @@
 """What an output folder has settled already, so that the same command goes on where it left off."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from labelprobe.data.task import Task
 from labelprobe.models.methods import METHODS
+from labelprobe.running.planning import Planned
 from labelprobe.spec import RunSpec
 from labelprobe.store.folder import MARKER, Folder
-from labelprobe.store.record import Record
+from labelprobe.store.record import Plan, Record
+from perturbations.errors import listing
+
+log = logging.getLogger("labelprobe")
 
 
 class Begun:
@@ -46,3 +51,28 @@ def auto_dtype(records: Sequence[Record]) -> str | None:
     """What the runs whose key says `auto` were trained in."""
     plain = [r for r in records if r.spec.dtype == "auto" and not METHODS[r.spec.method].needs_float32]
     return next((record.fitting.dtype for record in plain if record.fitting), None)
+
+
+def as_finished(planned: Sequence[Planned], folder: Folder) -> list[Planned]:
+    """Plans whose run was finished in format 1 with other tokens are that run, so that nothing trains again."""
+
+    def settings(plan: Plan) -> tuple[str, bool]:
+        return plan.condition(), plan.is_trial
+
+    if not (new := [item.plan for item in planned if not folder.has(item.plan.key)]):
+        return list(planned)
+    earlier = {settings(run.record): run.record for run in folder.runs() if run.record.format == 1}
+    kept = {plan.key: earlier[settings(plan)] for plan in new if settings(plan) in earlier}
+    if kept:
+        names = listing(dict.fromkeys(own.spec.layout.name for own in kept.values()))
+        log.warning(
+            f"{folder.path} holds runs of {names} whose inputs an earlier labelprobe wrote in other tokens than "
+            "running text or the chat template has. They are kept. Give a new --out to train them with the right ones."
+        )
+    plans = [
+        Plan(**{name: getattr(kept[plan.key], name) for name in Plan.model_fields})
+        if plan.key in kept
+        else plan.model_copy(update={"baseline": kept[plan.baseline].key if plan.baseline in kept else plan.baseline})
+        for plan, *_ in planned
+    ]
+    return [item._replace(plan=plan) for item, plan in zip(planned, plans, strict=True)]
