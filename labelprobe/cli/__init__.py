@@ -5,11 +5,13 @@ import shlex
 import sys
 
 from labelprobe.cli.commands import app
+from labelprobe.cli.jobs import arrange
 from labelprobe.cli.scan import scan
 from labelprobe.studies.command import COMMAND_LINE
 
 app.command()(scan)
 app.registered_commands.insert(0, app.registered_commands.pop())  # It is where most people start.
+arrange(app)
 
 
 def main() -> None:

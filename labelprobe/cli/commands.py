@@ -32,13 +32,13 @@ def _print_version(wanted: bool) -> None:
 def _main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Find out whether a label in the training input ruins a classifier, and how."""
+    """Find the label that got into your training inputs, see what it costs, and cure the model."""
 
 
 @app.command()
 @taking(CASES | STUDY | DATA)
 def perturb(data: Data = None, **options: Any) -> None:
-    """Train Cases 0-8 beside the excl baseline. The head is voc unless --head says."""
+    """Write the label into the input in nine ways, or your own, and see which ruin the model."""
     with reporting():
         values = given(options)
         layouts = _layouts(values.pop("template", []), values.pop("eval_template", []))
@@ -48,7 +48,7 @@ def perturb(data: Data = None, **options: Any) -> None:
 @app.command()
 @taking(STUDY | DATA)
 def matrix(data: Data = None, **options: Any) -> None:
-    """Train the eight strategies: head x instruction x label in the input."""
+    """Compare the paper's eight ways to fine-tune: head, instruction, label in the input."""
     with reporting():
         _run_study("matrix", data, given(options))
 
@@ -56,7 +56,7 @@ def matrix(data: Data = None, **options: Any) -> None:
 @app.command()
 @taking(STUDY_FILE)
 def run(study: Annotated[str, typer.Argument(help="A study file.", metavar="STUDY.toml")], **options: Any) -> None:
-    """Carry out any study: data sets, models, strategies, layouts, seeds and a grid."""
+    """Carry out a study file of data sets, models, templates, seeds and a grid."""
     with reporting():
         values = given(options)
         as_json = values.pop("json", False)
@@ -66,7 +66,7 @@ def run(study: Annotated[str, typer.Argument(help="A study file.", metavar="STUD
 @app.command()
 @taking(PROBE)
 def probe(out: Out, **options: Any) -> None:
-    """Look inside stored runs, by default each leaking layout's first seed, beside their controls."""
+    """Find the layers and attention heads that carry the label in stored runs."""
     from labelprobe.cli.show_study import show_probes
 
     with reporting():
@@ -137,7 +137,7 @@ def audit(
     model: Model,
     **options: Any,
 ) -> None:
-    """Judge somebody else's tokenized training rows. Exits with 1 if it finds a fault."""
+    """Check tokenized training rows for a leak or a wrong loss. Exits with 1 if it finds one."""
     from labelprobe.cli.show_audit import show_audit
 
     with reporting():

@@ -36,6 +36,7 @@ def _table(vocabulary: Vocabulary, encoded: Encoded, visible: int, target_at: di
         {
             "position": positions,
             "token": vocabulary.tokens(encoded.ids),
+            "written": vocabulary.written(encoded.ids),
             "role": [role.value for role in encoded.roles],
             "field": [field for _, field in encoded.parts],
             "visible": [position < visible for position in positions],

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property, partial
+from itertools import pairwise
 from string import digits
 from typing import Any, NamedTuple
 
@@ -122,6 +123,12 @@ class Vocabulary:
         decoded = [self.tokenizer.decode([index], clean_up_tokenization_spaces=False) for index in ids]
         spelled = self.tokenizer.convert_ids_to_tokens(list(ids))
         return [raw if "\ufffd" in text or not text else text for text, raw in zip(decoded, spelled, strict=True)]
+
+    def written(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. A character of several tokens comes with the last of them."""
+        starts = [list(ids[:end]) for end in range(len(ids) + 1)]
+        texts = [self.tokenizer.decode(own, clean_up_tokenization_spaces=False).rstrip("\ufffd") for own in starts]
+        return [after[len(before) :] for before, after in pairwise(texts)]
 
     def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
         """The tokenizer's own special tokens, or its chat template's for turns of these roles.

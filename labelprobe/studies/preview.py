@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.prompt import Prompt, Shown
 from labelprobe.encoding.specimen import choose_specimen
@@ -47,6 +48,7 @@ class Preview:
                     "instruction": plan.spec.instruction,
                     "strategy": plan.spec.strategy,
                     "layout": plan.spec.layout.name,
+                    "input": describe_layout(plan.spec),
                     "verdict": plan.verdict.verdict,
                     "leak_bits": plan.verdict.leak_bits,
                     "route": plan.verdict.route,
