@@ -115,7 +115,7 @@ def test_the_keyboard_reaches_every_number(page):
     assert table.locator("[tabindex='0']").count() == 1
     table.locator("button").first.focus()
     top = page.evaluate("scrollY")
-    for key in (*["ArrowRight"] * 8, "Space"):
+    for key in (*["ArrowRight"] * 5, "Space"):
         page.keyboard.press(key)
     assert table.locator("[aria-sort=ascending]").inner_text() == "macro-F1" and page.evaluate("scrollY") == top
     page.locator(".picker [name=head]").first.focus()

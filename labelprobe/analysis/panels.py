@@ -58,6 +58,11 @@ class Variant:
         return bool(self.marker) and field not in self.train_only and not self.runs[0].spec.layout.marker
 
     @cached_property
+    def example(self) -> pd.DataFrame:
+        """One input's tokens, in training and in evaluation."""
+        return self.runs[0].table("alignment")
+
+    @cached_property
     def conditions(self) -> Conditions | None:
         """For a model that was examined with a marker, which then stands in the label's place."""
         return self.runs[0].conditions() if self.runs[0].record.marking else None

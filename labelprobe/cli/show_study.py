@@ -67,7 +67,7 @@ def _print_results(out: Console, study: Study) -> None:
         shown += list(summary.columns)
     if plain := [panel for panel in study.panels if many and not panel.perturbed]:
         overview = overview_table(plain).frame
-        overview = overview[[*PLACE, *overview.filter(like="macro-F1")]]
+        overview = overview[[name for name in overview if name in PLACE or name.startswith("macro-F1")]]
         out.print(table("With no label in the input (%)", list(overview.columns), overview.to_numpy(), PLACE))
         shown += list(overview.columns)
     if not all(panel.only_markers for panel in study.panels):

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from labelprobe.plots.colours import ROLE_COLOURS
 from labelprobe.plots.style import WIDEST, Figure, add_legend, by_layout, full_name, styled
 from labelprobe.plots.text import MONO, inches, plain, wrapped
+from labelprobe.plots.tokens import token_text
 
 LONGEST_STRETCH = 10  # Tokens of one role and field that are drawn; the rest become an ellipsis.
 MOST_LINES = 4
@@ -54,12 +55,12 @@ def _boxes(table: pd.DataFrame) -> list[Box]:
         tokens: list[Any] = stretch.to_dict("records")
         if len(tokens) > LONGEST_STRETCH + 1:
             half = LONGEST_STRETCH // 2
-            tokens[half:-half] = [{**tokens[half], "token": "…", "target": ""}]
+            tokens[half:-half] = [{**tokens[half], "token": "…", "written": "…", "target": ""}]
         boxes += tokens
     pooled = len({box["target"] for box in boxes}) <= 2 and all(box["read"] for box in boxes)
     for box in boxes:
         named = box["target"] != "" and (not pooled or box is boxes[-1])
-        box["text"] = plain(str(box["token"]).strip(" ") or "␣", 16)
+        box["text"] = plain(token_text(box), 16)
         box["arrow"] = f"↑{wrapped(box['target'], 2.2, 1)}" if named else ""
         box["width"] = 0.07 + max(inches(box["text"], TOKEN_SIZE, MONO), inches(box["arrow"]))
     return boxes

@@ -79,7 +79,7 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
         "confusion": _stacked({variant.name: _confusion(variant) for variant in variants}),
         "attention": _stacked({variant.name: attention_by_role(variant) for variant in variants}),
         "fields": field_table(panel),
-        "alignment": _stacked({v.name: v.runs[0].table("alignment").query("stage == 'training'") for v in variants}),
+        "alignment": _stacked({v.name: v.example.query("stage == 'training'") for v in variants}),
         **{name: _probe_views(name, probed, panel.split) for name in PROBES},
         "reliability": reliability_table(panel),
         "repair": repair_table(panel),

@@ -13,7 +13,7 @@ LONGEST, SLOT = 160, "[answer]"
 
 def marked_inputs(variant: Variant) -> list[tuple[str, list[Stretch]]]:
     """The label is marked, and so is a field that only training has."""
-    tokens = variant.runs[0].table("alignment")
+    tokens = variant.example
     stages = MARKED_STAGES if variant.conditions else STAGES
     return [(name, _stretches(tokens[tokens.stage == stage], variant)) for stage, name in stages.items()]
 
@@ -22,7 +22,7 @@ def input_key(variant: Variant) -> str:
     """What is marked, if anything."""
     if variant.conditions:
         return "Marked: the marker."
-    record, tokens = variant.runs[0].record, variant.runs[0].table("alignment")
+    record, tokens = variant.runs[0].record, variant.example
     shown = "".join(tokens.token[tokens.role == "label"]).strip()
     meant = {} if record.data.multi_label else dict(zip(record.codes, record.data.classes, strict=False))
     label = "the label" + (f" ({shown} stands for {meant[shown]})" if meant.get(shown, shown) != shown else "")

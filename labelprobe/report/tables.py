@@ -59,7 +59,10 @@ def overview_table(panels: Sequence[Panel]) -> TextTable:
             words = {name: row[name] for name in WORDS if name in row}
             further = {f"macro_f1_{split}": _mean(variant, split) for split in panel.further_splits}
             numbers.append({**words, "split": panel.split, "seeds": len(variant.runs), **variant.mean, **further})
-    return _table(rows, tags, "Verdicts and outcomes", _summary_caption(panels), pd.DataFrame(numbers))
+    same = {name: rows[0][name] for name in ("data", "head", "set-up") if len({row[name] for row in rows}) == 1}
+    rows = [{name: cell for name, cell in row.items() if name not in same} for row in rows]
+    caption = _summary_caption(panels) + f" The data set is {same.get('data')}." * ("data" in same)
+    return _table(rows, tags, "Verdicts and outcomes", caption, pd.DataFrame(numbers))
 
 
 def mechanism_table(panel: Panel) -> TextTable | None:

@@ -82,12 +82,13 @@ def _input(table: pd.DataFrame) -> dict[str, Any]:
     tokens = table.drop_duplicates("position").sort_values("position")
     if len(tokens) > MOST_TOKENS:
         tokens = pd.concat([tokens.head(MOST_TOKENS // 2), tokens.tail(MOST_TOKENS // 2)])
-        tokens.iloc[MOST_TOKENS // 2, tokens.columns.get_loc("token")] = f"… {tokens.token.iloc[MOST_TOKENS // 2]}"
-    by_head = "layer" in table
+    shown, by_head = [_token(token) for token in tokens.to_dict("records")], "layer" in table
+    if len(shown) < table.position.nunique():
+        shown[MOST_TOKENS // 2]["text"] = f"… {shown[MOST_TOKENS // 2]['text']}"
     shares = table.pivot(index=["layer", "head"], columns="position", values="attention") if by_head else None
     values = tokens[["attention"]].T if shares is None else shares[tokens.position]
     return {
-        "tokens": [_token(token) for token in tokens.to_dict("records")],
+        "tokens": shown,
         "heads": [] if shares is None else [[int(layer), int(head)] for layer, head in shares.index],
         "attention": (1000 * values.fillna(0)).round().astype(int).to_numpy().tolist(),
     }
