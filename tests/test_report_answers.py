@@ -115,6 +115,18 @@ def test_a_marker_in_the_data_is_no_clean_score(forge, capsys):
     assert "foretold" not in printed and "yet the score held" not in printed
 
 
+def test_one_half_of_a_pair_is_not_told_to_train_longer(forge, capsys):
+    half = Layout("half", "{hypothesis} {slot}")
+    folders = forge.add(None, 0.9), forge.add(half, 0.5, verdict=SAFE, measures={"training_layout_f1": 0.5})
+    for folder, first in zip(folders, ("premise", "hypothesis"), strict=True):
+        tokens = pd.read_parquet(folder / "alignment.parquet")
+        fields = tokens.position.map(lambda at, first=first: first if at < 3 else "hypothesis")
+        tokens.assign(field=fields.where(tokens.role == "text", "")).to_parquet(folder / "alignment.parquet")
+    show_study(forge.study(), "out")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert printed.startswith("Without premise, distilgpt2 still beats guessing") and "Train longer" not in printed
+
+
 def test_a_further_test_set_shows_where_it_was_scored(study):
     lora = study.select(method="lora")
     assert lora.table().frame["macro-F1 on revised"].tolist() == ["70.0 ± 0.0", "–", "5.0 ± 0.0 (2 of 3 seeds)", "–"]

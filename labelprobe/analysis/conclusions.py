@@ -7,7 +7,7 @@ import pandas as pd
 
 from labelprobe.analysis.findings import HARMED, layout_names, outcome_counts
 from labelprobe.analysis.leaning import ADVICE, evidence, opening
-from labelprobe.analysis.outcomes import RELIES_FROM
+from labelprobe.analysis.outcomes import LEAST_DEVIATIONS, LEAST_MARGIN, RELIES_FROM
 from labelprobe.analysis.panels import Panel, Variant
 from labelprobe.analysis.plain_names import label_comes_last
 from labelprobe.store.conditions import Conditions
@@ -55,8 +55,11 @@ def conclude(panels: Sequence[Panel]) -> Conclusion:
         return _marked(marked, tried)
     if leaking := [own for own in tried if own.variant.verdict == "leak"]:
         return _leaking(leaking, tried)
-    if odd := [own for own in tried if _harmed(own) or own.variant.verdict == "mismatch"]:
+    partial = [own for own in tried if own.panel.left_out(own.variant)]
+    if odd := [own for own in tried if own not in partial and (_harmed(own) or own.variant.verdict == "mismatch")]:
         return _mismatched(odd)
+    if partial:
+        return _partial(max(partial, key=lambda own: own.variant.mean.macro_f1))
     best, *rest = sorted(everything, key=lambda own: -own.variant.mean.macro_f1)
     if tried:
         worst = _worst(tried)
@@ -124,6 +127,20 @@ def _mismatched(odd: Sequence[Placed]) -> Conclusion:
     return Conclusion("mismatch", happened, _scores(worst, False) + _reading(worst), f"{ALIKE}.", worst)
 
 
+def _partial(own: Placed) -> Conclusion:
+    """A score above guessing without a field that the task needs means that the other fields give hints."""
+    rows, missing = own.variant.rows, and_list(own.panel.left_out(own.variant))
+    beats = (rows.macro_f1 - rows.chance).mean() > max(LEAST_MARGIN, LEAST_DEVIATIONS * rows.chance_sd.mean())
+    start = f"Without {missing}, {own.panel.plain_title}"
+    cost = f"With {own.variant.plain_name}, {_scores(own, False).replace('with no label', 'on the whole input')}"
+    if not beats:
+        return Conclusion("", f"{start} does not clearly beat guessing. No layout leaks the label.", cost, SCAN, own)
+    happened = f"{start} still beats guessing: the rest of the input gives some of the answer away."
+    advice = f"If the task should need {missing}, do not trust the score on the whole input alone: test on rows "
+    advice += "whose other fields give no hint (--also-eval), and see what `labelprobe scan` finds in them."
+    return Conclusion("suspect", happened, cost, advice, own)
+
+
 def _marked(marked: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     """The marker is in the held-out texts too, so no score here shows what it costs."""
     first = marked[0]
@@ -152,7 +169,9 @@ def _scores(own: Placed, one_of_many: bool) -> str:
     if _score(mean.training_layout_f1) != _score(mean.macro_f1):
         in_use = f"{_score(mean.training_layout_f1)} on inputs like those it trained on, and {in_use}"
     clean = f" Trained with no label, it scores {_score(panel.excl.mean.macro_f1)}." if panel.excl else ""
-    return f"{start}{model} scores {in_use}.{clean}"
+    means = {split: variant.mean_score(split) for split in panel.further_splits}
+    further = and_list([f"{_score(score)} on {split}" for split, score in means.items() if pd.notna(score)] or [""])
+    return f"{start}{model} scores {in_use}{f', and {further}' if further else ''}.{clean}"
 
 
 def _reading(own: Placed) -> str:

@@ -60,9 +60,11 @@ def finding(panel: Panel) -> str:
         return f"{start}, not clearly above chance ({chance:.1f}), so no cost shows. Train longer or on more data."
     groups: dict[str, list[Variant]] = {name: [] for name in VERBS}
     for variant in panel.perturbed:
-        groups.setdefault(variant.outcome if variant.outcome in VERBS else "", []).append(variant)
+        other = "varied by seed" if variant.outcome != "no baseline" else "had no baseline"
+        outcome = variant.outcome if variant.outcome in VERBS else other
+        groups.setdefault("read a part of the input" if panel.left_out(variant) else outcome, []).append(variant)
     clauses = [
-        f"{layout_names(group)} {VERBS.get(outcome, 'varied by seed')} ({_span(group)})"
+        f"{layout_names(group)} {VERBS.get(outcome, outcome)} ({_span(group)})"
         for outcome, group in groups.items()
         if group
     ]
@@ -84,7 +86,12 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         if variants:
             notes[f"{layout_names(variants)}: {remark}"] = [variant.name for variant in variants]
 
-    judged = [variant for variant in panel.perturbed if not variant.keeps_marker]
+    partial = [variant for variant in panel.perturbed if panel.left_out(variant)]
+    note(
+        partial,
+        "reads only a part of excl's input, so a lower score is to be expected, whatever the outcome is called.",
+    )
+    judged = [variant for variant in panel.perturbed if not variant.keeps_marker and variant not in partial]
     note(
         [variant for variant in judged if variant.verdict == "leak" and "held" in _outcomes(variant)],
         "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
@@ -101,7 +108,7 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         [variant for variant in panel.variants if variant.keeps_marker],
         "the texts hold a marker, in training and when scored, so these scores may be too high.",
     )
-    slow = [variant for variant in panel.perturbed if "undertrained" in _outcomes(variant)]
+    slow = [v for v in panel.perturbed if "undertrained" in _outcomes(v) and v not in partial]
     # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
     early = any(v.verdict == "leak" and _scored_early(run) for v in slow for run in v.runs)
     mend = "The best checkpoint may have come before it, so try --checkpoint last." if early else "Train longer."

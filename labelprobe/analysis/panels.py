@@ -81,6 +81,11 @@ class Variant:
     def mean(self) -> pd.Series:
         return self.rows[list(MEANS)].mean()
 
+    def mean_score(self, split: str) -> float:
+        """Macro-F1 over the seeds that were scored on the split; NaN if none was."""
+        scores = [run.record.measures[split].macro_f1 for run in self.runs if split in run.record.measures]
+        return pd.Series(scores, dtype=float).mean()
+
 
 @dataclass(frozen=True, eq=False)
 class Panel:
@@ -121,6 +126,13 @@ class Panel:
     @property
     def only_markers(self) -> bool:
         return all(variant.conditions for variant in self.variants)
+
+    def left_out(self, variant: Variant) -> list[str]:
+        """The fields that the baseline reads and a safe layout does not, as when it has one half of a pair."""
+        if self.excl is None or variant.verdict != "safe" or not variant.runs[0].spec.layout.columns:
+            return []
+        whole, own = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
+        return [field for field in whole if field not in ("", "text", *own)]
 
     def narrowed_to(self, variant: Variant) -> "Panel":
         return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])

@@ -13,6 +13,7 @@ from rich.text import Text
 from labelprobe.analysis.conclusions import Conclusion, conclude
 from labelprobe.analysis.findings import remarks, tally
 from labelprobe.analysis.mechanism import mechanism, repair_table
+from labelprobe.analysis.naming import counted
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented, print_tokens, table
@@ -73,7 +74,11 @@ def _print_results(out: Console, study: Study) -> None:
     if not all(panel.only_markers for panel in study.panels):
         out.print("\n" + printable(tally(study.panels)))
     out.print()
-    for name in dict.fromkeys(shown):
+    _explain(out, shown)
+
+
+def _explain(out: Console, columns: list[str]) -> None:
+    for name in dict.fromkeys(columns):
         if meaning := fixed_text("terms").get(name):
             out.print(f"{name}: {meaning}.", style="dim")
 
@@ -138,16 +143,28 @@ def _print_report_path(out: Console, folder: str) -> None:
     out.print(printable(f"\nReport: {Path(folder) / 'report.html'}"), soft_wrap=True)
 
 
+def _foretold(verdicts: list[str]) -> str:
+    of = f"of {counted(len(verdicts), 'training input')}"
+    if leaks := verdicts.count("leak"):
+        return f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give."
+    if odd := verdicts.count("mismatch"):
+        return f"No leak was found, but in {odd} {of} the model would train on other input than it gets in use."
+    return f"The label leaks in none {of}."
+
+
 def show_preview(preview: "Preview") -> None:
     out = console()
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for layout in preview.layouts():
+    everything = preview.layouts()
+    out.print(_foretold([layout["verdict"] for layout in everything]), style="bold")
+    for layout in everything:
         stem = layout["strategy"].rpartition("-")[0]
         style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"
         groups[f"{layout['data']}: {layout['model']}, {stem}{style}"].append(layout)
     for title, layouts in groups.items():
-        rows = [[o["layout"], o["verdict"], f"{o['leak_bits']:.2f}", o["route"] or ""] for o in layouts]
-        out.print(table(title, ["layout", "verdict", "leak bits", "route"], rows, WORDS))
+        words = [name for name in ("layout", "input", "verdict") if name in layouts[0]]
+        rows = [[*(o[name] for name in words), f"{o['leak_bits']:.2f}", o["route"] or ""] for o in layouts]
+        out.print(table(title, [*words, "leak bits", "route"], rows, WORDS))
         out.print()
         for layout in layouts:
             print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
@@ -162,5 +179,6 @@ def show_preview(preview: "Preview") -> None:
     out.print()
     if out.color_system:
         out.print(Text(" ").join(Text(role, f"black on {colour}") for role, colour in ROLE_COLOURS.items()))
-    out.print("»token« is a read position.")
+    out.print("»token« is a read position: the token at which the model answers.")
+    _explain(out, ["verdict", "leak bits", "route"])
     out.print(f"{preview.runs:,} runs in {preview.fits:,} fits would train on {preview.train_tokens:,} tokens.")

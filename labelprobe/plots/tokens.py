@@ -35,7 +35,11 @@ def tokens_html(table: pd.DataFrame, name: str, column: str = "attention") -> st
 def token_text(token: Mapping[str, Any]) -> str:
     """Where the bytes of a character are several tokens, the last shows the character and the others a dot."""
     text, written = str(token["token"]), token.get("written")
-    if isinstance(written, str) and not text.isascii() and written.strip() not in (text.strip(), text.removeprefix("##")):
+    if (
+        isinstance(written, str)
+        and not text.isascii()
+        and written.strip() not in (text.strip(), text.removeprefix("##"))
+    ):
         text = written.strip() or "·"
     return text.replace("\n", "↵").strip(" ") or "␣"
 

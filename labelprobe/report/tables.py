@@ -57,7 +57,7 @@ def overview_table(panels: Sequence[Panel]) -> TextTable:
             rows.append({name: cell for name, cell in row.items() if name not in ("top class", "label attention")})
             tags.append(place | {"layout": variant.name})
             words = {name: row[name] for name in WORDS if name in row}
-            further = {f"macro_f1_{split}": _mean(variant, split) for split in panel.further_splits}
+            further = {f"macro_f1_{split}": variant.mean_score(split) for split in panel.further_splits}
             numbers.append({**words, "split": panel.split, "seeds": len(variant.runs), **variant.mean, **further})
     same = {name: rows[0][name] for name in ("data", "head", "set-up") if len({row[name] for row in rows}) == 1}
     rows = [{name: cell for name, cell in row.items() if name not in same} for row in rows]
@@ -155,11 +155,7 @@ def _score(variant: Variant, split: str) -> str:
         return NOT_SCORED
     spread = f" ± {percent(float(np.std(scores, ddof=1)))}" if len(scores) > 1 else ""
     some = f" ({len(scores)} of {len(variant.runs)} seeds)" * (len(scores) < len(variant.runs))
-    return f"{percent(_mean(variant, split))}{spread}{some}"
-
-
-def _mean(variant: Variant, split: str) -> float:
-    return pd.Series(seed_scores(variant, split, "macro_f1"), dtype=float).mean()
+    return f"{percent(variant.mean_score(split))}{spread}{some}"
 
 
 def _summary_caption(panels: Sequence[Panel]) -> str:

@@ -41,9 +41,9 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "ablation",
     "Head ablation",
-    "Heads are ranked by patching on half of the texts, and set to their mean at the read position. The other "
-    "half measures what is left of the label's effect. Heads matter if the top ones bring it down and random "
-    "ones do not.",
+    "What is left of the label's effect when some attention heads are switched off. Heads are ranked by patching on "
+    "half of the texts, and set to their mean at the read position. The other half measures what is left of the "
+    "label's effect. Heads matter if the top ones bring it down and random ones do not.",
     measure="labelprobe.probes.head_ablation:ablation_table",
     summed=means("measure", "chosen", "count", "heads", shares=()),  # A mean over random sets is no count of texts.
     draw=plot_ablation,

@@ -37,9 +37,10 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "attribution",
     "Attribution",
-    "Integrated Gradients of the gold class's log-odds, with the true label shown, summed by role. Fixed "
-    "words get a share, since the model needs them to answer at all. Lines are 95% intervals over texts. A "
-    "text is incomplete if its attributions miss their total by over 5% at the most steps.",
+    "How much each part of the input adds to the right answer. It is measured as Integrated Gradients of that class's "
+    "log-odds (the logarithm of its odds), with the true label shown, summed by role. Fixed words get a share, since "
+    "the model needs them to answer at all. Lines are 95% intervals over texts. A text is incomplete if its "
+    "attributions miss their total by over 5% at the most steps.",
     measure="labelprobe.probes.integrated_gradients:attribution_table",
     summed=_by_role,
     draw=plot_attribution,

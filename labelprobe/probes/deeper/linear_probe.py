@@ -50,7 +50,7 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "linear_probe",
     "Linear probe",
-    "A ridge classifier on each layer's states, with no label in the input: how well the class can be read there, "
+    "How well a simple classifier (ridge) can read the class from each layer's states, with no label in the input, "
     "before and after training. Bands are 95% intervals over texts.",
     measure="labelprobe.probes.layer_readouts:linear_probe_table",
     summed=_summed,

@@ -21,8 +21,9 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "logit_lens",
     "Logit lens",
-    "The model's own head, applied to the read position after each layer. Where the lines for the true and "
-    "the wrong label part, the label has begun to decide the answer. Bands are 95% intervals over texts.",
+    "What the model would answer if it stopped early: its own head, applied to the read position after each layer. "
+    "Where the lines for the true and the wrong label part, the label has begun to decide the answer. Bands are 95% "
+    "intervals over texts.",
     measure="labelprobe.probes.layer_readouts:lens_table",
     summed=means("measure", "shown", "layer"),
     draw=plot_logit_lens,

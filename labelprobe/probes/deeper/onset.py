@@ -23,8 +23,8 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "onset",
     "Onset",
-    "The run's first steps, taken again, and its stored checkpoints. A shortcut has set in where swap follow "
-    "rises while accuracy without the label does not. Bands are 95% intervals over texts.",
+    "The run's first steps, taken again, and its stored checkpoints. Where swap follow rises and accuracy without the "
+    "label does not, the model is learning to follow the label and not the text. Bands are 95% intervals over texts.",
     measure="labelprobe.probes.replay:onset_table",
     summed=means("measure", "step"),
     draw=plot_onset,

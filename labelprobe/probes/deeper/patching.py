@@ -29,9 +29,9 @@ def _say(run: Run, table: pd.DataFrame) -> str:
 PROBE = Probe(
     "patching",
     "Activation patching",
-    "The model is shown a wrong label, and one part of its pass is put back as it was with the true label. "
-    "Red parts move the prediction towards the true label. Layouts share each scale, so a control stays "
-    "blank.",
+    "The model is shown a wrong label, and one part of its pass is put back as it was with the true label. Red parts "
+    "move the prediction towards the true label. The residual stream is a token's state between layers, and an MLP "
+    "the part of a layer that works on one token. Layouts share each scale.",
     measure="labelprobe.probes.activation_patching:patching_table",
     summed=lambda table: means("part", "layer", "head", "role")(table).astype({"layer": "Int64", "head": "Int64"}),
     draw=plot_patching,
