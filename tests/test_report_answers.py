@@ -1,5 +1,6 @@
 """The answer in everyday words, and tables for a paper."""
 
+import json
 import re
 import subprocess
 from dataclasses import replace
@@ -13,6 +14,8 @@ import labelprobe as lp
 from labelprobe.analysis.fields import field_table
 from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.cli.show_study import show_study
+from labelprobe.plots.tokens import token_text
+from labelprobe.report.inputs import marked_inputs
 from perturbations import CASES, InputError, Layout
 
 EXPLAINED = Layout("explained", "{question} Because {explanation} Answer: {label}", "{question} Answer: {slot}")
@@ -84,9 +87,9 @@ def test_the_closing_table_leads_with_the_answer_and_the_marked_input(forge, cap
     ("clean", "layout", "score", "verdict", "said", "unsaid"),
     [
         (0.22, 1, 0.2, {}, "The label leaks in Case 1.*too weak to measure", "read-at"),
-        (0.9, 8, 0.9, {}, "The label leaks.*the score held", "No cost"),
+        (0.9, 8, 0.9, {}, "The label leaks.*the score held", "Nothing that"),
         (0.9, 0, 0.9, SAFE, "does not leak in Case 0.*labelprobe scan", "leaks"),
-        (0.9, 3, 0.3, SAFE, "does not leak, yet the score falls with Case 3", "No cost"),
+        (0.9, 3, 0.3, SAFE, "does not leak, yet the score falls with Case 3", "Nothing that"),
         (0.9, EXPLAINED, 0.3, {"verdict": "mismatch"}, "trains on explanation, which it does not get", "does not leak"),
         (
             0.9,
@@ -113,6 +116,22 @@ def test_a_marker_in_the_data_is_no_clean_score(forge, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert printed.startswith("The label leaks through the data itself: it is given away by a final line break.")
     assert "foretold" not in printed and "yet the score held" not in printed
+
+
+def test_a_suspect_in_the_data_is_no_all_clear(forge):
+    path = forge.add() / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"notices": ["The data may leak. Long texts are spam."]}))
+    assert re.search("The data itself may leak it.*Long texts are spam", forge.study().finding)
+
+
+def test_a_character_of_several_tokens_is_shown_whole(forge):
+    path = forge.add(8) / "alignment.parquet"
+    tokens = pd.read_parquet(path).assign(written=lambda table: table.token)
+    tokens.loc[:1, ["token", "written"]] = [["éĺ", ""], ["²", "防"]]
+    tokens.to_parquet(path)
+    (variant,) = forge.study().panels[0].variants
+    assert marked_inputs(variant)[0][1][0].text.startswith("防 runs in our family.")
+    assert [token_text(token) for token in tokens.head(3).to_dict("records")] == ["·", "防", "runs"]
 
 
 def test_one_half_of_a_pair_is_not_told_to_train_longer(forge, capsys):

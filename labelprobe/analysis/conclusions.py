@@ -14,8 +14,9 @@ from labelprobe.store.conditions import Conditions
 from perturbations.errors import and_list
 
 MOST_NAMED, ONE_CLASS_FROM = 6, 0.8
-SCAN = "That covers how the input is built. For a label hidden in the texts themselves, run `labelprobe scan`."
+SCAN = "That covers how the input is built. For a label hidden in the texts themselves, run labelprobe scan."
 LEANING_TONES = {"leans": "leak", "unclear": "", "inconclusive": "", "does not lean": "safe"}  # The worst comes first.
+DOUBTS = ("The data leaks.", "The data may leak.")  # How the notices of running/markers.py begin.
 ALIKE = "Train on the input that the model gets in use"
 
 
@@ -42,7 +43,20 @@ class Conclusion(NamedTuple):
 
 
 def conclude(panels: Sequence[Panel]) -> Conclusion:
-    """Whether the label leaks is known from the tokens, so that is said however training went."""
+    """Whether the label leaks is known from the tokens, so that is said however training went.
+
+    Where it does not, what the scan of the data found stands in the way of an all-clear.
+    """
+    own = _from_runs(panels)
+    notices = (notice for panel in panels for variant in panel.variants for notice in variant.runs[0].record.notices)
+    doubt = next((notice for notice in notices if notice.startswith(DOUBTS)), None)
+    if own.tone == "leak" or doubt is None:
+        return own
+    advice = doubt if own.advice == SCAN else f"{own.advice} {doubt}"
+    return own._replace(tone="suspect", happened=f"{own.happened} The data itself may leak it.", advice=advice)
+
+
+def _from_runs(panels: Sequence[Panel]) -> Conclusion:
     everything = [Placed(panel, variant) for panel in panels for variant in panel.variants]
     tried = [Placed(panel, variant) for panel in panels for variant in panel.perturbed]
     if not everything:
@@ -65,7 +79,9 @@ def conclude(panels: Sequence[Panel]) -> Conclusion:
         worst = _worst(tried)
         where = worst.variant.plain_name if len(tried) == 1 else f"any of the {len(tried)} training inputs tried"
         happened = f"The label does not leak in {where}: the model cannot see the right one when it answers."
-        return Conclusion("safe", happened, f"No cost of a leak. {_scores(worst, len(tried) > 1)}", SCAN, worst)
+        return Conclusion(
+            "safe", happened, f"Nothing that these runs show. {_scores(worst, len(tried) > 1)}", SCAN, worst
+        )
     scores = f"{best.panel.plain_title} scores {_score(best.variant.mean.macro_f1)} {_scale(best)}"
     if rest:
         scores = f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {_score(rest[-1].variant.mean.macro_f1)}"
@@ -137,7 +153,7 @@ def _partial(own: Placed) -> Conclusion:
         return Conclusion("", f"{start} does not clearly beat guessing. No layout leaks the label.", cost, SCAN, own)
     happened = f"{start} still beats guessing: the rest of the input gives some of the answer away."
     advice = f"If the task should need {missing}, do not trust the score on the whole input alone: test on rows "
-    advice += "whose other fields give no hint (--also-eval), and see what `labelprobe scan` finds in them."
+    advice += "whose other fields give no hint (--also-eval), and see what labelprobe scan finds in them."
     return Conclusion("suspect", happened, cost, advice, own)
 
 
@@ -153,7 +169,7 @@ def _marked(marked: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     if harmed := [own for own in tried if _harmed(own)]:
         cost += f" Besides that, the score falls with {layout_names([own.variant for own in harmed])}."
     advice = (
-        "Run `labelprobe scan` on the data to see the rows, add --mend FILE for a copy without it, and train on that."
+        "Run labelprobe scan on the data to see the rows, add --mend FILE for a copy without it, and train on that."
     )
     return Conclusion("leak", happened, cost, advice, first)
 

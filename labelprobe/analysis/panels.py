@@ -14,6 +14,7 @@ from labelprobe.spec import digest
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.run import Run
 from perturbations.cases import CASES
+from perturbations.templates import CHOICES
 
 MEANS = (
     *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
@@ -132,7 +133,9 @@ class Panel:
         if self.excl is None or variant.verdict != "safe" or not variant.runs[0].spec.layout.columns:
             return []
         whole, own = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
-        return [field for field in whole if field not in ("", "text", *own)]
+        if set(own) <= {"", CHOICES}:
+            return ["the text" if field == "text" else field for field in whole if field not in ("", *own)]
+        return [field for field in whole if field not in ("", "text", *own)]  # A column may be what `text` stands for.
 
     def narrowed_to(self, variant: Variant) -> "Panel":
         return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])
