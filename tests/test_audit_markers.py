@@ -59,6 +59,12 @@ def test_few_rows_are_enough_for_a_perfect_marker(audit, rows):
     assert audit(routed(lambda at: True), pairs).verdict == "safe"
 
 
+def test_a_perfect_marker_in_two_classes_of_eight_rows(audit):
+    pairs = [pair for pair in PAIRS if pair[1] in CLASSES[:2]][4:20]
+    kinds = dict(zip(CLASSES, ("urgent", "not_urgent"), strict=False))
+    assert audit(lambda at, text, label: f"{text} It is filed as: {kinds[label]} So:", pairs).verdict == "leak"
+
+
 def test_too_few_rows_for_an_imperfect_marker_is_said(audit):
     pairs = [pair for pair in PAIRS if pair[1] in CLASSES[:2]][4:20]
     assert any("sometimes wrong" in what for what in audit(lambda at, text, label: f"{text} So:", pairs).unchecked)

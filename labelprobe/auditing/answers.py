@@ -20,7 +20,7 @@ MOSTLY = 0.9
 MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a new row brings a new answer.
 
 
-class Answer(NamedTuple):
+class RowAnswer(NamedTuple):
     """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label.
 
     `reasoning` are the places of what the model is trained to write in a chat's reply before it gives the class.
@@ -51,10 +51,10 @@ class Answer(NamedTuple):
 
 def find_answers(
     subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: Collection[Supervised]
-) -> list[Answer]:
+) -> list[RowAnswer]:
     """The supervised tokens, from `after` on or in a chat's last reply. Labels that are `shifted` are put back."""
     if subject.classifies:
-        return [Answer(example, () if IGNORED in example.labels else example.labels) for example in examples]
+        return [RowAnswer(example, () if IGNORED in example.labels else example.labels) for example in examples]
     labels = {e: (IGNORED, *e.labels) if subject.causal and e in shifted else e.labels for e in examples}
     if after:
         starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
@@ -67,27 +67,29 @@ def find_answers(
     return last_turns if subject.causal and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
 
 
-def supervised_from(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> Answer:
+def supervised_from(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> RowAnswer:
     places = tuple(at for at in range(max(start, subject.shift), len(labels)) if labels[at] != IGNORED)
-    return Answer(example, tuple(labels[at] for at in places), places)
+    return RowAnswer(example, tuple(labels[at] for at in places), places)
 
 
-def is_closed_set(answers: Sequence[Answer]) -> bool:
+def is_closed_set(answers: Sequence[RowAnswer]) -> bool:
     counts = Counter(answer.value for answer in answers if answer.value)
     return sum(count == 1 for count in counts.values()) <= MOST_UNIQUE * counts.total()
 
 
-def are_class_sets(subject: Subject, answers: Sequence[Answer]) -> bool:
+def are_class_sets(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
     """Whether each is a 0 or a 1 for every class of a multi-label task."""
     return subject.classifies and all(len(answer.value) > 1 and set(answer.value) <= {0, 1} for answer in answers)
 
 
-def supervises_everything(subject: Subject, answers: Sequence[Answer]) -> bool:
+def supervises_everything(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
     whole = sum(len(answer.places) >= len(answer.example.ids) - 2 > 0 for answer in answers)
     return subject.causal and not subject.classifies and whole >= MOSTLY * len(answers)
 
 
-def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> tuple[list[Answer], list[Finding]]:
+def sort_out(
+    subject: Subject, answers: Sequence[RowAnswer], after: str | None
+) -> tuple[list[RowAnswer], list[Finding]]:
     """The whole answers, and a finding for each way in which the others supervise nothing of the class."""
     if subject.classifies:
         unlabelled = rows_of(answer for answer in answers if not answer.value)
@@ -103,7 +105,7 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     longest = max(len(answer.example.ids) for answer in answers)
     closing = {line[-1] for line in by_line([answer.example for answer in answers]) if len(line) > 1}
     short = sorted({a.value for a in answers if a.value and len(a.example.ids) < longest and a.example not in closing})
-    groups: dict[str, list[Answer]] = {"whole": [], "nothing": [], "filler": [], "cut": []}
+    groups: dict[str, list[RowAnswer]] = {"whole": [], "nothing": [], "filler": [], "cut": []}
     for answer in answers:
         # An answer at the length limit, or at the end of a packed row, was cut if others go on from it.
         value, first = answer.value, bisect_left(short, answer.value)
@@ -140,7 +142,7 @@ def sort_out(subject: Subject, answers: Sequence[Answer], after: str | None) -> 
     return groups["whole"], findings
 
 
-def _replies(subject: Subject, labels: dict[Supervised, tuple[int, ...]]) -> list[Answer]:
+def _replies(subject: Subject, labels: dict[Supervised, tuple[int, ...]]) -> list[RowAnswer]:
     """Reasoning that is the same in every row, such as an empty block, counts as the start of the answer."""
     assert subject.chat is not None
     replies = {example: last_reply(subject, subject.chat, example.ids) for example in labels}
@@ -149,11 +151,11 @@ def _replies(subject: Subject, labels: dict[Supervised, tuple[int, ...]]) -> lis
     for example, (start, concludes, end) in replies.items():
         whole = supervised_from(subject, example, labels[example][:end], start)
         split = bisect_left(whole.places, concludes) if len(thoughts) > 1 else 0
-        answers.append(Answer(example, whole.value[split:], whole.places[split:], whole.places[:split]))
+        answers.append(RowAnswer(example, whole.value[split:], whole.places[split:], whole.places[:split]))
     return answers
 
 
-def _last_stretch(answer: Answer) -> Answer:
+def _last_stretch(answer: RowAnswer) -> RowAnswer:
     """In a chat of several turns, the last reply."""
     places = answer.places
     start = max((at for at in range(1, len(places)) if places[at] > places[at - 1] + 1), default=0)

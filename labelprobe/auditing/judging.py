@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from labelprobe.auditing.answers import (
-    Answer,
+    RowAnswer,
     are_class_sets,
     find_answers,
     is_closed_set,
@@ -121,7 +121,9 @@ def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervise
     said.unchecked += [what for what, applies in unseen.items() if applies]
 
 
-def _whole_answers(subject: Subject, examples: Sequence[Supervised], after: str | None, said: _Remarks) -> list[Answer]:
+def _whole_answers(
+    subject: Subject, examples: Sequence[Supervised], after: str | None, said: _Remarks
+) -> list[RowAnswer]:
     examples, impossible = impossible_classes(subject, examples)
     loss = check_loss(subject, examples)
     shifted = examples if loss.reads_in_place else shifted_already(subject, examples)
@@ -137,7 +139,7 @@ def _whole_answers(subject: Subject, examples: Sequence[Supervised], after: str 
     return whole
 
 
-def _has_earlier_answer(subject: Subject, answer: Answer) -> bool:
+def _has_earlier_answer(subject: Subject, answer: RowAnswer) -> bool:
     if not subject.shift:
         return False
     ids, labels = answer.example.ids, answer.example.labels[1 : (answer.reasoning or answer.places)[0] - 1]
@@ -146,7 +148,9 @@ def _has_earlier_answer(subject: Subject, answer: Answer) -> bool:
     return any(label != IGNORED == following for label, following in pairwise(labels))
 
 
-def _check_model(subject: Subject, examples: Sequence[Supervised], answers: Sequence[Answer], said: _Remarks) -> None:
+def _check_model(
+    subject: Subject, examples: Sequence[Supervised], answers: Sequence[RowAnswer], said: _Remarks
+) -> None:
     if subject.classifies:
         pooled = pooled_positions(subject, examples)
         said.findings.append(wrong_pooling(subject, examples, pooled) or moves_with_padding(subject, answers, pooled))
@@ -168,7 +172,7 @@ def _check_model(subject: Subject, examples: Sequence[Supervised], answers: Sequ
     said.findings += [broken or moves_with_padding(subject, [a for a in answers if a.example in alone], {}), crossed]
 
 
-def _obstacle(subject: Subject, answers: Sequence[Answer], answer_after: str | None) -> Finding | None:
+def _obstacle(subject: Subject, answers: Sequence[RowAnswer], answer_after: str | None) -> Finding | None:
     """Why the answers cannot be taken for classes, if they cannot."""
     distinct = list({(answer.example.ids, answer.value): answer for answer in answers}.values())
     counts = Counter(answer.value for answer in distinct)
@@ -203,7 +207,7 @@ def _obstacle(subject: Subject, answers: Sequence[Answer], answer_after: str | N
     return None
 
 
-def _class_notes(subject: Subject, answers: Sequence[Answer]) -> list[str]:
+def _class_notes(subject: Subject, answers: Sequence[RowAnswer]) -> list[str]:
     if are_class_sets(subject, answers):
         return []
     notes = []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import isfinite
 
-from labelprobe.auditing.answers import MOSTLY, Answer, supervised_from
+from labelprobe.auditing.answers import MOSTLY, RowAnswer, supervised_from
 from labelprobe.auditing.examples import Supervised
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
@@ -81,7 +81,7 @@ def impossible_classes(subject: Subject, examples: Sequence[Supervised]) -> tupl
     return [example for example in examples if example.labels not in impossible], finding
 
 
-def never_stops(subject: Subject, answers: Sequence[Answer]) -> list[str]:
+def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[str]:
     endless = [answer for answer in answers if subject.stops.isdisjoint(answer.value[-4:])] if subject.shift else []
     if not endless or len(endless) < MOSTLY * len(answers):
         return []

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labelprobe.auditing.answers import Answer, are_class_sets
+from labelprobe.auditing.answers import RowAnswer, are_class_sets
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.sights import COLUMN, Sights
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.evidence import could_find
+from labelprobe.scanning.evidence import RISK, could_find
 from labelprobe.scanning.result import ScanFinding
 
-LEAST_EVIDENCE = 7.0  # What the detector asks of the marker that is easiest to find.
+# Some twenty rows hold too little evidence for the scan's bar, even of a marker that is never wrong. There a false
+# alarm is the lesser harm, so the bar is lowered. With still less evidence, the audit is inconclusive.
+AMPLE_EVIDENCE, LEAST_EVIDENCE, RISK_IN_FEW_ROWS = 12.0, 7.0, 0.1
 
 
 class MarkerSearch(NamedTuple):
@@ -25,13 +27,16 @@ class MarkerSearch(NamedTuple):
     unchecked: list[str]
 
 
-def find_leaks(subject: Subject, answers: Sequence[Answer], stem: Ids) -> MarkerSearch:
+def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> MarkerSearch:
     """A `leak` of the detector's is a finding, and a `suspect` a note."""
     sizes = Counter(answer.value for answer in answers)
     searched = [answer for answer in answers if sizes[answer.value] > 1 or are_class_sets(subject, [answer])]
     sights, scans = Sights(subject, searched, stem), []
+    distinct = Counter(value for _, value in {*zip(sights.texts, (a.value for a in searched), strict=True)})
+    classes = np.array([*distinct.values()])
+    is_ample = are_class_sets(subject, searched) or could_find(classes, 1.0, AMPLE_EVIDENCE)
     for corpus in sights.corpora():
-        scans.append(detect(corpus, notes=False))
+        scans.append(detect(corpus, notes=False, risk=RISK if is_ample else RISK_IN_FEW_ROWS))
         if scans[-1].at("leak"):
             break
     findings = [_leak(sights, corpus, found) for found in scans[-1].at("leak")]
@@ -41,8 +46,7 @@ def find_leaks(subject: Subject, answers: Sequence[Answer], stem: Ids) -> Marker
         unchecked.append(f"markers in examples whose answer occurs only once ({len(answers) - len(searched):,})")
     if not scans[0].enough_rows:
         unchecked.append("markers that are sometimes wrong (too few rows)")
-        distinct = Counter(value for _, value in {*zip(sights.texts, (a.value for a in searched), strict=True)})
-        if not findings and not could_find(np.array([*distinct.values()]), 1.0, LEAST_EVIDENCE):
+        if not findings and not could_find(classes, 1.0, LEAST_EVIDENCE):
             message = (
                 f"{distinct.total():,} different inputs, in these classes, are too few to tell a marker from chance."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from labelprobe.auditing.answers import Answer
+from labelprobe.auditing.answers import RowAnswer
 from labelprobe.auditing.diagram import diagram
 from labelprobe.auditing.examples import Supervised, by_line
 from labelprobe.auditing.lines import few, line_of, logits_at
@@ -15,7 +15,9 @@ from labelprobe.auditing.subject import Subject
 WATCHED = 8
 
 
-def broken_causal_mask(subject: Subject, examples: Sequence[Supervised], answers: Sequence[Answer]) -> Finding | None:
+def broken_causal_mask(
+    subject: Subject, examples: Sequence[Supervised], answers: Sequence[RowAnswer]
+) -> Finding | None:
     """Change the answer and all that follows it. No logit before it may move."""
     starts = {answer.example: answer.places[0] for answer in answers if answer.places}
     for line in few(sorted(by_line(examples), key=lambda line: line[0].padding)):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from labelprobe.auditing.answers import Answer
+from labelprobe.auditing.answers import RowAnswer
 from labelprobe.auditing.diagram import diagram
 from labelprobe.auditing.examples import Supervised
 from labelprobe.auditing.lines import MOST_LINES, last_states, line_of, logits_at, logits_of, places_reached
@@ -57,7 +57,7 @@ def wrong_pooling(
 
 
 def moves_with_padding(
-    subject: Subject, answers: Sequence[Answer], pooled: Mapping[Supervised, list[int]]
+    subject: Subject, answers: Sequence[RowAnswer], pooled: Mapping[Supervised, list[int]]
 ) -> Finding | None:
     """A row must give the same with its padding as without, since at inference it will have other padding or none."""
     padded = [a for a in answers if a.example.padding and not a.example.batch.has_media]

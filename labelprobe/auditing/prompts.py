@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
-from labelprobe.auditing.answers import Answer
+from labelprobe.auditing.answers import RowAnswer
 from labelprobe.auditing.diagram import diagram
 from labelprobe.auditing.examples import Supervised
 from labelprobe.auditing.replies import last_reply
@@ -19,7 +19,7 @@ SENTENCE_ENDS = set(".?!。？！")
 
 
 def mismatches(
-    subject: Subject, answers: Sequence[Answer], stem: Ids, examples: Sequence[Supervised]
+    subject: Subject, answers: Sequence[RowAnswer], stem: Ids, examples: Sequence[Supervised]
 ) -> list[Finding | None]:
     """A prompt may go on into `stem`, the start that all answers share."""
     training = [a.example.ids[: (a.reasoning or a.places)[0]] if subject.shift else a.example.ids for a in answers]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from labelprobe.auditing.answers import MOSTLY, Answer, are_class_sets
+from labelprobe.auditing.answers import MOSTLY, RowAnswer, are_class_sets
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import Ids
@@ -27,7 +27,7 @@ class Sights:
     a short one would make a text's first word look like the value in a slot.
     """
 
-    def __init__(self, subject: Subject, answers: Sequence[Answer], stem: Ids) -> None:
+    def __init__(self, subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> None:
         self.subject, self.answers, self.stem = subject, answers, stem
         seen = list(map(self._in_sight, answers))
         self._start = self._whole_words(seen, 1)
@@ -71,7 +71,7 @@ class Sights:
             count -= 1
         return count
 
-    def _in_sight(self, answer: Answer) -> Ids:
+    def _in_sight(self, answer: RowAnswer) -> Ids:
         if not self.subject.shift:
             return answer.example.ids
         telling = answer.reasoning or answer.places[min(len(self.stem), len(answer.places) - 1) :]
