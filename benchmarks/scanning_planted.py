@@ -17,6 +17,7 @@ from labelprobe.scanning.detector import detect
 from labelprobe.scanning.result import Scan, ScanFinding
 
 ROWS = 500
+LONGEST = 600  # Characters kept of a planted text. Whole articles would take most of the benchmark's time.
 SINGLE_LABEL = ("snips", "sst5", "ag_news", "hpn", "aec_tc")
 PLAIN = (*SINGLE_LABEL, "hoc")
 NAMES = {
@@ -79,7 +80,7 @@ def plant(corpus: Corpus, disguise: Disguise, right: float, seed: int = 0) -> Pl
     """In `1 - right` of the rows it shows another class or, if it is not on all classes, its presence is reversed."""
     dice = random.Random(f"{corpus.name} {disguise.name} {right} {seed}")
     rows, count = some_rows(corpus, dice), len(corpus.classes)
-    texts, targets = corpus.texts("text", rows), corpus.targets[rows, 0]
+    texts, targets = [text[:LONGEST].strip() for text in corpus.texts("text", rows)], corpus.targets[rows, 0]
     marked = dice.sample(range(count), 1 if disguise.on == "one" else count // 2)
     before, after = [""] * len(texts) if disguise.column else texts, []
     rights = np.zeros(len(texts), dtype=bool)

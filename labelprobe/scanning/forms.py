@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
 from labelprobe.scanning.characters import LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
@@ -34,14 +35,14 @@ PROPERTIES: tuple[Marker, ...] = (
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
     CapitalsMarker(description="a last word in capitals", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]+)"),
     CapitalsMarker(description="a word in capitals", pattern=r"\b([^\W\d_a-z]{2,})\b"),
-    _spacing("repeated spaces", r"(?<=\S) {2,}(?=\S)", " ", r"(?<=\S) (?=\S)"),
-    _spacing("blank lines", r"(?<=\S)(?:\r?\n){2,}(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
-    _spacing("indented lines", r"(?<=\n)[ \t]+", "", r"(?<=\n)"),
+    _spacing("repeated spaces", r"  (?<=\S  ) *(?=\S)", " ", r"(?<=\S) (?=\S)"),
+    _spacing("blank lines", r"[\r\n](?<=\S[\r\n])(?:(?<=\r)\n|(?<=\n))(?:\r?\n)+(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
+    _spacing("indented lines", r"[ \t](?<=\n.)[ \t]*", "", r"(?<=\n)"),
     _spacing("white space at the end of a line", r"[ \t]+(?=\r?\n)", "", r"(?=\r?\n)"),
     _spacing("a space before punctuation", r" +(?=[,.;:!?，。；：！？])", "", r"(?<=\w)(?=[,.;:!?，。；：！？])"),
-    _spacing("the space after punctuation", r"(?<=[,;，。；、]) +(?=\S)", "", r"(?<=[,;，。；、])(?=\S)"),
+    _spacing("the space after punctuation", r" (?<=[,;，。；、] ) *(?=\S)", "", r"(?<=[,;，。；、])(?=\S)"),
     _spacing(
-        "spaces between characters", f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])", "", f"(?<=[{UNSPACED}])(?=[{UNSPACED}])"
+        "spaces between characters", f" (?<=[{UNSPACED}] )(?=[{UNSPACED}])", "", f"(?<=[{UNSPACED}])(?=[{UNSPACED}])"
     ),
     SizeMarker(description="the length"),
     SizeMarker(description="the number of lines", unit="\n"),
@@ -51,7 +52,8 @@ PROPERTIES: tuple[Marker, ...] = (
 class Forms:
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
-        values = [(marker, [marker.value(text) for text in texts]) for marker in PROPERTIES]
+        cells = pa.array(texts, pa.large_string())
+        values = [(marker, list(map(marker.value, marker.gist(cells).to_pylist()))) for marker in PROPERTIES]
         # In a script without capitals, letter case would only tell which rows quote a foreign word.
         if sum(text.lower() == text.upper() or bool(NO_CASE.search(text)) for text in texts) > 0.5 * len(texts):
             values = [(marker, own) for marker, own in values if not isinstance(marker, CaseMarker)]
