@@ -14,7 +14,7 @@ import pandas as pd
 import typer
 from cleanlab import Datalab
 from scanning_disguises import FIRST_SET
-from scanning_planted import Planted, all_planted
+from scanning_planted import Planted, all_planted, outcome
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -62,12 +62,15 @@ def compare(planted: Planted) -> dict:
     }
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, every: int = 3) -> None:
+    """Of the files whose marker is right in 90% of rows, every third is compared, which goes round the sets."""
     warnings.simplefilter("ignore")
-    results = pd.DataFrame(compare(each) for each in all_planted(folder, FIRST_SET, 0.9) if not each.corpus.options)
-    print(f"| kind | files | a planted word in a class's top {TOP} | Datalab raises more issues |\n|---|---|---|---|")
+    files = [each for each in all_planted(folder, FIRST_SET, 0.9) if not each.corpus.options][::every]
+    results = pd.DataFrame(compare(each) | {"scan": outcome(each, 0.9)["found"]} for each in files)
+    print(f"| kind | files | scan | a planted word in a class's top {TOP} | Datalab raises more issues |")
+    print("|---|---|---|---|---|")
     for kind, own in [*results.groupby("kind", sort=False), ("all", results)]:
-        print(f"| {kind} | {len(own)} | {own.words.sum()} | {own.datalab.sum()} |")
+        print(f"| {kind} | {len(own)} | {own.scan.sum()} | {own.words.sum()} | {own.datalab.sum()} |")
     counts = results[["label issues before", "label issues"]].mean()
     print(f"\nDatalab's label issues in a file: {counts.iloc[0]:.0f} without the marker, {counts.iloc[1]:.0f} with it")
 

@@ -17,6 +17,7 @@ PUNCTUATION = frozenset(".,;:'\"-()/%?，。、；：（）《》．％،।")
 PAIRS = dict(zip("([{<（【「『《〈〔“‘«", ")]}>）】」』》〉〕”’»", strict=True))
 is_alnum = re.compile(ALNUM).match
 is_unspaced = re.compile(f"[{UNSPACED}]").match
+_NAMES = {"\n": "line break", "\r": "carriage return", "\t": "tab"}
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
@@ -40,6 +41,10 @@ def family(character: str) -> str:
         accented = "accented " if script == "LATIN" and not character.isascii() else ""
         return f"{accented}{script.title()} characters"
     return "punctuation marks" if category[0] == "P" or character.isascii() else "symbols"
+
+
+def name_of(character: str) -> str:
+    return _NAMES.get(character) or unicodedata.name(character, "a control code").lower()
 
 
 def visible(text: str) -> str:

@@ -10,18 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labelprobe.scanning.characters import quoted
+from labelprobe.scanning.choosing import option_findings
 from labelprobe.scanning.copies import copy_groups
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.duplicates import duplicates
 from labelprobe.scanning.evidence import FAMILIES, RISK, could_find
-from labelprobe.scanning.fields import alone, is_prose, strong_words, whole_column
-from labelprobe.scanning.judging import judge
-from labelprobe.scanning.mending import Mend, strip
-from labelprobe.scanning.options import Options
+from labelprobe.scanning.fields import alone, is_prose, metadata, strong_words
+from labelprobe.scanning.judging import judge, judge_all
+from labelprobe.scanning.mending import strip
 from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
 from labelprobe.scanning.searching import Survey, search
 from labelprobe.scanning.sentences import some_of
-from labelprobe.scanning.tokens import Ints, Tokens
+from labelprobe.scanning.tokens import Ints
 from labelprobe.scanning.trials import SAMPLE, Trial, once_each, sample_of
 
 Progress = Callable[[float, str], object]
@@ -43,7 +43,7 @@ def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = Tr
             for share, found in detector.column(column):
                 tell(start + share * width, f"searching {column}")
                 findings += found
-        findings += detector.options()
+        findings += option_findings(corpus, detector.splits, detector.part, detector.distinct, detector.risk)
     tell(1.0, "done")
     ordered = _ordered(_task_aside(findings, corpus, detector.prose))
     scanned, unchecked = int((detector.answers >= 0).sum()), tuple(detector.unchecked())
@@ -144,86 +144,27 @@ class _Detector:
             survey = None
             for trial in self._trials(column, part):
                 yield (done + trial.slot / len(self.slots)) / len(parts), []
-                if column not in self.prose and (whole := whole_column(trial)):
-                    found = [each for each in [judge(trial, whole)] if each.level != "note"]
-                    if part != self.part:
-                        found = [each for each in found if each.shift and not known]
-                    if found:
-                        known += found
-                        yield (done + (trial.slot + 1) / len(self.slots)) / len(parts), found
-                        continue
-                if part != self.part and column not in self.prose:
-                    continue
-                survey = survey or Survey(trial.texts(trial.sample), len(trial.names))
-                found = list(
-                    self._search(trial, survey) if part == self.part else self._only_held_out(trial, survey, known)
-                )
+                if column not in self.prose:
+                    found = [each for each in metadata(trial) if part == self.part or (each.shift and not known)]
+                else:
+                    survey = survey or Survey(trial.texts(trial.sample), len(trial.names))
+                    found = list(
+                        self._search(trial, survey)
+                        if part == self.part
+                        else _only_held_out(trial, survey, known, self.part)
+                    )
                 known += found
                 yield (done + (trial.slot + 1) / len(self.slots)) / len(parts), found
 
     def _search(self, trial: Trial, survey: Survey) -> Iterator[ScanFinding]:
         labels = trial.labels_of(trial.sample)
-        sightings, rest = search(survey, labels, trial.spellings, prose=trial.column in self.prose)
-        for sighting in sightings:
-            candidate = sighting.candidate if trial.column in self.prose else sighting.candidate._replace(kind="field")
-            if (found := judge(trial, candidate, sighting.after)).level != "note":
-                yield found
-        if trial.column in self.prose and len(self.prose) > 1 and (half := alone(trial, rest)):
+        sightings, rest = search(survey, labels, trial.spellings)
+        yield from judge_all(trial, sightings)
+        if len(self.prose) > 1 and (half := alone(trial, rest)):
             yield half
-        if self.notes and trial.is_input and trial.column in self.prose:
+        if self.notes and trial.is_input:
             for word in strong_words(rest, labels, first_class=int(self.corpus.multi_label)):
                 yield judge(trial, word, as_note=True)
-
-    def _only_held_out(self, trial: Trial, survey: Survey, known: list[ScanFinding]) -> Iterator[ScanFinding]:
-        """Markers that the training rows lack. They teach a model nothing, but they change its score."""
-        earlier = [
-            each.handle for each in known if each.handle and each.level != "note" and each.handle.slot == trial.slot
-        ]
-        if earlier:
-            survey = Survey([strip(earlier, text) for text in survey.texts], len(trial.names))
-        for sighting in search(survey, trial.labels_of(trial.sample), trial.spellings)[0]:
-            if sighting.strength.reliability >= 0.4 and not any(
-                each.marker == sighting.candidate.marker.description for each in known
-            ):
-                found = judge(trial, sighting.candidate, sighting.after)
-                if found.level != "note" and found.shift and found.by_split.get(self.part, 0) < found.reliability / 2:
-                    yield found
-
-    def options(self) -> list[ScanFinding]:
-        corpus, size = self.corpus, len(self.corpus)
-        if not corpus.options:
-            return []
-        checks = Options(corpus, self.distinct, self.part, self.risk)
-        places = np.arange(len(corpus.options))[:, None]
-        gold = np.where(self.labelled & checks.offered.T, places == checks.gold, -1).ravel()
-
-        def cells_of(rows: Ints) -> Ints:
-            cells = (places * size + rows).ravel()
-            return cells[gold[cells] >= 0]
-
-        cells = pa.concat_arrays([corpus.columns[name] for name in corpus.options])
-        sample = sample_of(self.distinct, np.zeros(size, dtype=int), cells.nbytes / size, 2 * SAMPLE // len(places))
-        trial = Trial(
-            corpus, checks.columns, cells, gold, ("rejected", "chosen") if corpus.paired else ("wrong", "right"),
-            {name: cells_of(rows) for name, rows in self.splits.items()}, self.part,
-            cells_of(self.distinct), cells_of(sample), self.risk,
-            weight=1 - 1 / max(len(places), 2), rows=np.tile(np.arange(size), len(places)),
-        )  # fmt: skip
-        # Sets reuse their wrong options. The search counts each once; guessing by the words alone may use that.
-        same = cells.dictionary_encode().indices.to_numpy()
-        once = replace(trial, judged=once_each(trial.judged, same, gold), sample=once_each(trial.sample, same, gold))
-        sightings = search(Survey(once.texts(once.sample), 2), once.labels_of(once.sample))[0]
-        markers = [judge(once, each.candidate, each.after) for each in sightings if each.candidate.marker.removable]
-        markers = [found for found in markers if found.level != "note"]
-        # A sentence added to the wrong options also makes them longer.
-        if handles := [found.handle for found in markers if found.handle and found.reliability >= 0.3]:
-            checks = Options(Mend(tuple(handles)).apply(corpus), self.distinct, self.part, self.risk)
-        others = [
-            *checks.order(),
-            *map(checks.echo, self.columns),
-            checks.alone(trial, Tokens([strip(handles, text) for text in trial.texts(trial.sample)])),
-        ]
-        return markers + [found for found in others if found]
 
     @cached_property
     def _sizes(self) -> Ints:
@@ -266,6 +207,21 @@ class _Detector:
             name for name in self.columns if corpus.served and name in corpus.inputs and name not in corpus.served
         ]:
             yield f"The prompts to be served were not compared on {some_of(lacking)}, which they lack."
+
+
+def _only_held_out(trial: Trial, survey: Survey, known: list[ScanFinding], train: str) -> Iterator[ScanFinding]:
+    """Markers that the training rows lack. They teach a model nothing, but they change its score."""
+    earlier = [each.handle for each in known if each.handle and each.level != "note" and each.handle.slot == trial.slot]
+    if earlier:
+        survey = Survey([strip(earlier, text) for text in survey.texts], len(trial.names))
+    sightings = search(survey, trial.labels_of(trial.sample), trial.spellings)[0]
+    told = {each.marker for each in known}
+    new = [
+        each for each in sightings if each.strength.reliability >= 0.4 and each.candidate.marker.description not in told
+    ]
+    for found in judge_all(trial, new):
+        if found.shift and found.by_split.get(train, 0) < found.reliability / 2:
+            yield found
 
 
 def _task_aside(findings: list[ScanFinding], corpus: Corpus, prose: list[str]) -> list[ScanFinding]:

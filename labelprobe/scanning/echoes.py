@@ -45,10 +45,11 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
 
 def is_echo(marker: Marker, spellings: Spellings) -> bool:
     """Whether most of its forms name the class that they stand for. A `key: value` slot is a template all the same."""
-    if isinstance(marker, PatternMarker) and re.search(r"[:=：]\W*$", marker.frame[0]):
+    frame = marker.frame if isinstance(marker, PatternMarker) else ("", "")
+    if re.search(r"[:=：]\W*$", frame[0]):
         return False
     own = [
-        any(re.search(name_pattern(name), form) for name in names if name.strip())
+        any(re.search(name_pattern(name), form.join(frame)) for name in names if name.strip())
         for form, names in zip(marker.forms, spellings, strict=False)
         if form
     ]

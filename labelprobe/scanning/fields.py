@@ -1,6 +1,7 @@
 """Columns that give the class by themselves: metadata by its values, and one text of several by its words."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,11 +11,12 @@ from scipy import sparse
 from labelprobe.scanning.candidates import Candidate, best_view, views_of
 from labelprobe.scanning.characters import is_unspaced, quoted, whole_word
 from labelprobe.scanning.evidence import FOLDS, Floats, Labels, presence_evidence, table_evidence
+from labelprobe.scanning.judging import judge, judge_all
 from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import NUMBER
 from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.result import Exhibit, ScanFinding
-from labelprobe.scanning.searching import taught
+from labelprobe.scanning.searching import Survey, search, taught
 from labelprobe.scanning.sentences import against_chance, unused
 from labelprobe.scanning.strength import measure
 from labelprobe.scanning.tokens import Tokens
@@ -35,11 +37,26 @@ def is_prose(cells: pa.Array) -> bool:
     return bool(texts) and sum(words) >= 3 * len(words) and len(set(texts)) >= min(50, len(texts) / 4)
 
 
-def whole_column(trial: Trial) -> Candidate | None:
+def metadata(trial: Trial) -> list[ScanFinding]:
+    """The column by its whole value or, if that tells clearly more, by a part, such as the month of a date."""
+    candidate = _whole(trial)
+    whole = [found for found in [candidate and judge(trial, candidate)] if found and found.level != "note"]
+    reliability = whole[0].reliability if whole else 0
+    texts = trial.texts(trial.sample)
+    if reliability > 0.9 or len(set(texts)) < 10:
+        return whole
+    sightings = search(Survey(texts, len(trial.names)), trial.labels_of(trial.sample), trial.spellings, prose=False)[0]
+    parts = judge_all(trial, [each._replace(candidate=each.candidate._replace(kind="field")) for each in sightings])
+    return parts if any(found.reliability > reliability + 0.1 for found in parts) else whole
+
+
+def _whole(trial: Trial) -> Candidate | None:
     rows = sample_of(trial.judged, trial.targets, most=MOST_VALUES)
     values, labels = trial.texts(rows), trial.labels_of(rows)
     filled = [value.strip() for value in values[:: len(values) // 500 + 1] if value]
-    numeric = sum(bool(NUMBER.fullmatch(value)) for value in filled) >= 0.9 * len(filled)
+    # Numbers, or ids such as "row-17" that differ in one number only.
+    shapes = Counter(NUMBER.sub("0", value) for value in filled).most_common(1)
+    numeric = any(shape.count("0") == 1 and count >= 0.9 * len(filled) for shape, count in shapes)
     views = views_of(ColumnMarker(), values, VIEWS, numeric=numeric)
     marker, evidence = best_view(views, values, labels)
     if evidence < (bar := labels.bar(len(views))):

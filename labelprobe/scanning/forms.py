@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
@@ -12,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
-from labelprobe.scanning.characters import LETTER, PUNCTUATION, UNSPACED, family, is_alnum, quoted
+from labelprobe.scanning.characters import LETTER, PUNCTUATION, UNSPACED, family, is_alnum, name_of, quoted
 from labelprobe.scanning.evidence import Labels, leanings
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, SizeMarker, SpellingMarker
 from labelprobe.scanning.markers import Marker
@@ -26,10 +27,18 @@ def _spacing(description: str, pattern: str, usual: str, sites: str) -> Spelling
     return SpellingMarker(description=description, pattern=pattern, usual={}, otherwise=usual, sites=sites)
 
 
+def _repetition(description: str, pattern: str, sites: str) -> SpellingMarker:
+    return SpellingMarker(
+        description=description, pattern=pattern, usual={}, sites=sites, everywhere=False, repeats=True
+    )
+
+
 PROPERTIES: tuple[Marker, ...] = (
     PatternMarker(description="white space at the end", pattern=r"(?<!\s)\s+\Z", side="end", reach=8),
     PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start", reach=8),
-    PatternMarker(description="the final punctuation", pattern=r" ?[.!?…。！？]+(?=\s*\Z)", side="end", reach=8),
+    PatternMarker(
+        description="the final punctuation", pattern=r" ?(?<![.!?…。！？])[.!?…。！？]++(?=\s*\Z)", side="end", reach=8
+    ),
     CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
@@ -38,12 +47,15 @@ PROPERTIES: tuple[Marker, ...] = (
     _spacing("repeated spaces", r"  (?<=\S  ) *(?=\S)", " ", r"(?<=\S) (?=\S)"),
     _spacing("blank lines", r"[\r\n](?<=\S[\r\n])(?:(?<=\r)\n|(?<=\n))(?:\r?\n)+(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
     _spacing("indented lines", r"[ \t](?<=\n.)[ \t]*", "", r"(?<=\n)"),
-    _spacing("white space at the end of a line", r"[ \t]+(?=\r?\n)", "", r"(?=\r?\n)"),
-    _spacing("a space before punctuation", r" +(?=[,.;:!?，。；：！？])", "", r"(?<=\w)(?=[,.;:!?，。；：！？])"),
+    _spacing("white space at the end of a line", r"[ \t](?<![ \t].)[ \t]*+(?=\r?\n)", "", r"(?=\r?\n)"),
+    _spacing(
+        "a space before punctuation", r" (?<!  ) *+(?=[,.;:!?，。；：！？])", "", r"(?<=\w)(?=[,.;:!?，。；：！？])"
+    ),
     _spacing("the space after punctuation", r" (?<=[,;，。；、] ) *(?=\S)", "", r"(?<=[,;，。；、])(?=\S)"),
     _spacing(
         "spaces between characters", f" (?<=[{UNSPACED}] )(?=[{UNSPACED}])", "", f"(?<=[{UNSPACED}])(?=[{UNSPACED}])"
     ),
+    _repetition("a word written twice", r"\b([^\W\d]+) (?=\1\b)", r"\b[^\W\d]+ "),
     SizeMarker(description="the length"),
     SizeMarker(description="the number of lines", unit="\n"),
 )
@@ -79,7 +91,7 @@ class Forms:
                 anywhere = isinstance(marker, CapitalsMarker)
                 exact = 1.0 if marker.description.startswith("white space") else 0.7 if anywhere else 0.8
                 found.append(Candidate(marker, "form", bar, "loose" if anywhere else "apart", exact))
-        return found + self._odd(labels)
+        return found + self._odd(labels) + self._digits(labels)
 
     @cached_property
     def _families(self) -> dict[str, list[int]]:
@@ -116,13 +128,29 @@ class Forms:
                     found.append(self._candidate(name, characters, view, bar))
         return found
 
+    def _digits(self, labels: Labels) -> list[Candidate]:
+        """Digits that stand for letters."""
+        probe, bar = SpellingMarker(pattern=r"\d(?<=[a-z].)(?=[a-z])", usual={}, view="presence"), labels.bar(10)
+        values = [probe.value(text) for text in self.texts]
+        if best_view([probe], values, labels)[1] < bar:
+            return []
+        digits = [digit for digit, count in Counter(filter(None, values)).items() if count > 2]
+        usual = {digit: letter for digit in digits if (letter := self._usual(digit, digits)).isalpha()}
+        if not usual or len(digits) > 6:
+            return []
+        pattern = f"[{''.join(usual)}](?:(?<=[a-z].)|(?=[a-z]{{3}})|(?<=[a-z]\\d.))"
+        description = f"the use of digits for letters ({', '.join(map(quoted, usual))})"
+        return [
+            Candidate(replace(probe, description=description, pattern=pattern, usual=usual), "form", bar, exact=0.9)
+        ]
+
     def _candidate(self, name: str, characters: list[str], probe: Marker, bar: float) -> Candidate:
         assert isinstance(probe, SpellingMarker)
         usual = {character: self._usual(character, characters) for character in characters[:12]}
         usual |= {
             each: plain for each in characters if (plain := unicodedata.normalize("NFKC", each)) not in characters
         }
-        named = f"the character {quoted(characters[0])} ({unicodedata.name(characters[0], 'a control').lower()})"
+        named = f"the character {quoted(characters[0])} ({name_of(characters[0])})"
         several = f"the use of {name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
         marked = [text for text in self.texts if probe.value(text)]
         left = sum(usual[characters[0]] in text for text in marked)
@@ -156,10 +184,10 @@ class Forms:
             return plain
         places = [match.start() for match in islice(re.finditer(re.escape(character), self._joined), 400)]
         votes = defaultdict[str, float](float)
-        reach = 5 if character.isalpha() else 2
+        reach = 5 if character.isalnum() else 2
         for at in places[:: len(places) // 40 + 1]:
             before, after = self._joined[max(at - reach, 0) : at], self._joined[at + 1 : at + 1 + reach]
-            if character.isalpha():
+            if character.isalnum():
                 before, after = before[before.rfind(" ") if " " in before else 0 :], "".join(after.partition(" ")[:2])
             left, right = (
                 "".join("." if each in barred else re.escape(each) for each in side) for side in (before, after)
@@ -170,7 +198,7 @@ class Forms:
             for other in others:
                 votes[other] += 1 / len(others)
         best = max(votes, key=votes.__getitem__, default="")
-        return best if character.isalpha() or not best.isalnum() else " " if votes[" "] > votes[""] else ""
+        return best if character.isalnum() or not best.isalnum() else " " if votes[" "] > votes[""] else ""
 
     @cached_property
     def _joined(self) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from labelprobe.scanning.characters import AFTER_WORD, ALNUM, BEFORE_WORD, is_alnum, quoted
-from labelprobe.scanning.growing import FIELD_ENDS, Atom, token_pattern, walk, within_field, without_content
+from labelprobe.scanning.growing import FIELD_ENDS, Atom, block, token_pattern, walk, within_field, without_content
 from labelprobe.scanning.markers import Side
 from labelprobe.scanning.patterns import PatternMarker, surroundings
 from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, Ints, Tokens
@@ -49,8 +49,9 @@ def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bo
     variants, grown, sizes = list[str](), list[Seen](), list[float]()
     needles = list[str]()
     for seen in forms:
+        sides = (seen.first - 1, -1), (seen.stop, 1)
         left, right = (
-            walk(tokens, at, step, gaps=gaps) if grow else [] for at, step in ((seen.first - 1, -1), (seen.stop, 1))
+            [] if not grow else block(tokens, *side) if gaps else walk(tokens, *side, gaps=False) for side in sides
         )
         left, right = without_content(tokens, left, right, tokens.text(seen.first[0], seen.stop[0]))
         variants.append(_joined(left, _span_pattern(tokens, seen), right))

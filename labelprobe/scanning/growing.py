@@ -83,7 +83,8 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     for key in np.unique(keys[:3, 1:]).tolist():
         found = keys == key
         reached, at = found.any(axis=1), found.argmax(axis=1)
-        if reached.mean() >= AGREE:
+        # What comes after every word marks no end of a gap.
+        if reached.mean() >= AGREE and (not key or found.sum(axis=1).mean() < 3):
             options.append((at[reached].mean(), key, at))
     if not options:
         return None
@@ -106,12 +107,30 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
 
 
 def _pool(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
-    """One of a few words that are seldom met anywhere else."""
+    """A name before the phrase: one of a few words with a capital that are seldom met anywhere else."""
+    if step > 0 or not all(tokens.words[word].istitle() for word in tokens.literal[places]):
+        return None
     words, which, counts = np.unique(tokens.plain[places], return_inverse=True, return_counts=True)
     own = (counts >= 0.7 * tokens.frequency[words])[which] & (tokens.kind[places] == WORD)
     if own.mean() < 0.85 or (tokens.kind[places] != WORD).any() or (counts == 1).sum() > 0.3 * len(places):
         return None
-    return f"{ALNUM}+" if re.match(ALNUM, tokens.words[words[0]]) else r"\w", places + step
+    return f"{ALNUM}+", places + step
+
+
+def block(tokens: Tokens, places: Ints, step: int) -> list[Atom]:
+    """A walk that goes on over further lines, as far as they have wording of their own, as a signature does."""
+    atoms, line = walk(tokens, places, step, lines=True), walk(tokens, places, step)
+    kept, worded = len(line), False
+    for at, atom in enumerate(atoms[kept:], start=kept):
+        met = atom.ends - step
+        if tokens.is_template[met].mean() > 0.5:
+            break
+        worded = not atom.text.endswith("\n") and (
+            worded or (bool(atom.text.strip()) and atom.text not in SENTENCE_ENDS)
+        )
+        if worded and (tokens.kind[atom.ends] <= BREAK).mean() >= AGREE:
+            kept = at + 1
+    return atoms[:kept] if kept > len(line) else line
 
 
 def within_field(atoms: list[Atom], keyed: bool) -> list[Atom]:

@@ -1,5 +1,6 @@
 """From a sighting in the sample to a finding: measured on all rows, compared across splits, and put in words."""
 
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
@@ -10,12 +11,19 @@ from labelprobe.scanning.levels import level_of, word_counts
 from labelprobe.scanning.markers import ABSENT, Marker
 from labelprobe.scanning.mending import strip
 from labelprobe.scanning.result import Exhibit, ScanFinding
+from labelprobe.scanning.searching import Sighting
 from labelprobe.scanning.sentences import advice, served_shift, split_shift, statement, word_statement
 from labelprobe.scanning.strength import Strength, measure, transfer
 from labelprobe.scanning.tokens import Ints
 from labelprobe.scanning.trials import Trial, label_of, read_all, without
 
 GAP, MOST_SERVED = 0.25, 20_000
+
+
+def judge_all(trial: Trial, sightings: Iterable[Sighting]) -> list[ScanFinding]:
+    """Those that are still more than a note on all the rows."""
+    findings = (judge(trial, each.candidate, each.after) for each in sightings)
+    return [found for found in findings if found.level != "note"]
 
 
 def judge(trial: Trial, candidate: Candidate, after: tuple[Marker, ...] = (), *, as_note: bool = False) -> ScanFinding:

@@ -16,6 +16,7 @@ class SpellingMarker(Marker):
     """Odd characters or spacing, wherever they are. `usual` has what they stand for, and `otherwise` serves the rest.
 
     `sites` finds where one could stand in a text without it. With `everywhere` it takes all such places, else one.
+    With `repeats`, it is what stands at the site, written once more.
     """
 
     pattern: str
@@ -23,6 +24,7 @@ class SpellingMarker(Marker):
     otherwise: str = ""
     sites: str = ""
     everywhere: bool = True
+    repeats: bool = False
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
@@ -51,7 +53,9 @@ class SpellingMarker(Marker):
     def fill(self, text: str, value: str, choices: Choices = ()) -> str:
         text = self.remove(text)
         if sites := self.sites or re.escape(self.usual.get(value, self.otherwise)):
-            text, changes = re.subn(sites, lambda _: value, text, count=0 if self.everywhere else 1)
+            text, changes = re.subn(
+                sites, lambda match: 2 * match[0] if self.repeats else value, text, count=0 if self.everywhere else 1
+            )
             if changes:
                 return text
         return insert(text, value, "inside", ("", ""))

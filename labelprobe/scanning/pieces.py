@@ -12,13 +12,14 @@ from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, i
 from labelprobe.scanning.evidence import Labels, Leanings, leanings, table_evidence
 from labelprobe.scanning.framing import Seen, phrase_marker
 from labelprobe.scanning.growing import AGREE
-from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, Flags, Ints, Tokens, presence
+from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Tokens, presence
 
 LONGEST, FEWEST_ROWS, MOST_KEPT, MOST_FORMS = 12, 3, 8, 400
-EXACT = {"apart": 1.1, "loose": 1.05, "scattered": 0.7, "bare": 0.9}
+EXACT = {"apart": 1.1, "loose": 1.05, "scattered": 0.85, "bare": 0.9}
 APART, LOOSE, BARE, NOTHING = range(4)
 INSIDE, START, END = range(3)
 SOFT = frozenset(",，、'’‘\"“”-–—/&%$:;")
+KEY_ENDS = frozenset(":：")
 MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
 
 
@@ -47,6 +48,9 @@ class Pieces:
         aside = (tokens.kind <= SPACE) | tokens.is_template
         soft = np.array([word in SOFT for word in tokens.words])[tokens.literal]
         wall = (tokens.hard & ~soft) | tokens.is_template
+        script = np.array([-1 if is_unspaced(word) else 1 for word in tokens.words])[tokens.literal] * (
+            tokens.kind == WORD
+        )
         # A piece starts and ends outside the template, which would make any word beside it look like a phrase.
         starts = starts[~tokens.is_template[starts] & ~((tokens.kind[starts] == EDGE) & tokens.is_template[starts + 1])]
         for size in range(1, LONGEST + 1):
@@ -67,7 +71,10 @@ class Pieces:
                 for edge, side in ((at_start, before), (at_end, after))
             )
             bounded = [
-                np.bincount(grams, tokens.hard[outer] | tokens.hard[inner], len(counts)) / np.maximum(counts, 1)
+                np.bincount(
+                    grams, tokens.hard[outer] | tokens.hard[inner] | (script[outer] * script[inner] < 0), len(counts)
+                )
+                / np.maximum(counts, 1)
                 for outer, inner in ((before, starts), (after, starts + size - 1))
             ]
             walls = [
@@ -83,7 +90,7 @@ class Pieces:
                     "place": at_start * START + at_end * END,
                     "bounded": (bounded[0] >= 0.9) & (bounded[1] >= 0.9),
                     "walls": walls[0].astype(int) + walls[1],
-                    "free": np.maximum(np.where(bounded[0] >= 0.9, 0, left), np.where(bounded[1] >= 0.9, 0, right)),
+                    "free": np.maximum(left * (bounded[0] < 0.5), right * (bounded[1] < 0.5)),
                     "cohesion": counts / np.maximum(np.maximum(shorter[one], shorter[one + 1]), counts),
                     "locked": counts / np.maximum(shorter[one + at_start], counts),
                 }
@@ -94,7 +101,8 @@ class Pieces:
             kept &= ~aside[first.clip(max=len(tokens) - 1)] & ~aside[last - 1]
             yield table[kept], (starts + at_start[grams])[kept[grams]], (kept.cumsum() - 1)[grams[kept[grams]]]
             shorter = np.zeros(len(tokens) + 1)
-            shorter[starts] = counts[grams]
+            # That a mark or an edge is met elsewhere too says nothing of how a phrase holds together.
+            shorter[starts] = counts[grams] * (tokens.worth(starts, starts + size) > 0)
 
     def _standing(self) -> Ints:
         tokens, table = self.tokens, self.table
@@ -120,14 +128,24 @@ class Pieces:
         table["bounded"] = bounded = bounded | (sentence & (cohesion >= 0.9))
         locked = tied & (table.locked.to_numpy() >= 0.9)
         wordless = np.select(
-            [~tied & (size == 1), (odd > 0) | (numbers == 0), (symbols > 1) & bounded, tied & (free < 0.5)],
+            [~tied & (size == 1), (odd > 0) | (numbers == 0), (symbols + tied > 1) & bounded, tied & (free < 0.5)],
             [NOTHING, APART, APART, LOOSE],
             NOTHING,
         )
         solid = (cohesion >= 0.9) & ((free < 0.5) | (size >= LONGEST - 1))
         worded = np.select(
             [
-                bounded | (solid & ((words >= 3) | (odd > 0) | (locked & (words >= 2)))),
+                bounded
+                | (
+                    solid
+                    & (
+                        (words >= 3)
+                        | (odd > 0)
+                        | (symbols - count(ends) > 1)
+                        | marked(KEY_ENDS.__contains__)[first + size - 1]
+                        | (locked & (words >= 2))
+                    )
+                ),
                 (locked & ((words >= 2) | shouted | (odd > 0))) | (words >= 4) | (solid & (words >= 2) & (walls > 0)),
             ],
             [APART, LOOSE],
@@ -151,7 +169,7 @@ class Pieces:
 
     def _family(self, piece: int) -> str:
         text = self._text(piece)
-        if any(map(str.isalnum, MARKUP.sub("", text))):
+        if any(map(str.isalpha, MARKUP.sub("", text))):
             return "words without spaces" if any(map(is_unspaced, text)) else "words"
         return "stops" if set(text) <= SENTENCE_ENDS and len(text) == 1 else family(text[0])
 
@@ -241,7 +259,7 @@ class Pieces:
             pieces = pieces[np.argsort(-(self.carriers * words)[pieces], kind="stable")][: 4 * MOST_FORMS]
             members = self._exclusive(pieces.tolist())
             pools.append([piece for piece in members if self.carriers[piece] >= 0.2 * self.carriers[members].max()])
-        return [members for members in pools if len(members) > 3]
+        return [members for members in pools if len(members) > 1]
 
     def _pools(self, labels: Labels) -> list[Candidate]:
         """Many forms, each too rare to be beyond chance by itself."""
