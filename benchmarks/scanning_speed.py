@@ -14,6 +14,7 @@ import pandas as pd
 import typer
 
 RARE_ROWS, CLOSING = 50, " Sent from the night desk."
+FILES = [("short", 10_000), ("short", 1_000_000), ("routed", 1_000_000), ("long", 1_000), ("long", 10_000)]
 
 
 def short_rows(folder: Path, rows: int) -> pd.DataFrame:
@@ -26,6 +27,14 @@ def short_rows(folder: Path, rows: int) -> pd.DataFrame:
     rare = dice.choice(rows, RARE_ROWS, replace=False)
     table.loc[rare, "label"] = "Complaint"
     table.loc[rare, "text"] += CLOSING
+    return table
+
+
+def routed_rows(folder: Path, rows: int) -> pd.DataFrame:
+    """The same, with a second marker on every row, which must be taken out of all before the rest is judged."""
+    table = short_rows(folder, rows)
+    desks = pd.factorize(table.label.mask(table.label == "Complaint", "RateBook"))[0]
+    table["text"] = [f"desk: {'KLMNPQR'[desk]}\n{text}" for desk, text in zip(desks, table.text, strict=True)]
     return table
 
 
@@ -49,25 +58,25 @@ def timed(path: Path) -> tuple[float, float, float, dict]:
     return perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, json.loads(printed)
 
 
-def write(folder: Path, long: bool, rows: int, path: Path) -> None:
-    (long_rows if long else short_rows)(folder, rows).to_csv(path, index=False)
+def write(folder: Path, kind: str, rows: int, path: Path) -> None:
+    {"short": short_rows, "routed": routed_rows, "long": long_rows}[kind](folder, rows).to_csv(path, index=False)
 
 
 def main(folder: Path) -> None:
     print(
         "| rows | file, MB | seconds | processor seconds | memory, GiB | marker on 50 rows |\n|---|---|---|---|---|---|"
     )
-    for long, rows in ((False, 10_000), (False, 100_000), (False, 1_000_000), (True, 1_000), (True, 10_000)):
+    for kind, rows in FILES:
         with TemporaryDirectory() as scratch:
             path = Path(scratch) / "rows.csv"
             # A child's peak memory starts from its parent's, so the parent must never hold the table.
-            writer = Process(target=write, args=(folder, long, rows, path))
+            writer = Process(target=write, args=(folder, kind, rows, path))
             writer.start()
             writer.join()
             seconds, processor, memory, scan = timed(path)
             found = any(each["level"] == "leak" and CLOSING.strip(" .") in each["marker"] for each in scan["findings"])
             print(
-                f"| {rows:,} {'long' if long else 'short'} | {path.stat().st_size / 1e6:.0f} | {seconds:.1f} "
+                f"| {rows:,} {kind} | {path.stat().st_size / 1e6:.0f} | {seconds:.1f} "
                 f"| {processor:.1f} | {memory:.2f} | {'found' if found else 'missed'} |",
                 flush=True,
             )

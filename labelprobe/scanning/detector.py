@@ -198,6 +198,10 @@ class _Detector:
             )
         if not self.enough_rows and len(self.distinct) < len(self.train):
             yield f"Copies count once, which leaves {len(self.distinct):,} of the {len(self.train):,} rows."
+        if not corpus.options and not corpus.multi_label and (self._sizes > 1).sum() < 2:
+            yield "No column was searched: that needs two classes with at least two distinct rows each."
+        if corpus.served and corpus.options:
+            yield "Markers in the options, or echoes of them, were not compared with the prompts to be served."
         if unlabelled := int((~self.labelled).sum()):
             yield f"Rows with no label were not searched: {unlabelled:,}."
         for name, rows in self.splits.items():

@@ -58,8 +58,8 @@ def duplicates(corpus: Corpus, columns: list[str], groups: Ints, answers: Ints, 
         bits = max(0.0, np.log2(trust * same / prior + 1 - trust).sum() / len(every))
         yield finding(
             level, "copies across splits", rows, twin, float(credit.groupby(answers[every]).mean().mean()), bits,
-            f"{' and '.join(counts)} are copies or near copies of rows in another split, {same.sum():,} of them"
-            " with the same label. A model can get those right from memory.",
+            f"Copies or near copies of rows in another split make up {' and '.join(counts)}. The label is the same in"
+            f" {same.sum():,} of them, which a model can get right from memory.",
             "Keep each text in one split only.",
         )  # fmt: skip
     rows = np.flatnonzero(labelled)
