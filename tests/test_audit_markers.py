@@ -8,6 +8,8 @@ from setups import PAIRS, load, supervised
 from transformers import AutoModelForSequenceClassification
 
 import labelprobe as lp
+from labelprobe.auditing.subject import Subject
+from labelprobe.auditing.trainers import TrainingLoop
 
 CLASSES = sorted({label for _, label in PAIRS})
 MANY = list(zip(tiny.EVERYDAY.text, tiny.EVERYDAY.label, strict=True))
@@ -110,6 +112,13 @@ def test_a_token_that_the_text_does_not_show(audit, model):
 
     (finding,) = audit(lambda at, text, label: f"{text} Answer:", change=marked).findings
     assert finding.kind == "leak" and str(len(tokenizer) + 1) in finding.message
+
+
+def test_chinese_is_searched_without_the_spaces_that_berts_tokenizer_adds(model):
+    bert, tokenizer = load(model("bert"), AutoModelForSequenceClassification)
+    tokenizer.add_tokens(list("屈曲结构"))
+    ids = tuple(tokenizer("屈曲bread结构", add_special_tokens=False)["input_ids"])
+    assert Subject(bert, tokenizer, TrainingLoop()).text(ids) == "屈曲bread结构"
 
 
 def test_one_class_of_many_in_a_row(model):

@@ -1,6 +1,7 @@
 """The model under audit: what kind it is, and how to call it as its trainer would."""
 
 import random
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,9 +19,11 @@ from labelprobe.encoding.pretrained import is_causal
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.models.foreign import is_classifier, unwrapped
 from labelprobe.models.layers import find_layers
+from labelprobe.scanning.characters import UNSPACED
 from perturbations import InputError
 
 TARGET_KEYS = ("labels", "shift_labels")
+ADDED_SPACE = re.compile(f"(?<=[{UNSPACED}]) +| +(?=[{UNSPACED}])")
 
 
 class Subject:
@@ -100,7 +103,13 @@ class Subject:
     def text(self, ids: Ids) -> str:
         """An unknown token stands for a word of the text, so it is written as one and not as a tag."""
         text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = ADDED_SPACE.sub("", text) if self._invents_spaces else text
         return text if self.vocabulary.unknown is None else text.replace(self.tokenizer.unk_token, "unknown")
+
+    @cached_property
+    def _invents_spaces(self) -> bool:
+        """BERT's tokenizer keeps no spaces, and writes one after every Chinese character."""
+        return self.vocabulary.start("a,b") == self.vocabulary.start("a , b")
 
     def class_name(self, label: float) -> str:
         """A classifier's own name for it, or else the number."""
