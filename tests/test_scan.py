@@ -291,3 +291,22 @@ def test_the_detector_loads_no_model_library():
         "import sys, labelprobe.scanning.detector; assert not {'torch', 'transformers', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text, dice: f"{text}\n\n--\n{dice.choice(NAMES)}\nTel. {dice.randrange(100, 999)}",
+        lambda text, dice: f"{dice.choice(NAMES)} wrote: {text}",
+        lambda text, dice: f"{text} Thank you. Come again soon.",
+        lambda text, dice: text.replace(" ", "&nbsp; ", 1),
+        lambda text, dice: "\ufeff" + text,
+    ],
+)
+def test_a_marker_grows_to_its_whole_extent_and_no_further(change):
+    """One class's content nearly always starts with the same word, which is no part of the marker."""
+    dice = random.Random(0)
+    texts = [f"Play {text}" if row % 3 == 1 and row % 7 else text for row, text in enumerate(sentences(240))]
+    marked = [change(text, dice) if row % 3 == 1 else text for row, text in enumerate(texts)]
+    corpus = Corpus({"text": marked}, np.arange(240) % 3, CLASSES)
+    assert detect(corpus).mend.apply(corpus).texts("text") == texts

@@ -73,7 +73,12 @@ class Slots:
                 marker = replace(marker, description=f"the {part} of the value in {marker.description}")
             # A full stop among words is the end of the content, in the rows that have no marker.
             stops = (tokens.is_stop[seen.first] & (seen.stop - seen.first == 1)).mean()
-            exact = 0.8 if stops > 0.1 else 1.25 if worded else 1.0
+            # Where nothing bounds many values on one side, their extent is a guess.
+            unbounded = any(
+                not own and marker.side != side for own, side in zip(marker.frame, ("start", "end"), strict=True)
+            )
+            guessed = unbounded and values is not None and values.max() >= 1.5 * self.classes
+            exact = 0.8 if stops > 0.1 else 0.9 if guessed else 1.25 if worded else 1.0
             found.append(Candidate(marker, "template" if worded else "form", bar, exact=exact))
         return found
 

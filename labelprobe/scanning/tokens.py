@@ -18,7 +18,7 @@ Flags = NDArray[np.bool_]
 EDGE, BREAK, SPACE, SYMBOL, NUMBER, WORD = range(6)
 # One space before a token is kept with it. All other white space is a token.
 TOKEN = re.compile(rf"(?: (?=\S))?(?:\d+\.\d+(?!{ALNUM})|{ALNUM}+|\r\n| +|.)", re.DOTALL)
-JOINERS = frozenset("'’-_/&.")
+JOINERS = frozenset("'’-_/.")
 _BASE = 0x9E3779B97F4A7C15
 
 
