@@ -135,8 +135,14 @@ class Repeats:
         bounded = table.bounded.to_numpy() & (tied | (walls == 2) | (words >= 3))
         table["bounded"] = bounded = bounded | (sentence & (cohesion >= 0.9))
         locked = tied & (table.locked.to_numpy() >= 0.9)
+        # One symbol inside the text is a matter of spelling, whatever happens to stand beside it.
         wordless = np.select(
-            [~tied & (size == 1), (odd > 0) | (numbers == 0), (symbols + tied > 1) & bounded, tied & (free < 0.5)],
+            [
+                ~tied & ((size == 1) | (cohesion < 0.3)),
+                (odd > 0) | (numbers == 0),
+                (symbols + tied > 1) & bounded,
+                tied & (free < 0.5),
+            ],
             [NOTHING, APART, APART, LOOSE],
             NOTHING,
         )
