@@ -1,4 +1,4 @@
-"""Mechanistic analysis of label-appended supervision. Names load on first use, so importing is quick."""
+"""Find, measure and cure the label in a training input. Names load on first use, so importing is quick."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from labelprobe.data.loading import load_task
     from labelprobe.data.task import Example, Task
     from labelprobe.scanning.mending import Mend
+    from labelprobe.scanning.reading import TICKETS
     from labelprobe.scanning.result import Scan
     from labelprobe.spec import RunSpec
     from labelprobe.store.conditions import Conditions
@@ -42,6 +43,7 @@ _HOMES = {
     "RunSpec": "labelprobe.spec",
     "Scan": "labelprobe.scanning.result",
     "Study": "labelprobe.studies.study",
+    "TICKETS": "labelprobe.scanning.reading",
     "Task": "labelprobe.data.task",
     "audit": "labelprobe.api.auditing",
     "examine": "labelprobe.api.examining",

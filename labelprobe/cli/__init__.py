@@ -10,7 +10,6 @@ from labelprobe.cli.scan import scan
 from labelprobe.studies.command import COMMAND_LINE
 
 app.command()(scan)
-app.registered_commands.insert(0, app.registered_commands.pop())  # It is where most people start.
 arrange(app)
 
 
