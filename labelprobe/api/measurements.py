@@ -76,8 +76,8 @@ def reliability(run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options:
 
 def repair(run: Run, **options: Any) -> ProbeResult:
     """Train the smallest change that the verdict clears, and give the score before and after."""
-    table = pd.concat(map(repair_table, _followed_up(run, repair=True, **options)))
-    return ProbeResult("repair", run.spec.layout.name, table[table.layout == run.spec.layout.name])
+    tables = (repair_table(panel, run) for panel in _followed_up(run, repair=True, **options))
+    return ProbeResult("repair", run.spec.layout.name, pd.concat(tables))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The schemas of `run.json` and `about.json`. docs/output.md describes them."""
+"""The schemas of `run.json` and `about.json`. docs/reference.md describes them."""
 
 from typing import Any
 
