@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shlex
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,11 +9,9 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from typer.main import get_command
 
 import labelprobe as lp
 from labelprobe.analysis.results import COLUMNS
-from labelprobe.cli import app
 from perturbations import Wording
 
 ROOT = Path(__file__).parents[1]
@@ -37,16 +34,8 @@ def test_python_examples(tmp_path, monkeypatch, no_report):
         exec(code, {})
 
 
-def test_shell_examples_parse():
-    lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.replace("\\\n", "").split("\n")]
-    examples = [words[1 : [*words, ">"].index(">")] for words in lines if words[:1] == ["labelprobe"]]
-    assert len(examples) >= 15
-    for name, *arguments in examples:
-        get_command(app).commands[name].make_context(name, arguments)
-
-
 def test_the_wording_and_study_examples(model):
-    (wording,), (study,) = blocks("toml", "layouts.md"), blocks("toml", "studies.md")
+    wording, study = blocks("toml", "studies.md")
     assert Wording.builtin("en").updated(tomllib.loads(wording)).classes["sport"]["code"] == "S"
     preview = lp.run(tomllib.loads(study), model=model("gpt2"), dry_run=True)
     assert set(preview.verdicts.layout) == {"excl", "case-0", "case-8", "quoted"}

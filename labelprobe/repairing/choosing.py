@@ -5,6 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
+from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.repair import Attempt, Repair, Yardstick, is_cured
 from labelprobe.data.metrics import f1_scores
 from labelprobe.repairing.cures import CURES
@@ -44,7 +45,7 @@ def cure(
     after, reference = (one.conditions(split, eval_rows) if one else None for one in (best, retrained))
     marker = own.marking.description if own.marking else f"the label in {own.spec.layout.name}"
     return Repair(
-        marker, own.spec.model, split, first, after or first, tuple(tried), yardstick, seconds, reference
+        marker, short_model(own.spec.model), split, first, after or first, tuple(tried), yardstick, seconds, reference
     ), best
 
 

@@ -5,6 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
+from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.proof import Proof
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Task
@@ -64,5 +65,12 @@ def prove(
             Fit(classifier, sample, batches=batches).train(lambda share: on_step((len(results) + share) / 2))
             results.append(Conditions.of(conditions_table(classifier, scored, task.classes)))
     return Proof(
-        marking.description, spec.model, split, results[0], results[1], count, len(batches), perf_counter() - started
+        marking.description,
+        short_model(spec.model),
+        split,
+        results[0],
+        results[1],
+        count,
+        len(batches),
+        perf_counter() - started,
     )
