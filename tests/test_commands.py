@@ -19,7 +19,7 @@ from labelprobe.cli.jobs import JOBS
 
 SMALLER = {
     "perturb": "--train-per-class 2 --eval-rows 4 --probe-rows 1 --epochs 1 --max-length 96",
-    "matrix": "--train-per-class 2 --eval-rows 4 --probe-rows 1 --epochs 1 --seeds 1 --head lab",
+    "matrix": "--train-per-class 2 --eval-rows 4 --probe-rows 1 --epochs 1 --seeds 1 --strategies lab-dir-excl",
     "probe": "--texts 2 --onset-steps 1",
     "examine": "--eval-rows 8 --probe-rows 1 --probes knockout --texts 2",
     "repair": "--train-rows 16 --eval-rows 8",
@@ -32,7 +32,7 @@ def commands():
     lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.replace("\\\n", "").split("\n")]
     manual = [words[1 : [*words, ">"].index(">")] for words in lines if words[:1] == ["labelprobe"]]
     helps = [[name, *shlex.split(example)] for job in JOBS.values() for name, example in job.items()]
-    demo = ["perturb", "--cases", "1,8", "--out", "out/demo"]
+    demo = ["perturb", "--out", "out/demo"]
     return sorted(dict.fromkeys(map(tuple, [demo, *manual, *helps])), key=lambda words: ORDER.index(words[0]))
 
 
@@ -43,7 +43,7 @@ def write_files(model):
         A="soup", B="rest", C="cash", answer=rows.label.map({"cooking": "A", "health": "B", "money": "C"})
     )
     tables = {"reviews": rows, "new": rows[["text"]], "pairs": tiny.pair_frame(), "quiz": quiz.drop(columns="label")}
-    tables |= {"live": pd.read_csv(lp.TICKETS)[["text"]], "tickets": pd.read_csv(lp.TICKETS)}
+    tables |= {"live": pd.read_csv(lp.TICKETS)[["text"]], "tickets": pd.read_csv(lp.TICKETS).head(120)}
     for name, table in tables.items():
         table.to_csv(f"{name}.csv", index=False)
     for name in ("quiz", "questions"):
@@ -99,8 +99,10 @@ def standing_in(name, words, model):
     words = [tiny_model(word) for word in words]
     if "--model" not in words and (name in ("perturb", "matrix", "run") or "--prove" in words):
         words += ["--model", model("gpt_neox")]
-    if name == "perturb" and not {"--cases", "--template", "--dry-run"} & {*words}:
-        words += ["--cases", "8"]
+    if name == "perturb" and "--dry-run" not in words:  # One model and one Case stand for all.
+        while words.count("--model") > 1:
+            del words[words.index("--model") : words.index("--model") + 2]
+        words += ["--cases", "1"] * ("--template" not in words)
     if name == "run" and words[0].startswith("examples/"):  # These take hours at any model's size.
         words += ["--dry-run"]
     words += ["--prove-tokens", "200"] * ("--prove" in words)

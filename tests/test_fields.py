@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labelprobe as lp
-from labelprobe.encoding.content import Content, Stretch
+from labelprobe.encoding.content import Content, FieldTokens
 from labelprobe.training.loop import Fit
 from perturbations import Layout
 
@@ -82,7 +82,7 @@ def test_a_key_follows_the_fields_that_are_used_and_no_others(planned, pairs):
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(6, 90))
 def test_cutting_takes_from_the_longest_and_ignores_the_order(lengths, room):
     def kept(sizes):
-        return [len(own.ids) for (own,) in Content([[Stretch((1,) * size)] for size in sizes]).cut(room)]
+        return [len(own.ids) for (own,) in Content([[FieldTokens((1,) * size)] for size in sizes]).cut(room)]
 
     cut = kept(lengths)
     assert min(sum(lengths), room - len(lengths) + 1) <= sum(cut) <= room

@@ -1,6 +1,8 @@
 """What later releases must keep: names, arguments, flags, columns, keys, and folders that were stored."""
 
 import json
+import re
+from collections import Counter
 from dataclasses import replace
 from inspect import isclass, signature
 from pathlib import Path
@@ -42,6 +44,25 @@ def test_a_run_keeps_its_key(model, task):
     planner.opened["tiny"] = replace(open_pretrained(model("bert")), revision="pinned")
     plan = planner.plan(lp.RunSpec(model="tiny", layout=perturbations.CASES[8], lr=5e-4)).plan
     assert (plan.key, plan.fit, plan.baseline) == ("d8a92d8d525b0564", "0641b695ce01c324", "965bd50a834acd8e")
+
+
+def test_a_folder_of_format_2_opens_whole(tmp_path, blank_figures):
+    """distilgpt2 on multiple choice with a further test set, and examined with a marker; less the weights."""
+    study = lp.load_study(copytree(HERE / "stored/format-2", tmp_path / "out"))
+    run, examined = study.get(layout="why"), study.get(layout="as trained")
+    assert list(run.record.measures) == ["validation", "test", "again"]
+    assert run.predictions("again").equals(run.predictions("test"))
+    example = run.task.splits["again"].examples[0]
+    assert example.fields["why"].startswith(example.choices[example.target[0]])
+    assert run.probe_splits("logit_lens") == ["test", "again"]
+    assert set(examined.conditions().scores) == {"present", "absent", "reversed", "served"}
+    assert "Routed to" in study.write_report().read_text()
+
+
+def test_no_two_types_share_a_name():
+    sources = [path for package in ("labelprobe", "perturbations") for path in (HERE.parent / package).rglob("*.py")]
+    names = Counter(name for path in sources for name in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.M))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):

@@ -21,7 +21,7 @@ class Marked(Example):
     spans: Mapping[str | int, Spans] = field(default_factory=dict)
 
 
-class Stretch(NamedTuple):
+class FieldTokens(NamedTuple):
     """One field or option. The tokens at the places `marked` have the role `label`."""
 
     ids: Ids
@@ -54,7 +54,7 @@ class Piece:
         lengths = [len(ids) for ids in self.options]
         return sum(lengths) if self.role is Role.TEXT else max(lengths)
 
-    def holding(self, stretches: Sequence[Stretch]) -> tuple[Ids, list[Role]]:
+    def holding(self, stretches: Sequence[FieldTokens]) -> tuple[Ids, list[Role]]:
         ids: Ids = ()
         roles: list[Role] = []
         for letter, (own, marked) in zip(self.options or [()], stretches, strict=False):
@@ -68,12 +68,12 @@ class Piece:
 class Content:
     """For each piece that an example fills, its field or each of its options."""
 
-    parts: Sequence[Sequence[Stretch]]
+    parts: Sequence[Sequence[FieldTokens]]
     offered: int = 0
 
     @classmethod
     def stand_in(cls, pieces: Sequence[Piece], ids: Ids) -> "Content":
-        return cls([[Stretch(ids)] * (len(piece.options) or 1) for piece in pieces])
+        return cls([[FieldTokens(ids)] * (len(piece.options) or 1) for piece in pieces])
 
     @property
     def ids(self) -> Ids:
@@ -82,7 +82,7 @@ class Content:
     def __len__(self) -> int:
         return sum(len(stretch.ids) for part in self.parts for stretch in part)
 
-    def cut(self, room: int) -> Sequence[Sequence[Stretch]]:
+    def cut(self, room: int) -> Sequence[Sequence[FieldTokens]]:
         """Ends are taken from the longest stretches, down to one length for all, so no option is favoured."""
         if len(self) <= room:
             return self.parts
@@ -107,7 +107,7 @@ def tokenized(pieces: Sequence[Piece], vocabulary: Vocabulary, rows: Sequence[Ex
     return [own if len(own) else Content.stand_in(pieces, (vocabulary.slot,)) for own in contents]
 
 
-def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[Stretch]]:
+def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
     if piece.field and (lacking := [example for example in examples if piece.field not in example.fields]):
         raise InputError(
             f'The template needs the field "{piece.field}", and an example has {listing(lacking[0].fields) or "none"}. '
@@ -117,18 +117,20 @@ def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) ->
     return [[stretch] for stretch in _stretches(vocabulary, piece.space, zip(examples, repeat(piece.field), texts))]
 
 
-def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[Stretch]]:
+def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
     if odd := [len(example.choices) for example in examples if not 0 < len(example.choices) <= len(piece.options)]:
         raise InputError(f"An example has {odd[0]} options, and {{{CHOICES}}} takes up to {len(piece.options)} here.")
     flat = iter(_stretches(vocabulary, " ", ((e, *option) for e in examples for option in enumerate(e.choices))))
     return [[next(flat) for _ in example.choices] for example in examples]
 
 
-def _stretches(vocabulary: Vocabulary, space: str, cells: Iterable[tuple[Example, str | int, str]]) -> list[Stretch]:
+def _stretches(
+    vocabulary: Vocabulary, space: str, cells: Iterable[tuple[Example, str | int, str]]
+) -> list[FieldTokens]:
     texts = [
         (text, example.spans.get(place) if isinstance(example, Marked) else None) for example, place, text in cells
     ]
     return [
-        Stretch(ids, vocabulary.places(text, space, spans) if spans else frozenset())
+        FieldTokens(ids, vocabulary.places(text, space, spans) if spans else frozenset())
         for (text, spans), ids in zip(texts, vocabulary.texts([text for text, _ in texts], space), strict=True)
     ]
