@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install
 
-.PHONY: demo test lint wheel
+.PHONY: demo test quick lint wheel
 
 demo: .venv/installed
 	$(BIN)/labelprobe perturb --out out/demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+# What needs little or no training: data, the scan, tokens, the fast path and the statistics.
+quick: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not pretrained' \
+	tests/test_data*.py tests/test_scan.py tests/test_layouts.py tests/test_encoding.py tests/test_forward.py tests/test_statistics.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -130,3 +130,8 @@ def test_every_command_runs(model, tmp_path, monkeypatch, no_report, blank_figur
         if result.exit_code > (name in ("scan", "audit", "repair")) or "error:" in result.stderr:
             failed.append((name, *words, result.stderr[-300:]))
     assert failed == [] and {name for name, *_ in commands()} == set(ORDER)
+
+
+def test_the_readme_shows_what_the_scan_prints(cli):
+    (shown,) = blocks("console", "README.md")
+    assert shown.split() == ["$", "labelprobe", "scan", *cli("scan", status=1).stdout.split()]

@@ -12,10 +12,10 @@ from perturbations import InputError
 from perturbations.errors import listing
 
 METRICS = ("macro_f1", "micro_f1", "accuracy", "training_layout_f1")
-Side = Sequence[tuple[Panel, Variant]]
+Compared = Sequence[tuple[Panel, Variant]]
 
 
-def named(panels: Sequence[Panel], name: str | int) -> Side:
+def named(panels: Sequence[Panel], name: str | int) -> Compared:
     """The variants that a layout's name, a Case's number or a strategy stands for."""
     wanted, everything = f"case-{name}" if isinstance(name, int) else name, [(p, v) for p in panels for v in p.variants]
     found = [(panel, variant) for panel, variant in everything if variant.name == wanted]
@@ -26,7 +26,7 @@ def named(panels: Sequence[Panel], name: str | int) -> Side:
     return found
 
 
-def compare(a: Side, b: Side, tests: PairedTests, split: str | None, metric: str) -> pd.DataFrame:
+def compare(a: Compared, b: Compared, tests: PairedTests, split: str | None, metric: str) -> pd.DataFrame:
     """A row for each set-up that has both sides. Sides from different set-ups must be one variant each."""
     if metric not in METRICS:
         raise InputError(f'There is no metric "{metric}". Choose from {listing(METRICS)}.')

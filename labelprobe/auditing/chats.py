@@ -12,7 +12,7 @@ USUAL_END_OF_THOUGHT = "</think>"
 
 
 @dataclass(frozen=True)
-class ChatForm:
+class ChatFrame:
     """The text that opens a user's turn, a reply and a reply with reasoning, and what ends the reasoning.
 
     `closing` are the tokens after a reply, of which `stop` ends the turn. `starts` open a chat and occur nowhere else.
@@ -27,7 +27,7 @@ class ChatForm:
     starts: tuple[Ids, ...]
 
 
-def chat_form(tokenizer: Any, template: Any) -> ChatForm | None:
+def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
     """None without a template, or with one that will not write a plain question and its reply."""
     if not template:
         return None
@@ -61,7 +61,7 @@ def chat_form(tokenizer: Any, template: Any) -> ChatForm | None:
     stop = next((token for token in encode(closing) if _is_control(tokenizer, token)), None)
     openings = [encode(chat.partition(ASKED)[0]), encode(longer.partition(RULES)[0]) if RULES in longer else ()]
     starts = {_unique_start(opening, encode(longer)) for opening in openings}
-    return ChatForm(
+    return ChatFrame(
         asking,
         replying,
         replying + _between(thinking, ASKED, THOUGHT).partition(replying)[2],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from labelprobe.auditing.chats import ChatForm
+from labelprobe.auditing.chats import ChatFrame
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import Ids
 
@@ -21,7 +21,7 @@ def are_chats(subject: Subject, rows: Sequence[Ids]) -> bool:
     return 2 * sum(subject.holds_turns(ids) for ids in sample) >= len(sample)
 
 
-def last_reply(subject: Subject, chat: ChatForm, ids: Ids) -> Reply:
+def last_reply(subject: Subject, chat: ChatFrame, ids: Ids) -> Reply:
     nothing = Reply(len(ids), len(ids), len(ids))
     start = subject.place_after(ids, chat.replying)
     if start is None:

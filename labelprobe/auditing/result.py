@@ -12,7 +12,7 @@ from labelprobe.plots.style import Figure
 from labelprobe.report.files import data_address
 from perturbations import InputError
 
-Kind = Literal["leak", "misaligned", "no-target", "cross-talk", "mismatch", "inconclusive"]
+AuditKind = Literal["leak", "misaligned", "no-target", "cross-talk", "mismatch", "inconclusive"]
 ROWS_SHOWN = 8
 
 
@@ -20,7 +20,7 @@ ROWS_SHOWN = 8
 class Finding:
     """`rows` count from 0 in the order of the data. `alignment` is one of them, token by token."""
 
-    kind: Kind
+    kind: AuditKind
     message: str
     mend: str
     rows: tuple[int, ...] = ()
@@ -47,7 +47,7 @@ class Audit:
         classes: int,
         example: pd.DataFrame | None,
     ) -> None:
-        self.findings = sorted(findings, key=lambda finding: get_args(Kind).index(finding.kind))
+        self.findings = sorted(findings, key=lambda finding: get_args(AuditKind).index(finding.kind))
         self.notes, self.unchecked = list(notes), list(unchecked)
         self.rows, self.classes = rows, classes
         self.verdict: str = self.findings[0].kind if self.findings else "safe"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labelprobe.auditing.chats import ChatForm, chat_form
+from labelprobe.auditing.chats import ChatFrame, chat_form
 from labelprobe.auditing.trainers import TrainingLoop
 from labelprobe.encoding.pretrained import is_causal
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
@@ -69,7 +69,7 @@ class Subject:
         return find_layers(self.base.get_decoder() if is_wrapper else self.base)
 
     @cached_property
-    def chat(self) -> ChatForm | None:
+    def chat(self) -> ChatFrame | None:
         return chat_form(self.tokenizer, self._template or self.tokenizer.chat_template) if self.shift else None
 
     @cached_property

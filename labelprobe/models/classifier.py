@@ -18,7 +18,7 @@ from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.fast import verified_fast_path
 from labelprobe.models.heads import HEADS
-from labelprobe.models.heads.head import Batch, Gold, Head, Scores
+from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import Method, Weights
 from labelprobe.models.rows import Inputs, Row, by_budget
@@ -149,23 +149,23 @@ class Classifier:
         finally:
             self.model.train(training)
 
-    def scores(self, batch: Batch) -> Scores:
+    def scores(self, batch: Encodings) -> Scores:
         """Logits, or for the answer head each whole answer's log-probability."""
         return self.offered(self.readout.scores(self, batch), batch)
 
-    def logits(self, batch: Batch, full_vocab: bool = False) -> Scores:
+    def logits(self, batch: Encodings, full_vocab: bool = False) -> Scores:
         """The head's output at the read positions; with `full_vocab`, for every token instead of the labels."""
         logits = self.readout.logits(self, batch, full_vocab)
         return logits if full_vocab else self.offered(logits, batch)
 
-    def offered(self, scores: Scores, batch: Batch) -> Scores:
+    def offered(self, scores: Scores, batch: Encodings) -> Scores:
         """Scores in which an option that a row lacks can never win."""
         if not any(encoded.offered for encoded in batch):
             return scores
         counts = torch.tensor([encoded.offered or scores.shape[-1] for encoded in batch], device=scores.device)
         return scores.masked_fill(torch.arange(scores.shape[-1], device=scores.device) >= counts[:, None, None], ABSENT)
 
-    def loss(self, batch: Batch, gold: Gold) -> Float[Tensor, ""]:
+    def loss(self, batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
         return self.readout.loss(self, batch, gold.to(self.backbone.device))
 
     def loss_units(self, gold: Gold) -> int:
@@ -176,7 +176,7 @@ class Classifier:
         length = len(self.prompt.visible(encoded))
         return encoded._replace(ids=encoded.ids[:length], roles=encoded.roles[:length], fields=encoded.fields[:length])
 
-    def batches(self, inputs: Batch, budget: int, padded: bool = False) -> list[list[int]]:
+    def batches(self, inputs: Encodings, budget: int, padded: bool = False) -> list[list[int]]:
         """Indices of `inputs` in groups of at most `budget` tokens."""
         return list(by_budget([len(encoded.ids) for encoded in inputs], budget, padded or self.fast is None))
 

@@ -13,7 +13,7 @@ from labelprobe.store.run import Run
 PAGE_VALUES = 4_000_000  # Attention weights in one page, beyond those of each layout's first text.
 TEXTS_BY_ROLE, LONGEST_NAME, LONGEST_TEXT = 3, 60, 200
 EXAMPLE = "example"
-Inputs = dict[str, dict[str, dict[str, Any]]]
+TokenInputs = dict[str, dict[str, dict[str, Any]]]
 
 
 class TokenView(NamedTuple):
@@ -48,11 +48,11 @@ def token_view(panel: Panel, layouts_in_page: int) -> TokenView:
     )
 
 
-def _inputs(run: Run, room: int) -> Inputs:
+def _inputs(run: Run, room: int) -> TokenInputs:
     """By text, then by stage. A run that stored no tokens by head has each role's share by head."""
     if not (run.folder / "tokens.parquet").exists():
         return _by_role(run)
-    inputs: Inputs = {}
+    inputs: TokenInputs = {}
     for (split, row), text in run.table("tokens").groupby(["split", "row"], sort=False):
         if not inputs or (room := room - len(text)) >= 0:
             inputs[f"tokens {row} {split}"] = {
@@ -61,7 +61,7 @@ def _inputs(run: Run, room: int) -> Inputs:
     return inputs
 
 
-def _by_role(run: Run) -> Inputs:
+def _by_role(run: Run) -> TokenInputs:
     table, texts, inputs = run.table("attention", run.split()), run.task.splits[run.split()].texts, {}
     order = list(dict.fromkeys(run.table("alignment").query("stage == 'training'").role))
     for row in table.row.unique()[:TEXTS_BY_ROLE]:
@@ -74,7 +74,7 @@ def _by_role(run: Run) -> Inputs:
     return inputs
 
 
-def _example(run: Run) -> Inputs:
+def _example(run: Run) -> TokenInputs:
     return {EXAMPLE: {str(stage): _input(own) for stage, own in run.table("alignment").groupby("stage", sort=False)}}
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.judging import judge_all
 from labelprobe.scanning.mending import Mend, strip
-from labelprobe.scanning.options import Options
+from labelprobe.scanning.options import OptionRows
 from labelprobe.scanning.result import ScanFinding
 from labelprobe.scanning.searching import Survey, search
 from labelprobe.scanning.tokens import Ints, Tokens
@@ -22,7 +22,7 @@ def option_findings(
     """`splits` has the labelled rows of each, and `rows` the distinct ones of the split `part`."""
     if not corpus.options:
         return []
-    checks, size, places = Options(corpus, rows, part, risk), len(corpus), np.arange(len(corpus.options))[:, None]
+    checks, size, places = OptionRows(corpus, rows, part, risk), len(corpus), np.arange(len(corpus.options))[:, None]
     gold = np.where((checks.gold >= 0) & checks.offered.T, places == checks.gold, -1).ravel()
 
     def cells_of(own: Ints) -> Ints:
@@ -52,7 +52,7 @@ def option_findings(
     markers = judge_all(once, [each for each in sightings if each.candidate.marker.removable])
     # A sentence added to the wrong options also makes them longer.
     if handles := [found.handle for found in markers if found.handle and found.reliability >= 0.3]:
-        checks = Options(Mend(tuple(handles)).apply(corpus), rows, part, risk)
+        checks = OptionRows(Mend(tuple(handles)).apply(corpus), rows, part, risk)
     words = Tokens([strip(handles, text) for text in trial.texts(trial.sample)])
     echoes = [checks.echo(column) for column in corpus.columns if column not in corpus.options]
     return markers + [found for found in (*checks.order(), *echoes, checks.alone(trial, words)) if found]

@@ -18,7 +18,7 @@ from labelprobe.scanning.tokens import Ints, Tokens
 from labelprobe.scanning.trials import Trial, label_of
 
 
-class Options:
+class OptionRows:
     """Each check scores the options, `[row, option]`, and picks the best. `rows` are judged, in the split `part`."""
 
     def __init__(self, corpus: Corpus, rows: Ints, part: str, risk: float) -> None:

@@ -24,7 +24,7 @@ from perturbations.errors import InputError, listing
 
 TICKETS = Path(__file__).with_name("tickets.csv")
 BEFORE_ANSWER = "{} before the answer"
-Part = tuple[Gathered, Labelled, Rows]  # A source, and those of its rows that are scanned.
+ScannedPart = tuple[Gathered, Labelled, Rows]  # A source, and those of its rows that are scanned.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ def read_corpus(source: Any, options: DataOptions, served: Any = None) -> Scanne
     tables = options.read(source)
     paired = _is_preference(tables[0][1], options)
     rows, labelled = _preferences(tables, options) if paired else _labelled(tables, options)
-    parts: list[Part] = [(rows, labelled, np.flatnonzero(np.fromiter(map(bool, rows.texts), dtype=bool)))]
+    parts: list[ScannedPart] = [(rows, labelled, np.flatnonzero(np.fromiter(map(bool, rows.texts), dtype=bool)))]
     unread, notices = list(rows.unread), [*rows.notices, *labelled.notices]
     if paired and options.also_eval:
         raise InputError("--also-eval needs labels. To scan another file of pairs, give it as DATA.")
@@ -212,7 +212,7 @@ def _before_answers(rows: Gathered, pattern: str) -> pa.Array:
     return pa.array(before if len(set(before) - {""}) > 1 else [""] * len(before), pa.large_string())
 
 
-def _targets(parts: list[Part]) -> tuple[np.ndarray, dict[str, Rows]]:
+def _targets(parts: list[ScannedPart]) -> tuple[np.ndarray, dict[str, Rows]]:
     targets, splits, start = [], dict[str, Rows](), 0
     for rows, labelled, kept in parts:
         own = np.full_like(labelled.targets, UNLABELLED)
@@ -227,7 +227,7 @@ def _targets(parts: list[Part]) -> tuple[np.ndarray, dict[str, Rows]]:
     return np.concatenate(targets), splits
 
 
-def _places(parts: list[Part]) -> Places:
+def _places(parts: list[ScannedPart]) -> Places:
     every = [rows.places.take(kept) for rows, _, kept in parts]
     starts = np.cumsum([0, *(len(places.sources) for places in every)])
     sources = [

@@ -13,7 +13,7 @@ from labelprobe.data.fields import cell_text
 from labelprobe.data.nesting import LISTS, REPLY, content, content_key, is_chat, turn_names, unfolded
 
 Keys = tuple[Any, ...]
-Edit = tuple[Keys, Any]  # The keys and indexes that lead to a value, and what to put there.
+CellEdit = tuple[Keys, Any]  # The keys and indexes that lead to a value, and what to put there.
 
 
 def flat(record: Mapping[str, Any], options: Sequence[str] = ()) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def with_cells(record: Mapping[str, Any], texts: Mapping[str, str]) -> dict[str,
     return dict(record)
 
 
-def edits(record: Mapping[Any, Any], column: str, text: str) -> list[Edit]:
+def edits(record: Mapping[Any, Any], column: str, text: str) -> list[CellEdit]:
     """What must change in a row for `column` to read as `text`."""
     for key in sorted(record, key=lambda key: -len(str(key))):
         value, rest = record[key], column.removeprefix(str(key))
@@ -91,7 +91,7 @@ def _words(text: str) -> list[str]:
     return re.findall(r"\w+|\W", text)
 
 
-def _whole(value: Any, text: str) -> Iterator[Edit]:
+def _whole(value: Any, text: str) -> Iterator[CellEdit]:
     if is_chat(value):
         said = [at for at, name in enumerate(turn_names(value)) if name != REPLY and content(value[at])]
         for at, share in zip(said, spread([content(value[at]) for at in said], "\n", text), strict=True):
@@ -107,7 +107,7 @@ def _whole(value: Any, text: str) -> Iterator[Edit]:
         yield (), (text or None) if pd.isna(number) else json.loads(str(number))
 
 
-def _turn(turns: Any, at: int, text: str) -> Iterator[Edit]:
+def _turn(turns: Any, at: int, text: str) -> Iterator[CellEdit]:
     key = content_key(turns[at])
     said = turns[at].get(key)
     if text == content(turns[at]):
@@ -124,7 +124,7 @@ def _turn(turns: Any, at: int, text: str) -> Iterator[Edit]:
         yield (at, key, *keys), share
 
 
-def _option(cell: Any, place: int, text: str) -> Edit:
+def _option(cell: Any, place: int, text: str) -> CellEdit:
     if isinstance(cell, str):
         options = edited(unwritten(cell), *_option(unwritten(cell), place, text))
         is_json = not re.match(r"[\s\[{]*'", cell)

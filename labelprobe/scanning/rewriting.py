@@ -21,11 +21,11 @@ from labelprobe.data.choices import letter
 from labelprobe.data.delimited import lines_of
 from labelprobe.data.files import BY_COLUMN
 from labelprobe.data.table import Origin, Table
-from labelprobe.scanning.records import Edit, edited
+from labelprobe.scanning.records import CellEdit, edited
 from perturbations.errors import InputError
 
 # For each table of one file, the edits of each row, by its number in the table's index.
-Changes = Sequence[tuple[Table, Origin, Mapping[int, list[Edit]]]]
+Changes = Sequence[tuple[Table, Origin, Mapping[int, list[CellEdit]]]]
 BETWEEN = re.compile(r"[ \t\r\n,:]*")
 
 
@@ -48,7 +48,9 @@ def rewritten(path: Path, changes: Changes, encoding: str | None) -> bytes:
     return (mark + "".join(pieces)).encode(codec)
 
 
-def _delimited(text: str, table: Table, dialect: Mapping[str, Any], rows: Mapping[int, list[Edit]]) -> Iterator[str]:
+def _delimited(
+    text: str, table: Table, dialect: Mapping[str, Any], rows: Mapping[int, list[CellEdit]]
+) -> Iterator[str]:
     dialect = dict(dialect)
     above, lines, record = dialect.pop("above"), lines_of(text), list[str]()
     header, delimiter, quotes = list(table.frame.columns), dialect["delimiter"], dialect["quoting"] != csv.QUOTE_NONE
@@ -126,7 +128,7 @@ def _json(text: str, changes: Changes) -> Iterator[str]:
     yield text[done:]
 
 
-def _parquet(path: Path, rows: Mapping[int, list[Edit]]) -> bytes:
+def _parquet(path: Path, rows: Mapping[int, list[CellEdit]]) -> bytes:
     from pyarrow import parquet
 
     table, group = parquet.read_table(path), parquet.read_metadata(path).row_group(0)
@@ -167,7 +169,7 @@ def _workbook(path: Path, changes: Changes) -> bytes:
     return out.getvalue()
 
 
-def _sheet(xml: str, table: Table, rows: Mapping[int, list[Edit]]) -> str:
+def _sheet(xml: str, table: Table, rows: Mapping[int, list[CellEdit]]) -> str:
     header = list(table.frame.columns)
     waiting = {f"{letter(header.index(keys[0]))}{number}": new for number, own in rows.items() for keys, new in own}
 

@@ -18,12 +18,12 @@ import pyarrow.compute as pc
 from labelprobe.data.table import Table
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.reading import Scanned
-from labelprobe.scanning.records import Edit, edited, edits
+from labelprobe.scanning.records import CellEdit, edited, edits
 from labelprobe.scanning.rewriting import rewritten
 from perturbations.errors import InputError, listing
 
 FROM_MEMORY = (".csv", ".tsv", ".jsonl", ".parquet")
-RowEdits = dict[int, list[Edit]]
+RowEdits = dict[int, list[CellEdit]]
 
 
 def local(source: Any) -> Path | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
-from labelprobe.models.heads.head import Batch, Gold, Scores
+from labelprobe.models.heads.head import Encodings, Gold, Scores
 from labelprobe.models.heads.voc import Voc
 from labelprobe.models.rows import Row
 from labelprobe.spec import RunSpec
@@ -35,7 +35,7 @@ class Answer(Voc):
             raise InputError("--head answer reads before each token of the answer. Leave out --read-at last.")
         return {}
 
-    def scores(self, classifier: "Classifier", batch: Batch) -> Scores:
+    def scores(self, classifier: "Classifier", batch: Encodings) -> Scores:
         prompt = classifier.prompt
         pairs = [(encoded, choice) for encoded in batch for choice in range(prompt.choices)]
         longest = max(map(len, prompt.targets))
@@ -45,7 +45,7 @@ class Answer(Voc):
         parts = [_log_probability(classifier, pairs[at : at + step]) for at in range(0, len(pairs), step)]
         return torch.cat(parts).view(len(batch), 1, -1)
 
-    def loss(self, classifier: "Classifier", batch: Batch, gold: Gold) -> Float[Tensor, ""]:
+    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
         return -_log_probability(classifier, list(zip(batch, gold[:, 0].tolist(), strict=True))).sum()
 
     def loss_units(self, prompt: Prompt, gold: Gold) -> int:

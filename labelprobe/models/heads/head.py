@@ -16,7 +16,7 @@ from perturbations import baseline
 if TYPE_CHECKING:
     from labelprobe.models.classifier import Classifier
 
-Batch = Sequence[Encoded]
+Encodings = Sequence[Encoded]
 Gold = Int[Tensor, "example slot"]
 Scores = Float[Tensor, "example slot choice"]
 
@@ -36,7 +36,7 @@ class Head(ABC):
     def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule: ...
 
     @abstractmethod
-    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores: ...
+    def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores: ...
 
     @abstractmethod
     def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
@@ -46,10 +46,10 @@ class Head(ABC):
         """A new layer, which trains and is stored whatever the method."""
         return None
 
-    def scores(self, classifier: "Classifier", batch: Batch) -> Scores:
+    def scores(self, classifier: "Classifier", batch: Encodings) -> Scores:
         return classifier.logits(batch)
 
-    def loss(self, classifier: "Classifier", batch: Batch, gold: Gold) -> Float[Tensor, ""]:
+    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
         """Cross-entropy, summed. Over `loss_units` it is the paper's Eq. 13 or 14."""
         full_vocab = classifier.spec.loss == "full-vocab"
         logits = classifier.logits([classifier.visible(encoded) for encoded in batch], full_vocab)

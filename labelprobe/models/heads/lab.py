@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.heads.head import Batch, Head, Scores
+from labelprobe.models.heads.head import Encodings, Head, Scores
 from labelprobe.spec import RunSpec
 from perturbations import baseline
 
@@ -33,7 +33,7 @@ class Lab(Head):
         nn.init.zeros_(layer.bias)
         return layer.to(backbone.device)
 
-    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores:
+    def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
         assert classifier.head is not None
         hidden = classifier.backbone.hidden(classifier.inputs([classifier.row(e, e.reads[0]) for e in batch]))
         groups = hidden.split([len(encoded.reads[0]) for encoded in batch])
@@ -52,7 +52,7 @@ class OwnClassifier(Lab):
     def layer(self, backbone: Backbone, prompt: Prompt) -> None:
         return None
 
-    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores:
+    def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
         inputs = classifier.backbone.pad([classifier.row(encoded, (0,)) for encoded in batch])
         return as_slots(classifier.backbone.forward(inputs).float()[:, self.order], classifier.prompt.slots)
 

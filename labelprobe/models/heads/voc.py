@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
 from labelprobe.encoding.vocabulary import IGNORED
-from labelprobe.models.heads.head import Batch, Head, Scores
+from labelprobe.models.heads.head import Encodings, Head, Scores
 from labelprobe.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Voc(Head):
     def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule:
         return "at-answer" if not causal else "before-last" if spec.read_at == "last" else "before-answer"
 
-    def logits(self, classifier: "Classifier", batch: Batch, full_vocab: bool) -> Scores:
+    def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
         inputs = classifier.inputs([classifier.row(e, [group[0] for group in e.reads]) for e in batch])
         logits = classifier.backbone.logits(inputs, None if full_vocab else classifier.label_tokens)
         return logits.unflatten(0, (len(batch), -1))
