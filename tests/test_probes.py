@@ -104,8 +104,19 @@ def test_every_probe_works_draws_itself_and_leaves_the_run_alone(
     assert study.get(layout="excl").probe_table("linear_probe") is not None
     assert shares(run).query("part == 'everything'").value.item() == pytest.approx(1, abs=1e-3)
     assert lp.predict(run, texts).equals(before)
-    for _, text in run.probe_table("attribution").groupby("row"):
-        assert text.value.sum() - text.total.iloc[0] == pytest.approx(text.error.iloc[0], abs=1e-6)
+
+
+@torch.no_grad()
+def test_attributions_add_up_to_the_models_own_change_in_log_odds(model, task, tmp_path, no_report):
+    run = lp.perturb(task, model=model("gpt2"), cases=[1], epochs=1, out=tmp_path, progress=False).get(case=1)
+    classifier, split = lp.load_classifier(run), task.splits["test"]
+    table = classifier.model.get_input_embeddings().weight[: len(classifier.tokenizer)]
+    for row, text in lp.probes.attribution(run, texts=3).per_text.groupby("row"):
+        (encoded,), gold = classifier.encode([split.texts[row]], split.targets[[row]]), split.targets[row, 0]
+        actual = table[list(encoded.ids)]
+        logits = classifier.model(inputs_embeds=torch.stack([actual, table.mean(0).expand_as(actual)])).logits
+        ours, blank = logits[:, encoded.last_read, classifier.label_tokens].softmax(-1)[:, gold].logit().tolist()
+        assert text.value.sum() == pytest.approx(ours - blank, rel=0.05, abs=0.05)
 
 
 def test_the_replay_takes_the_steps_that_training_took(model, task, tmp_path, no_report):
