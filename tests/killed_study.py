@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import labelprobe as lp
+from labelprobe.running import job
 from labelprobe.store import folder
-from labelprobe.studies import job
 from labelprobe.training.loop import Fit
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}

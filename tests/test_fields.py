@@ -42,7 +42,8 @@ def test_a_pair_is_what_the_tokenizer_makes_of_one(planned, pairs):
 @pytest.mark.parametrize("family", ["gpt_neox", "bert"])
 def test_the_cases_have_the_same_verdicts_on_pairs_and_choices(model, task, pairs, questions, family):
     plain, *others = (lp.perturb(d, model=model(family), head="both", dry_run=True) for d in (task, pairs, questions))
-    assert all(other.verdicts.verdict.equals(plain.verdicts.verdict) and other.fits == plain.fits for other in others)
+    for other in others:
+        assert (other.verdicts.verdict.tolist(), other.fits) == (plain.verdicts.verdict.tolist(), plain.fits)
 
 
 def test_a_template_with_choices_is_running_text(planned, questions):

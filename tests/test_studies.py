@@ -71,7 +71,7 @@ def test_a_file_brings_its_data_layouts_and_published_scores(cli, model, tmp_pat
         (layout, 1, "best") for layout in ("excl", "quoted")
     }
     assert all("Topic:" in row["wording"] for row in rows)
-    assert "92.4 ±\u00a00.3" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "92.4 ± 0.3" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
     (summed,) = map(pd.read_csv, tmp_path.glob("out/figures/*-confusion.csv"))
     assert set(summed.groupby("layout").texts.sum()) == {2 * 9}
 

@@ -153,11 +153,13 @@ class Compiler:
         forms = self.forms.of(part.field or "")
         apart = self.spelling.all_apart(forms)
         options: Sequence[Ids] = [self.vocabulary.phrase(part.text + form) for form in forms]
+        single = [self.spelling.ids(form, part.text) for form in forms]
         if apart:
-            options = [self.spelling.ids(form, part.text) for form in forms]
-        elif self.spelling.apart and (set_off or (part.is_answer and self._is_unseen(options, last))):
-            # An unseen label stands where a code is predicted, after the code's space.
-            apart, options = True, [self.vocabulary.phrase(form) for form in forms]
+            options = single
+        elif self.spelling.apart and (set_off or (part.is_answer and self._is_unseen(single, last))):
+            # An unseen label stands where a code is predicted, after the code's space, and must stay unseen.
+            bare = [self.vocabulary.phrase(form) for form in forms]
+            apart, options = True, bare if set_off or self._is_unseen(bare, last) else single
         pieces = []
         if apart and part.text and part.slot == 0:
             role = Role.LEAD if previous is None or previous.role is Role.LEAD else Role.CUE

@@ -11,6 +11,7 @@ from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.layers import find_layers
 from labelprobe.models.methods.head import HeadOnly
 from labelprobe.models.methods.lora import Lora
 from labelprobe.models.methods.method import Method
@@ -41,8 +42,11 @@ def uninformative(classifier: Classifier, split: Split) -> list[Encoded]:
 
 
 def train_on(patient: Patient, rows: int, presenting: Presenting = uninformative) -> Patient:
-    """A new adapter and the last layer, trained for `rows` examples."""
-    cured, split = patient.copy(Lora, **BRIEF), patient.rows("train", rows)
+    """A new adapter on every linear map of the layers, and the last layer, trained for `rows` examples."""
+    backbone = patient.classifier.backbone
+    inside = set((find_layers(backbone.model) or backbone.model.base_model).modules())
+    targets = tuple(name for name, module in backbone.linear.items() if module in inside)
+    cured, split = patient.copy(Lora, **BRIEF, lora_targets=targets), patient.rows("train", rows)
     if isinstance(cured.classifier.readout, OwnClassifier):
         _last_layer(cured.classifier).requires_grad_(True)
     order = np.random.RandomState(cured.classifier.spec.seed).permutation(len(split))

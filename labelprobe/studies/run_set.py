@@ -137,7 +137,7 @@ class RunSet:
             raise InputError(f'There is a {figure} figure for each of {subjects}. Choose one, as with head="voc".')
         return charts[0].draw()
 
-    def _side(self, choice: Choice) -> pairs.Side:
+    def _side(self, choice: Choice) -> pairs.Compared:
         if not isinstance(choice, Mapping):
             return pairs.named(self.panels, choice)
         keys = {run.key for run in self.select(**choice)}
