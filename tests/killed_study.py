@@ -14,7 +14,7 @@ from labelprobe.training.loop import Fit
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
 LIBRARIES = ["labelprobe.studies.conducting", "peft", "transformers.models.gpt2.modeling_gpt2"]
-MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measure_task")}
+MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measured_files")}
 
 
 def die_after(owner, name, count):

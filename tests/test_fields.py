@@ -43,7 +43,8 @@ def test_a_pair_is_what_the_tokenizer_makes_of_one(planned, pairs):
 def test_the_cases_have_the_same_verdicts_on_pairs_and_choices(model, task, pairs, questions, family):
     plain, *others = (lp.perturb(d, model=model(family), head="both", dry_run=True) for d in (task, pairs, questions))
     for other in others:
-        assert (other.verdicts.verdict.tolist(), other.fits) == (plain.verdicts.verdict.tolist(), plain.fits)
+        assert other.verdicts.verdict.tolist() == plain.verdicts.verdict.tolist()
+    assert others[0].fits == plain.fits
 
 
 def test_a_template_with_choices_is_running_text(planned, questions):

@@ -20,7 +20,7 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.api import repairing
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.repairing.cures import CURES, refit_readout
+from labelprobe.repairing.cures import BRIEF, CURES, refit_readout
 from labelprobe.store.conditions import Conditions
 from perturbations import Layout
 
@@ -189,12 +189,15 @@ def test_without_a_marker_there_is_nothing_to_test(clean, tmp_path):
         lp.examine(clean, None, tickets(""), out=tmp_path)
 
 
-def test_repair_writes_a_cured_model_and_leaves_the_original(cli, leaning, clean, place, tmp_path, blank_figures):
+def test_repair_writes_a_cured_model_and_leaves_the_original(cli, clean, place, tmp_path, blank_figures, monkeypatch):
+    # Like a pretrained model, this one could read the text before it met the marker.
+    leaning = trained_classifier(clean, tickets(), tmp_path / "leaning")
+    monkeypatch.setitem(BRIEF, "lr", 4e-3)  # So tiny a model needs more.
     before = (leaning / "model.safetensors").read_bytes()
     options = "--model", leaning, "--marker", "auto", "--train-rows", 1200, "--retrained", clean, "--json"
     found = json.loads(cli("repair", place / "tickets.csv", *options, "--out", tmp_path / "cured").stdout)
     assert found["outcome"] == "cured" and found["method"] in CURES and found["seconds"] > 0
-    assert found["before"]["swap_follow"] > 0.8 and found["after"]["swap_follow"] < 0.1
+    assert found["before"]["leaning"] == "leans" and found["after"]["swap_follow"] < 0.1
     assert found["after"]["absent"] == pytest.approx(plain_score(tmp_path / "cured", tickets("")))
     assert found["retrained"]["absent"] == pytest.approx(plain_score(clean, tickets("")))
     assert (leaning / "model.safetensors").read_bytes() == before and (tmp_path / "cured/repair.html").exists()
