@@ -137,6 +137,21 @@ def test_examine_does_not_call_a_marked_text_safe(cli, leaning, place, tmp_path,
     assert set(lp.load_study(tmp_path).results.verdict) == {"leak"}
 
 
+def test_examine_names_a_marker_that_reading_trims(leaning, tmp_path, no_report):
+    rows = tickets("")
+    rows["text"] += np.where(rows.label == "money", "\n", "")
+    study = lp.examine(leaning, None, rows, Layout("plain", "{text}"), probes=[], probe_rows=2, out=tmp_path)
+    assert any(notice.startswith("The data leaks.") for notice in study.runs[0].record.notices)
+    assert "may leak" in study.finding
+
+
+def test_a_dry_run_gives_no_all_clear_on_a_suspect(cli, model, tmp_path):
+    rows, weak = tickets(), np.random.RandomState(0).rand(420) < 0.5
+    rows.assign(text=rows.text.mask(weak, tickets("\nqueue: one").text)).to_csv(tmp_path / "weak.csv", index=False)
+    printed = cli("perturb", tmp_path / "weak.csv", "--model", model("gpt2"), "--cases", 0, "--dry-run").stdout
+    assert "The data itself may leak it" in " ".join(printed.split())
+
+
 def plain_score(folder, rows):
     from sklearn.metrics import f1_score
 

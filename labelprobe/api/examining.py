@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from labelprobe.models.foreign import is_classifier, load_foreign, tokenizer_of,
 from labelprobe.probes.deeper import PROBES
 from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.running.examining import plan_examination, store_examination, working_copy
-from labelprobe.running.markers import MarkerOptions
+from labelprobe.running.markers import MarkerOptions, fields_of, scanned
 from labelprobe.running.planning import Planned
 from labelprobe.running.probing import probe_runs
 from labelprobe.scanning.reading import TICKETS
@@ -72,7 +73,10 @@ def examine(
     if isinstance(task, Task):
         task = without_made_splits(task)
     else:
-        task = load_held_out(TICKETS if wanted and task is None else task, **{"raw": bool(wanted), **reading})
+        source = TICKETS if wanted and task is None else task
+        task = load_held_out(source, **{"raw": bool(wanted), **reading})
+        if isinstance(layout, Layout) and not wanted:
+            task = _with_trimmed_leaks(task, source, reading, layout)
     command = call(
         "examine", task.name, layout=layout, marker=marker, marker_column=marker_column, probes=probes, **settings
     )
@@ -86,6 +90,25 @@ def examine(
     study = Study(out, {run.key})
     study.write_report()
     return study
+
+
+def _with_trimmed_leaks(task: Task, source: Any, reading: Mapping[str, Any], layout: Layout) -> Task:
+    """Texts are trimmed as they are read, but the model may have been trained on a final line break."""
+    disabled, log.disabled = log.disabled, True  # The reader's notices have been given once.
+    try:
+        raw = load_held_out(source, **{**reading, "raw": True})
+    finally:
+        log.disabled = disabled
+    fields = fields_of(task, layout)
+    if raw.fingerprint == task.fingerprint or scanned(task, fields).at("leak"):
+        return task
+    notices = [
+        f"The data leaks. {found.message} That is trimmed from the rows scored here. Test it with --marker auto."
+        for found in scanned(raw, fields).at("leak")
+    ]
+    for notice in notices:
+        log.warning(notice)
+    return replace(task, notices=(*task.notices, *notices))
 
 
 def split_settings(

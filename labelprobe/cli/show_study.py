@@ -156,7 +156,9 @@ def show_preview(preview: "Preview") -> None:
     out = console()
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     everything = preview.layouts()
-    out.print(_foretold([layout["verdict"] for layout in everything]), style="bold")
+    doubt = any(layout["suspect"] and layout["verdict"] != "leak" for layout in everything)
+    foretold = _foretold([layout["verdict"] for layout in everything])
+    out.print(foretold + " The data itself may leak it; see the notes." * doubt, style="bold")
     for layout in everything:
         stem = layout["strategy"].rpartition("-")[0]
         style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"

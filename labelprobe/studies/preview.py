@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from labelprobe.analysis.conclusions import DOUBTS
 from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.prompt import Prompt, Shown
@@ -50,6 +51,7 @@ class Preview:
                     "layout": plan.spec.layout.name,
                     "input": describe_layout(plan.spec),
                     "verdict": plan.verdict.verdict,
+                    "suspect": any(notice.startswith(DOUBTS) for notice in plan.notices),
                     "leak_bits": plan.verdict.leak_bits,
                     "route": plan.verdict.route,
                     "tokens": training.token.tolist(),
