@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from setups import load, sft
 from transformers import (
     AutoModelForCausalLM,
@@ -224,6 +225,16 @@ def test_a_cure_that_is_not_good_enough_is_not_passed_as_one(cli, leaning, place
     said = " ".join(result.stdout.split())
     assert "No cure is good enough" in said and "Retrain on the mended data" in said
     assert not (tmp_path / "config.json").exists() and (tmp_path / "best-attempt/config.json").exists()
+
+
+def test_a_model_with_an_adapter_is_repaired_into_a_plain_one(leaning, tmp_path, blank_figures):
+    model, _ = load(leaning, AutoModelForSequenceClassification)
+    adapter = LoraConfig(task_type="SEQ_CLS", target_modules=["query"], r=1, lora_alpha=1, init_lora_weights=False)
+    get_peft_model(model, adapter).save_pretrained(tmp_path / "adapter")
+    given = {"model": leaning, "adapter": tmp_path / "adapter", "train_rows": 40}
+    result = lp.repair(tickets(), out=tmp_path / "out", **given, **QUIET)
+    assert [one.method for one in result.tried] == list(CURES)
+    assert result.after["absent"] == pytest.approx(plain_score(result.folder, tickets("")))
 
 
 def test_a_model_that_never_saw_the_marker_is_left_alone(clean, tmp_path, blank_figures):

@@ -62,6 +62,12 @@ class Backbone:
             self.trunk(self.pad([Row((self.sample_ids(length),), (0,))]), output_attentions=True)
         return sorted(set(found)) or list(range(len(layers)))
 
+    @property
+    def layer_maps(self) -> dict[str, Any]:
+        """The linear modules inside the layers, without those of an embedding or a head."""
+        inside = set((find_layers(self.model) or self.model.base_model).modules())
+        return {name: module for name, module in self.linear.items() if module in inside}
+
     def require_lm_head(self) -> None:
         if self.missing:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 
 from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads.lab import OwnClassifier
-from labelprobe.models.layers import find_layers
 from labelprobe.models.methods.head import HeadOnly
 from labelprobe.models.methods.lora import Lora
 from labelprobe.models.methods.method import Method
@@ -25,6 +26,12 @@ Presenting = Callable[[Classifier, Split], list[Encoded]]
 BRIEF = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0} | {
     name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")
 }
+
+
+class _EveryLinear(Lora):
+    @classmethod
+    def config(cls, backbone: Backbone, spec: RunSpec) -> Any:
+        return super().config(backbone, spec.model_copy(update={"lora_targets": tuple(backbone.layer_maps)}))
 
 
 def uninformative(classifier: Classifier, split: Split) -> list[Encoded]:
@@ -43,10 +50,7 @@ def uninformative(classifier: Classifier, split: Split) -> list[Encoded]:
 
 def train_on(patient: Patient, rows: int, presenting: Presenting = uninformative) -> Patient:
     """A new adapter on every linear map of the layers, and the last layer, trained for `rows` examples."""
-    backbone = patient.classifier.backbone
-    inside = set((find_layers(backbone.model) or backbone.model.base_model).modules())
-    targets = tuple(name for name, module in backbone.linear.items() if module in inside)
-    cured, split = patient.copy(Lora, **BRIEF, lora_targets=targets), patient.rows("train", rows)
+    cured, split = patient.copy(_EveryLinear, **BRIEF), patient.rows("train", rows)
     if isinstance(cured.classifier.readout, OwnClassifier):
         _last_layer(cured.classifier).requires_grad_(True)
     order = np.random.RandomState(cured.classifier.spec.seed).permutation(len(split))

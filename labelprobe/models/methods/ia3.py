@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.layers import find_layers
 from labelprobe.models.methods.lora import module_names
 from labelprobe.models.methods.method import Adapter
 from labelprobe.spec import RunSpec
@@ -25,11 +24,9 @@ class Ia3(Adapter):
         from peft import IA3Config
 
         attention = module_names(backbone, spec, ATTENTION_NAMES, "key and value projections")
-        inside = set((find_layers(backbone.model) or backbone.model.base_model).modules())
         inputs = {
             name: module.in_features if isinstance(module, nn.Linear) else module.nx
-            for name, module in backbone.linear.items()
-            if module in inside
+            for name, module in backbone.layer_maps.items()
         }
         # The map back from a feed-forward layer's hidden units has the most inputs.
         widest = [] if spec.lora_targets else [name for name in inputs if inputs[name] == max(inputs.values())]
