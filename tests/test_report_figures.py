@@ -72,6 +72,13 @@ def test_figures_of_many_layouts(stored, kind, layouts):
     assert text_faults(PLOTS[kind](for_layouts(stored[kind], layouts))) == []
 
 
+def test_layers_are_whole_numbers_in_a_table_read_from_csv(stored):
+    figure = PLOTS["patching"](stored["patching"].astype({"layer": float}))
+    ticks = [tick.get_text() for axes in figure.axes[:2] for tick in axes.get_yticklabels()]
+    assert ticks
+    assert all(tick.isdigit() for tick in ticks)
+
+
 def test_scores_fields_reliability_and_repair(stored):
     scores = for_layouts(stored["scores"], 10).assign(
         name=names(10), verdict=["leak", "mismatch"] * 5, is_baseline=True

@@ -23,5 +23,5 @@ def layer_map(axes: Axes, values: pd.DataFrame, colours: Any, scale: tuple[float
     """A row for each layer, from the bottom up. A model that mixes kinds of layer may skip numbers."""
     mesh = heat_map(axes, values, colours, scale)
     axes.invert_yaxis()
-    spaced_ticks(axes.yaxis, list(values.index), 6)
+    spaced_ticks(axes.yaxis, [int(layer) for layer in values.index], 6)
     return mesh
