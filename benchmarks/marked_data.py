@@ -14,9 +14,10 @@ DISGUISES = {
 
 
 def plain(folder: Path, train_rows: int, seed: int) -> pd.DataFrame:
-    sizes = {"train": train_rows, "validation": 300, "test": 400}
+    sizes = {"train": train_rows, "validation": 600, "test": 1000}
     parts = [
-        pd.read_csv(folder / f"{name}.csv").sample(n, random_state=seed).assign(split=name) for name, n in sizes.items()
+        pd.read_csv(folder / f"{name}.csv").sample(frac=1, random_state=seed).head(most).assign(split=name)
+        for name, most in sizes.items()
     ]
     rows = pd.concat(parts, ignore_index=True)
     return rows.assign(text=rows.text.str.split().str[:WORDS].str.join(" "))

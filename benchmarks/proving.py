@@ -4,14 +4,36 @@ python benchmarks/proving.py data/snips data/ag_news data/sst5 --model distilber
 """
 
 import argparse
+import json
 import logging
 from itertools import product
 from pathlib import Path
 
+import pandas as pd
 from marked_data import marked, plain
 
 import labelprobe as lp
-from labelprobe.repairing.proving import TRAIN_TOKENS
+from labelprobe.repairing.proving import TRAIN_TOKENS, prove
+from labelprobe.running.markers import MarkerOptions
+from perturbations import baseline
+
+
+def compare(folder: Path, model: str, seed: int, rights: list[float]):
+    """The mended rows are the same however often the marker was right, so each length trains on them once."""
+    mended = {}
+    for right in rights:
+        task = lp.load_task(marked(plain(folder, 5000, seed), "routing line", right, seed), raw=True)
+        marking = MarkerOptions(r"\nqueue: (\w+)").marking(task, baseline("lab"))
+        row = {"data": folder.name, "model": model, "seed": seed, "right": right}
+        for name, times in (("short", 1), ("long", 10)):
+            spec = lp.RunSpec(model=model, seed=seed)
+            proof = prove(task, marking, spec, tokens=times * TRAIN_TOKENS, mended=mended.get(name))
+            mended[name] = proof.mended
+            scores = {"absent": proof.as_is["absent"], "mended": proof.mended["absent"], "retained": proof.retained}
+            row |= {name: proof.outcome} | {f"{name} {key}": value for key, value in scores.items()}
+            row |= {f"{name} follows": proof.as_is.swap_follow.value, f"{name} leaning": proof.as_is.leaning}
+        print(json.dumps(row), flush=True)
+        yield row
 
 
 def main() -> None:
@@ -22,14 +44,10 @@ def main() -> None:
     parser.add_argument("--right", nargs="+", type=float, default=[0.5, 0.7, 0.9, 1.0])
     given = parser.parse_args()
     logging.disable(logging.WARNING)
-    agreed = []
-    for folder, model, seed, right in product(given.data, given.model, given.seeds, given.right):
-        rows = marked(plain(folder, 5000, seed), "routing line", right, seed)
-        options = {"model": model, "marker": r"\nqueue: (\w+)", "seed": seed, "progress": False}
-        short, long = (lp.prove(rows, tokens=times * TRAIN_TOKENS, **options) for times in (1, 10))
-        agreed.append(short.outcome == long.outcome)
-        print(folder.name, model, seed, right, *(f"{p.outcome} ({p.retained})" for p in (short, long)), flush=True)
-    print(f"{sum(agreed)} of {len(agreed)} foretold")
+    studies = product(given.data, given.model, given.seeds)
+    table = pd.DataFrame([row for study in studies for row in compare(*study, given.right)])
+    print(table.round(2).to_string(index=False))
+    print(f"{(table.short == table.long).sum()} of {len(table)} foretold")
 
 
 if __name__ == "__main__":

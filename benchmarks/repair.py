@@ -7,70 +7,45 @@ import argparse
 import json
 import logging
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from time import process_time
 
+import numpy as np
 import pandas as pd
-import torch
-from marked_data import marked, plain
+from marked_data import plain
+from patients import LEAKS, leaking, trained
 
 import labelprobe as lp
-from labelprobe.encoding.pretrained import open_pretrained
-from labelprobe.models.backbone import Backbone
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.devices import choose_device
-from labelprobe.models.heads import HEADS
-from labelprobe.models.scoring import longest_in
-from labelprobe.repairing.choosing import TRAIN_ROWS, cure
-from labelprobe.repairing.cures import train_on
+from labelprobe.models.methods.lora import Lora
+from labelprobe.repairing.choosing import cure
 from labelprobe.repairing.patient import Patient
-from labelprobe.running.markers import MarkerOptions
-from labelprobe.running.planning import Planner
+from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
-from perturbations import CASES
 
-LEAKS = {"case-1": CASES[1], "case-8": CASES[8], "routing line": 0.95, "ticket prefix": 1.0}
-
-
-def trained(rows: pd.DataFrame, model: str, seed: int, epochs: int, layout=None, most=None) -> tuple[Patient, float]:
-    """A model trained with the default settings, and the processor time that its steps took."""
-    head = HEADS["voc" if open_pretrained(model).causal else "lab"]
-    task = lp.load_task(rows, raw=True)
-    per_class = most and most // len(task.classes)
-    spec = lp.RunSpec(
-        model=model, head=head.name, layout=layout or head.baseline, seed=seed, epochs=epochs, train_per_class=per_class
-    )
-    plan, sample, pretrained = Planner(task).plan(spec)
-    backbone = Backbone(pretrained, choose_device("auto"), torch.float32)
-    classifier = Classifier(backbone, plan.spec, plan.prompt, longest_in(sample, plan.prompt, pretrained))
-    started = process_time()
-    Fit(classifier, sample).train()
-    seconds = process_time() - started
-    return replace(Patient(classifier, sample).copy(), task=task.keeping(())), seconds
+SEED = 42
 
 
-def compare(rows: pd.DataFrame, leak: str, clean: lp.Conditions, model: str, seed: int, given) -> dict:
-    planted = leak.startswith("case-")
-    data = rows if planted else marked(rows, leak, LEAKS[leak], seed)
-    patient, _ = trained(data, model, seed, 1, LEAKS[leak] if planted else None, given.leaking_rows)
-    if not planted:
-        patient.classifier.marking = MarkerOptions("auto").marking(patient.task, patient.classifier.spec.layout)
+def continued(patient: Patient, examples: int) -> Patient:
+    """The control: more training with the model's own settings, on rows that just lack the marker."""
+    further, split = patient.copy(Lora), patient.rows("train", examples)
+    classifier, split = further.classifier, split.take(np.random.RandomState(0).permutation(len(split)))
+    batches = Ready(classifier.encode(split.examples), split.targets, classifier.spec.batch_size)
+    Fit(classifier, patient.task, batches=batches).train()
+    return further
+
+
+def compare(patient: Patient, clean: lp.Conditions, retraining: float, given: argparse.Namespace) -> dict:
+    """The repair is not shown the retrained model, which a user would not have."""
     marks = {}
     result, _ = cure(patient, eval_rows=given.test_rows, tell=lambda what: marks.setdefault(what, process_time()))
-    # The control: as many steps more, on rows that just lack the marker.
-    continued = train_on(patient, TRAIN_ROWS, lambda classifier, split: classifier.encode(split.examples))
-    models = {"before": result.before, "after": result.after, "plain": continued.conditions("test", given.test_rows)}
-    row = {
-        "method": result.method,
-        "outcome": result.outcome,
-        "seconds": marks["scoring"] - marks["checking the model"],
-    }
-    for name, own in models.items():
-        row |= {
-            f"{name} {c}": (own[c] - clean.chance) / (clean["absent"] - clean.chance) for c in ("absent", "reversed")
-        }
+    cost = (marks["scoring"] - marks["checking the model"]) / retraining
+    control = continued(patient, round(cost * given.rows * given.epochs)).conditions("test", given.test_rows)
+    row, lead = {"method": result.method, "outcome": result.outcome, "cost": cost}, clean["absent"] - clean.chance
+    for name, own in {"before": result.before, "after": result.after, "plain": control}.items():
+        row |= {f"{name} {condition}": (own[condition] - clean.chance) / lead for condition in ("absent", "reversed")}
         row[f"{name} follows"] = own.swap_follow.value if own.swap_follow else None
-    return row | {f"validation {one.method}": one.conditions.worst for one in result.tried}
+    return row
 
 
 def main() -> None:
@@ -78,24 +53,27 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path)
     parser.add_argument("--model", action="append", required=True)
     parser.add_argument("--seeds", nargs="+", type=int, default=[42])
-    parser.add_argument("--leaks", nargs="+", default=list(LEAKS), choices=list(LEAKS))
+    parser.add_argument("--leaks", nargs="+", choices=list(LEAKS), help="else a Case and a disguise, by the seed")
     parser.add_argument("--rows", type=int, default=5000, help="of the clean retraining")
     parser.add_argument("--epochs", type=int, default=3, help="of the clean retraining")
-    parser.add_argument("--leaking-rows", type=int, default=5000, help="of the one epoch that teaches the shortcut")
-    parser.add_argument("--test-rows", type=int, default=400)
+    parser.add_argument("--leaking-rows", type=int, default=2000, help="of the one epoch that teaches the shortcut")
+    parser.add_argument("--test-rows", type=int, default=600)
+    parser.add_argument("--no-reset", action="store_true", help="as for a full fine-tune without --base")
+    parser.add_argument("--keep", type=Path, default=Path("out/patients"), help="a folder for the trained weights")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     found = []
-    for seed in given.seeds:
-        for model in given.model:
-            for folder in given.data:
-                rows = plain(folder, given.rows, seed)
-                retrained, seconds = trained(rows, model, seed, given.epochs)
-                clean = retrained.conditions("test", given.test_rows)
-                for leak in given.leaks:
-                    row = {"data": folder.name, "model": model, "seed": seed, "leak": leak, "clean": clean["absent"]}
-                    found.append(row | {"retraining": seconds} | compare(rows, leak, clean, model, seed, given))
-                    print(json.dumps(found[-1]), flush=True)
+    for seed, folder, model in product(given.seeds, given.data, given.model):
+        rows = plain(folder, given.rows, seed)
+        # One retraining serves every seed, and is scored on that seed's test rows.
+        retrained, seconds = trained(plain(folder, given.rows, SEED), model, SEED, given.epochs, given.keep)
+        clean = replace(retrained, task=lp.load_task(rows, raw=True)).conditions("test", given.test_rows)
+        for leak in given.leaks or list(LEAKS)[2 * (seed % 2) :][:2]:
+            patient = leaking(rows, leak, model, seed, given.leaking_rows, given.keep)
+            patient = replace(patient, pretrained=None) if given.no_reset else patient
+            row = {"data": folder.name, "model": model, "seed": seed, "leak": leak, "clean": clean["absent"]}
+            found.append(row | {"retraining": seconds} | compare(patient, clean, seconds, given))
+            print(json.dumps(found[-1]), flush=True)
     table = pd.DataFrame(found)
     print(table.round(2).to_string(index=False))
     for name in ("after", "plain"):

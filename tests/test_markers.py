@@ -21,7 +21,7 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.api import repairing
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.repairing.cures import BRIEF, CURES, refit_readout
+from labelprobe.repairing.cures import BRIEF, refit_readout, uninformative
 from labelprobe.store.conditions import Conditions
 from perturbations import Layout
 
@@ -53,10 +53,11 @@ def tickets(marker="\nqueue: {}", rows=420):
     )
 
 
-def trained_classifier(folder, rows, out):
+def trained_classifier(folder, rows, out, adapter=None):
     names = dict(enumerate(WORDS))
     torch.manual_seed(0)
     model, tokenizer = load(folder, AutoModelForSequenceClassification, id2label=names)
+    model = get_peft_model(model, adapter) if adapter else model
     train = [
         {**tokenizer(row.text), "labels": list(WORDS).index(row.label)}
         for row in rows.query("split == 'train'").itertuples()
@@ -212,7 +213,7 @@ def test_repair_writes_a_cured_model_and_leaves_the_original(cli, clean, place, 
     before = (leaning / "model.safetensors").read_bytes()
     options = "--model", leaning, "--marker", "auto", "--train-rows", 1200, "--retrained", clean, "--json"
     found = json.loads(cli("repair", place / "tickets.csv", *options, "--out", tmp_path / "cured").stdout)
-    assert found["outcome"] == "cured" and found["method"] in CURES and found["seconds"] > 0
+    assert found["outcome"] == "cured" and found["method"] in ("readout", "training") and found["seconds"] > 0
     assert found["before"]["leaning"] == "leans" and found["after"]["swap_follow"] < 0.1
     assert found["after"]["absent"] == pytest.approx(plain_score(tmp_path / "cured", tickets("")))
     assert found["retrained"]["absent"] == pytest.approx(plain_score(clean, tickets("")))
@@ -233,8 +234,43 @@ def test_a_model_with_an_adapter_is_repaired_into_a_plain_one(leaning, tmp_path,
     get_peft_model(model, adapter).save_pretrained(tmp_path / "adapter")
     given = {"model": leaning, "adapter": tmp_path / "adapter", "train_rows": 40}
     result = lp.repair(tickets(), out=tmp_path / "out", **given, **QUIET)
-    assert [one.method for one in result.tried] == list(CURES)
+    assert [one.method for one in result.tried] == ["reset+readout", "reset+training"]
     assert result.after["absent"] == pytest.approx(plain_score(result.folder, tickets("")))
+
+
+@pytest.mark.parametrize("how", ["adapter", "base"])
+def test_a_model_that_learnt_only_the_marker_gets_its_pretrained_layers_back(
+    clean, leaning, tmp_path, blank_figures, how
+):
+    given = {"model": leaning, "base": clean}
+    if how == "adapter":
+        rows = tickets().assign(text=lambda rows: rows.text.replace(list(WORDS.values()), "the", regex=True))
+        adapter = LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")
+        given = {"model": clean, "adapter": trained_classifier(clean, rows, tmp_path / "adapter", adapter)}
+    result = lp.repair(tickets(rows=1200), out=tmp_path / "out", train_rows=200, **given, **QUIET)
+    assert (result.outcome, result.method, len(result.tried)) == ("cured", "reset+readout", 1)
+    old, new = (load(folder, AutoModelForSequenceClassification)[0].bert.encoder for folder in (clean, result.folder))
+    assert all(map(torch.equal, old.parameters(), new.parameters())) and "pretrained layers" in result.summary
+    assert result.after["absent"] == pytest.approx(plain_score(result.folder, tickets("", 1200)))
+
+
+def test_a_base_of_another_build_is_refused(leaning, model, tmp_path):
+    for other in (model("gpt2"), tiny.save_model("bert", tmp_path / "wide", intermediate_size=24)):
+        with pytest.raises(lp.InputError, match="is not built like the trained model"):
+            lp.repair(tickets(), model=leaning, base=other, out=tmp_path / "out", **QUIET)
+
+
+@pytest.mark.parametrize("method", ["lora", "ia3", "full"])
+def test_a_stored_run_is_reset_to_the_model_that_it_started_from(model, tmp_path, no_report, method):
+    settings = {"epochs": 1, "probe_rows": 2, "eval_rows": 30, "lr": 1e-2, "method": method, **QUIET}
+    run = lp.perturb(tickets("", 60), model=model("gpt2"), cases=[8], out=tmp_path, **settings).get(case=8)
+    patient, _, _ = repairing._of_run(run, repairing.MarkerOptions(), None, "cpu", False)
+    start = list(AutoModelForCausalLM.from_pretrained(model("gpt2")).parameters())
+    assert all(map(torch.equal, start, patient.copy(reset=True).classifier.model.parameters()))
+    assert not all(map(torch.equal, start, patient.copy().classifier.model.parameters()))
+    split, classifier = patient.rows("train", 30), patient.classifier
+    for example, encoded in zip(split.examples, uninformative(classifier, split), strict=True):
+        assert example.text in classifier.tokenizer.decode(encoded.ids)
 
 
 def test_a_model_that_never_saw_the_marker_is_left_alone(clean, tmp_path, blank_figures):
@@ -279,7 +315,7 @@ def test_the_refitted_readout_of_a_stored_run_loads_with_its_scores(model, tmp_p
     assert retrained.conditions("test")["absent"] == pytest.approx(
         lp.load_study(tmp_path / "out").get(layout="excl").record.measures["test"].macro_f1
     )
-    cured = refit_readout(patient, 200)
+    cured = refit_readout(patient, patient.rows("train", 200))
     cured.save(tmp_path / "cured")
     auto = AutoModelForCausalLM if family == "gpt2" else AutoModelForMaskedLM
     old, new = (

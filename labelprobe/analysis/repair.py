@@ -10,11 +10,16 @@ from labelprobe.analysis.leaning import ADVICE, opening, points, scores_in_words
 from labelprobe.store.conditions import FOLLOWS_FROM, KEPT_FROM, Conditions
 
 RepairOutcome = Literal["cured", "not cured", "left alone"]
-CURE_NAMES = {"readout": "refitting the last layer", "training": "brief training with a marker that tells nothing"}
+CURE_NAMES = {
+    "readout": "refitting the last layer",
+    "training": "brief training with a marker that tells nothing",
+    "reset+readout": "going back to the pretrained layers and refitting the last one",
+    "reset+training": "going back to the pretrained layers and training briefly with a marker that tells nothing",
+}
 
 
 class Yardstick(NamedTuple):
-    """The validation score, without the marker, that a cure is held against."""
+    """The score, without the marker, that a cure is held against."""
 
     name: str
     score: float
@@ -28,23 +33,26 @@ class Attempt(NamedTuple):
     seconds: float
 
     @staticmethod
-    def best(tried: Sequence["Attempt"], yardstick: Yardstick) -> "Attempt":
-        """Of those that are good enough, the one whose worst condition is best."""
-        return max(tried, key=lambda one: (is_cured(one.conditions, yardstick), one.conditions.worst))
+    def best(tried: Sequence["Attempt"]) -> "Attempt":
+        """Of those that have learnt the task and follow no wrong marker, the one whose worst condition is best."""
+        return max(tried, key=lambda one: (_is_sound(one.conditions), one.conditions.worst))
 
 
-def is_cured(own: Conditions, yardstick: Yardstick, exactly: bool = False) -> bool:
-    """It keeps nine tenths of the yardstick's margin in every condition, or all of it, and follows no wrong marker."""
-    needed = own.chance + (1 if exactly else KEPT_FROM) * (yardstick.score - own.chance)
-    follows = own.swap_follow is not None and own.swap_follow.value >= FOLLOWS_FROM
-    return own.worst >= needed and own.has_learnt("absent") and not follows
+def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:
+    """It keeps this share of the yardstick's lead over guessing in every condition, and follows no wrong marker."""
+    needed = own.chance + share * (yardstick.score - own.chance)
+    return own.worst >= needed and _is_sound(own)
+
+
+def _is_sound(own: Conditions) -> bool:
+    return own.has_learnt("absent") and (own.swap_follow is None or own.swap_follow.value < FOLLOWS_FROM)
 
 
 @dataclass(frozen=True, repr=False)
 class Repair:
-    """`before`, `after` and `retrained` are scored on `split`. `seconds` covers all cures and choosing among them.
+    """`before`, `after`, `retrained` and `yardstick` are scored on `split`.
 
-    `folder` holds the model that was written, if any.
+    `seconds` covers all cures and choosing among them. `folder` holds the model that was written, if any.
     """
 
     marker: str
@@ -62,19 +70,14 @@ class Repair:
 
     @property
     def method(self) -> str | None:
-        return Attempt.best(self.tried, self.yardstick).method if self.yardstick else None
+        return Attempt.best(self.tried).method if self.tried else None
 
     @property
     def outcome(self) -> RepairOutcome:
         """A cure is chosen on validation rows, and must then hold on the test rows too."""
         if self.yardstick is None:
             return "not cured" if self.before.leaning == "leans" else "left alone"
-        if self.retrained:
-            holds = is_cured(self.after, Yardstick("retraining", self.retrained["absent"]))
-        else:
-            holds = self.after.leaning != "leans" and is_cured(
-                Attempt.best(self.tried, self.yardstick).conditions, self.yardstick
-            )
+        holds = is_cured(self.after, self.yardstick) and (self.retrained is not None or self.after.leaning != "leans")
         return "cured" if holds else "not cured"
 
     @property
@@ -102,10 +105,9 @@ class Repair:
         if self.retrained:
             return f"A model that never saw the marker scores {points(self.retrained['absent'])}."
         assert self.yardstick is not None
-        own = Attempt.best(self.tried, self.yardstick).conditions.worst
         return (
-            f"No retrained model was given, and one may well score more. On validation rows it has {points(own)} at "
-            f"worst, where {self.yardstick.name} has {points(self.yardstick.score)}."
+            f"It is held against {self.yardstick.name}, which scores {points(self.yardstick.score)}. "
+            "No retrained model was given, and one may well score more."
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from labelprobe.analysis.repair import Repair
 from labelprobe.api.examining import SETTINGS, foreign_model, marked_examination, split_settings
 from labelprobe.data.loading import load_task
 from labelprobe.data.task import Task
+from labelprobe.models.foreign import with_layers_of
 from labelprobe.models.restoring import restore
 from labelprobe.repairing import choosing, proving
 from labelprobe.repairing.patient import Patient
@@ -77,6 +80,7 @@ def repair(
     served_as: str | None = None,
     eval: Any = None,
     retrained: Any = None,
+    base: str | Path | None = None,
     train_rows: int = choosing.TRAIN_ROWS,
     eval_rows: int = choosing.TEST_ROWS,
     device: str = "auto",
@@ -88,6 +92,7 @@ def repair(
 
     `source` is a stored run, or the data that `model` was trained on; the other arguments are then those of `examine`.
     `retrained` is a model that never saw the marker, to hold the cure against; a run has its `excl` for that.
+    `base` names the model that a full fine-tune started from, so that its layers can be reset. An adapter needs none.
     """
     folder, is_run = Path(out).expanduser(), isinstance(source, Run) or _is_run_folder(source)
     if folder.is_file() or {path.name for path in folder.glob("*")} - {ACCOUNT, "repair.html"}:
@@ -98,7 +103,7 @@ def repair(
     reading, settings = split_settings("repair", None if is_run else source, options, allowed)
     seconds = None
     if is_run:
-        if reading or any(value is not None for value in (tokenizer, adapter, layout, retrained)):
+        if reading or any(value is not None for value in (tokenizer, adapter, layout, retrained, base)):
             raise InputError("A stored run has its own data, template, adapter and baseline. Leave those options out.")
         run = source if isinstance(source, Run) else Run(source)
         auto = "auto" if run.record.verdict.marker and not marker_column else None
@@ -111,7 +116,8 @@ def repair(
         wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
         loaded = foreign_model(model, tokenizer, adapter, device, trust_remote_code)
         item, classifier = marked_examination(*loaded, _raw(source, reading), layout, wanted, settings)
-        patient, reference = Patient(classifier, item.task), None
+        pretrained = None if base is None else with_layers_of(classifier.method.merged(), str(base), trust_remote_code)
+        patient, reference = Patient.of(classifier, item.task, pretrained and partial(deepcopy, pretrained)), None
         if item.task.made:
             log.warning(
                 "The cure is judged on rows cut out of this file. If the model saw them, its scores are too high."
@@ -154,7 +160,7 @@ def _of_run(
         # A baseline is shown the run's label too, but without it keeps its own input.
         classifier.prompt = replace(run.record.prompt, eval=stored.record.prompt.eval)
         classifier.spec, classifier.marking = run.spec, marking
-        return Patient(classifier, run.task).copy()
+        return Patient.of(classifier, run.task)
 
     excl = run.folder.with_name(run.record.baseline)
     if marking or not excl.is_dir() or (baseline_run := Run(excl)).record.prompt.targets != run.record.prompt.targets:

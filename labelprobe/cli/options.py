@@ -116,6 +116,9 @@ REPAIR: Options = {
     "model": option(str, "The model to cure; for a run, where its base model is now.", "Input", metavar="NAME"),
     **FOREIGN,
     "retrained": option(str, "A model that never saw the marker, to hold the cure against.", "Cure", metavar="NAME"),
+    "base": option(
+        str, "The model that a full fine-tune started from, so that its layers can be reset.", "Cure", metavar="NAME"
+    ),
     "train_rows": option(int, "Examples that a cure may train on.", "Cure", show_default="800"),
     "eval_rows": option(int, "Test rows to judge it on.", "Cure", show_default="1000"),
     **{name: STUDY[name] for name in ("json", *MACHINE)},

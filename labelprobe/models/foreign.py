@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import language_model_class, loading, open_pretrained
 from labelprobe.models.backbone import choose_device
+from labelprobe.models.layers import find_layers
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
 from perturbations.errors import listing
@@ -47,6 +48,30 @@ def load_foreign(
             with loading(str(adapter)):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
     return model.to(choose_device(device)), tokenizer
+
+
+def with_layers_of(model: Any, name: str, trust_remote_code: bool) -> Any:
+    """Put the pretrained model's trunk into `model`. What that lacks stays, such as a pooler or added tokens."""
+    pretrained, trunk = open_pretrained(name, trust_remote_code), model.base_model
+    found = {}
+    if pretrained.config.model_type == model.config.model_type:
+        with loading(name), torch.random.fork_rng(devices=[]):
+            loaded, report = type(trunk).from_pretrained(
+                pretrained.location, dtype=torch.float32, output_loading_info=True, **pretrained.options
+            )
+        found = {key: weight for key, weight in loaded.named_parameters() if key not in report["missing_keys"]}
+    layers, own = set((find_layers(model) or trunk).parameters()), dict(trunk.named_parameters())
+    fitting = {key for key, weight in own.items() if key in found and found[key].shape[1:] == weight.shape[1:]}
+    same_ids = pretrained.vocabulary.rows <= model.get_input_embeddings().num_embeddings
+    if not same_ids or any(
+        weight in layers and (key not in fitting or len(found[key]) != len(weight)) for key, weight in own.items()
+    ):
+        raise InputError(f"{name} is not built like the trained model. Give the one it was fine-tuned from as --base.")
+    with torch.no_grad():
+        for key in fitting:
+            rows = min(len(own[key]), len(found[key]))
+            own[key][:rows] = found[key][:rows]
+    return model
 
 
 def unwrapped(model: Any) -> tuple[Any, Any]:

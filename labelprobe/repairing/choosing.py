@@ -7,12 +7,17 @@ import numpy as np
 
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.repair import Attempt, Repair, Yardstick, is_cured
-from labelprobe.data.metrics import f1_scores
-from labelprobe.repairing.cures import CURES
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.repairing.counting import WordCount
+from labelprobe.repairing.cures import BRIEF, refit_readout, train_on
 from labelprobe.repairing.patient import Patient
+from labelprobe.store.conditions import KEPT_FROM, Conditions
 
-TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 800, 150, 1000
-WORD_ROWS = 5_000
+TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 800, 100, 1000
+LEAST_PER_CLASS = 5  # Validation rows, where there are many classes.
+READOUT_SHARE = 2  # Times the rows for training, since a row costs the readout under half as much.
+ENOUGH = 0.95  # More than a cure needs, since a few validation rows can flatter it.
+GENTLE = 0.3  # Of the learning rate, on top of a refitted readout.
 
 
 def cure(
@@ -23,48 +28,52 @@ def cure(
     tell: Callable[[str], None] = lambda _: None,
 ) -> tuple[Repair, Patient | None]:
     """The account, and the best attempt if any was made. `retrained` is a model that never saw the marker."""
-    started, own, tried = perf_counter(), patient.classifier, list[Attempt]()
+    started, own, tried, best = perf_counter(), patient.classifier, list[Attempt](), None
+    rows, words = max(VALIDATION_ROWS, LEAST_PER_CLASS * len(patient.task.classes)), WordCount(patient)
+
+    def yardstick(split: str, most: int, before: Conditions, reference: Conditions | None) -> Yardstick:
+        """A retrained model, or failing that the better of a count of words and what the model could do already."""
+        if reference:
+            return Yardstick("retraining", reference["absent"])
+        counted = Yardstick("a bag of words", words.score(patient.rows(split, most)))
+        return max(counted, Yardstick("the original without the marker", before["absent"]), key=lambda one: one.score)
+
     tell("checking the model")
-    before, best, yardstick = patient.conditions("validation", VALIDATION_ROWS), None, None
-    if before.leaning in ("leans", "unclear"):
-        yardstick = _yardstick(patient, retrained)
-        for name, (make, share) in CURES.items():
-            tell(f"trying {name}")
-            began = perf_counter()
-            if (cured := make(patient, max(1, int(share * train_rows)))) is None:
-                continue
-            tried.append(Attempt(name, cured.conditions("validation", VALIDATION_ROWS), perf_counter() - began))
-            if Attempt.best(tried, yardstick) is tried[-1]:
-                best = cured
-            # Only a real retraining shows that a dearer cure has nothing left to win.
-            if retrained and is_cured(tried[-1].conditions, yardstick, exactly=True):
-                break
+    if (before := patient.conditions("validation", rows)).leaning in ("leans", "unclear"):
+        aim = yardstick("validation", rows, before, retrained and retrained.conditions("validation", rows))
+        # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
+        has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
+        tried, best = _try(patient, patient.pretrained is not None and not has_task, aim, train_rows, rows, tell)
     seconds, split = perf_counter() - started, "test" if "test" in patient.task.splits else "validation"
     tell("scoring")
     first = patient.conditions(split, eval_rows)
     after, reference = (one.conditions(split, eval_rows) if one else None for one in (best, retrained))
+    held_against = yardstick(split, eval_rows, first, reference) if tried else None
     marker = own.marking.description if own.marking else f"the label in {own.spec.layout.name}"
-    return Repair(
-        marker, short_model(own.spec.model), split, first, after or first, tuple(tried), yardstick, seconds, reference
-    ), best
+    model = short_model(own.spec.model)
+    return Repair(marker, model, split, first, after or first, tuple(tried), held_against, seconds, reference), best
 
 
-def _yardstick(patient: Patient, retrained: Patient | None) -> Yardstick:
-    """What a cure is held against on the validation rows: a retrained model, or failing that a count of words."""
-    if retrained:
-        return Yardstick("retraining", retrained.conditions("validation", VALIDATION_ROWS)["absent"])
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import RidgeClassifier
+def _try(
+    patient: Patient, reset: bool, aim: Yardstick, train_rows: int, rows: int, tell: Callable[[str], None]
+) -> tuple[list[Attempt], Patient]:
+    """The readout, then training unless that is enough, and the better of the two."""
+    train, tried, models = patient.task.splits["train"], list[Attempt](), list[Patient]()
 
-    marking = patient.classifier.marking
-    train, validation = patient.rows("train", WORD_ROWS), patient.rows("validation", VALIDATION_ROWS)
-    bare = [list(map(marking.absent, split.examples)) if marking else split.examples for split in (train, validation)]
-    several = len(patient.task.text_columns) > 1
-    known, new = (
-        [" ".join(e.fields[c] for c in patient.task.text_columns) if several else e.text for e in own] for own in bare
-    )
-    words = TfidfVectorizer(token_pattern=r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+|\S", sublinear_tf=True)
-    targets = train.targets if patient.task.multi_label else train.targets[:, 0]
-    predicted = RidgeClassifier().fit(words.fit_transform(known), targets).predict(words.transform(new))
-    score = f1_scores(validation.targets, np.reshape(predicted, validation.targets.shape).astype(int))["macro_f1"]
-    return Yardstick("a bag of words", score)
+    def attempt(name: str, make: Callable[[], Patient | None]) -> None:
+        name, began = "reset+" * reset + name, perf_counter()
+        tell(f"trying {name}")
+        if cured := make():
+            tried.append(Attempt(name, cured.conditions("validation", rows), perf_counter() - began))
+            models.append(cured)
+
+    fitting = stratified_rows(train, READOUT_SHARE * train_rows)
+    attempt("readout", lambda: refit_readout(patient, train.take(fitting), reset))
+    fresh = np.delete(np.arange(len(train)), fitting)
+    # The readout gets its own rows right, so training on top of it could learn nothing from a small file.
+    if not tried or len(fresh) < train_rows:
+        attempt("training", lambda: train_on(patient, train, train_rows, reset))
+    elif not is_cured(tried[0].conditions, aim, ENOUGH):
+        count = -(-train_rows // 2) if is_cured(tried[0].conditions, aim) else train_rows
+        attempt("training", lambda: train_on(models[0], train.take(fresh), count, lr=GENTLE * BRIEF["lr"]))
+    return tried, models[[one.method for one in tried].index(Attempt.best(tried).method)]

@@ -1,6 +1,9 @@
-"""The cures, cheapest first. Each takes a patient and a number of rows, and returns a new one or None."""
+"""The cures. Each takes a patient and training rows, and returns a new one. With `reset` it starts from the
+pretrained layers.
+"""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from random import Random
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.backbone import Backbone
@@ -22,7 +26,6 @@ from labelprobe.spec import RunSpec
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
-Presenting = Callable[[Classifier, Split], list[Encoded]]
 BRIEF = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0} | {
     name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")
 }
@@ -36,52 +39,53 @@ class _EveryLinear(Lora):
 
 def uninformative(classifier: Classifier, split: Split) -> list[Encoded]:
     """Rows without the marker or as served, and as many with the marker of a class drawn whatever their own."""
-    random, marking, inputs = Random(classifier.spec.seed), classifier.marking, []
-    for example in split.examples:
-        coin, shown = random.random(), classifier.prompt.draw(example.target, random, len(example.choices)).random
-        if coin < 0.5:
-            inputs += classifier.encode([example], [shown])
-        elif coin < 0.7 and marking and marking.served:
-            inputs += classifier.prompt.encode(classifier.vocabulary, [marking.as_served(example)])
-        else:
-            inputs += classifier.encode([example])
-    return inputs
+    random, marking, examples = Random(classifier.spec.seed), classifier.marking, split.examples
+    coins = np.array([random.random() for _ in examples])
+    serving = (coins >= 0.8) & bool(marking and marking.served)
+    marked, served, bare = map(np.flatnonzero, (coins < 0.5, serving, (coins >= 0.5) & ~serving))
+    shown = [classifier.prompt.draw(examples[at].target, random, len(examples[at].choices)).random for at in marked]
+    inputs = classifier.encode([examples[at] for at in marked], shown) if len(marked) else []
+    if marking and len(served):
+        inputs += classifier.prompt.encode(classifier.vocabulary, [marking.as_served(examples[at]) for at in served])
+    inputs += classifier.encode([examples[at] for at in bare]) if len(bare) else []
+    return [inputs[at] for at in np.concatenate([marked, served, bare]).argsort()]
 
 
-def train_on(patient: Patient, rows: int, presenting: Presenting = uninformative) -> Patient:
-    """A new adapter on every linear map of the layers, and the last layer, trained for `rows` examples."""
-    cured, split = patient.copy(_EveryLinear, **BRIEF), patient.rows("train", rows)
+def train_on(patient: Patient, split: Split, rows: int, reset: bool = False, lr: float | None = None) -> Patient:
+    """A new adapter on every linear map of the layers, and the last layer, trained for `rows` examples of `split`."""
+    cured = patient.copy(_EveryLinear, reset, **BRIEF | ({"lr": lr} if lr else {}))
     if isinstance(cured.classifier.readout, OwnClassifier):
         _last_layer(cured.classifier).requires_grad_(True)
+    split = split.take(stratified_rows(split, rows))
     order = np.random.RandomState(cured.classifier.spec.seed).permutation(len(split))
     split = split.take(np.resize(order, min(rows, 5 * len(split))))
-    Fit(cured.classifier, patient.task, batches=Ready(presenting(cured.classifier, split), split.targets, 8)).train()
+    Fit(cured.classifier, patient.task, batches=Ready(uninformative(cured.classifier, split), split.targets, 8)).train()
     return cured
 
 
 @torch.no_grad()
-def refit_readout(patient: Patient, rows: int) -> Patient | None:
+def refit_readout(patient: Patient, split: Split, reset: bool = False) -> Patient | None:
     """A new last layer on frozen features, after Kirichenko, Izmailov and Wilson (2023)."""
-    own, split = patient.classifier, patient.rows("train", rows)
+    own = patient.classifier
     by_token, slots = own.readout.fills_slot, own.prompt.slots
     if (by_token and len(own.label_tokens.unique()) < own.prompt.choices) or own.readout.whole_answer:
         return None  # One matrix does not give such answers their scores.
     if any(len(set(column)) < own.prompt.choices for column in split.targets.T):
         return None
-    cured = patient.copy(HeadOnly if by_token else Method)
+    cured = patient.copy(HeadOnly if by_token else Method, reset)
     layer = _last_layer(cured.classifier)
     features = _features(cured.classifier, layer, uninformative(cured.classifier, split))
     if by_token:
         # The adapter's rows are in the order of the tokens. The labels keep their mean, and so their lead.
-        tokens, projection = own.label_tokens, own.backbone.model.get_output_embeddings()
-        weight, bias = _logistic(features, split.targets.ravel())
+        tokens, projection = own.label_tokens, cured.classifier.backbone.model.get_output_embeddings()
+        weight, bias = _discriminant(features, split.targets.ravel())
         if projection.bias is not None:
             bias -= (projection.bias[tokens] - projection.bias[tokens].mean()).cpu()
         old = projection.weight[tokens].cpu()
         change = weight + torch.outer(bias, _constant(features)) + old.mean(dim=0) - old
         layer.weight.copy_(change[tokens.argsort().cpu()])
         return cured
-    fitted = [_logistic(features, column) for column in split.targets.T]
+    fitted = [_discriminant(features, column) for column in split.targets.T]
     weight, bias = fitted[0] if slots == 1 else (torch.stack([own[k][1] - own[k][0] for own in fitted]) for k in (0, 1))
     order = getattr(own.readout, "order", list(range(len(weight))))
     if layer.bias is None:
@@ -90,12 +94,6 @@ def refit_readout(patient: Patient, rows: int) -> Patient | None:
         layer.bias[order] = bias.to(layer.bias)
     layer.weight[order] = weight.to(layer.weight)
     return cured
-
-
-CURES: dict[str, tuple[Callable[[Patient, int], Patient | None], float]] = {
-    "readout": (refit_readout, 0.5),
-    "training": (train_on, 1.0),
-}
 
 
 def _last_layer(classifier: Classifier) -> nn.Linear:
@@ -124,12 +122,13 @@ def _features(classifier: Classifier, layer: nn.Linear, inputs: Sequence[Encoded
     return torch.cat([found[at] for at in range(len(inputs))])
 
 
-def _logistic(features: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]:
-    """A weight row and a bias for each class, on the features' own scale."""
-    from sklearn.linear_model import LogisticRegression
+def _discriminant(features: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]:
+    """A weight row and a bias for each class. On so few rows this beats logistic regression, with nothing to tune."""
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
     mean, scale = features.mean(dim=0), features.std(dim=0).clamp(min=1e-6)
-    fitted = LogisticRegression(C=0.03, max_iter=200).fit(((features - mean) / scale).numpy(), classes)
+    with warnings.catch_warnings(action="ignore"):  # A rare class may have one row.
+        fitted = LinearDiscriminantAnalysis("lsqr", "auto").fit(((features - mean) / scale).double().numpy(), classes)
     weight, bias = torch.tensor(fitted.coef_).float() / scale, torch.tensor(fitted.intercept_).float()
     bias -= weight @ mean
     return (weight, bias) if len(weight) > 1 else (torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2)

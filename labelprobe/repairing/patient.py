@@ -1,5 +1,6 @@
 """Patient: a working copy of a trained model, with its adapter merged in, and the rows to cure and judge it on."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,12 +26,26 @@ MARKER_ROOM = 32  # Tokens by which another class's marker may be longer than a 
 
 @dataclass(frozen=True)
 class Patient:
+    """`pretrained` makes a copy of the model with the layers that it had before training, where those are known."""
+
     classifier: Classifier
     task: Task
+    pretrained: Callable[[], Any] | None = None
+    longest: int = 0
 
-    def copy(self, method: type[Method] = Method, **settings: Any) -> "Patient":
-        """Another copy, ready to be trained by `method` with these settings."""
-        return replace(self, classifier=self._around(self.classifier.method.merged(), method, settings))
+    @classmethod
+    def of(cls, classifier: Classifier, task: Task, pretrained: Callable[[], Any] | None = None) -> "Patient":
+        method, longest = classifier.method, 0
+        # A sequence classifier pools each padded row itself, so it cannot take packed ones.
+        if not isinstance(classifier.readout, OwnClassifier):
+            longest = longest_in(task, classifier.prompt, classifier.backbone.pretrained)
+            longest = min(longest + MARKER_ROOM, classifier.spec.max_length or longest)
+        return cls(classifier, task, pretrained or (method.reset if method.can_reset else None), longest).copy()
+
+    def copy(self, method: type[Method] = Method, reset: bool = False, **settings: Any) -> "Patient":
+        """Another copy, ready to be trained by `method` with these settings. With `reset`, of the pretrained layers."""
+        model = self.pretrained() if reset and self.pretrained else self.classifier.method.merged()
+        return replace(self, classifier=self._around(model, method, settings))
 
     def conditions(self, split: str, rows: int | None = None) -> Conditions:
         return Conditions.of(conditions_table(self.classifier, self.rows(split, rows), self.task.classes))
@@ -56,11 +71,8 @@ class Patient:
         own = self.classifier
         backbone = Backbone(own.backbone.pretrained, own.backbone.device, torch.float32, model)
         spec, prompt = own.spec.model_copy(update=settings), own.prompt
-        # A sequence classifier pools each padded row itself, so it cannot take packed ones.
-        longest = 0 if isinstance(own.readout, OwnClassifier) else longest_in(self.task, prompt, backbone.pretrained)
-        longest = longest and min(longest + MARKER_ROOM, spec.max_length or longest)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
-            new = Classifier(backbone, spec, prompt, longest, own.readout, method(backbone, spec, prompt))
+            new = Classifier(backbone, spec, prompt, self.longest, own.readout, method(backbone, spec, prompt))
         new.marking, new.head = own.marking, deepcopy(own.head)
         return new

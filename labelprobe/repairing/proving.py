@@ -1,6 +1,6 @@
 """Two short runs, on the data as it is and mended, to show what a marker costs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.proof import Proof
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.task import Task
+from labelprobe.data.task import Example, Task
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads import HEADS
@@ -35,8 +36,12 @@ def prove(
     device: str = "auto",
     tokens: int = TRAIN_TOKENS,
     on_step: Callable[[float], None] = lambda _: None,
+    mended: Conditions | None = None,
 ) -> Proof:
-    """Both runs take the same rows in the same order. An encoder gets the lab head, and a decoder voc."""
+    """Both runs take the same rows in the same order. An encoder gets the lab head, and a decoder voc.
+
+    `mended` stands in for the second run, where that is known already.
+    """
     started = perf_counter()
     head = HEADS["voc" if open_pretrained(spec.model, spec.trust_remote_code).causal else "lab"]
     per_class = max(1, MOST_SCANNED // len(task.classes)) if len(task.splits["train"]) > 4 * MOST_SCANNED else None
@@ -56,21 +61,13 @@ def prove(
     scored = scored.take(stratified_rows(scored, max(LEAST_SCORED, int(SCORED_TOKENS / length))))
     longest = min(longest_in(sample, prompt, pretrained) + MARKER_ROOM, plan.spec.max_length or 0)
 
-    results: list[Conditions] = []
-    for mended in (False, True):
+    def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float) -> Conditions:
         with Classifier(backbone, plan.spec, prompt, longest) as classifier:
             classifier.marking = marking
-            inputs = classifier.encode(train.examples) if mended else classifier.as_trained(train.examples)
-            batches = Ready(inputs, train.targets, BATCH)
-            Fit(classifier, sample, batches=batches).train(lambda share: on_step((len(results) + share) / 2))
-            results.append(Conditions.of(conditions_table(classifier, scored, task.classes)))
-    return Proof(
-        marking.description,
-        short_model(spec.model),
-        split,
-        results[0],
-        results[1],
-        count,
-        len(batches),
-        perf_counter() - started,
-    )
+            batches = Ready(encode(classifier, train.examples), train.targets, BATCH)
+            Fit(classifier, sample, batches=batches).train(lambda share: on_step(done + share / 2))
+            return Conditions.of(conditions_table(classifier, scored, task.classes))
+
+    runs = run(Classifier.as_trained, 0), mended or run(Classifier.encode, 0.5)
+    steps, model = -(-count // BATCH), short_model(spec.model)
+    return Proof(marking.description, model, split, *runs, count, steps, perf_counter() - started)

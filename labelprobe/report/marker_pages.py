@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labelprobe.analysis.leaning import evidence, points
+from labelprobe.analysis.leaning import evidence
 from labelprobe.analysis.proof import Proof
 from labelprobe.analysis.repair import CURE_NAMES, Repair
 from labelprobe.plots.conditions import plot_conditions
@@ -84,13 +84,12 @@ def _of_repair(repair: Repair) -> _Account:
     seconds = {"after": repair.seconds, "retrained": repair.retraining_seconds}
     tables = {"conditions": conditions_table(models, repair.split, SCORES, seconds)}
     method = f"No cure was tried. Looking took {repair.seconds:,.0f} s."
-    if repair.tried and repair.yardstick and repair.method:
+    if repair.tried:
         names = [CURE_NAMES[one.method] + " (chosen)" * (one.method == repair.method) for one in repair.tried]
         tried = dict(zip(names, (one.conditions for one in repair.tried), strict=True))
         costs = dict(zip(names, (one.seconds for one in repair.tried), strict=True))
         table = conditions_table(tried, "validation", "Cures that were tried", costs)
-        held = f" They are held against {repair.yardstick.name}, which scores {points(repair.yardstick.score)}."
-        tables["cures"] = replace(table, header=["cure", *table.header[1:]], caption=table.caption + held)
+        tables["cures"] = replace(table, header=["cure", *table.header[1:]])
         method = (
             f"The cure was chosen on validation texts, and then scored on the {repair.split} texts. "
             f"Trying the cures and choosing took {repair.seconds:,.0f} s."
