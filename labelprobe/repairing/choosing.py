@@ -40,7 +40,7 @@ def cure(
 
     tell("checking the model")
     if (before := patient.conditions("validation", rows)).leaning in ("leans", "unclear"):
-        aim = yardstick("validation", rows, before, retrained and retrained.conditions("validation", rows))
+        aim = yardstick("validation", rows, before, retrained.conditions("validation", rows) if retrained else None)
         # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
         has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
         tried, best = _try(patient, patient.pretrained is not None and not has_task, aim, train_rows, rows, tell)

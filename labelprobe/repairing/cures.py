@@ -26,9 +26,8 @@ from labelprobe.spec import RunSpec
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
-BRIEF = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0} | {
-    name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")
-}
+BRIEF: dict[str, Any] = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0}
+BRIEF |= {name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")}
 
 
 class _EveryLinear(Lora):
