@@ -213,3 +213,15 @@ def test_fast_dropout_drops_its_share_and_keeps_the_mean():
     assert (dropped == 0).float().mean() == pytest.approx(0.1, abs=0.002)
     assert dropped.mean() == pytest.approx(1, abs=0.003)
     assert not torch.equal(dropped, dropout(torch.ones(301, 1001), 0.1))
+
+
+def test_packed_attention_never_asks_for_a_kernel_that_is_built_for_each_shape(classifier, task, monkeypatch):
+    built, own, allowed = classifier("gpt2"), torch.nn.functional.scaled_dot_product_attention, []
+
+    def attend(*given, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return own(*given, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    score_all(built, built.encode(task.splits["test"].examples))
+    assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()

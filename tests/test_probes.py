@@ -1,13 +1,18 @@
 """The deeper probes, on models whose mechanism is known because it was put there."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from setups import load
 
 import labelprobe as lp
 from labelprobe.analysis.mechanism import mechanism
+from labelprobe.probes.bench import Bench
+from labelprobe.probes.bridge import Bridge
+from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper import PROBES
+from labelprobe.probes.deeper.probe import ProbeOptions
 from perturbations import CASES, Layout
 
 LAYER, HEAD, HEAD_SIZE = 1, 2, 8
@@ -147,3 +152,37 @@ def test_reliability_runs_from_case_3_to_case_1_and_repairs_are_safe(cli, model,
     repaired = study.results[study.results.layout.str.endswith("-repaired")]
     assert (set(repaired.verdict), set(repaired.fit)) == ({"safe"}, {study.get(layout="excl").record.fit})
     assert lp.probes.repair(study.get(case=8), progress=False).table.verdict.tolist() == ["leak", "safe"]
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "case"), [("gpt2", "voc", 1), ("llama", "lab", 8), ("bert", "voc", 1), ("bert", "lab", 8)]
+)
+@torch.no_grad()
+def test_a_spared_pass_gives_the_tables_of_a_whole_one(model, task, tmp_path, no_report, family, head, case):
+    with torch.enable_grad():
+        study = lp.perturb(task, model=model(family), head=head, cases=[case], lr=1e-2, out=tmp_path, progress=False)
+    bench, tables, rows = Bench(study.get(case=case), ProbeOptions(texts=6)), [], []
+    sparing = bench.bridge.sparing
+    for module, forward in sparing.forwards.items():
+        sparing.forwards[module] = lambda states, own=forward: rows.append(states[..., 0].numel()) or own(states)
+    for bench.bridge.sparing in (sparing, None):
+        tables.append([PROBES[name].measured(bench, 6) for name in ("patching", "ablation")])
+    for spared, whole in zip(*tables, strict=True):
+        assert whole.value.abs().max() > 0
+        pd.testing.assert_frame_equal(spared, whole, atol=2e-5)
+    assert min(rows) <= 6 < max(rows)
+
+
+def test_sparing_is_given_up_where_it_would_change_the_scores(model, task, tmp_path, no_report, monkeypatch):
+    run = lp.perturb(task, model=model("llama"), cases=[1], epochs=1, out=tmp_path, progress=False).get(case=1)
+    blind = Bridge._mattering
+    monkeypatch.setattr(Bridge, "_mattering", lambda *given: [mask & False for mask in blind(*given)])
+    with torch.no_grad():
+        assert Bench(run, ProbeOptions()).bridge.sparing is None
+
+
+def test_a_seed_always_draws_the_same_wrong_labels(classifier, task):
+    built, split = classifier("gpt2", 1), task.splits["test"]
+    draws, gold = np.random.RandomState(built.spec.seed).randint(2, size=len(split)), split.targets[:, 0]
+    assert Contrast.of(built, split, len(split)).wrong.tolist() == (draws + (draws >= gold)).tolist()
+    assert Contrast.of(built, split, len(split), whole=True).wrong.tolist() == ((gold + 1 + draws) % 3).tolist()

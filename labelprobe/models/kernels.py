@@ -1,10 +1,12 @@
-"""Cheaper equals of stock modules, which stand in for them on the fast path."""
+"""Cheaper equals of stock modules, which stand in for them on the fast path and in the probes."""
+
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from labelprobe.models.backbone import Backbone
+from labelprobe.models.backbone import Backbone, replaced
 
 LEVELS = 2**16
 
@@ -25,8 +27,8 @@ class _Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training and self.p else input
 
 
-def stand_ins(backbone: Backbone) -> dict[str, nn.Module]:
-    """Replacements by module name, each in the mode of the module it replaces."""
+def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
+    """A block in which they stand in, each in the mode of the module that it replaces. Inputs may be padded."""
     from transformers.activations import NewGELUActivation
 
     modules, prepacked = dict[str, nn.Module](), backbone.prepacked()
@@ -37,4 +39,4 @@ def stand_ins(backbone: Backbone) -> dict[str, nn.Module]:
             modules[name] = nn.GELU(approximate="tanh")
         elif type(module) is nn.Dropout and backbone.device.type == "cpu":
             modules[name] = _Dropout(module.p).train(module.training)
-    return modules
+    return replaced(backbone.model, modules)

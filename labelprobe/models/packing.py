@@ -7,10 +7,14 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.kernels import dropout
 from labelprobe.models.rows import Inputs, Row
+
+# Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
+ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Block(NamedTuple):
@@ -87,7 +91,8 @@ class Pack:
                 weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
                 mixed = dropout(weights, drop) @ v
             else:
-                mixed = nn.functional.scaled_dot_product_attention(q, k, v, block.mask, drop, scale=scale)
+                with sdpa_kernel(ANY_SHAPE):
+                    mixed = nn.functional.scaled_dot_product_attention(q, k, v, block.mask, drop, scale=scale)
             outputs.append(mixed.transpose(1, 2).flatten(0, 1))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.index_select(0, self.unpack)[None]

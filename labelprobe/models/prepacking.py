@@ -29,6 +29,8 @@ class _Prepacked(nn.Module):
     def __init__(self, linear: Any) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
+        # A model's own code may ask a layer for its sizes.
+        vars(self).update({name: value for name, value in vars(linear).items() if type(value) is int})
         weight = linear.weight.detach() if isinstance(linear, nn.Linear) else linear.weight.detach().T
         self.onward, self.back = (
             torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), TYPICAL_TOKENS)

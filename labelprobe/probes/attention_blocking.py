@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
+from labelprobe.models.kernels import stand_ins
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
@@ -63,7 +64,7 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
         return mixed.transpose(1, 2).contiguous(), None
 
     try:
-        with _attending(classifier, attend):
+        with _attending(classifier, attend), stand_ins(classifier.backbone):
             scores = contrast.scores(classifier, inputs)
     except (
         KeyError,

@@ -13,6 +13,7 @@ from torch import Tensor
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError
+from labelprobe.models.kernels import stand_ins
 from labelprobe.models.rows import Row
 from labelprobe.models.scoring import in_batches
 from perturbations import Role
@@ -51,7 +52,7 @@ def attention_shares(
         for at, row in zip(group, weights, strict=True):
             shares[at] = row[..., : len(members[at])] @ members[at]
 
-    with classifier.evaluating():
+    with classifier.evaluating(), stand_ins(classifier.backbone):
         in_batches(classifier, inputs, measure, padded=True)
     return torch.stack([shares[at] for at in range(len(inputs))])
 

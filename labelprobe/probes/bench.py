@@ -64,7 +64,7 @@ class Bench:
     def bridge(self) -> Bridge:
         if self._no_bridge is None:
             try:
-                return Bridge(self.classifier, self.contrast(2).true)
+                return Bridge(self.classifier, self.contrast(2))
             except Unavailable as reason:
                 self._no_bridge = reason
         raise self._no_bridge

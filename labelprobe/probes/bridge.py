@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
-from typing import Any, NamedTuple
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -19,27 +19,19 @@ from labelprobe.models.foreign import is_classifier
 from labelprobe.models.layers import find_layers
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
+from labelprobe.probes.sparing import Pass, Site, Sparing
 
 HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
 TOLERANCE = 1e-3
 PROCESSOR_LOADER = "transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"
 
-Site = tuple[str, int]
 Edit = Callable[[Tensor], Tensor]
-
-
-class Pass(NamedTuple):
-    """An unedited forward pass: its scores, the activation at each site, and each layer's whole output."""
-
-    scores: Tensor
-    activations: dict[Site, Tensor]
-    outputs: list[Any]
 
 
 class Bridge:
     """A site is a kind in HOOKS and a layer. The residual stream has one more, after the last layer."""
 
-    def __init__(self, classifier: Classifier, check: Sequence[Encoded]) -> None:
+    def __init__(self, classifier: Classifier, check: Contrast) -> None:
         self.classifier = twin = copy(classifier)
         twin.backbone = copy(classifier.backbone)
         # TransformerLens alters the model that it is given.
@@ -62,9 +54,9 @@ class Bridge:
             names = {(kind, at): f"blocks.{at}.{hook}" for kind, hook in HOOKS.items() for at in range(self.layers)}
             names["residual", self.layers] = f"blocks.{self.layers - 1}.hook_out"
             self._points = {site: bridge.hook_dict[name] for site, name in names.items()}
-            self._stack: Any = find_layers(model)
+            self._stack = cast(nn.ModuleList, find_layers(model))
             model.eval()
-            found, expected = twin.logits(check), classifier.logits(check)
+            found, expected = twin.logits(check.true), classifier.logits(check.true)
         except Exception as error:  # Each architecture that it lacks fails in a way of its own.
             if is_out_of_memory(error):
                 raise
@@ -72,6 +64,9 @@ class Bridge:
         if not torch.allclose(found, expected, rtol=TOLERANCE / 10, atol=TOLERANCE):
             difference = float((found - expected).abs().max())
             raise Unavailable(f"TransformerLens's scores differ from the model's own by {difference:.2g}.")
+        self.sparing: Sparing | None = Sparing(self._stack, self._points)
+        if not self._spares_soundly(check):
+            self.sparing = None
 
     def record(self, contrast: Contrast, inputs: Sequence[Encoded]) -> Pass:
         activations: dict[Site, Tensor] = {}
@@ -83,15 +78,16 @@ class Bridge:
         with ExitStack() as hooks:
             for layer in self._stack:
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            feeding = hooks.enter_context(self.sparing.recording()) if self.sparing else {}
             scores = self.scores(contrast, inputs, {site: keeper(site) for site in self._points})
         if activations.keys() != self._points.keys():
             raise Unavailable("Some of TransformerLens's hooks do not fire on this model.")
-        return Pass(scores, activations, outputs)
+        return Pass(scores, activations, outputs, feeding)
 
     def scores(
         self, contrast: Contrast, inputs: Sequence[Encoded], edits: Mapping[Site, Edit], known: Pass | None = None
     ) -> Tensor:
-        """With `known`, the pass on the same inputs, layers before the first edit are not computed again."""
+        """With `known`, the pass on the same inputs, what the edits cannot reach is not computed again."""
         first = min(min(layer for _, layer in edits), self.layers - 1) if known else 0
         originals = list(self._stack)[:first]
         try:
@@ -99,12 +95,36 @@ class Bridge:
                 self._stack[at] = _Known(layer, known.outputs[at] if known else None)
             for site, edit in edits.items():
                 self._points[site].add_hook(lambda activation, hook, edit=edit: edit(activation))
-            return contrast.scores(self.classifier, inputs)
+            if not (known and self.sparing):
+                return contrast.scores(self.classifier, inputs)
+            with self.sparing.beside(known, *self._mattering(contrast, inputs), list(edits)):
+                return contrast.scores(self.classifier, inputs)
         finally:
             for at, layer in enumerate(originals):
                 self._stack[at] = layer
             for site in edits:
                 self._points[site].remove_hooks()
+
+    def _mattering(self, contrast: Contrast, inputs: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
+        """The positions that can reach the scores from any layer, and from the last."""
+        seen = torch.zeros(len(inputs), max(len(encoded.ids) for encoded in inputs), dtype=torch.bool)
+        read, pools_itself = torch.zeros_like(seen), is_classifier(self.classifier.backbone.model)
+        for at, (encoded, slot) in enumerate(zip(inputs, contrast.slot, strict=True)):
+            seen[at, : len(encoded.ids if pools_itself else self.classifier.prompt.visible(encoded))] = True
+            read[at, list(encoded.reads[slot])] = True
+        device = self.classifier.backbone.device
+        return seen.to(device), (seen if pools_itself else read).to(device)
+
+    def _spares_soundly(self, check: Contrast) -> bool:
+        """Not where tokens meet outside attention, as in a layer that has a recurrence beside it."""
+
+        def shaken(activation: Tensor) -> Tensor:
+            chosen = torch.arange(activation.shape[1], device=activation.device) % 3 == 2
+            return torch.where(chosen[:, None, None], -4 * activation, activation)
+
+        edits, known = {("heads", 0): shaken}, self.record(check, check.true)
+        found, expected = (self.scores(check, check.true, edits, given) for given in (known, None))
+        return torch.allclose(found, expected, rtol=TOLERANCE / 100, atol=TOLERANCE / 10)
 
 
 def _as_language_model(classifier: Any) -> Any:

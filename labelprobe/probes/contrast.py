@@ -60,7 +60,8 @@ class Contrast:
                 return classifier.encode([example], [[*example.target[:slot], value, *example.target[slot + 1 :]]])[0]
 
             true, others = showing(gold), [(gold + step) % count for step in range(1, count)]
-            others = [other for other in others if leader[other] != leader[gold]]
+            # Stored tables were drawn from these two orders, so a run gives the same figures in every release.
+            others = [other for other in (others if whole else sorted(others)) if leader[other] != leader[gold]]
             others = [other for other in others if alike[other] != alike[gold]] or others
             others = [other for other in others if not aligned or showing(other).roles == true.roles]
             if others:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from labelprobe.models.classifier import Classifier
+from labelprobe.models.kernels import stand_ins
 from labelprobe.models.scoring import CPU_TOKENS
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast, log_odds
@@ -22,7 +23,8 @@ def attribution_table(bench: Bench, texts: int) -> pd.DataFrame:
     with torch.no_grad():
         # A zero vector would do badly: a normalised stream jumps as soon as it leaves zero.
         mean = embeddings(torch.arange(classifier.vocabulary.rows, device=classifier.backbone.device)).mean(dim=0)
-    return pd.concat(_attribute(classifier, contrast.take([at]), mean) for at in range(len(contrast)))
+    with stand_ins(classifier.backbone):
+        return pd.concat(_attribute(classifier, contrast.take([at]), mean) for at in range(len(contrast)))
 
 
 def _attribute(classifier: Classifier, pair: Contrast, mean: Tensor) -> pd.DataFrame:

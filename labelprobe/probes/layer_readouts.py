@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
+from labelprobe.models.kernels import stand_ins
 from labelprobe.models.layers import editing_output, find_layers, recording
 from labelprobe.models.rows import by_budget
 from labelprobe.models.scoring import CPU_TOKENS
@@ -60,7 +61,7 @@ def linear_probe_table(bench: Bench, texts: int) -> pd.DataFrame:
     for model, weights in (("trained", nullcontext()), ("pretrained", classifier.method.untrained())):
         if weights is None:
             continue
-        with weights:
+        with weights, stand_ins(classifier.backbone):
             features = _features(classifier, inputs).numpy().astype(np.float64)
         for layer, at in np.ndindex(features.shape[1:3]):
             known, new = np.split(features[:, layer, at], [len(fitting)])
