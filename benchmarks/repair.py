@@ -18,7 +18,7 @@ from patients import LEAKS, leaking, trained
 
 import labelprobe as lp
 from labelprobe.models.methods.lora import Lora
-from labelprobe.repairing.choosing import cure
+from labelprobe.repairing.choosing import TRAIN_ROWS, cure
 from labelprobe.repairing.patient import Patient
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
@@ -38,7 +38,7 @@ def continued(patient: Patient, examples: int) -> Patient:
 def compare(patient: Patient, clean: lp.Conditions, retraining: float, given: argparse.Namespace) -> dict:
     """The repair is not shown the retrained model, which a user would not have."""
     marks = {}
-    result, _ = cure(patient, eval_rows=given.test_rows, tell=lambda what: marks.setdefault(what, process_time()))
+    result, _ = cure(patient, None, given.train_rows, given.test_rows, lambda step: marks.setdefault(step, process_time()))
     cost = (marks["scoring"] - marks["checking the model"]) / retraining
     control = continued(patient, round(cost * given.rows * given.epochs)).conditions("test", given.test_rows)
     row, lead = {"method": result.method, "outcome": result.outcome, "cost": cost}, clean["absent"] - clean.chance
@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=5000, help="of the clean retraining")
     parser.add_argument("--epochs", type=int, default=3, help="of the clean retraining")
     parser.add_argument("--leaking-rows", type=int, default=2000, help="of the one epoch that teaches the shortcut")
+    parser.add_argument("--train-rows", type=int, default=TRAIN_ROWS, help="of the cures")
     parser.add_argument("--test-rows", type=int, default=600)
     parser.add_argument("--no-reset", action="store_true", help="as for a full fine-tune without --base")
     parser.add_argument("--keep", type=Path, default=Path("out/patients"), help="a folder for the trained weights")

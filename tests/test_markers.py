@@ -21,6 +21,7 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.api import repairing
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.repairing import choosing
 from labelprobe.repairing.cures import BRIEF, refit_readout, uninformative
 from labelprobe.store.conditions import Conditions
 from perturbations import Layout
@@ -277,6 +278,16 @@ def test_a_model_that_never_saw_the_marker_is_left_alone(clean, tmp_path, blank_
     result = lp.repair(tickets(), model=clean, out=tmp_path, **QUIET)
     assert (result.outcome, result.before.leaning, result.method) == ("left alone", "does not lean", None)
     assert not list(tmp_path.glob("**/*.safetensors"))
+
+
+def test_a_lean_that_the_first_validation_rows_miss_is_still_treated(leaning, tmp_path, blank_figures, monkeypatch):
+    monkeypatch.setattr(choosing, "VALIDATION_ROWS", 3)
+    monkeypatch.setattr(choosing, "LEAST_PER_CLASS", 1)
+    few, more = (
+        lp.repair(tickets(), model=leaning, out=tmp_path / str(rows), train_rows=8, eval_rows=rows, **QUIET)
+        for rows in (3, 80)
+    )
+    assert not few.tried and more.tried and more.before.leaning == "leans"
 
 
 def test_a_chat_model_needs_no_template(model, tmp_path, blank_figures):

@@ -39,7 +39,8 @@ def cure(
         return max(counted, Yardstick("the original without the marker", before["absent"]), key=lambda one: one.score)
 
     tell("checking the model")
-    if (before := patient.conditions("validation", rows)).leaning in ("leans", "unclear"):
+    before = patient.conditions("validation", rows)
+    if _needs_cure(before) or (eval_rows > rows and _needs_cure(patient.conditions("validation", eval_rows))):
         aim = yardstick("validation", rows, before, retrained.conditions("validation", rows) if retrained else None)
         # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
         has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
@@ -52,6 +53,11 @@ def cure(
     marker = own.marking.description if own.marking else f"the label in {own.spec.layout.name}"
     model = short_model(own.spec.model)
     return Repair(marker, model, split, first, after or first, tuple(tried), held_against, seconds, reference), best
+
+
+def _needs_cure(own: Conditions) -> bool:
+    """A few rows can miss a weak lean, so a model is left alone only on the word of more."""
+    return own.leaning in ("leans", "unclear")
 
 
 def _try(
