@@ -38,7 +38,7 @@ def continued(patient: Patient, examples: int) -> Patient:
 def compare(patient: Patient, clean: lp.Conditions, retraining: float, given: argparse.Namespace) -> dict:
     """The repair is not shown the retrained model, which a user would not have."""
     marks = {}
-    result, _ = cure(patient, None, given.train_rows, given.test_rows, lambda step: marks.setdefault(step, process_time()))
+    result, _ = cure(patient, None, given.train_rows, given.test_rows, lambda at: marks.setdefault(at, process_time()))
     cost = (marks["scoring"] - marks["checking the model"]) / retraining
     control = continued(patient, round(cost * given.rows * given.epochs)).conditions("test", given.test_rows)
     row, lead = {"method": result.method, "outcome": result.outcome, "cost": cost}, clean["absent"] - clean.chance
