@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from labelprobe.models.backbone import Backbone, replaced
 
 LEVELS = 2**16
+WHOLE_NUMBERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def dropout(states: Tensor, p: float) -> Tensor:
@@ -18,8 +19,10 @@ def dropout(states: Tensor, p: float) -> Tensor:
     """
     dropped = min(round(p * LEVELS), LEVELS - 1)
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((states.numel() + 3) // 4)
-    kept = (bits.view(np.uint16)[: states.numel()] >= dropped) * np.float32(LEVELS / (LEVELS - dropped))
-    return states * torch.from_numpy(kept).view(states.shape).to(states.dtype)
+    kept = bits.view(np.uint16)[: states.numel()] >= dropped
+    # NumPy has no bfloat16, so the mask is built from the scale's bits.
+    scale = torch.tensor([LEVELS / (LEVELS - dropped)], dtype=states.dtype).view(WHOLE_NUMBERS[states.itemsize])
+    return states * torch.from_numpy(kept * scale.numpy()[0]).view(states.dtype).view(states.shape)
 
 
 class _Dropout(nn.Dropout):

@@ -16,6 +16,9 @@ from labelprobe.models.rows import Inputs, Row
 # Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
 ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+# bfloat16 kernels are compiled anew for each shape, which on a CPU takes as long as a step's products.
+LINE_STEP, ROW_STEP = 32, 8
+
 
 class Block(NamedTuple):
     """Rows of equal length, as places in the line of tokens."""
@@ -29,7 +32,8 @@ class Pack:
     """`inputs` goes to the model, and `attend` stands in for its attention.
 
     Rows form a tree by their chunks. Each level of the tree is one block, in which a chunk
-    attends to itself and to the chunks above it.
+    attends to itself and to the chunks above it. In bfloat16 the line and the rows are filled up to a round length,
+    with tokens that nothing reads.
     """
 
     def __init__(
@@ -59,7 +63,9 @@ class Pack:
             places = [place for span in path for place in span]
             reads += [places[position] for position in row.reads]
 
-        line = torch.tensor([ids, positions], device=device)
+        line_step, row_step = (LINE_STEP, ROW_STEP) if dtype == torch.bfloat16 else (1, 1)
+        filling = -len(ids) % line_step
+        line = torch.tensor([ids + ids[:1] * filling, positions + positions[:1] * filling], device=device)
         columns = torch.tensor(reads, device=device)
         arguments = {
             "input_ids": line[:1],
@@ -67,12 +73,13 @@ class Pack:
             "attention_mask": torch.ones_like(line[:1]),
         }
         self.inputs = Inputs(arguments, (torch.zeros_like(columns), columns))
-        self.length = len(ids)
+        self.length = len(ids) + filling
         self.longest = max(positions) - first_position + 1
         self.read_places = columns.unique()
-        self.blocks = [_block(level, causal, device, dtype) for level in levels.values()]
+        self.blocks = [_block(level, causal, row_step, device, dtype) for level in levels.values()]
         laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
-        self.unpack = laid_out.argsort()[-self.length :]  # Padding is -1 and sorts first.
+        unpack = laid_out.argsort()[-len(ids) :]  # Padding is -1 and sorts first.
+        self.unpack = torch.cat([unpack, unpack[:1].expand(filling)])
 
     def attend(
         self,
@@ -104,10 +111,11 @@ def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim
 
 
 def _block(
-    level: dict[tuple[range, ...], list[range]], causal: bool, device: torch.device, dtype: torch.dtype
+    level: dict[tuple[range, ...], list[range]], causal: bool, step: int, device: torch.device, dtype: torch.dtype
 ) -> Block:
     """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
     width = max(len(span) for spans in level.values() for span in spans)
+    width += -width % step
     above_rows, own_rows, owner_rows = [], [], []
     for path, spans in level.items():
         bins: list[list[range]] = []
@@ -124,7 +132,8 @@ def _block(
             own_rows.append([place for span in members for place in span])
             owner_rows.append([span.start for span in members for _ in span])
 
-    above, own, owner = (_padded(rows, device) for rows in (above_rows, own_rows, owner_rows))
+    above = _padded(above_rows, max(map(len, above_rows)), device)
+    own, owner = _padded(own_rows, width, device), _padded(owner_rows, width, device)
     sees_own = owner[:, :, None] == owner[:, None, :]
     sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
     sees = torch.cat([sees_above, sees_own.tril() if causal else sees_own], dim=2)
@@ -133,6 +142,5 @@ def _block(
     return Block(own, torch.cat([above, own], dim=1), mask[:, None])
 
 
-def _padded(rows: list[list[int]], device: torch.device) -> Tensor:
-    width = max(map(len, rows))
+def _padded(rows: list[list[int]], width: int, device: torch.device) -> Tensor:
     return torch.tensor([row + [-1] * (width - len(row)) for row in rows], dtype=torch.long, device=device)
