@@ -191,19 +191,6 @@ def test_whole_vocabulary_logits_are_not_rounded_to_bfloat16(classifier):
     torch.testing.assert_close(whole[..., built.label_tokens], built.logits(batch))
 
 
-def test_auto_has_a_key_for_each_dtype_and_a_folder_keeps_its_own(model, task, tmp_path, no_report, monkeypatch):
-    def train(out, cases=()):
-        return lp.perturb(task, model=model("gpt2"), cases=cases, epochs=1, out=tmp_path / out).runs
-
-    (plain,) = train("cpu")
-    monkeypatch.setattr("labelprobe.studies.conducting.native_dtype", lambda _: "bfloat16")
-    (rounded,) = train("gpu")
-    assert (plain.record.fitting.dtype, rounded.record.fitting.dtype) == ("float32", "bfloat16")
-    assert plain.key != rounded.key and plain.record.fit != rounded.record.fit
-    again, added = train("cpu", [8])
-    assert (again.key, added.record.fitting.dtype) == (plain.key, "float32")
-
-
 @pytest.mark.parametrize(
     ("message", "expected"),
     [

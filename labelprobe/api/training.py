@@ -94,7 +94,7 @@ def run(
         return preview(searches)
     command = call("run", study, model=model or None, only=only or None)
     about = {"title": file.title, "published": published, **file.statistics.model_dump(exclude_unset=True)}
-    return conduct(searches, out, Machine(**machine), command=command, **about)
+    return conduct(searches, out, Machine(**machine), command=command, dtypes=begun.dtypes, **about)
 
 
 def _study(
@@ -122,6 +122,7 @@ def _study(
             out,
             Machine(**machine),
             command=call(name, task.name, **arguments, **{k: v for k, v in reading.items() if k != "also_eval"}),
+            dtypes=begun.dtypes,
         )
     shown = preview(searches)
     if export is not None:

@@ -17,13 +17,13 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """bfloat16 on a GPU that has it. A CPU without it emulates it, several times slower than float32."""
+    """`auto` is bfloat16 on a GPU that has it. On a CPU a study settles it for its models, before it gets here."""
     if name != "auto":
         return getattr(torch, name)
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
 
 
-def native_dtype(device: str) -> str:
-    """What `auto` stands for here."""
-    return str(choose_dtype("auto", choose_device(device))).removeprefix("torch.")
+def has_matrix_tiles() -> bool:
+    """Whether the CPU has AMX for bfloat16, and the operating system lets it be used."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.cpu._init_amx()

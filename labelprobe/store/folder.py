@@ -88,7 +88,8 @@ class Folder:
         with self.lock("about"):
             about = self.about()
             commands = tuple(dict.fromkeys((*about.commands, *([command] if command else []))))
-            about = About.model_validate({**dict(about), **changes, "commands": commands})
+            dtypes = changes.pop("dtypes", {}) | about.dtypes
+            about = About.model_validate({**dict(about), **changes, "commands": commands, "dtypes": dtypes})
             write_atomically(self.path / "about.json", about.model_dump_json(indent=1).encode())
 
     def drawn(self) -> dict[str, str]:
@@ -110,6 +111,9 @@ class Folder:
 
     def checkpoint(self, fit: str) -> Path:
         return self._work(f"{fit}.safetensors")
+
+    def has_checkpoints(self) -> bool:
+        return any(self.path.glob("work/*.safetensors"))
 
     def _work(self, name: str) -> Path:
         (self.path / "work").mkdir(exist_ok=True)

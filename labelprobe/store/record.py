@@ -150,7 +150,10 @@ class Published(_Record):
 
 
 class About(_Record):
-    """What the report says of a folder beyond its runs. `margin` is in macro-F1, as a fraction."""
+    """What the report says of a folder beyond its runs. `margin` is in macro-F1, as a fraction.
+
+    `dtypes` has what `auto` was settled as, by the model's revision.
+    """
 
     format: int = FORMAT
     title: str = ""
@@ -158,3 +161,4 @@ class About(_Record):
     alpha: float = Field(default=0.005, gt=0, lt=1)
     margin: float = Field(default=0.02, gt=0, lt=1)
     published: tuple[Published, ...] = ()
+    dtypes: dict[str, str] = {}

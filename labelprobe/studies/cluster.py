@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from labelprobe.data.task import Task
 from labelprobe.running.job import Job, check_model, run_job
+from labelprobe.running.precision import native_dtype
 from labelprobe.spec import digest
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
@@ -28,6 +29,9 @@ class Cluster:
     def __init__(self, client: Any, threads: int | None = None) -> None:
         self.client, self.threads = client, threads
         self._tasks: dict[str, Any] = {}
+
+    def dtype(self, device: str, models: Mapping[str, bool]) -> str:
+        return self.client.submit(_dtype, device, _Parcel(models), pure=False).result()
 
     def check_model(self, plans: list[Plan], device: str, auto: str) -> None:
         self.client.submit(_check, _Parcel(plans), device, auto, self.threads, pure=False).result()
@@ -101,6 +105,11 @@ class _Parcel:
 
 def _unwrap(parcel: _Parcel) -> Any:
     return parcel.content
+
+
+def _dtype(device: str, models: _Parcel) -> str:
+    with _ONE_AT_A_TIME:
+        return native_dtype(device, models.content)
 
 
 def _check(plans: _Parcel, device: str, auto: str, threads: int | None) -> None:

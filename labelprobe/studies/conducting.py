@@ -1,13 +1,13 @@
 """A whole study, from searches to a folder with its report."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from labelprobe.models.devices import native_dtype
 from labelprobe.running.planning import Planned
+from labelprobe.running.precision import native_dtype
 from labelprobe.store.folder import Folder
 from labelprobe.studies.continuing import as_finished
 from labelprobe.studies.preview import Preview
@@ -27,15 +27,15 @@ class Machine:
     client: Any = None
     progress: bool = True
 
-    def dtype(self) -> str:
+    def dtype(self, models: Mapping[str, bool]) -> str:
         """What `auto` stands for where the runs will train."""
         from labelprobe.studies.cluster import connected
 
         if self.scheduler is None and self.client is None:
-            return native_dtype(self.device)
+            return native_dtype(self.device, models)
         with connected(self.workers, self.scheduler, self.client) as cluster:
             assert cluster is not None
-            return cluster.client.submit(native_dtype, self.device, pure=False).result()
+            return cluster.dtype(self.device, models)
 
     def train(self, planned: Sequence[Planned], folder: Folder) -> None:
         if not planned:

@@ -1,11 +1,12 @@
 """What an output folder has settled already, so that the same command goes on where it left off."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from labelprobe.data.task import Task
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.models.methods import METHODS
 from labelprobe.running.planning import Planned
 from labelprobe.spec import RunSpec
@@ -17,11 +18,17 @@ log = logging.getLogger("labelprobe")
 
 
 class Begun:
-    """`machine_dtype` asks the machine what `auto` stands for. Without it, as in a dry run, it is not asked."""
+    """`machine_dtype` asks the machine what `auto` stands for. Without it, as in a dry run, it is not asked.
 
-    def __init__(self, out: str | Path, machine_dtype: Callable[[], str] | None = None) -> None:
+    `dtypes` has the answers by model revision, and the folder must be given them before anything trains.
+    """
+
+    def __init__(self, out: str | Path, machine_dtype: Callable[[Mapping[str, bool]], str] | None = None) -> None:
         self.out, self.machine_dtype = out, machine_dtype
-        self.records = [run.record for run in Folder(out).runs()] if (Path(out).expanduser() / MARKER).is_file() else []
+        folder = Folder(out) if (Path(out).expanduser() / MARKER).is_file() else None
+        self.records = [run.record for run in folder.runs()] if folder else []
+        self.dtypes = dict(folder.about().dtypes) if folder else {}
+        self.has_trained = any(record.fitting for record in self.records) or bool(folder and folder.has_checkpoints())
 
     def task(self, task: Task) -> Task:
         """The rows as the folder's runs have them."""
@@ -36,21 +43,31 @@ class Begun:
 
     def specs(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
         """A key says `auto` for the folder's own type, which is float32 in a new folder. Another type is spelt out."""
-        settled = auto_dtype(self.records) or all(spec.dtype != "auto" for spec in specs)
-        if settled or not self.machine_dtype or (dtype := self.machine_dtype()) == "float32":
-            return list(specs)
-        return [
-            spec.model_copy(update={"dtype": dtype})
-            if spec.dtype == "auto" and not METHODS[spec.method].needs_float32
-            else spec
-            for spec in specs
-        ]
+        models = {spec.model: spec.trust_remote_code for spec in specs if _is_open(spec)}
+        revisions = {name: open_pretrained(name, trusted).revision for name, trusted in models.items()}
+        new = {name: trusted for name, trusted in models.items() if revisions[name] not in self.dtypes}
+        if new and self.machine_dtype and (not self.has_trained or "bfloat16" in self.dtypes.values()):
+            dtype = self.machine_dtype(new)
+            self.dtypes |= {revisions[name]: dtype for name in new}
+            if dtype == "bfloat16":
+                log.info("Training in bfloat16, which is faster on this machine. --dtype float32 rounds less.")
+
+        def spelt(model: str) -> str:
+            if self.dtypes.get(revisions[model]) == "bfloat16":
+                return "bfloat16"
+            theirs = {r.spec.dtype for r in self.records if r.fitting and r.model.revision == revisions[model]}
+            return "float32" if theirs == {"float32"} else "auto"
+
+        return [spec.model_copy(update={"dtype": spelt(spec.model)}) if _is_open(spec) else spec for spec in specs]
+
+
+def _is_open(spec: RunSpec) -> bool:
+    return spec.dtype == "auto" and not METHODS[spec.method].needs_float32
 
 
 def auto_dtype(records: Sequence[Record]) -> str | None:
     """What the runs whose key says `auto` were trained in."""
-    plain = [r for r in records if r.spec.dtype == "auto" and not METHODS[r.spec.method].needs_float32]
-    return next((record.fitting.dtype for record in plain if record.fitting), None)
+    return next((record.fitting.dtype for record in records if record.fitting and _is_open(record.spec)), None)
 
 
 def as_finished(planned: Sequence[Planned], folder: Folder) -> list[Planned]:

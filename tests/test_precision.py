@@ -1,0 +1,108 @@
+"""What `--dtype auto` stands for, and that a folder keeps it."""
+
+import pytest
+import torch
+
+import labelprobe as lp
+from labelprobe.models.packing import Pack
+from labelprobe.models.rows import Row
+from labelprobe.running import precision
+from labelprobe.training.loop import Fit
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Become a CPU with or without AMX, on which the tiny models count as wide."""
+    monkeypatch.setattr(precision, "LEAST_WIDTH", 32)
+    return lambda tiles: monkeypatch.setattr(precision, "has_matrix_tiles", lambda: tiles)
+
+
+@pytest.fixture
+def train(model, task, tmp_path, no_report):
+    def train(out="out", family="gpt2", cases=(), **settings):
+        options = {"epochs": 1, "probe_rows": 2, "device": "cpu", "progress": False, **settings}
+        return lp.perturb(task, model=model(family), cases=cases, out=tmp_path / out, **options)
+
+    return train
+
+
+def trained_in(study):
+    return {run.record.fitting.dtype for run in study.runs}
+
+
+def test_each_type_has_its_own_keys(machine, train):
+    machine(False)
+    plain = train("plain").get().record
+    machine(True)
+    rounded = train("tiles").get().record
+    assert (plain.fitting.dtype, rounded.fitting.dtype) == ("float32", "bfloat16")
+    assert plain.key != rounded.key and plain.fit != rounded.fit
+
+
+@pytest.mark.parametrize(
+    ("tiles", "asked", "kept"), [(False, "auto", "float32"), (True, "auto", "bfloat16"), (False, "float32", "float32")]
+)
+def test_a_folder_goes_on_in_its_type_on_another_machine(machine, train, tiles, asked, kept):
+    machine(tiles)
+    first = train(dtype=asked).get()
+    machine(not tiles)
+    assert [item.plan.key for item in train(dry_run=True)._planned] == [first.key]
+    again = train(cases=[8])
+    assert (again.runs[0].key, again.other_runs, trained_in(again)) == (first.key, 0, {kept})
+    assert trained_in(train(family="llama")) == {"float32"}
+
+
+@pytest.mark.parametrize(("tiles", "kept"), [(False, "float32"), (True, "bfloat16")])
+def test_an_interrupted_first_run_goes_on_from_its_checkpoint(machine, train, tmp_path, monkeypatch, tiles, kept):
+    step, taken = Fit.step, []
+
+    def counted(self):
+        taken.append(self.state.tally.step)
+        if len(taken) == 5:
+            raise KeyboardInterrupt
+        step(self)
+
+    monkeypatch.setattr(Fit, "step", counted)
+    machine(tiles)
+    with pytest.raises(KeyboardInterrupt):
+        train(epochs=6)
+    if not tiles:
+        (tmp_path / "out/about.json").write_text('{"format": 1}')
+    machine(not tiles)
+    assert trained_in(train(epochs=6)) == {kept}
+    assert taken.count(0) == 1
+
+
+def test_a_narrow_model_and_full_training_stay_in_float32(machine, train, monkeypatch):
+    machine(True)
+    assert trained_in(train("full", method="full")) == {"float32"}
+    monkeypatch.setattr(precision, "LEAST_WIDTH", 33)
+    assert trained_in(train("narrow")) == {"float32"}
+
+
+def test_a_model_that_rounds_badly_stays_in_float32_also_when_it_joins_a_folder(machine, train, monkeypatch):
+    machine(True)
+    assert trained_in(train()) == {"bfloat16"}
+    monkeypatch.setattr(precision, "MOST_ROUNDING", 1e-6)
+    assert trained_in(train(family="llama")) == {"float32"}
+    assert trained_in(train(cases=[8])) == {"bfloat16"}
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [(["distilbert/distilgpt2"], "bfloat16"), (["distilbert/distilgpt2", "EleutherAI/pythia-14m"], "float32")],
+)
+def test_pythia_rounds_too_badly_and_distilgpt2_does_not(machine, names, expected):
+    machine(True)
+    assert precision.native_dtype("cpu", dict.fromkeys(names, False)) == expected
+
+
+def test_bfloat16_batches_have_few_shapes():
+    def shapes(dtype):
+        rows = ([Row(((), (1,) * (30 + k % 8)), (0,)), Row(((), (1,) * (5 + k)), (0,))] for k in range(20))
+        packs = [Pack(own, True, 0, torch.device("cpu"), dtype) for own in rows]
+        return {pack.length for pack in packs}, {pack.blocks[0].mask.shape[-1] for pack in packs}
+
+    assert shapes(torch.bfloat16) == ({64}, {32, 40})
+    assert shapes(torch.float32)[1] == set(range(30, 38))
