@@ -36,17 +36,28 @@ def ours(planned: Planned, steps: int, device: str) -> float:
     return fit.state.tally.seconds
 
 
-def public_tools(planned: Planned, steps: int, device: str) -> dict[str, Callable[[], float]]:
+def public_tools(planned: Planned, steps: int, device: str, precision: str) -> dict[str, Callable[[], float]]:
     """The baseline and a packing peer on our batches, and a length-grouped peer scaled to as many real tokens."""
     rows, grouped = examples(planned, steps), _length_grouped(planned, steps)
-    scale = count_tokens(rows) / count_tokens(grouped)
-    contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, device)}
+    scale, where = count_tokens(rows) / count_tokens(grouped), (device, precision)
+    contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, *where)}
     if planned.pretrained.causal and planned.plan.spec.head == "voc":
-        contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, device, packed=False)
-        contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, device, packed=True)
+        contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, *where, packed=False)
+        contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, *where, packed=True)
     else:
-        contenders["Trainer, by length"] = lambda: scale * trainer_seconds(planned, grouped, device)
+        contenders["Trainer, by length"] = lambda: scale * trainer_seconds(planned, grouped, *where)
     return contenders
+
+
+def fastest_precision(planned: Planned, steps: int, device: str) -> str:
+    """Where we take bfloat16, Trainer gets the best of float32, bfloat16 weights and mixed precision."""
+    if planned.plan.spec.dtype != "bfloat16":
+        return "float32"
+    rows = examples(planned, steps)
+    return min(
+        ("float32", "bfloat16", "mixed"),
+        key=lambda precision: min(trainer_seconds(planned, rows, device, precision) for _ in range(2)),
+    )
 
 
 def count_tokens(rows: Rows) -> int:
@@ -83,19 +94,19 @@ class _Stopwatch(transformers.TrainerCallback):
         self.seconds = perf_counter() - self.started
 
 
-def trainer_seconds(planned: Planned, rows: Rows, device: str) -> float:
-    model = _adapted(planned, device)
+def trainer_seconds(planned: Planned, rows: Rows, device: str, precision: str) -> float:
+    model = _adapted(planned, device, precision)
     with TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device))
+        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device, precision))
         collate = partial(_collate, pad_id=model.config.pad_token_id)
         return _timed(transformers.Trainer(model, arguments, data_collator=collate, train_dataset=rows))
 
 
-def trainer_evaluation_seconds(planned: Planned, rows: Rows, device: str) -> float:
-    model = _adapted(planned, device)
+def trainer_evaluation_seconds(planned: Planned, rows: Rows, device: str, precision: str) -> float:
+    model = _adapted(planned, device, precision)
     with TemporaryDirectory() as folder:
         options = {"per_device_eval_batch_size": planned.plan.spec.batch_size, "prediction_loss_only": True}
-        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device), **options)
+        arguments = transformers.TrainingArguments(**_arguments(planned, folder, device, precision), **options)
         trainer = transformers.Trainer(
             model, arguments, data_collator=partial(_collate, pad_id=model.config.pad_token_id)
         )
@@ -103,28 +114,28 @@ def trainer_evaluation_seconds(planned: Planned, rows: Rows, device: str) -> flo
         return trainer.evaluate(rows)["eval_runtime"]
 
 
-def _sft_trainer(planned: Planned, rows: Rows, device: str, packed: bool) -> float:
+def _sft_trainer(planned: Planned, rows: Rows, device: str, precision: str, packed: bool) -> float:
     import datasets
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
     logging.getLogger("trl").setLevel(logging.ERROR)
     with TemporaryDirectory() as folder:
-        options = {"bf16": False, "activation_checkpointing": False, "padding_free": packed, "max_length": None}
+        options = {"activation_checkpointing": False, "padding_free": packed, "max_length": None}
         trainer = SFTTrainer(
-            _adapted(planned, device),
-            SFTConfig(**_arguments(planned, folder, device), **options),
+            _adapted(planned, device, precision),
+            SFTConfig(**_arguments(planned, folder, device, precision), **options),
             train_dataset=datasets.Dataset.from_list(rows),
             processing_class=transformers.AutoTokenizer.from_pretrained(planned.plan.spec.model),
         )
         return _timed(trainer)
 
 
-def _adapted(planned: Planned, device: str) -> Any:
+def _adapted(planned: Planned, device: str, precision: str) -> Any:
     plan, task, pretrained = planned
     backbone = shared_backbone(pretrained, device, plan.spec.dtype)
     config: LoraConfig = Lora.config(backbone, plan.spec)
-    options = {"dtype": backbone.dtype, "pad_token_id": backbone.pad_id}
+    options = {"dtype": precision.replace("mixed", "float32"), "pad_token_id": backbone.pad_id}
     if plan.spec.head == "lab":
         auto, config.task_type = transformers.AutoModelForSequenceClassification, "SEQ_CLS"
         options["num_labels"] = len(task.classes)
@@ -135,7 +146,7 @@ def _adapted(planned: Planned, device: str) -> Any:
     return get_peft_model(model, config)
 
 
-def _arguments(planned: Planned, folder: str, device: str) -> dict[str, Any]:
+def _arguments(planned: Planned, folder: str, device: str, precision: str) -> dict[str, Any]:
     spec = planned.plan.spec
     return {
         "output_dir": folder,
@@ -144,6 +155,7 @@ def _arguments(planned: Planned, folder: str, device: str) -> dict[str, Any]:
         "weight_decay": spec.weight_decay,
         "num_train_epochs": 1,
         "train_sampling_strategy": "sequential",
+        "bf16": precision == "mixed",
         "use_cpu": device == "cpu",
         "save_strategy": "no",
         "logging_strategy": "no",

@@ -15,11 +15,12 @@ from typing import Annotated
 import torch
 import transformers
 import typer
-from contenders import count_tokens, examples, ours, public_tools
+from contenders import count_tokens, examples, fastest_precision, ours, public_tools
 
 import labelprobe as lp
 from labelprobe.models.backbone import choose_device, shared_backbone
 from labelprobe.running.planning import Planned, plan_runs
+from labelprobe.running.precision import native_dtype
 from perturbations import baseline
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
@@ -31,22 +32,24 @@ def main(
     steps: int = 4,
     repeats: int = 3,
     device: str = "auto",
+    dtype: str = "auto",
 ) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, task = choose_device(device).type, lp.load_task(data)
-    print(f"{steps} steps of 16 examples, {repeats} repeats, {device}, {torch.get_num_threads()} threads\n")
+    dtype = native_dtype(device, dict.fromkeys(model, False)) if dtype == "auto" else dtype
+    print(f"{steps} steps of 16 examples, {repeats} repeats, {device}, {dtype}, {torch.get_num_threads()} threads\n")
     print("| run | measure | median | range |\n|---|---|---|---|", flush=True)
     for name in model:
         for head in ("voc", "lab"):
-            for measure, values in _race(task, name, head, steps, repeats, device).items():
+            for measure, values in _race(task, name, head, steps, repeats, device, dtype).items():
                 spread = f"{min(values):.2f}-{max(values):.2f}"
                 print(
                     f"| {name.rpartition('/')[2]} `{head}` | {measure} | {median(values):.2f} | {spread} |", flush=True
                 )
     print("\n| model | `voc` peak MiB | `lab` peak MiB | ratio |\n|---|---|---|---|")
     for name in model:
-        voc, lab = (_in_new_process(task, name, head, device) for head in ("voc", "lab"))
+        voc, lab = (_in_new_process(task, name, head, device, dtype) for head in ("voc", "lab"))
         print(f"| {name.rpartition('/')[2]} | {voc:.0f} | {lab:.0f} | {voc / lab:.2f} |", flush=True)
 
 
@@ -55,17 +58,25 @@ def _plan(task: lp.Task, model: str, head: str, **settings: str) -> Planned:
     return plan_runs(task, [spec])[0]
 
 
-def _race(task: lp.Task, model: str, head: str, steps: int, repeats: int, device: str) -> dict[str, Sequence[float]]:
-    planned = _plan(task, model, head)
-    others = public_tools(planned, steps, device)
+def _race(
+    task: lp.Task, model: str, head: str, steps: int, repeats: int, device: str, dtype: str
+) -> dict[str, Sequence[float]]:
+    planned = _plan(task, model, head, dtype=dtype)
+    precision = fastest_precision(planned, min(steps, 2), device)
+    others = {f"{name} ({precision})": run for name, run in public_tools(planned, steps, device, precision).items()}
+    if dtype != "float32":
+        others["our float32"] = partial(ours, _plan(task, model, head, dtype="float32"), steps, device)
     instructed = planned.pretrained.causal and head == "voc"
     if instructed:
-        others["inst"] = partial(ours, _plan(task, model, head, instruction="list"), steps, device)
-    backbone = shared_backbone(planned.pretrained, device, "auto")
+        others["inst"] = partial(ours, _plan(task, model, head, instruction="list", dtype=dtype), steps, device)
+    backbone = shared_backbone(planned.pretrained, device, dtype)
     flops_per_token = 4 * backbone.model.base_model.num_parameters(exclude_embeddings=True)
     unread = len(examples(planned, steps)) * instructed  # A decoder's slot is never computed.
     tokens = count_tokens(examples(planned, steps)) - unread
-    ours(planned, 1, device)
+    ours(planned, steps, device)
+    if dtype == "bfloat16":  # Kernels are compiled for each new shape, which a whole run does only at its start.
+        for train in others.values():
+            train()
 
     measures: dict[str, list[float]] = {}
     for _ in range(repeats):
@@ -90,14 +101,14 @@ def _matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(times)
 
 
-def _in_new_process(task: lp.Task, model: str, head: str, device: str) -> float:
+def _in_new_process(task: lp.Task, model: str, head: str, device: str, dtype: str) -> float:
     # A forked child would start at its parent's peak; the fork server is still small.
     with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-        return pool.submit(_peak_mebibytes, task, model, head, device).result()
+        return pool.submit(_peak_mebibytes, task, model, head, device, dtype).result()
 
 
-def _peak_mebibytes(task: lp.Task, model: str, head: str, device: str) -> float:
-    ours(_plan(task, model, head), 4, device)
+def _peak_mebibytes(task: lp.Task, model: str, head: str, device: str, dtype: str) -> float:
+    ours(_plan(task, model, head, dtype=dtype), 4, device)
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
