@@ -19,6 +19,9 @@ ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 # bfloat16 kernels are compiled anew for each shape, which on a CPU takes as long as a step's products.
 LINE_STEP, ROW_STEP = 32, 8
 
+# Up to this many keys, the backward pass of the CPU's fused attention is faster in float32 than in bfloat16.
+FLOAT32_KEYS = 384
+
 
 class Block(NamedTuple):
     """Rows of equal length, as places in the line of tokens."""
@@ -98,8 +101,10 @@ class Pack:
                 weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
                 mixed = dropout(weights, drop) @ v
             else:
+                short = q.is_cpu and torch.is_grad_enabled() and k.shape[2] <= FLOAT32_KEYS
+                q, k, v, mask = (part.float() if short else part for part in (q, k, v, block.mask))
                 with sdpa_kernel(ANY_SHAPE):
-                    mixed = nn.functional.scaled_dot_product_attention(q, k, v, block.mask, drop, scale=scale)
+                    mixed = nn.functional.scaled_dot_product_attention(q, k, v, mask, drop, scale=scale).to(query.dtype)
             outputs.append(mixed.transpose(1, 2).flatten(0, 1))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.index_select(0, self.unpack)[None]
