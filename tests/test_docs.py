@@ -25,9 +25,10 @@ def blocks(language, name=None):
 
 
 @pytest.mark.pretrained
-def test_python_examples(tmp_path, monkeypatch, no_report):
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_python_examples(tmp_path, monkeypatch, no_report, dtype):
     monkeypatch.chdir(tmp_path)
-    lp.perturb(cases=[8], out="out/demo", **SMALL)
+    lp.perturb(cases=[8], out="out/demo", dtype=dtype, **SMALL)
     examples = [code for code in blocks("python") if "SLURMCluster" not in code and "reviews.csv" not in code]
     assert len(examples) >= 7
     for code in examples:
