@@ -98,7 +98,7 @@ class RunSpec(Settings):
     share: bool = True
 
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        default="auto", description="auto is bfloat16 on a GPU that has it, or on a CPU with AMX if the model suits it."
+        default="auto", description="auto is bfloat16 on a GPU or CPU that is faster in it, if the model suits it."
     )
     micro_batch_tokens: int = Field(
         default=4096, gt=0, description="Split a batch above this many tokens, and accumulate gradients."

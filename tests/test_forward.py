@@ -7,11 +7,18 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 import labelprobe as lp
+from labelprobe.models import whole_line
 from labelprobe.models.kernels import dropout
 from labelprobe.models.scoring import score_all
 from labelprobe.probes.attention_rows import read_attention
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
+
+
+@pytest.fixture(params=["blocks", "whole line"])
+def attention(request, monkeypatch):
+    """Either way to attend, on whichever device."""
+    monkeypatch.setattr(whole_line, "suits", lambda *_: request.param == "whole line")
 
 
 def close(found, expected):
@@ -60,7 +67,8 @@ def assert_parity(built, task):
     close(built.scores(batch), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.usefixtures("attention")
+@pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("settings", [{"case": 0}, {"case": 7, "instruction": "list"}])
 @pytest.mark.parametrize("head", ["lab", "voc"])
 @pytest.mark.parametrize("family", tiny.CORE)
@@ -70,10 +78,11 @@ def test_fast_scores_and_gradients_are_the_models_own(classifier, task, family, 
     assert_parity(built, task)
 
 
+@pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("head", ["lab", "voc"])
 @pytest.mark.parametrize("family", sorted({*tiny.DECODERS, *tiny.ENCODERS} - {*tiny.CORE}))
-def test_other_families_are_right_on_whichever_path_they_take(classifier, task, family, head):
-    built = classifier(family, 1, head=head)
+def test_other_families_are_right_on_whichever_path_they_take(classifier, task, family, head, device):
+    built = classifier(family, 1, head=head, device=device)
     assert_parity(built, task)
     if family in ("mistral", "gemma2", "gemma3_text", "gpt_neo", "modernbert"):
         assert len(training_batch(built, task)[0][0].ids) > 2 * tiny.WINDOW
@@ -161,6 +170,7 @@ def test_the_multi_label_full_vocab_loss_is_the_models_own(classifier, multi_tas
 NAMES = {"cooking": "card_arrival", "health": "card_not_working", "money": "card"}
 
 
+@pytest.mark.usefixtures("attention")
 @pytest.mark.parametrize("names", [None, NAMES])
 @pytest.mark.parametrize(("family", "chat"), [("gpt2", False), ("llama", True), ("mistral", False)])
 def test_answer_scores_and_loss_are_the_models_own(classifier, family, chat, names):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import labelprobe as lp
+from labelprobe.models.devices import has_fast_bfloat16
+from labelprobe.models.line import Line
 from labelprobe.models.packing import Pack
 from labelprobe.models.rows import Row
 from labelprobe.running import precision
@@ -12,9 +14,9 @@ from labelprobe.training.loop import Fit
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Become a CPU with or without AMX, on which the tiny models count as wide."""
+    """Become a CPU with or without fast bfloat16, on which the tiny models count as wide."""
     monkeypatch.setattr(precision, "LEAST_WIDTH", 32)
-    return lambda tiles: monkeypatch.setattr(precision, "has_matrix_tiles", lambda: tiles)
+    return lambda fast: monkeypatch.setattr(precision, "has_fast_bfloat16", lambda: fast)
 
 
 @pytest.fixture
@@ -30,30 +32,46 @@ def trained_in(study):
     return {run.record.fitting.dtype for run in study.runs}
 
 
+@pytest.mark.parametrize(
+    ("flags", "allowed", "expected"),
+    [
+        ("avx512_bf16 sse4a", False, True),
+        ("avx512_bf16 amx_bf16", True, True),
+        ("avx512_bf16 amx_bf16", False, False),
+        ("avx512_bf16", False, False),
+        ("sse4a", False, False),
+    ],
+)
+def test_only_the_cpus_that_were_measured_count_as_fast(monkeypatch, flags, allowed, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags.split(), True))
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: allowed)
+    assert has_fast_bfloat16() is expected
+
+
 def test_each_type_has_its_own_keys(machine, train):
     machine(False)
     plain = train("plain").get().record
     machine(True)
-    rounded = train("tiles").get().record
+    rounded = train("fast").get().record
     assert (plain.fitting.dtype, rounded.fitting.dtype) == ("float32", "bfloat16")
     assert plain.key != rounded.key and plain.fit != rounded.fit
 
 
 @pytest.mark.parametrize(
-    ("tiles", "asked", "kept"), [(False, "auto", "float32"), (True, "auto", "bfloat16"), (False, "float32", "float32")]
+    ("fast", "asked", "kept"), [(False, "auto", "float32"), (True, "auto", "bfloat16"), (False, "float32", "float32")]
 )
-def test_a_folder_goes_on_in_its_type_on_another_machine(machine, train, tiles, asked, kept):
-    machine(tiles)
+def test_a_folder_goes_on_in_its_type_on_another_machine(machine, train, fast, asked, kept):
+    machine(fast)
     first = train(dtype=asked).get()
-    machine(not tiles)
+    machine(not fast)
     assert [item.plan.key for item in train(dry_run=True)._planned] == [first.key]
     again = train(cases=[8])
     assert (again.runs[0].key, again.other_runs, trained_in(again)) == (first.key, 0, {kept})
     assert trained_in(train(family="llama")) == {"float32"}
 
 
-@pytest.mark.parametrize(("tiles", "kept"), [(False, "float32"), (True, "bfloat16")])
-def test_an_interrupted_first_run_goes_on_from_its_checkpoint(machine, train, tmp_path, monkeypatch, tiles, kept):
+@pytest.mark.parametrize(("fast", "kept"), [(False, "float32"), (True, "bfloat16")])
+def test_an_interrupted_first_run_goes_on_from_its_checkpoint(machine, train, tmp_path, monkeypatch, fast, kept):
     step, taken = Fit.step, []
 
     def counted(self):
@@ -63,12 +81,12 @@ def test_an_interrupted_first_run_goes_on_from_its_checkpoint(machine, train, tm
         step(self)
 
     monkeypatch.setattr(Fit, "step", counted)
-    machine(tiles)
+    machine(fast)
     with pytest.raises(KeyboardInterrupt):
         train(epochs=6)
-    if not tiles:
+    if not fast:
         (tmp_path / "out/about.json").write_text('{"format": 1}')
-    machine(not tiles)
+    machine(not fast)
     assert trained_in(train(epochs=6)) == {kept}
     assert taken.count(0) == 1
 
@@ -101,7 +119,7 @@ def test_pythia_rounds_too_badly_and_distilgpt2_does_not(machine, names, expecte
 def test_bfloat16_batches_have_few_shapes():
     def shapes(dtype):
         rows = ([Row(((), (1,) * (30 + k % 8)), (0,)), Row(((), (1,) * (5 + k)), (0,))] for k in range(20))
-        packs = [Pack(own, True, 0, torch.device("cpu"), dtype) for own in rows]
+        packs = [Pack(Line(own, 0), True, torch.device("cpu"), dtype) for own in rows]
         return {pack.length for pack in packs}, {pack.blocks[0].mask.shape[-1] for pack in packs}
 
     assert shapes(torch.bfloat16) == ({64}, {32, 40})

@@ -17,13 +17,18 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 on a GPU that has it. On a CPU a study settles it for its models, before it gets here."""
+    """`auto` is bfloat16 on a GPU that has it. A study settles it for its models, before it gets here."""
     if name != "auto":
         return getattr(torch, name)
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
 
 
-def has_matrix_tiles() -> bool:
-    """Whether the CPU has AMX for bfloat16, and the operating system lets it be used."""
-    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.cpu._init_amx()
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU is of a kind on which bfloat16 was measured to be faster.
+
+    Those are Intel's with AMX, if the operating system lets it be used, and AMD's with AVX-512 BF16.
+    """
+    has = torch.cpu.get_capabilities().get
+    is_amd = has("sse4a")  # No other maker has these instructions, and a virtual machine may hide the name.
+    return bool((has("amx_bf16") and torch.cpu._init_amx()) or (has("avx512_bf16") and is_amd))

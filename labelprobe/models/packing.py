@@ -1,7 +1,5 @@
-"""A batch without padding: one line of tokens, which attention regroups into rows under a block mask."""
+"""Attention on a line of tokens, which it regroups into rows under a block mask."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +7,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.kernels import dropout
-from labelprobe.models.rows import Inputs, Row
+from labelprobe.models.line import Level, Line
+from labelprobe.models.rows import Inputs
 
 # Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
 ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -34,52 +32,19 @@ class Block(NamedTuple):
 class Pack:
     """`inputs` goes to the model, and `attend` stands in for its attention.
 
-    Rows form a tree by their chunks. Each level of the tree is one block, in which a chunk
-    attends to itself and to the chunks above it. In bfloat16 the line and the rows are filled up to a round length,
+    Each level of the line is one block. In bfloat16 on a CPU the line and the rows are filled up to a round length,
     with tokens that nothing reads.
     """
 
-    def __init__(
-        self, rows: Sequence[Row], causal: bool, first_position: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        reads: list[int] = []
-        placed: dict[tuple[tuple[range, ...], Ids], range] = {}
-        levels: dict[int, dict[tuple[range, ...], list[range]]] = defaultdict(lambda: defaultdict(list))
-        for row in rows:
-            path: tuple[range, ...] = ()
-            for depth, chunk in enumerate(row.chunks):
-                shareable = depth < len(row.chunks) - 1
-                if not chunk:
-                    continue
-                span = placed.get((path, chunk)) if shareable else None
-                if span is None:
-                    span = range(len(ids), len(ids) + len(chunk))
-                    before = first_position + sum(map(len, path))
-                    ids += chunk
-                    positions += range(before, before + len(chunk))
-                    levels[depth][path].append(span)
-                    if shareable:
-                        placed[path, chunk] = span
-                path += (span,)
-            places = [place for span in path for place in span]
-            reads += [places[position] for position in row.reads]
-
-        line_step, row_step = (LINE_STEP, ROW_STEP) if dtype == torch.bfloat16 else (1, 1)
+    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+        ids, positions = line.ids, line.positions
+        line_step, row_step = (LINE_STEP, ROW_STEP) if (device.type, dtype) == ("cpu", torch.bfloat16) else (1, 1)
         filling = -len(ids) % line_step
-        line = torch.tensor([ids + ids[:1] * filling, positions + positions[:1] * filling], device=device)
-        columns = torch.tensor(reads, device=device)
-        arguments = {
-            "input_ids": line[:1],
-            "position_ids": line[1:],
-            "attention_mask": torch.ones_like(line[:1]),
-        }
-        self.inputs = Inputs(arguments, (torch.zeros_like(columns), columns))
-        self.length = len(ids) + filling
-        self.longest = max(positions) - first_position + 1
-        self.read_places = columns.unique()
-        self.blocks = [_block(level, causal, row_step, device, dtype) for level in levels.values()]
+        tokens = torch.tensor([ids + ids[:1] * filling, positions + positions[:1] * filling], device=device)
+        self.inputs = line_inputs(tokens, torch.tensor(line.reads, device=device))
+        self.length, self.longest = len(ids) + filling, line.longest
+        self.read_places = torch.tensor(sorted(set(line.reads)), device=device)
+        self.blocks = [_block(level, causal, row_step, device, dtype) for level in line.levels]
         laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
         unpack = laid_out.argsort()[-len(ids) :]  # Padding is -1 and sorts first.
         self.unpack = torch.cat([unpack, unpack[:1].expand(filling)])
@@ -95,19 +60,34 @@ class Pack:
         outputs = []
         for block in self.blocks:
             q, k, v = _gather(query, block.queries), _gather(key, block.keys), _gather(value, block.keys)
-            if (repeats := q.shape[1] // k.shape[1]) > 1:
-                k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+            k, v = per_query_head(k, q), per_query_head(v, q)
             if drop and q.is_cpu:
                 weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
                 mixed = dropout(weights, drop) @ v
             else:
                 short = q.is_cpu and torch.is_grad_enabled() and k.shape[2] <= FLOAT32_KEYS
                 q, k, v, mask = (part.float() if short else part for part in (q, k, v, block.mask))
-                with sdpa_kernel(ANY_SHAPE):
-                    mixed = nn.functional.scaled_dot_product_attention(q, k, v, mask, drop, scale=scale).to(query.dtype)
+                mixed = fused_attention(q, k, v, mask, scale, drop).to(query.dtype)
             outputs.append(mixed.transpose(1, 2).flatten(0, 1))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.index_select(0, self.unpack)[None]
+
+
+def line_inputs(tokens: Int[Tensor, "2 token"], reads: Int[Tensor, " read"]) -> Inputs:
+    """From the line's ids and positions."""
+    arguments = {"input_ids": tokens[:1], "position_ids": tokens[1:], "attention_mask": torch.ones_like(tokens[:1])}
+    return Inputs(arguments, (torch.zeros_like(reads), reads))
+
+
+def per_query_head(states: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated where several query heads share them."""
+    repeats = query.shape[1] // states.shape[1]
+    return states.repeat_interleave(repeats, dim=1) if repeats > 1 else states
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, drop: float) -> Tensor:
+    with sdpa_kernel(ANY_SHAPE):
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, drop, scale=scale)
 
 
 def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim"]:
@@ -115,9 +95,7 @@ def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim
     return by_token.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape).transpose(1, 2)
 
 
-def _block(
-    level: dict[tuple[range, ...], list[range]], causal: bool, step: int, device: torch.device, dtype: torch.dtype
-) -> Block:
+def _block(level: Level, causal: bool, step: int, device: torch.device, dtype: torch.dtype) -> Block:
     """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
     width = max(len(span) for spans in level.values() for span in spans)
     width += -width % step

@@ -6,30 +6,38 @@ import torch
 
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.models.backbone import shared_backbone
-from labelprobe.models.devices import choose_device, choose_dtype, has_matrix_tiles
+from labelprobe.models.devices import choose_device, choose_dtype, has_fast_bfloat16
 from labelprobe.models.rows import Row
 
-LEAST_WIDTH = 384  # A narrower model is no faster in bfloat16.
+LEAST_WIDTH = 384  # A narrower model is no faster in bfloat16 on a CPU.
+MOST_CHECKED_WIDTH = 1024  # The check loads float32 weights, for which a GPU may have no room in a wider model.
 MOST_ROUNDING = 0.1  # Most models stay under half of this, and Pythia has three times as much.
 
 
 def native_dtype(device_name: str, models: Mapping[str, bool]) -> str:
     """One type for all of `models`, so that they compare. Each says whether its own code may run."""
     device = choose_device(device_name)
-    if device.type != "cpu" or not has_matrix_tiles():
-        return str(choose_dtype("auto", device)).removeprefix("torch.")
+    on_cpu = device.type == "cpu"
+    if not (has_fast_bfloat16() if on_cpu else choose_dtype("auto", device) == torch.bfloat16):
+        return "float32"
     opened = [open_pretrained(name, trusted) for name, trusted in models.items()]
-    faster = any(getattr(own.config.get_text_config(), "hidden_size", 0) >= LEAST_WIDTH for own in opened)
+    faster = not on_cpu or any(_width(own) >= LEAST_WIDTH for own in opened)
+    checked = [own for own in opened if on_cpu or _width(own) <= MOST_CHECKED_WIDTH]
     # Last model first, so that the one left loaded is the one needed first.
-    return "bfloat16" if faster and all(rounding(own) < MOST_ROUNDING for own in opened[::-1]) else "float32"
+    sound = faster and all(rounding(own, device_name) < MOST_ROUNDING for own in checked[::-1])
+    return "bfloat16" if sound else "float32"
+
+
+def _width(pretrained: Pretrained) -> int:
+    return getattr(pretrained.config.get_text_config(), "hidden_size", 0)
 
 
 @torch.no_grad()
-def rounding(pretrained: Pretrained) -> float:
+def rounding(pretrained: Pretrained, device_name: str) -> float:
     """How far bfloat16 moves the model's last hidden states, as a share of how far they lie apart."""
 
     def states(dtype: str) -> torch.Tensor:
-        backbone, length = shared_backbone(pretrained, "cpu", dtype), min(32, pretrained.max_length or 32)
+        backbone, length = shared_backbone(pretrained, device_name, dtype), min(32, pretrained.max_length or 32)
         return backbone.hidden(backbone.pad([Row((backbone.sample_ids(length, k),), range(length)) for k in (0, 1)]))
 
     exact = states("float32")
