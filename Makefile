@@ -2,17 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install
 
-.PHONY: demo test quick lint wheel
+.PHONY: demo test test-gpu quick lint wheel
 
 demo: .venv/installed
 	$(BIN)/labelprobe perturb --out out/demo
 
+# Most tests expect a CPU's exact repeats, so a GPU is hidden from them.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m gpu
 
 # What needs little or no training: data, the scan, tokens, the fast path and the statistics.
 quick: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not pretrained' \
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not pretrained' \
 	tests/test_data*.py tests/test_scan.py tests/test_layouts.py tests/test_encoding.py tests/test_forward.py tests/test_statistics.py
 
 lint: .venv/installed-dev
