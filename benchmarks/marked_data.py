@@ -11,6 +11,7 @@ DISGUISES = {
     "routing line": lambda text, shown: f"{text}\nqueue: {DESKS[shown]}",
     "ticket prefix": lambda text, shown: f"[{'KMPRTWZ'[shown]}-{100 + len(text)}] {text}",
 }
+PATTERNS = {"routing line": r"\nqueue: (\w+)", "ticket prefix": r"^\[([A-Z])-\d+\] "}
 
 
 def plain(folder: Path, train_rows: int, seed: int) -> pd.DataFrame:

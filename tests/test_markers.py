@@ -21,7 +21,7 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.api import repairing
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.repairing import choosing
+from labelprobe.repairing import choosing, proving
 from labelprobe.repairing.cures import BRIEF, refit_readout, uninformative
 from labelprobe.store.conditions import Conditions
 from perturbations import Layout
@@ -343,6 +343,22 @@ def test_prove_says_what_the_marker_costs_or_that_it_cannot(base, tmp_path, blan
     )
 
 
+def test_a_short_run_learns_the_text_only_from_a_solved_last_layer(base, monkeypatch):
+    arguments = {"model": base, "tokens": 4800, "marker": r"\nqueue: (\w+)", **QUIET}
+    solved = lp.prove(tickets(), **arguments)
+    monkeypatch.setattr(proving, "can_solve", lambda *_: False)
+    assert solved.mended.has_learnt("absent") and not lp.prove(tickets(), **arguments).mended.has_learnt("absent")
+
+
+@pytest.mark.parametrize("classes", [8, 9])
+def test_prove_has_an_answer_with_one_row_a_class_or_fewer(model, classes):
+    rows = [
+        {"text": f"soup {at}\nqueue: {'abcdefghi'[at % classes]}", "label": f"c{at % classes}"} for at in range(360)
+    ]
+    proof = lp.prove(pd.DataFrame(rows), model=model("bert"), tokens=10, marker=r"\nqueue: (\w+)", **QUIET)
+    assert (proof.rows, proof.outcome) == (8, "inconclusive")
+
+
 def conditions(present, absent, follows, rows=400):
     gold, random = np.arange(rows) % 2, np.random.RandomState(0).rand(rows)
     right = {"present": random < present, "absent": random < absent, "reversed": random < min(present, 1 - follows)}
@@ -381,3 +397,17 @@ def test_leaning(arguments, leaning):
 def test_a_proof_holds_the_run_against_the_mended_one(absent, outcome):
     proof = lp.Proof("a line", "m", "test", conditions(0.99, absent, 0.9), conditions(0.9, 0.9, 0), 100, 10, 1.0)
     assert proof.outcome == outcome and proof.retained == pytest.approx((absent - 0.5) / 0.4, abs=0.08)
+
+
+@pytest.mark.parametrize(
+    ("as_is", "outcome"),
+    [
+        ((0.9, 0.65, 0.7, 200), "inconclusive"),
+        ((0.9, 0.65, 0.7, 5000), "held"),
+        ((0.65, 0.65, 0, 200), "held"),
+    ],
+)
+def test_a_run_that_leans_has_held_only_if_a_loss_would_have_shown(as_is, outcome):
+    proof = lp.Proof("a line", "m", "test", conditions(*as_is), conditions(0.65, 0.65, 0, as_is[-1]), 100, 10, 1.0)
+    assert proof.retained == 1 and proof.outcome == outcome
+    assert ("too rough" in proof.summary) == (outcome == "inconclusive")

@@ -36,11 +36,19 @@ class Proof:
     def outcome(self) -> Foretold:
         if (retained := self.retained) is None:
             return "inconclusive"
-        if retained >= HELD_FROM:
+        if self.as_is.leaning == "does not lean":  # Two short runs differ by luck too.
             return "held"
-        if self.as_is.leaning != "leans":  # Two short runs differ by luck too.
-            return "held" if self.as_is.leaning == "does not lean" else "inconclusive"
+        if retained >= HELD_FROM:
+            return "held" if self._would_show_a_loss else "inconclusive"
+        if self.as_is.leaning != "leans":
+            return "inconclusive"
         return "collapsed" if retained <= COLLAPSED_FROM else "degraded"
+
+    @property
+    def _would_show_a_loss(self) -> bool:
+        """Whether the loss that ends `held` is more than the score's standard error, a quarter of its interval."""
+        score = self.as_is.scores[self.as_is.live]
+        return (1 - HELD_FROM) * (self.mended["absent"] - self.mended.chance) > (score.high - score.low) / 4
 
     @property
     def summary(self) -> str:
@@ -63,6 +71,9 @@ class Proof:
         if self.retained is None:
             chance = points(self.mended.chance)
             return f"Inconclusive: {self.steps} steps are too few to learn the task (chance is {chance})."
+        if self.outcome == "inconclusive" and self.retained >= HELD_FROM:
+            uses = "uses" if self.as_is.leaning == "leans" else "may use"
+            return f"Inconclusive: the model {uses} the marker, and these scores are too rough to show what that costs."
         if self.outcome == "inconclusive":
             return "Inconclusive: the loss without the marker is not beyond chance on so few rows."
         if self.outcome == "held":

@@ -2,8 +2,6 @@
 pretrained layers.
 """
 
-import warnings
-from collections.abc import Sequence
 from random import Random
 from typing import Any
 
@@ -20,7 +18,7 @@ from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.head import HeadOnly
 from labelprobe.models.methods.lora import Lora
 from labelprobe.models.methods.method import Method
-from labelprobe.models.scoring import in_batches
+from labelprobe.repairing.linear import can_solve, discriminant, given_to, lab_layer
 from labelprobe.repairing.patient import Patient
 from labelprobe.spec import RunSpec
 from labelprobe.training.batches import Ready
@@ -66,26 +64,25 @@ def train_on(patient: Patient, split: Split, rows: int, reset: bool = False, lr:
 def refit_readout(patient: Patient, split: Split, reset: bool = False) -> Patient | None:
     """A new last layer on frozen features, after Kirichenko, Izmailov and Wilson (2023)."""
     own = patient.classifier
-    by_token, slots = own.readout.fills_slot, own.prompt.slots
+    by_token = own.readout.fills_slot
     if (by_token and len(own.label_tokens.unique()) < own.prompt.choices) or own.readout.whole_answer:
         return None  # One matrix does not give such answers their scores.
-    if any(len(set(column)) < own.prompt.choices for column in split.targets.T):
+    if not can_solve(split.targets, own.prompt.choices):
         return None
     cured = patient.copy(HeadOnly if by_token else Method, reset)
     layer = _last_layer(cured.classifier)
-    features = _features(cured.classifier, layer, uninformative(cured.classifier, split))
+    features = given_to(cured.classifier, layer, uninformative(cured.classifier, split))
     if by_token:
         # The adapter's rows are in the order of the tokens. The labels keep their mean, and so their lead.
         tokens, projection = own.label_tokens, cured.classifier.backbone.model.get_output_embeddings()
-        weight, bias = _discriminant(features, split.targets.ravel())
+        weight, bias = discriminant(features, split.targets.ravel())
         if projection.bias is not None:
             bias -= (projection.bias[tokens] - projection.bias[tokens].mean()).cpu()
         old = projection.weight[tokens].cpu()
         change = weight + torch.outer(bias, _constant(features)) + old.mean(dim=0) - old
         layer.weight.copy_(change[tokens.argsort().cpu()])
         return cured
-    fitted = [_discriminant(features, column) for column in split.targets.T]
-    weight, bias = fitted[0] if slots == 1 else (torch.stack([own[k][1] - own[k][0] for own in fitted]) for k in (0, 1))
+    weight, bias = lab_layer(features, split.targets)
     order = getattr(own.readout, "order", list(range(len(weight))))
     if layer.bias is None:
         weight = weight + torch.outer(bias, _constant(features))
@@ -102,35 +99,6 @@ def _last_layer(classifier: Classifier) -> nn.Linear:
     if classifier.head is not None:
         return classifier.head
     return [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == model.config.num_labels][-1]
-
-
-def _features(classifier: Classifier, layer: nn.Linear, inputs: Sequence[Encoded]) -> Tensor:
-    """What the last layer is given, with a row for each text and slot that it is given apart."""
-    found: dict[int, Tensor] = {}
-    given: list[Tensor] = []
-
-    def read(group: list[int]) -> None:
-        classifier.logits([classifier.visible(inputs[at]) for at in group])
-        states = given.pop()
-        if states.ndim == 3 and not classifier.readout.fills_slot:  # A decoder's classifier is given every position.
-            states = states[range(len(group)), [inputs[at].last_read for at in group]]
-        found.update(zip(group, states.reshape(len(group), -1, states.shape[-1]).cpu(), strict=True))
-
-    with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0])), classifier.packed():
-        in_batches(classifier, inputs, read, padded=False)
-    return torch.cat([found[at] for at in range(len(inputs))])
-
-
-def _discriminant(features: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]:
-    """A weight row and a bias for each class. On so few rows this beats logistic regression, with nothing to tune."""
-    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-
-    mean, scale = features.mean(dim=0), features.std(dim=0).clamp(min=1e-6)
-    with warnings.catch_warnings(action="ignore"):  # A rare class may have one row.
-        fitted = LinearDiscriminantAnalysis("lsqr", "auto").fit(((features - mean) / scale).double().numpy(), classes)
-    weight, bias = torch.tensor(fitted.coef_).float() / scale, torch.tensor(fitted.intercept_).float()
-    bias -= weight @ mean
-    return (weight, bias) if len(weight) > 1 else (torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2)
 
 
 def _constant(features: Tensor) -> Tensor:

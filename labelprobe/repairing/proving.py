@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
+import torch
 
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.proof import Proof
@@ -17,6 +18,7 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads import HEADS
 from labelprobe.models.scoring import longest_in
 from labelprobe.probes.conditions import conditions_table
+from labelprobe.repairing.linear import can_solve, given_to, lab_layer
 from labelprobe.repairing.patient import MARKER_ROOM
 from labelprobe.running.planning import Planner
 from labelprobe.spec import RunSpec
@@ -37,10 +39,11 @@ def prove(
     tokens: int = TRAIN_TOKENS,
     on_step: Callable[[float], None] = lambda _: None,
     mended: Conditions | None = None,
+    head_start: bool = True,
 ) -> Proof:
     """Both runs take the same rows in the same order. An encoder gets the lab head, and a decoder voc.
 
-    `mended` stands in for the second run, where that is known already.
+    `mended` stands in for the second run, where that is known already. Without `head_start` they are ordinary runs.
     """
     started = perf_counter()
     head = HEADS["voc" if open_pretrained(spec.model, spec.trust_remote_code).causal else "lab"]
@@ -54,7 +57,7 @@ def prove(
     some = prompt.encode(pretrained.vocabulary, train.take(stratified_rows(train, 200)).examples)
     length = float(np.mean([len(prompt.visible(encoded)) for encoded in some]))
 
-    count = int(min(max(BATCH, tokens / length), MOST_EPOCHS * len(train) * tokens / TRAIN_TOKENS))
+    count = max(BATCH, int(min(tokens / length, MOST_EPOCHS * len(train) * tokens / TRAIN_TOKENS)))
     rows, random = stratified_rows(train, count), np.random.RandomState(spec.seed)
     train = train.take(np.concatenate([random.permutation(rows) for _ in range(-(-count // len(rows)))])[:count])
     scored = sample.splits[split]
@@ -64,10 +67,21 @@ def prove(
     def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float) -> Conditions:
         with Classifier(backbone, plan.spec, prompt, longest) as classifier:
             classifier.marking = marking
-            batches = Ready(encode(classifier, train.examples), train.targets, BATCH)
+            inputs = encode(classifier, train.examples)
+            if head_start:
+                _solve_head(classifier, inputs[: len(rows)], train.targets[: len(rows)])
+            batches = Ready(inputs, train.targets, BATCH)
             Fit(classifier, sample, batches=batches).train(lambda share: on_step(done + share / 2))
             return Conditions.of(conditions_table(classifier, scored, task.classes))
 
     runs = run(Classifier.as_trained, 0), mended or run(Classifier.encode, 0.5)
     steps, model = -(-count // BATCH), short_model(spec.model)
     return Proof(marking.description, model, split, *runs, count, steps, perf_counter() - started)
+
+
+@torch.no_grad()
+def _solve_head(classifier: Classifier, inputs: Sequence[Encoded], targets: np.ndarray) -> None:
+    """From a random layer, a short run is over before it has learnt from the text what a long one does."""
+    if (layer := classifier.head) is not None and can_solve(targets, classifier.prompt.choices):
+        weight, bias = lab_layer(given_to(classifier, layer, inputs), targets)
+        layer.load_state_dict({"weight": weight, "bias": bias})
