@@ -61,7 +61,8 @@ class Proof:
     @property
     def advice(self) -> str:
         if self.outcome == "inconclusive":
-            return "Give the runs more tokens with --prove-tokens, or try another --model."
+            more = "Give the runs more tokens with --prove-tokens, or try another --model."
+            return more + " Mending the file (scan --mend) is the safe course." * (self.as_is.leaning == "leans")
         if self.outcome == "held" and self.as_is.leaning == "does not lean":
             return "A longer run may still pick it up, so mending the file is the safe course."
         return "Train on a mended copy (scan --mend), or cure a model that you have with labelprobe repair."
