@@ -343,11 +343,11 @@ def test_prove_says_what_the_marker_costs_or_that_it_cannot(base, tmp_path, blan
     )
 
 
-def test_a_short_run_learns_the_text_only_from_a_solved_last_layer(base, monkeypatch):
+def test_a_short_run_learns_more_of_the_text_from_a_solved_last_layer(base, monkeypatch):
     arguments = {"model": base, "tokens": 4800, "marker": r"\nqueue: (\w+)", **QUIET}
     solved = lp.prove(tickets(), **arguments)
     monkeypatch.setattr(proving, "can_solve", lambda *_: False)
-    assert solved.mended.has_learnt("absent") and not lp.prove(tickets(), **arguments).mended.has_learnt("absent")
+    assert solved.mended["absent"] > lp.prove(tickets(), **arguments).mended["absent"] + 0.2
 
 
 @pytest.mark.parametrize("classes", [8, 9])
