@@ -26,22 +26,14 @@ Rows = list[dict[str, Any]]
 
 
 def ours(planned: Planned, steps: int, device: str) -> float:
-    """A GPU records its shapes at the start of each fit, so there the steps are timed when they come again."""
-    return our_rounds(planned, steps, device, 2 if device == "cuda" else 1)[-1]
-
-
-def our_rounds(planned: Planned, steps: int, device: str, rounds: int) -> list[float]:
     plan, task, pretrained = planned
     backbone = shared_backbone(pretrained, device, plan.spec.dtype)
     with Classifier(backbone, plan.spec, plan.prompt, longest_in(planned.task, plan.prompt, pretrained)) as classifier:
-        fit, seconds = Fit(classifier, task), []
+        fit = Fit(classifier, task)
         with fit.training():
-            for _ in range(rounds):
-                fit.state.tally.step = fit.state.tally.seconds = 0
-                for _ in range(steps):
-                    fit.step()
-                seconds.append(fit.state.tally.seconds)
-    return seconds
+            for _ in range(steps):
+                fit.step()
+    return fit.state.tally.seconds
 
 
 def public_tools(planned: Planned, steps: int, device: str, precision: str) -> dict[str, Callable[[], float]]:

@@ -15,7 +15,7 @@ from typing import Annotated
 import torch
 import transformers
 import typer
-from contenders import count_tokens, examples, fastest_precision, our_rounds, ours, public_tools
+from contenders import count_tokens, examples, fastest_precision, ours, public_tools
 
 import labelprobe as lp
 from labelprobe.models.backbone import choose_device, shared_backbone
@@ -83,9 +83,6 @@ def _race(
         reference = _matrix_rate(backbone.device, backbone.dtype) / flops_per_token
         seconds = ours(planned, steps, device)
         found = {"tokens a second": tokens / seconds, "share of the reference rate": tokens / seconds / reference}
-        if device == "cuda":
-            first, again = our_rounds(planned, steps, device, 2)
-            found |= {"milliseconds a step": 1000 * seconds / steps, "seconds to record, once a fit": first - again}
         for name, train in others.items():
             found["time of `inst` over `dir`" if name == "inst" else f"times as fast as {name}"] = train() / seconds
         for name, value in found.items():

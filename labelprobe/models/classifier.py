@@ -1,6 +1,6 @@
 """Classifier: a backbone, a head and a method that give scores `[example, slot, choice]`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from random import Random
 from typing import Any, Self
@@ -21,7 +21,6 @@ from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import Method, Weights
-from labelprobe.models.recording import Recordings
 from labelprobe.models.rows import Inputs, Row, by_budget
 from labelprobe.spec import RunSpec
 from perturbations import InputError
@@ -57,7 +56,6 @@ class Classifier:
         read_out = backbone.logits if self.readout.fills_slot else backbone.hidden
         self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if longest else (None, "")
         self.packing = False
-        self._recordings: Recordings | None = None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             self.method = method or METHODS[spec.method](backbone, spec, prompt)
@@ -132,14 +130,14 @@ class Classifier:
         )
 
     @contextmanager
-    def packed(self, recordings: Recordings | None = None) -> Iterator[None]:
+    def packed(self) -> Iterator[None]:
         """Take the fast path inside this block, if the model has one. A backward pass belongs inside too."""
         with self.fast.active() if self.fast else nullcontext():
-            self.packing, self._recordings = self.fast is not None, recordings
+            self.packing = self.fast is not None
             try:
                 yield
             finally:
-                self.packing, self._recordings = False, None
+                self.packing = False
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -183,18 +181,8 @@ class Classifier:
         return list(by_budget([len(encoded.ids) for encoded in inputs], budget, padded or self.fast is None))
 
     def inputs(self, rows: list[Row]) -> Inputs:
-        self._require_known(rows)
-        return self.fast.pack(rows) if self.fast and self.packing else self.backbone.pad(rows)
-
-    def outputs(self, rows: list[Row], read_out: Callable[[Inputs], Tensor]) -> Tensor:
-        """What `read_out` gives at the rows' read positions."""
-        if self.fast and self._recordings:
-            self._require_known(rows)
-            return self.fast.replay(rows, read_out, self._recordings)
-        return read_out(self.inputs(rows))
-
-    def _require_known(self, rows: list[Row]) -> None:
         self.vocabulary.require_rows(max(chunk) for row in rows for chunk in row.chunks if chunk)
+        return self.fast.pack(rows) if self.fast and self.packing else self.backbone.pad(rows)
 
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:
         shared = encoded.prefix if self.prompt.causal else 0

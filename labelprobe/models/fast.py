@@ -13,50 +13,24 @@ from labelprobe.models.errors import is_out_of_memory
 from labelprobe.models.kernels import stand_ins
 from labelprobe.models.line import Line
 from labelprobe.models.packing import Pack
-from labelprobe.models.recording import Recordings
 from labelprobe.models.rows import Inputs, Row
 
 IMPLEMENTATION = "labelprobe_packed"
-READ_STEP = 16  # A recording has a multiple of this many read positions, so that few shapes serve.
 
 
 class FastPath:
-    """While `active`, the backbone takes what `pack` returns. Afterwards it is as it was.
+    """While `active`, the backbone takes what `pack` returns. Afterwards it is as it was."""
 
-    `longest` is the longest row that it was checked on.
-    """
-
-    def __init__(self, backbone: Backbone, first_position: int, longest: int) -> None:
-        self.backbone, self.first_position, self.longest = backbone, first_position, longest
+    def __init__(self, backbone: Backbone, first_position: int) -> None:
+        self.backbone, self.first_position = backbone, first_position
         self.tail: list[str] = []
         self._pack: Pack | whole_line.WholeLine
         self._calls: list[str | None] | None = None
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
-        return self._pack_line(Line(rows, self.first_position))
-
-    def replay(self, rows: Sequence[Row], read_out: Callable[[Inputs], Tensor], recordings: Recordings) -> Tensor:
-        """`read_out(self.pack(rows))`, from a recording where the line suits one."""
-        line, device = Line(rows, self.first_position), self.backbone.device
-        if not whole_line.suits(line, device) or line.longest > self.longest:
-            return read_out(self._pack_line(line))
-        reads = torch.tensor(line.reads + line.reads[:1] * (-len(line.reads) % READ_STEP), device=device)
-
-        def compute(table: Tensor, reads: Tensor) -> Tensor:
-            return read_out(self._pack_whole(table, reads, line.longest))
-
-        return recordings.run(compute, whole_line.as_table(line).to(device), reads)[: len(line.reads)]
-
-    def _pack_line(self, line: Line) -> Inputs:
-        backbone, device = self.backbone, self.backbone.device
-        if whole_line.suits(line, device):
-            table, reads = whole_line.as_table(line).to(device), torch.tensor(line.reads, device=device)
-            return self._pack_whole(table, reads, line.longest)
-        self._pack = Pack(line, backbone.pretrained.causal, device, backbone.dtype)
-        return self._pack.inputs
-
-    def _pack_whole(self, table: Tensor, reads: Tensor, longest: int) -> Inputs:
-        self._pack = whole_line.WholeLine(table, reads, longest, self.backbone.pretrained.causal, self.backbone.dtype)
+        backbone, line = self.backbone, Line(rows, self.first_position)
+        kind = whole_line.WholeLine if whole_line.suits(line, backbone.device) else Pack
+        self._pack = kind(line, backbone.pretrained.causal, backbone.device, backbone.dtype)
         return self._pack.inputs
 
     @contextmanager
@@ -138,7 +112,7 @@ def verified_fast_path(
     try:
         # RoBERTa and its kin count positions from after the padding id.
         for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
-            path = FastPath(backbone, first_position, longest)
+            path = FastPath(backbone, first_position)
             path.find_tail(rows[:1])
             with path.active():
                 errors[path] = backbone.error(read_out(path.pack(rows)), expected)

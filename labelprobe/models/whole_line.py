@@ -17,7 +17,7 @@ def suits(line: Line, device: torch.device) -> bool:
     return device.type == "cuda" and len(line.ids) <= MOST_TOKENS
 
 
-def as_table(line: Line) -> Int[Tensor, "row token"]:
+def _as_table(line: Line) -> Int[Tensor, "row token"]:
     """Each token's id and position, then the first places of the chunks that it sees, ending with its own.
 
     The line is filled up to a round length, with tokens that see only themselves.
@@ -37,12 +37,13 @@ def as_table(line: Line) -> Int[Tensor, "row token"]:
 
 
 class WholeLine:
-    """Like a Pack. It is built from tensors without reading them, so a recording of it serves any of their shape."""
+    """Like a Pack, whose last layer runs at every position: picking out the reads would take more kernels."""
 
     read_places = None
 
-    def __init__(self, table: Tensor, reads: Tensor, longest: int, causal: bool, dtype: torch.dtype) -> None:
-        self.inputs, self.length, self.longest = line_inputs(table[:2], reads), table.shape[1], longest
+    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+        table, reads = _as_table(line).to(device), torch.tensor(line.reads, device=device)
+        self.inputs, self.length, self.longest = line_inputs(table[:2], reads), table.shape[1], line.longest
         sees = (table[2:, :, None] == table[-1]).any(dim=0)
         hidden = ~(sees.tril() if causal else sees)
         self.mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]

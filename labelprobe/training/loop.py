@@ -16,16 +16,13 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError, is_out_of_memory
-from labelprobe.models.recording import Recordings
 from labelprobe.models.scoring import score_all
 from labelprobe.spec import digest
 from labelprobe.training.batches import Batches, Ready
 from labelprobe.training.state import State, Tally
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
-# More trained weights than this are saved by the clock alone, and not at each validation. Nor are their steps
-# recorded on a GPU, which keeps their gradients once for each shape.
-CHEAP_BYTES = 2**26
+CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alone, and not at each validation.
 
 
 class Fit:
@@ -47,8 +44,6 @@ class Fit:
             weight_decay=self.spec.weight_decay,
             fused=True,
         )
-        self.cheap = sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
-        self.recordings: Recordings | None = None
         self.state = state or State(Tally(self.spec.micro_batch_tokens))
         if state:
             self._resume(state)
@@ -60,7 +55,7 @@ class Fit:
     ) -> State:
         """Train to the end. `on_step` gets the number of steps done, and may use the classifier freely."""
         tally, per_epoch = self.state.tally, self.batches.per_epoch
-        saved_at, cheap = monotonic(), self.cheap
+        saved_at, cheap = monotonic(), sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
         with self.training():
             while tally.step < len(self.batches):
                 self.step()
@@ -90,16 +85,12 @@ class Fit:
             backbone.model.activation_checkpointing_enable()
         if backbone.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(backbone.device)
-            adapters = list(self.classifier.method.parameters().values())
-            if adapters and self.cheap and self.classifier.fast and not self.spec.gradient_checkpointing:
-                self.recordings = Recordings(backbone, adapters)
         try:
             gpus = range(torch.cuda.device_count()) if backbone.device.type == "cuda" else []
             with torch.random.fork_rng(devices=gpus), torch.enable_grad():
                 self.classifier.model.train()
                 yield
         finally:
-            self._stop_recording()
             self.classifier.model.eval()
             if self.spec.gradient_checkpointing:
                 backbone.model.activation_checkpointing_disable()
@@ -138,8 +129,6 @@ class Fit:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if self._stop_recording():  # Their memory goes first.
-                    continue
                 if len(groups) == len(inputs):
                     raise RunError(
                         "One example does not fit in memory. Use --gradient-checkpointing or a lower --max-length."
@@ -150,20 +139,13 @@ class Fit:
         self.optimizer.zero_grad()
         torch.manual_seed(int(digest(self.spec.seed, self.state.tally.step), 16))
         total, units = 0.0, self.classifier.loss_units(gold)
-        with self.classifier.packed(self.recordings):
+        with self.classifier.packed():
             for group in groups:
                 loss = self.classifier.loss([inputs[at] for at in group], gold[group]) / units
                 self._note_memory()
                 loss.backward()
                 total += loss.item()
-                del loss  # While its graph lives, the parameters are tied to a stream that cannot be recorded.
         return total
-
-    def _stop_recording(self) -> bool:
-        recordings, self.recordings = self.recordings, None
-        if recordings:
-            recordings.stop()
-        return recordings is not None
 
     def _note_memory(self) -> None:
         """A CPU keeps no peak that can be reset, so it is sampled while all activations are held."""

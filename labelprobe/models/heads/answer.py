@@ -63,5 +63,5 @@ def _log_probability(classifier: "Classifier", pairs: list[tuple[Encoded, int]])
         question, first = classifier.row(classifier.visible(encoded), ()), encoded.last_read - stem
         rows.append(Row((*question.chunks, answer[stem:-1]), range(first, first + len(answer))))
     tokens = torch.tensor([token for answer in answers for token in answer], device=classifier.backbone.device)
-    losses = nn.functional.cross_entropy(classifier.outputs(rows, classifier.backbone.logits), tokens, reduction="none")
+    losses = nn.functional.cross_entropy(classifier.backbone.logits(classifier.inputs(rows)), tokens, reduction="none")
     return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])

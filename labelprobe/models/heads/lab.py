@@ -35,7 +35,7 @@ class Lab(Head):
 
     def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
         assert classifier.head is not None
-        hidden = classifier.outputs([classifier.row(e, e.reads[0]) for e in batch], classifier.backbone.hidden)
+        hidden = classifier.backbone.hidden(classifier.inputs([classifier.row(e, e.reads[0]) for e in batch]))
         groups = hidden.split([len(encoded.reads[0]) for encoded in batch])
         return as_slots(classifier.head(torch.stack([group.mean(dim=0) for group in groups])), classifier.prompt.slots)
 

@@ -1,6 +1,5 @@
 """`voc`: the language model's own logits for one label token a class."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from labelprobe.data.task import Task
@@ -24,9 +23,9 @@ class Voc(Head):
         return "at-answer" if not causal else "before-last" if spec.read_at == "last" else "before-answer"
 
     def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
-        rows = [classifier.row(e, [group[0] for group in e.reads]) for e in batch]
-        logits = partial(classifier.backbone.logits, tokens=None if full_vocab else classifier.label_tokens)
-        return classifier.outputs(rows, logits).unflatten(0, (len(batch), -1))
+        inputs = classifier.inputs([classifier.row(e, [group[0] for group in e.reads]) for e in batch])
+        logits = classifier.backbone.logits(inputs, None if full_vocab else classifier.label_tokens)
+        return logits.unflatten(0, (len(batch), -1))
 
     def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
         labels = [IGNORED] * len(encoded.ids)
