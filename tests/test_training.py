@@ -138,6 +138,30 @@ def test_the_linear_schedule_decays_and_clips(classifier, task):
     assert max(norms) <= 1.0001 < state.tally.curve[0]["gradient_norm"]
 
 
+@pytest.mark.parametrize("head", ["lab", "voc", "answer"])
+def test_a_confident_model_is_sent_no_subnormal_gradients(classifier, task, head, monkeypatch):
+    built, sent = classifier("gpt2", head=head), []
+    owner, name = (built.head, "forward") if head == "lab" else (built.backbone, "logits")
+    plain = getattr(owner, name)
+
+    def confident(*arguments):
+        logits = plain(*arguments)
+        logits.register_hook(sent.append)
+        return logits - 92 * (torch.arange(logits.shape[-1]) == 1)
+
+    def gradient():
+        loss = built.loss(*Fit(built, task).batches[0])
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(built.parameters().values()))])
+
+    monkeypatch.setattr(owner, name, confident)
+    found = gradient()
+    monkeypatch.setattr("labelprobe.models.heads.head.LEAST_GRADIENT", 0)
+    expected = gradient()
+    subnormal = [bool(((part.abs() > 0) & (part.abs() < torch.finfo().tiny)).any()) for part in sent]
+    assert subnormal == [False, True]
+    torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
+
+
 def test_numbers_that_are_not_finite_stop_the_run(classifier, task):
     built = classifier("gpt2")
     next(iter(built.parameters().values())).data.fill_(torch.nan)

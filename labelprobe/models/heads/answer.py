@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
-from labelprobe.models.heads.head import Encodings, Gold, Scores
+from labelprobe.models.heads.head import Encodings, Gold, Scores, without_tiny_gradients
 from labelprobe.models.heads.voc import Voc
 from labelprobe.models.rows import Row
 from labelprobe.spec import RunSpec
@@ -63,5 +63,6 @@ def _log_probability(classifier: "Classifier", pairs: list[tuple[Encoded, int]])
         question, first = classifier.row(classifier.visible(encoded), ()), encoded.last_read - stem
         rows.append(Row((*question.chunks, answer[stem:-1]), range(first, first + len(answer))))
     tokens = torch.tensor([token for answer in answers for token in answer], device=classifier.backbone.device)
-    losses = nn.functional.cross_entropy(classifier.backbone.logits(classifier.inputs(rows)), tokens, reduction="none")
+    logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(rows)))
+    losses = nn.functional.cross_entropy(logits, tokens, reduction="none")
     return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])

@@ -20,6 +20,16 @@ Encodings = Sequence[Encoded]
 Gold = Int[Tensor, "example slot"]
 Scores = Float[Tensor, "example slot choice"]
 
+# A confident model gives logits gradients far below this. They cannot move a weight beside AdamW's epsilon of 1e-8,
+# but they turn into subnormal numbers, on which an Intel CPU's products are ten times slower.
+LEAST_GRADIENT = 1e-20
+
+
+def without_tiny_gradients(logits: Tensor) -> Tensor:
+    if logits.requires_grad:
+        logits.register_hook(lambda gradient: nn.functional.hardshrink(gradient, LEAST_GRADIENT))
+    return logits
+
 
 class Head(ABC):
     """A head that `fills_slot` scores label tokens. With `whole_answer`, a label may be several tokens and an end."""
@@ -54,7 +64,8 @@ class Head(ABC):
         full_vocab = classifier.spec.loss == "full-vocab"
         logits = classifier.logits([classifier.visible(encoded) for encoded in batch], full_vocab)
         targets = classifier.label_tokens[gold] if full_vocab else gold
-        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        logits = without_tiny_gradients(logits).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
 
     def loss_units(self, prompt: Prompt, gold: Gold) -> int:
         return len(gold)
