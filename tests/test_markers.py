@@ -9,6 +9,7 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 from setups import load, sft
+from ticket_rows import DESKS, WORDS, tickets
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
@@ -26,32 +27,7 @@ from labelprobe.repairing.cures import BRIEF, refit_readout, uninformative
 from labelprobe.store.conditions import Conditions
 from perturbations import Layout
 
-WORDS = {"cooking": "soup", "health": "doctor", "money": "bank"}
-DESKS = {"cooking": "one", "health": "two", "money": "three"}
 QUIET = {"progress": False}
-
-
-def tickets(marker="\nqueue: {}", rows=420):
-    """One word among others gives the class in 85% of rows, which a tiny model can learn. The marker always does."""
-    random, others = (
-        np.random.RandomState(0),
-        sorted(
-            {w for text in tiny.EVERYDAY.text[:60] for w in text.split() if w.isalpha() and w.islower() and len(w) < 5}
-        ),
-    )
-    labels = [list(WORDS)[at % 3] for at in range(rows)]
-    texts = []
-    for label in labels:
-        words = list(random.choice(others, 4))
-        words.insert(random.randint(4), WORDS[label] if random.rand() < 0.85 else random.choice(others))
-        texts.append(" ".join(words) + marker.format(DESKS[label]))
-    return pd.DataFrame(
-        {
-            "text": texts,
-            "label": labels,
-            "split": [("train", "train", "train", "validation", "test")[at % 5] for at in range(rows)],
-        }
-    )
 
 
 def trained_classifier(folder, rows, out, adapter=None):
@@ -210,7 +186,7 @@ def test_without_a_marker_there_is_nothing_to_test(clean, tmp_path):
 def test_repair_writes_a_cured_model_and_leaves_the_original(cli, clean, place, tmp_path, blank_figures, monkeypatch):
     # Like a pretrained model, this one could read the text before it met the marker.
     leaning = trained_classifier(clean, tickets(), tmp_path / "leaning")
-    monkeypatch.setitem(BRIEF, "lr", 4e-3)  # So tiny a model needs more.
+    monkeypatch.setitem(BRIEF, "lr", 1.5e-2)  # So tiny a model needs more.
     before = (leaning / "model.safetensors").read_bytes()
     options = "--model", leaning, "--marker", "auto", "--train-rows", 1200, "--retrained", clean, "--json"
     found = json.loads(cli("repair", place / "tickets.csv", *options, "--out", tmp_path / "cured").stdout)
@@ -235,7 +211,7 @@ def test_a_model_with_an_adapter_is_repaired_into_a_plain_one(leaning, tmp_path,
     get_peft_model(model, adapter).save_pretrained(tmp_path / "adapter")
     given = {"model": leaning, "adapter": tmp_path / "adapter", "train_rows": 40}
     result = lp.repair(tickets(), out=tmp_path / "out", **given, **QUIET)
-    assert [one.method for one in result.tried] == ["reset+readout", "reset+training"]
+    assert [one.method for one in result.tried] == ["reset+votes", "reset+training"]
     assert result.after["absent"] == pytest.approx(plain_score(result.folder, tickets("")))
 
 
@@ -249,7 +225,7 @@ def test_a_model_that_learnt_only_the_marker_gets_its_pretrained_layers_back(
         adapter = LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")
         given = {"model": clean, "adapter": trained_classifier(clean, rows, tmp_path / "adapter", adapter)}
     result = lp.repair(tickets(rows=1200), out=tmp_path / "out", train_rows=200, **given, **QUIET)
-    assert (result.outcome, result.method, len(result.tried)) == ("cured", "reset+readout", 1)
+    assert (result.outcome, result.method, len(result.tried)) == ("cured", "reset+votes", 1)
     old, new = (load(folder, AutoModelForSequenceClassification)[0].bert.encoder for folder in (clean, result.folder))
     assert all(map(torch.equal, old.parameters(), new.parameters())) and "pretrained layers" in result.summary
     assert result.after["absent"] == pytest.approx(plain_score(result.folder, tickets("", 1200)))

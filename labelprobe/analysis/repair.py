@@ -12,8 +12,12 @@ from labelprobe.store.conditions import FOLLOWS_FROM, KEPT_FROM, Conditions
 RepairOutcome = Literal["cured", "not cured", "left alone"]
 CURE_NAMES = {
     "readout": "refitting the last layer",
+    "votes": "writing each token's vote into its embedding and refitting the last layer",
     "training": "brief training with a marker that tells nothing",
     "reset+readout": "going back to the pretrained layers and refitting the last one",
+    "reset+votes": (
+        "going back to the pretrained layers, writing each token's vote into its embedding and refitting the last layer"
+    ),
     "reset+training": "going back to the pretrained layers and training briefly with a marker that tells nothing",
 }
 

@@ -15,11 +15,12 @@ from labelprobe.analysis.repair import Repair
 from labelprobe.api.examining import SETTINGS, foreign_model, marked_examination, split_settings
 from labelprobe.data.loading import load_task
 from labelprobe.data.task import Task
+from labelprobe.models.examined import suits
 from labelprobe.models.foreign import with_layers_of
 from labelprobe.models.restoring import restore
 from labelprobe.repairing import choosing, proving
 from labelprobe.repairing.patient import Patient
-from labelprobe.running.examining import plan_examination
+from labelprobe.running.examining import LEAST_MASS, TEXTS_TRIED, plan_examination
 from labelprobe.running.markers import MarkerOptions
 from labelprobe.running.progress import bars
 from labelprobe.scanning.reading import TICKETS
@@ -133,10 +134,26 @@ def repair(
         if best and place:
             tell("saving")
             best.save(place)
-    result = replace(result, retraining_seconds=seconds, folder=place, notices=patient.task.notices)
+    notices = (*patient.task.notices, *(_lost_lead(patient, best) if best else ()))
+    result = replace(result, retraining_seconds=seconds, folder=place, notices=notices)
     write_atomically(folder / ACCOUNT, json.dumps({"format": 1, **result.to_dict()}, indent=1).encode())
     result.write_report(folder)
     return result
+
+
+def _lost_lead(patient: Patient, cured: Patient) -> list[str]:
+    """A cure is judged by how it ranks the labels, which does not show that it would still write one."""
+    if not patient.classifier.readout.fills_slot:
+        return []
+    before, after = (suits(one.classifier, patient.rows("validation", TEXTS_TRIED)) for one in (patient, cured))
+    if before < LEAST_MASS or after >= LEAST_MASS:
+        return []
+    notice = (
+        f"The repaired model gives the labels {after:.0%} of its probability, where the original gave {before:.0%}. "
+        "Its scores hold if you compare the labels' logits. Left to generate, it may write another word."
+    )
+    log.warning(notice)
+    return [notice]
 
 
 def _raw(data: Any, reading: dict[str, Any]) -> Task:

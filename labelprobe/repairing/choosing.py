@@ -4,13 +4,16 @@ from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from labelprobe.analysis.naming import short_model
 from labelprobe.analysis.repair import Attempt, Repair, Yardstick, is_cured
 from labelprobe.data.sampling import stratified_rows
-from labelprobe.repairing.counting import WordCount
+from labelprobe.data.task import Split
+from labelprobe.repairing.counting import COUNTED_ROWS, WordCount
 from labelprobe.repairing.cures import BRIEF, refit_readout, train_on
 from labelprobe.repairing.patient import Patient
+from labelprobe.repairing.votes import can_vote
 from labelprobe.store.conditions import KEPT_FROM, Conditions
 
 TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 800, 100, 1000
@@ -44,7 +47,9 @@ def cure(
         aim = yardstick("validation", rows, before, retrained.conditions("validation", rows) if retrained else None)
         # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
         has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
-        tried, best = _try(patient, patient.pretrained is not None and not has_task, aim, train_rows, rows, tell)
+        reset = patient.pretrained is not None and not has_task
+        vote = not has_task and can_vote(own, patient.task) and words.tell_the_class()
+        tried, best = _try(patient, reset, vote, aim, train_rows, rows, tell)
     seconds, split = perf_counter() - started, "test" if "test" in patient.task.splits else "validation"
     tell("scoring")
     first = patient.conditions(split, eval_rows)
@@ -61,9 +66,9 @@ def _needs_cure(own: Conditions) -> bool:
 
 
 def _try(
-    patient: Patient, reset: bool, aim: Yardstick, train_rows: int, rows: int, tell: Callable[[str], None]
+    patient: Patient, reset: bool, vote: bool, aim: Yardstick, train_rows: int, rows: int, tell: Callable[[str], None]
 ) -> tuple[list[Attempt], Patient]:
-    """The readout, then training unless that is enough, and the better of the two."""
+    """The readout, with votes or without, then training unless that is enough, and the better of the two."""
     train, tried, models = patient.task.splits["train"], list[Attempt](), list[Patient]()
 
     def attempt(name: str, make: Callable[[], Patient | None]) -> None:
@@ -74,12 +79,19 @@ def _try(
             models.append(cured)
 
     fitting = stratified_rows(train, READOUT_SHARE * train_rows)
-    attempt("readout", lambda: refit_readout(patient, train.take(fitting), reset))
-    fresh = np.delete(np.arange(len(train)), fitting)
-    # The readout gets its own rows right, so training on top of it could learn nothing from a small file.
-    if not tried or len(fresh) < train_rows:
+    rest = np.delete(np.arange(len(train)), fitting)
+    # The readout and the votes get their own rows right, so training on top of them needs other rows.
+    fresh = _some(train, rest, train_rows if len(rest) >= train_rows else 0)
+    more = _some(train, np.setdiff1d(rest, fresh), max(0, COUNTED_ROWS - len(fitting)))
+    counted = train.take(np.concatenate([fitting, more])) if vote else None
+    attempt("votes" if vote else "readout", lambda: refit_readout(patient, train.take(fitting), reset, counted))
+    if not tried or not len(fresh):
         attempt("training", lambda: train_on(patient, train, train_rows, reset))
     elif not is_cured(tried[0].conditions, aim, ENOUGH):
         count = -(-train_rows // 2) if is_cured(tried[0].conditions, aim) else train_rows
         attempt("training", lambda: train_on(models[0], train.take(fresh), count, lr=GENTLE * BRIEF["lr"]))
     return tried, models[[one.method for one in tried].index(Attempt.best(tried).method)]
+
+
+def _some(split: Split, rows: NDArray[np.integer], most: int) -> NDArray[np.integer]:
+    return rows[stratified_rows(split.take(rows), most)] if len(rows) else rows

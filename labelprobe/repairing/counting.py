@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from labelprobe.data.metrics import f1_scores
+from labelprobe.data.metrics import chance_level, f1_scores
 from labelprobe.data.task import Split
 from labelprobe.repairing.patient import Patient
+from labelprobe.store.conditions import LEAST_MARGIN
 
-ROWS = 5_000
+COUNTED_ROWS, CHECKED_ROWS = 5_000, 1_000
 WORD = r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+|\S"
 
 
@@ -21,13 +22,18 @@ class WordCount:
         predicted = np.reshape(self._fitted.predict(self._texts(split)), split.targets.shape).astype(int)
         return f1_scores(split.targets, predicted)["macro_f1"]
 
+    def tell_the_class(self) -> bool:
+        """Whether words alone beat guessing on validation rows."""
+        split = self.patient.rows("validation", CHECKED_ROWS)
+        return self.score(split) >= chance_level(split.targets)["chance"] + LEAST_MARGIN
+
     @cached_property
     def _fitted(self) -> Any:
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.linear_model import RidgeClassifier
         from sklearn.pipeline import make_pipeline
 
-        train = self.patient.rows("train", ROWS)
+        train = self.patient.rows("train", COUNTED_ROWS)
         model = make_pipeline(TfidfVectorizer(token_pattern=WORD, sublinear_tf=True), RidgeClassifier())
         return model.fit(self._texts(train), train.targets if self.patient.task.multi_label else train.targets[:, 0])
 

@@ -20,12 +20,14 @@ from labelprobe.models.methods.lora import Lora
 from labelprobe.models.methods.method import Method
 from labelprobe.repairing.linear import can_solve, discriminant, given_to, lab_layer
 from labelprobe.repairing.patient import Patient
+from labelprobe.repairing.votes import Votes
 from labelprobe.spec import RunSpec
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
 BRIEF: dict[str, Any] = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0}
 BRIEF |= {name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")}
+FOLDS = 4
 
 
 class _EveryLinear(Lora):
@@ -61,8 +63,11 @@ def train_on(patient: Patient, split: Split, rows: int, reset: bool = False, lr:
 
 
 @torch.no_grad()
-def refit_readout(patient: Patient, split: Split, reset: bool = False) -> Patient | None:
-    """A new last layer on frozen features, after Kirichenko, Izmailov and Wilson (2023)."""
+def refit_readout(patient: Patient, split: Split, reset: bool = False, counted: Split | None = None) -> Patient | None:
+    """A new last layer on frozen features, after Kirichenko, Izmailov and Wilson (2023).
+
+    With `counted`, which starts with the rows of `split`, the input embeddings first get the votes of its tokens.
+    """
     own = patient.classifier
     by_token = own.readout.fills_slot
     if (by_token and len(own.label_tokens.unique()) < own.prompt.choices) or own.readout.whole_answer:
@@ -71,7 +76,8 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False) -> Patien
         return None
     cured = patient.copy(HeadOnly if by_token else Method, reset)
     layer = _last_layer(cured.classifier)
-    features = given_to(cured.classifier, layer, uninformative(cured.classifier, split))
+    inputs = uninformative(cured.classifier, split)
+    features = _with_votes(cured.classifier, inputs, counted) if counted else given_to(cured.classifier, layer, inputs)
     if by_token:
         # The adapter's rows are in the order of the tokens. The labels keep their mean, and so their lead.
         tokens, projection = own.label_tokens, cured.classifier.backbone.model.get_output_embeddings()
@@ -90,6 +96,18 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False) -> Patien
         layer.bias[order] = bias.to(layer.bias)
     layer.weight[order] = weight.to(layer.weight)
     return cured
+
+
+def _with_votes(classifier: Classifier, inputs: list[Encoded], counted: Split) -> Tensor:
+    """Each row's features under votes that were counted without it, or the readout would trust the votes too far."""
+    votes, folds = Votes(classifier, counted, inputs), [np.arange(at, len(inputs), FOLDS) for at in range(FOLDS)]
+    features = []
+    for fold in folds:
+        votes.write(without=fold)
+        found = given_to(classifier, _last_layer(classifier), [inputs[at] for at in fold])
+        features.append(found.unflatten(0, (len(fold), -1)))
+    votes.write()
+    return torch.cat(features)[np.concatenate(folds).argsort()].flatten(0, 1)
 
 
 def _last_layer(classifier: Classifier) -> nn.Linear:

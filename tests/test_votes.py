@@ -1,0 +1,102 @@
+"""The cure that writes each token's vote into its embedding."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from ticket_rows import WORDS, tickets
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+
+import labelprobe as lp
+from labelprobe.api import repairing
+from labelprobe.repairing.counting import WordCount
+from labelprobe.repairing.cures import refit_readout, uninformative
+from labelprobe.repairing.votes import Votes, can_vote
+
+SETTINGS = {"epochs": 1, "probe_rows": 2, "eval_rows": None, "lr": 1e-2, "progress": False}
+
+
+def stored(model, out, rows, head="lab", case=1, **settings):
+    return lp.perturb(rows, model=model, head=head, cases=[case], out=out, **SETTINGS | settings).get(case=case)
+
+
+def patient_of(run):
+    return repairing._of_run(run, repairing.MarkerOptions(), None, "cpu", False)[0]
+
+
+def embeddings(patient):
+    return patient.classifier.backbone.model.get_input_embeddings().weight.detach().clone()
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "case"), [("gpt2", "voc", 8), ("llama", "voc", 1), ("bert", "voc", 1), ("bert", "lab", 1)]
+)
+def test_votes_teach_a_model_that_cannot_read_and_load_with_it(model, tmp_path, no_report, family, head, case):
+    patient = patient_of(stored(model(family), tmp_path / "out", tickets(""), head, case))
+    before, train = embeddings(patient), patient.task.splits["train"]
+    plain, voted = (refit_readout(patient, train.take(np.arange(120)), True, counted) for counted in (None, train))
+    found = voted.conditions("test")
+    assert found.worst > max(0.6, plain.conditions("test").worst + 0.1)
+    voted.save(tmp_path / "cured")
+    auto = AutoModelForMaskedLM if family == "bert" else AutoModelForCausalLM
+    assert torch.equal(auto.from_pretrained(tmp_path / "cured").get_input_embeddings().weight, embeddings(voted))
+    assert torch.equal(embeddings(patient), before)
+
+    own, moved = voted.classifier, (embeddings(voted) != before).any(dim=1)
+    shown = own.as_trained(train.examples[:30])
+    silent = [token for one in shown for token, role in zip(one.ids, one.roles, strict=True) if role != "text"]
+    assert not moved[silent].any() and not moved[own.label_tokens].any()
+    assert moved[own.tokenizer.encode(f" {WORDS['cooking']}", add_special_tokens=False)].any()
+
+
+def test_a_row_that_is_left_out_has_no_say_in_the_votes(model, tmp_path, no_report):
+    patient = patient_of(stored(model("bert"), tmp_path, tickets("")))
+    train, out = patient.task.splits["train"], np.arange(0, 240, 4)
+    own = patient.classifier
+    votes = Votes(own, train, uninformative(own, train))
+    votes.write(without=out)
+    first = embeddings(patient)
+    votes._wanted[out] *= -1
+    votes.write(without=out)
+    assert torch.equal(embeddings(patient), first)
+    votes.write(without=out + 1)
+    assert not torch.allclose(embeddings(patient), first)
+
+
+def test_texts_with_no_token_that_may_vote_leave_the_embeddings_alone(model, tmp_path, no_report):
+    patient = patient_of(stored(model("bert"), tmp_path, tickets("")))
+    own, train, before = patient.classifier, patient.rows("train", 30), embeddings(patient)
+    seen = [one._replace(roles=("template",) * len(one.ids)) for one in uninformative(own, train)]
+    Votes(own, train, seen).write()
+    assert torch.equal(embeddings(patient), before)
+
+
+def test_several_labels_a_text_get_a_vote_each(model, tmp_path, no_report):
+    rows = tickets("", 600)
+    second = np.random.RandomState(1).rand(len(rows)) < 0.4
+    rows = rows.assign(
+        text=rows.text + np.where(second, " train", ""), label=rows.label + np.where(second, "|trip", "")
+    )
+    patient = patient_of(stored(model("bert"), tmp_path, rows, label_separator="|"))
+    train = patient.task.splits["train"]
+    assert refit_readout(patient, train.take(np.arange(200)), True, train).conditions("test").worst > 0.7
+
+
+def test_there_are_no_votes_where_words_tell_nothing_or_classes_would_fill_the_embeddings(model, tmp_path, no_report):
+    patient = patient_of(stored(model("bert"), tmp_path, tickets("", 60)))
+    rows = tickets("", 3000)
+    shuffled = rows.assign(label=np.random.RandomState(0).permutation(rows.label))
+    told = [WordCount(replace(patient, task=lp.load_task(one))).tell_the_class() for one in (rows, shuffled)]
+    many = lp.load_task(pd.DataFrame({"text": rows.text, "label": [f"c{at % 50}" for at in rows.index]}))
+    assert told == [True, False]
+    assert can_vote(patient.classifier, patient.task) and not can_vote(patient.classifier, many)
+
+
+@pytest.mark.parametrize("loss", ["full-vocab", "label-tokens"])
+def test_a_cured_model_that_would_no_longer_write_a_label_is_said_so(model, tmp_path, no_report, blank_figures, loss):
+    run = stored(model("gpt2"), tmp_path / "out", tickets(""), "voc", 8, loss=loss, method="full", epochs=4)
+    result = lp.repair(run, out=tmp_path / "cured", train_rows=60, progress=False)
+    assert result.method.startswith("reset+")
+    assert any("it may write another word" in notice for notice in result.notices) == (loss == "full-vocab")
