@@ -15,6 +15,7 @@ from labelprobe.running.precision import native_dtype
 from labelprobe.spec import digest
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
+from labelprobe.studies.allocator import reusing_memory
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")
@@ -118,7 +119,7 @@ def _check(plans: _Parcel, device: str, auto: str, threads: int | None) -> None:
 
 
 def _work(parcel: _Parcel, task: Task, threads: int | None) -> list[tuple[str, Files]]:
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, reusing_memory():
         return list(run_job(replace(parcel.content, task=task, device=_settle(parcel.content.device, threads))))
 
 
