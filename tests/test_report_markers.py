@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from boxes import text_faults
 from forged import Forge
 
@@ -58,6 +59,16 @@ def test_a_proof_and_a_repair_lead_with_the_answer(tmp_path, blank_figures):
     assert "<u>" not in page and [path.name for path in (tmp_path / "repair").iterdir()] == ["repair.html"]
     alone = Repair(MARKER, "bert", "test", SOUND, SOUND, (), None, 2.0)
     assert ">after<" not in alone.write_report(tmp_path).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("start", "trained", "chosen"), [("", 0.84, "training"), ("", 0.7, "readout"), ("reset+", 0.84, "reset+readout")]
+)
+def test_a_narrow_lead_does_not_choose_a_cure_whose_layers_still_follow_the_marker(start, trained, chosen):
+    follows, free = Conditions.of(scored(0.9, 0.85, 0.85)), Conditions.of(scored(trained, trained, trained))
+    assert (follows.swap_follow.value, free.swap_follow.value) == pytest.approx((0.05, 0))
+    tried = Attempt(start + "readout", follows, 1.0), Attempt(start + "training", free, 9.0)
+    assert Repair(MARKER, "bert", "test", LEANING, SOUND, tried, Yardstick("retraining", 0.9), 10.0).method == chosen
 
 
 def test_the_figure_has_each_interval_on_its_own_bar():

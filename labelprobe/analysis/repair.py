@@ -38,8 +38,18 @@ class Attempt(NamedTuple):
 
     @staticmethod
     def best(tried: Sequence["Attempt"]) -> "Attempt":
-        """Of those that have learnt the task and follow no wrong marker, the one whose worst condition is best."""
-        return max(tried, key=lambda one: (_is_sound(one.conditions), one.conditions.worst))
+        """Of those that have learnt the task and follow no wrong marker, the one with the most merit."""
+        return max(tried, key=lambda one: (_is_sound(one.conditions), _merit(one)))
+
+
+def _merit(attempt: Attempt) -> float:
+    """The score in the worst condition, less the share of rows on which a wrong marker is followed.
+
+    Layers that were kept may still carry the marker, and on a few rows that shows sooner in the share than in a score.
+    Reset layers never saw it, so there the share is only what the marker's words mean.
+    """
+    follows = None if attempt.method.startswith("reset+") else attempt.conditions.swap_follow
+    return attempt.conditions.worst - (follows.value if follows else 0.0)
 
 
 def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:
