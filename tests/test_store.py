@@ -13,6 +13,7 @@ from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
 from labelprobe.models.errors import RunError
+from labelprobe.running import progress
 from labelprobe.running.progress import Tracker
 from labelprobe.store import folder
 from labelprobe.training.loop import Fit
@@ -92,9 +93,37 @@ def test_a_study_that_loses_a_worker_gives_the_single_process_results(run_study,
         assert_same(run_study(client=client, out=tmp_path / "again"), expected)
 
 
-def test_local_workers(run_study, expected, steps):
+def test_local_workers_report_their_steps(run_study, expected, steps, monkeypatch):
+    heard = set()
+    monkeypatch.setattr(Tracker, "advance", lambda _, fit, step: heard.add((fit, step)))
     assert_same(run_study(workers=2), expected)
     assert not steps
+    assert heard >= {(run.record.fit, 1) for run in expected.runs}
+
+
+def test_a_stopped_study_keeps_what_its_local_workers_had_trained(run_study, expected, steps, monkeypatch, tmp_path):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(folder.Folder, "add_run", full_disk)
+        run_study(workers=2)
+    assert not lp.load_study(tmp_path).runs
+    assert_same(run_study(), expected)
+    assert steps.count(0) < len({run.record.fit for run in expected.runs})
+    assert not list(tmp_path.glob("work/*.safetensors"))
+
+
+def test_the_time_left_counts_fits_under_way(expected, monkeypatch, capsys):
+    plans, now = list({run.record.fit: run.record for run in expected.runs}.values())[:2], [0]
+    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    monkeypatch.setattr(progress, "MEASURING_STEPS", 0)
+    tracker = Tracker(progress.bars(True), {plan.fit: 100 for plan in plans}, plans)
+    for fit, step in [(plans[1].fit, 50), (plans[1].fit, 10), ("another study's", 100)]:
+        tracker.advance(fit, step)
+    now[0] = 90
+    tracker.finish(plans[0], "done")
+    assert "(0:00:30 left)" in capsys.readouterr().err
 
 
 def test_only_what_is_new_is_trained(run_study, steps):

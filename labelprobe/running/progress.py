@@ -46,9 +46,14 @@ class Tracker:
         self.bars.reset(self.fit, total=steps_of(plan), description=describe(plan), visible=True)
 
     def step(self, plan: Plan, step: int) -> None:
-        self.done[plan.fit] = min(step, self.steps[plan.fit])
         self.bars.update(self.fit, completed=step)
-        self.bars.update(self.study, completed=self._completed)
+        self.advance(plan.fit, step)
+
+    def advance(self, fit: str, step: int) -> None:
+        """Word from a cluster may come late, or be of another study's fit."""
+        if fit in self.steps:
+            self.done[fit] = max(self.done[fit], min(step, self.steps[fit]))
+            self.bars.update(self.study, completed=self._completed)
 
     def finish(self, plan: Plan, result: str) -> None:
         self.done[plan.fit] = self.steps[plan.fit]

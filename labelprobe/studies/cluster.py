@@ -2,9 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from labelprobe.data.task import Task
 from labelprobe.running.job import Job, check_model, run_job
 from labelprobe.running.precision import native_dtype
 from labelprobe.spec import digest
+from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from labelprobe.studies.allocator import reusing_memory
@@ -21,6 +25,7 @@ from perturbations import InputError
 log = logging.getLogger("labelprobe")
 
 CONNECT_SECONDS = 15
+STEPS_TOPIC, SECONDS_BETWEEN_REPORTS = "labelprobe-steps", 2
 _ONE_AT_A_TIME = threading.Lock()  # A process has one backbone and one random state.
 
 
@@ -37,13 +42,25 @@ class Cluster:
     def check_model(self, plans: list[Plan], device: str, auto: str) -> None:
         self.client.submit(_check, _Parcel(plans), device, auto, self.threads, pure=False).result()
 
-    def submit(self, job: Job) -> Any:
+    def submit(self, job: Job, checkpoint: Path) -> Any:
+        """Only our own workers write the checkpoint, since others need not share the caller's disk."""
         name = digest({name: split.fingerprint for name, split in job.task.splits.items()}, job.plans[0].data.sample)
         if name not in self._tasks:
             # A task, unlike scattered data, is computed again if the worker that holds it is lost.
             self._tasks[name] = self.client.submit(_unwrap, _Parcel(job.task), pure=False)
         bare = _Parcel(replace(job, task=replace(job.task, splits={})))
-        return self.client.submit(_work, bare, self._tasks[name], self.threads, pure=False)
+        shared = None if self.threads is None else checkpoint.absolute()
+        return self.client.submit(_work, bare, self._tasks[name], self.threads, shared, pure=False)
+
+    @contextmanager
+    def reporting(self, on_step: Callable[[str, int], None]) -> Iterator[None]:
+        """`on_step` gets a fit and the steps that it has taken, now and then, and in another thread."""
+        self.client.subscribe_topic(STEPS_TOPIC, lambda event: on_step(*event[1]))
+        try:
+            yield
+        finally:
+            if self.client.status == "running":
+                self.client.unsubscribe_topic(STEPS_TOPIC)
 
     def completed(self) -> Any:
         from distributed import as_completed
@@ -118,9 +135,27 @@ def _check(plans: _Parcel, device: str, auto: str, threads: int | None) -> None:
         check_model(plans.content, _settle(device, threads), auto)
 
 
-def _work(parcel: _Parcel, task: Task, threads: int | None) -> list[tuple[str, Files]]:
+def _work(parcel: _Parcel, task: Task, threads: int | None, checkpoint: Path | None) -> list[tuple[str, Files]]:
     with _ONE_AT_A_TIME, reusing_memory():
-        return list(run_job(replace(parcel.content, task=task, device=_settle(parcel.content.device, threads))))
+        job = replace(parcel.content, task=task, device=_settle(parcel.content.device, threads))
+        if checkpoint and checkpoint.exists():  # A lost worker may have got further since the job was sent.
+            job = replace(job, resume=checkpoint.read_bytes())
+        save = partial(write_atomically, checkpoint) if checkpoint else None
+        return list(run_job(job, _reporter(job.plans[0].fit), save))
+
+
+def _reporter(fit: str) -> Callable[[int], None]:
+    from distributed import get_worker
+
+    due = 0.0
+
+    def report(step: int) -> None:
+        nonlocal due
+        if monotonic() >= due:
+            get_worker().log_event(STEPS_TOPIC, (fit, step))
+            due = monotonic() + SECONDS_BETWEEN_REPORTS
+
+    return report
 
 
 def _settle(device: str, threads: int | None) -> str:

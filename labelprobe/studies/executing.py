@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -56,7 +56,9 @@ def execute(
         # Last model first, so that the one left loaded is the one needed first.
         (cluster.check_model if cluster else check_model)(plans[::-1], device, auto)
         with bars(progress) as shown:
-            _Executor(folder, Tracker(shown, steps, plans), cluster).run(jobs)
+            tracker = Tracker(shown, steps, plans)
+            with cluster.reporting(tracker.advance) if cluster else nullcontext():
+                _Executor(folder, tracker, cluster).run(jobs)
 
 
 def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
@@ -94,7 +96,7 @@ class _Executor:
                 return False
             job = self._what_is_left(job)
             if job.plans and self.cluster and self.landed is not None:
-                future = self.cluster.submit(job)
+                future = self.cluster.submit(job, self.folder.checkpoint(first.fit))
                 self.flying[future] = job, lock
                 self.landed.add(future)
                 held.pop_all()
