@@ -41,7 +41,8 @@ def compare(patient: Patient, clean: lp.Conditions, retraining: float, given: ar
     result, _ = cure(patient, None, given.train_rows, given.test_rows, lambda at: marks.setdefault(at, process_time()))
     cost = (marks["scoring"] - marks["checking the model"]) / retraining
     control = continued(patient, round(cost * given.rows * given.epochs)).conditions("test", given.test_rows)
-    row, lead = {"method": result.method, "outcome": result.outcome, "cost": cost}, clean["absent"] - clean.chance
+    row = {"method": result.method, "tried": len(result.tried), "outcome": result.outcome, "cost": cost}
+    lead = clean["absent"] - clean.chance
     for name, own in {"before": result.before, "after": result.after, "plain": control}.items():
         row |= {f"{name} {condition}": (own[condition] - clean.chance) / lead for condition in ("absent", "reversed")}
         row[f"{name} follows"] = own.swap_follow.value if own.swap_follow else None

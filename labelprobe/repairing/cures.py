@@ -2,6 +2,7 @@
 pretrained layers.
 """
 
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -18,8 +19,9 @@ from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.head import HeadOnly
 from labelprobe.models.methods.lora import Lora
 from labelprobe.models.methods.method import Method
-from labelprobe.repairing.linear import can_solve, discriminant, given_to, lab_layer
+from labelprobe.repairing.linear import can_solve, given_to, lab_layer
 from labelprobe.repairing.patient import Patient
+from labelprobe.repairing.readout import blind_discriminant
 from labelprobe.repairing.votes import Votes
 from labelprobe.spec import RunSpec
 from labelprobe.training.batches import Ready
@@ -28,6 +30,7 @@ from labelprobe.training.loop import Fit
 BRIEF: dict[str, Any] = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0}
 BRIEF |= {name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")}
 FOLDS = 4
+PAIRS = 100  # Rows that are read both with a marker and without.
 
 
 class _EveryLinear(Lora):
@@ -76,19 +79,19 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False, counted: 
         return None
     cured = patient.copy(HeadOnly if by_token else Method, reset)
     layer = _last_layer(cured.classifier)
-    inputs = uninformative(cured.classifier, split)
-    features = _with_votes(cured.classifier, inputs, counted) if counted else given_to(cured.classifier, layer, inputs)
+    features, moves = _features(cured.classifier, split, counted)
+    solve = partial(blind_discriminant, moves=moves)
     if by_token:
         # The adapter's rows are in the order of the tokens. The labels keep their mean, and so their lead.
         tokens, projection = own.label_tokens, cured.classifier.backbone.model.get_output_embeddings()
-        weight, bias = discriminant(features, split.targets.ravel())
+        weight, bias = solve(features, split.targets.ravel())
         if projection.bias is not None:
             bias -= (projection.bias[tokens] - projection.bias[tokens].mean()).cpu()
         old = projection.weight[tokens].cpu()
         change = weight + torch.outer(bias, _constant(features)) + old.mean(dim=0) - old
         layer.weight.copy_(change[tokens.argsort().cpu()])
         return cured
-    weight, bias = lab_layer(features, split.targets)
+    weight, bias = lab_layer(features, split.targets, solve)
     order = getattr(own.readout, "order", list(range(len(weight))))
     if layer.bias is None:
         weight = weight + torch.outer(bias, _constant(features))
@@ -98,16 +101,29 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False, counted: 
     return cured
 
 
-def _with_votes(classifier: Classifier, inputs: list[Encoded], counted: Split) -> Tensor:
-    """Each row's features under votes that were counted without it, or the readout would trust the votes too far."""
-    votes, folds = Votes(classifier, counted, inputs), [np.arange(at, len(inputs), FOLDS) for at in range(FOLDS)]
+def _features(classifier: Classifier, split: Split, counted: Split | None) -> tuple[Tensor, Tensor]:
+    """What the last layer is given for rows whose marker tells nothing, and what the marker adds to some of them."""
+    inputs, bare = uninformative(classifier, split), classifier.encode(split.examples)
+    marked = np.flatnonzero([one.ids != other.ids for one, other in zip(inputs, bare, strict=True)])
+    paired = marked[stratified_rows(split.take(marked), PAIRS)] if len(marked) else marked
+    both, rows = inputs + [bare[at] for at in paired], np.concatenate([np.arange(len(split)), paired])
+    if counted:
+        found = _with_votes(classifier, both, rows, counted)
+    else:
+        found = given_to(classifier, _last_layer(classifier), both).unflatten(0, (len(both), -1))
+    return found[: len(split)].flatten(0, 1), (found[paired] - found[len(split) :]).flatten(0, 1)
+
+
+def _with_votes(classifier: Classifier, inputs: list[Encoded], rows: np.ndarray, counted: Split) -> Tensor:
+    """Each input's features under votes counted without its row, or the readout would trust the votes too far."""
+    votes, folds = Votes(classifier, counted, inputs), [np.flatnonzero(rows % FOLDS == at) for at in range(FOLDS)]
     features = []
-    for fold in folds:
-        votes.write(without=fold)
+    for fold in filter(len, folds):
+        votes.write(without=rows[fold])
         found = given_to(classifier, _last_layer(classifier), [inputs[at] for at in fold])
         features.append(found.unflatten(0, (len(fold), -1)))
     votes.write()
-    return torch.cat(features)[np.concatenate(folds).argsort()].flatten(0, 1)
+    return torch.cat(features)[np.concatenate(folds).argsort()]
 
 
 def _last_layer(classifier: Classifier) -> nn.Linear:

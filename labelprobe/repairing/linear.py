@@ -1,7 +1,7 @@
 """A last layer that is solved for on frozen features, with no training steps."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -41,9 +41,11 @@ def discriminant(features: Tensor, classes: np.ndarray) -> tuple[Tensor, Tensor]
     return (weight, bias) if len(weight) > 1 else (torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2)
 
 
-def lab_layer(features: Tensor, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+def lab_layer(
+    features: Tensor, targets: np.ndarray, solve: Callable[[Tensor, np.ndarray], tuple[Tensor, Tensor]] = discriminant
+) -> tuple[Tensor, Tensor]:
     """The weight and bias of a `lab` head. With several labels a text, each label has one output."""
-    fitted = [discriminant(features, column) for column in targets.T]
+    fitted = [solve(features, column) for column in targets.T]
     if len(fitted) == 1:
         return fitted[0]
     weight, bias = (torch.stack([own[k][1] - own[k][0] for own in fitted]) for k in (0, 1))
