@@ -10,10 +10,13 @@ from ticket_rows import WORDS, tickets
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import labelprobe as lp
+from labelprobe.analysis.repair import Attempt, Yardstick
 from labelprobe.api import repairing
+from labelprobe.repairing.choosing import _is_enough
 from labelprobe.repairing.counting import WordCount
 from labelprobe.repairing.cures import refit_readout, uninformative
 from labelprobe.repairing.votes import Votes, can_vote
+from labelprobe.store.conditions import Conditions, Group, Score
 
 SETTINGS = {"epochs": 1, "probe_rows": 2, "eval_rows": None, "lr": 1e-2, "progress": False}
 
@@ -100,3 +103,30 @@ def test_a_cured_model_that_would_no_longer_write_a_label_is_said_so(model, tmp_
     result = lp.repair(run, out=tmp_path / "cured", train_rows=60, progress=False)
     assert result.method.startswith("reset+")
     assert any("it may write another word" in notice for notice in result.notices) == (loss == "full-vocab")
+
+
+def attempt(method, worst, follows=0.0):
+    """With a standard error of 0.04."""
+    scores = {"absent": Score(0.9, 0.85, 0.95), "reversed": Score(worst, worst - 0.08, worst + 0.08)}
+    return Attempt(method, Conditions(scores, {}, Score(follows, 0, 1), Group("a", "b", 0.5, 9), 0.2, 0.02, 100), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("worst", "follows", "enough"),
+    [(0.78, 0.0, ["votes", "readout"]), (0.74, 0.0, ["votes"]), (0.72, 0.0, []), (0.78, 0.2, [])],
+)
+def test_training_follows_votes_only_where_they_plainly_fall_short(worst, follows, enough):
+    aim = Yardstick("a bag of words", 0.8)  # It takes 0.77 to keep 0.95 of its lead.
+    assert [name for name in ("votes", "readout") if _is_enough(attempt(name, worst, follows), aim)] == enough
+
+
+@pytest.mark.parametrize(
+    ("first", "trained", "chosen"),
+    [
+        ("reset+votes", 0.63, "reset+votes"),
+        ("reset+votes", 0.65, "reset+training"),
+        ("reset+readout", 0.61, "reset+training"),
+    ],
+)
+def test_training_replaces_votes_only_where_it_is_plainly_better(first, trained, chosen):
+    assert Attempt.best([attempt(first, 0.6), attempt("reset+training", trained)]).method == chosen

@@ -49,7 +49,13 @@ def _merit(attempt: Attempt) -> float:
     Reset layers never saw it, so there the share is only what the marker's words mean.
     """
     follows = None if attempt.method.startswith("reset+") else attempt.conditions.swap_follow
-    return attempt.conditions.worst - (follows.value if follows else 0.0)
+    return attempt.conditions.worst + allowance(attempt) - (follows.value if follows else 0.0)
+
+
+def allowance(attempt: Attempt) -> float:
+    """Votes have learnt from more rows than training sees, so they give way only by more than a standard error."""
+    weakest = min(attempt.conditions.scores.values())
+    return (weakest.high - weakest.low) / 4 if attempt.method.endswith("votes") else 0.0
 
 
 def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:

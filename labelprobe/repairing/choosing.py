@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labelprobe.analysis.naming import short_model
-from labelprobe.analysis.repair import Attempt, Repair, Yardstick, is_cured
+from labelprobe.analysis.repair import Attempt, Repair, Yardstick, allowance, is_cured
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Split
 from labelprobe.repairing.counting import COUNTED_ROWS, WordCount
@@ -65,6 +65,10 @@ def _needs_cure(own: Conditions) -> bool:
     return own.leaning in ("leans", "unclear")
 
 
+def _is_enough(attempt: Attempt, aim: Yardstick) -> bool:
+    return is_cured(attempt.conditions, aim._replace(score=aim.score - allowance(attempt) / ENOUGH), ENOUGH)
+
+
 def _try(
     patient: Patient, reset: bool, vote: bool, aim: Yardstick, train_rows: int, rows: int, tell: Callable[[str], None]
 ) -> tuple[list[Attempt], Patient]:
@@ -87,7 +91,7 @@ def _try(
     attempt("votes" if vote else "readout", lambda: refit_readout(patient, train.take(fitting), reset, counted))
     if not tried or not len(fresh):
         attempt("training", lambda: train_on(patient, train, train_rows, reset))
-    elif not is_cured(tried[0].conditions, aim, ENOUGH):
+    elif not _is_enough(tried[0], aim):
         count = -(-train_rows // 2) if is_cured(tried[0].conditions, aim) else train_rows
         attempt("training", lambda: train_on(models[0], train.take(fresh), count, lr=GENTLE * BRIEF["lr"]))
     return tried, models[[one.method for one in tried].index(Attempt.best(tried).method)]
