@@ -116,8 +116,6 @@ class Repair:
             return ADVICE[self.before.leaning]
         if self.outcome == "cured":
             return f"Use the model in {self.folder}, and mend the data before you train on it again."
-        if self.method is None:
-            return "The validation rows did not show this, so no cure was tried. Retrain on the mended data."
         return "Retrain on the mended data (labelprobe scan --mend), or give the cures more rows with --train-rows."
 
     @property

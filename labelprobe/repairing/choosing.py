@@ -1,6 +1,7 @@
 """Try the cures in order, choose on validation rows alone, and judge the one chosen on test rows."""
 
 from collections.abc import Callable
+from functools import cache
 from time import perf_counter
 
 import numpy as np
@@ -42,17 +43,23 @@ def cure(
         return max(counted, Yardstick("the original without the marker", before["absent"]), key=lambda one: one.score)
 
     tell("checking the model")
-    before = patient.conditions("validation", rows)
-    if _needs_cure(before) or (eval_rows > rows and _needs_cure(patient.conditions("validation", eval_rows))):
+    original, split = cache(patient.conditions), "test" if "test" in patient.task.splits else "validation"
+    before = original("validation", rows)
+    # The test rows may show that a cure is needed, but have no say in which.
+    if (
+        _needs_cure(before)
+        or _needs_cure(original("validation", max(rows, eval_rows)))
+        or original(split, eval_rows).leaning == "leans"
+    ):
         aim = yardstick("validation", rows, before, retrained.conditions("validation", rows) if retrained else None)
         # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
         has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
         reset = patient.pretrained is not None and not has_task
         vote = not has_task and can_vote(own, patient.task) and words.tell_the_class()
         tried, best = _try(patient, reset, vote, aim, train_rows, rows, tell)
-    seconds, split = perf_counter() - started, "test" if "test" in patient.task.splits else "validation"
+    seconds = perf_counter() - started
     tell("scoring")
-    first = patient.conditions(split, eval_rows)
+    first = original(split, eval_rows)
     after, reference = (one.conditions(split, eval_rows) if one else None for one in (best, retrained))
     held_against = yardstick(split, eval_rows, first, reference) if tried else None
     marker = own.marking.description if own.marking else f"the label in {own.spec.layout.name}"
