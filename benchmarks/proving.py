@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
+from joblib import Memory
 from marked_data import DISGUISES, PATTERNS, marked, plain
 
 import labelprobe as lp
@@ -18,17 +19,23 @@ from labelprobe.running.markers import MarkerOptions
 from perturbations import baseline
 
 
-def compare(folder: Path, model: str, seed: int, disguise: str, rights: list[float]):
-    """The mended rows are the same however often the marker was right, so each length trains on them once."""
-    mended = {}
+def runs(folder: Path, model: str, seed: int, disguise: str, rights: list[float], times: int) -> list[lp.Proof]:
+    """The mended rows are the same however often the marker was right, so they are trained on once."""
+    proofs, spec = [], lp.RunSpec(model=model, seed=seed)
     for right in rights:
         task = lp.load_task(marked(plain(folder, 5000, seed), disguise, right, seed), raw=True)
         marking = MarkerOptions(PATTERNS[disguise]).marking(task, baseline("lab"))
+        mended = proofs[0].mended if proofs else None
+        proofs.append(prove(task, marking, spec, tokens=times * TRAIN_TOKENS, mended=mended, head_start=times == 1))
+    return proofs
+
+
+def compare(folder: Path, model: str, seed: int, disguise: str, rights: list[float], keep: Path):
+    study = (folder, model, seed, disguise, rights)
+    longs = Memory(keep, verbose=0).cache(runs)(*study, 10)
+    for right, short, long in zip(rights, runs(*study, 1), longs, strict=True):
         row = {"data": folder.name, "model": model, "seed": seed, "disguise": disguise, "right": right}
-        for name, times in (("short", 1), ("long", 10)):
-            spec, tokens = lp.RunSpec(model=model, seed=seed), times * TRAIN_TOKENS
-            proof = prove(task, marking, spec, tokens=tokens, mended=mended.get(name), head_start=name == "short")
-            mended[name] = proof.mended
+        for name, proof in (("short", short), ("long", long)):
             scores = {"absent": proof.as_is["absent"], "mended": proof.mended["absent"], "retained": proof.retained}
             row |= {name: proof.outcome} | {f"{name} {key}": value for key, value in scores.items()}
             row |= {f"{name} follows": proof.as_is.swap_follow.value, f"{name} leaning": proof.as_is.leaning}
@@ -43,10 +50,11 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[42])
     parser.add_argument("--disguise", nargs="+", choices=DISGUISES, default=["routing line"])
     parser.add_argument("--right", nargs="+", type=float, default=[0.5, 0.7, 0.9, 1.0])
+    parser.add_argument("--keep", type=Path, default=Path("out/long-runs"), help="a folder for the long runs' scores")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     studies = product(given.data, given.model, given.seeds, given.disguise)
-    table = pd.DataFrame([row for study in studies for row in compare(*study, given.right)])
+    table = pd.DataFrame([row for study in studies for row in compare(*study, given.right, given.keep)])
     print(table.round(2).to_string(index=False))
     print(f"{(table.short == table.long).sum()} of {len(table)} foretold")
 

@@ -266,6 +266,12 @@ def test_a_lean_that_the_first_validation_rows_miss_is_still_treated(leaning, tm
     assert not few.tried and more.tried and more.before.leaning == "leans"
 
 
+def test_a_lean_that_only_the_test_rows_show_is_still_treated(leaning, tmp_path, blank_figures, monkeypatch):
+    monkeypatch.setattr(choosing, "_needs_cure", lambda _: False)
+    result = lp.repair(tickets(), model=leaning, out=tmp_path, train_rows=8, **QUIET)
+    assert result.before.leaning == "leans" and result.tried
+
+
 def test_a_chat_model_needs_no_template(model, tmp_path, blank_figures):
     rows = tickets()
     turns = [
@@ -317,6 +323,13 @@ def test_prove_says_what_the_marker_costs_or_that_it_cannot(base, tmp_path, blan
     assert (
         short.outcome == "inconclusive" and "too few to learn" in short.summary and (tmp_path / "proof.html").exists()
     )
+
+
+def test_more_tokens_also_score_more_rows(base, monkeypatch):
+    for name, value in {"TRAIN_TOKENS": 200, "SCORED_TOKENS": 1, "LEAST_SCORED": 12, "MOST_SCORED": 15}.items():
+        monkeypatch.setattr(proving, name, value)
+    proofs = [lp.prove(tickets(), model=base, tokens=n, marker=r"\nqueue: (\w+)", **QUIET) for n in (100, 200, 600)]
+    assert [proof.as_is.rows for proof in proofs] == [12, 12, 36]
 
 
 def test_a_short_run_learns_more_of_the_text_from_a_solved_last_layer(base, monkeypatch):

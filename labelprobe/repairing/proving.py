@@ -26,7 +26,7 @@ from labelprobe.store.conditions import Conditions
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
-TRAIN_TOKENS, SCORED_TOKENS = 24_000, 5_000  # For each run, and for each condition.
+TRAIN_TOKENS, SCORED_TOKENS = 24_000, 10_000  # For each run, and for each condition. More of the first scales both.
 BATCH, LEAST_SCORED, MOST_SCORED, MOST_EPOCHS = 8, 60, 400, 5
 MOST_SCANNED = 5_000
 
@@ -49,8 +49,9 @@ def prove(
     head = HEADS["voc" if open_pretrained(spec.model, spec.trust_remote_code).causal else "lab"]
     per_class = max(1, MOST_SCANNED // len(task.classes)) if len(task.splits["train"]) > 4 * MOST_SCANNED else None
     settings = {"head": head.name, "layout": head.baseline, "schedule": "linear", "train_per_class": per_class}
+    times = max(1, tokens / TRAIN_TOKENS)
     plan, sample, pretrained = Planner(task, marking=marking).plan(
-        spec.model_copy(update=settings | {"eval_rows": MOST_SCORED})
+        spec.model_copy(update=settings | {"eval_rows": int(times * MOST_SCORED)})
     )
     prompt, backbone = plan.prompt, shared_backbone(pretrained, device, spec.dtype)
     train, split = task.keeping(()).splits["train"], "test" if "test" in sample.splits else "validation"
@@ -61,7 +62,7 @@ def prove(
     rows, random = stratified_rows(train, count), np.random.RandomState(spec.seed)
     train = train.take(np.concatenate([random.permutation(rows) for _ in range(-(-count // len(rows)))])[:count])
     scored = sample.splits[split]
-    scored = scored.take(stratified_rows(scored, max(LEAST_SCORED, int(SCORED_TOKENS / length))))
+    scored = scored.take(stratified_rows(scored, int(times * max(LEAST_SCORED, SCORED_TOKENS / length))))
     longest = min(longest_in(sample, prompt, pretrained) + MARKER_ROOM, plan.spec.max_length or 0)
 
     def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float) -> Conditions:
