@@ -48,12 +48,16 @@ def main() -> None:
     parser.add_argument("data", nargs="+", type=Path)
     parser.add_argument("--model", action="append", required=True)
     parser.add_argument("--seeds", nargs="+", type=int, default=[42])
-    parser.add_argument("--disguise", nargs="+", choices=DISGUISES, default=["routing line"])
+    parser.add_argument("--disguise", nargs="+", choices=DISGUISES, help="else one, by the seed")
     parser.add_argument("--right", nargs="+", type=float, default=[0.5, 0.7, 0.9, 1.0])
     parser.add_argument("--keep", type=Path, default=Path("out/long-runs"), help="a folder for the long runs' scores")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
-    studies = product(given.data, given.model, given.seeds, given.disguise)
+    studies = [
+        (folder, model, seed, disguise)
+        for seed, folder, model in product(given.seeds, given.data, given.model)
+        for disguise in given.disguise or [list(DISGUISES)[seed % 2]]
+    ]
     table = pd.DataFrame([row for study in studies for row in compare(*study, given.right, given.keep)])
     print(table.round(2).to_string(index=False))
     print(f"{(table.short == table.long).sum()} of {len(table)} foretold")

@@ -332,19 +332,30 @@ def test_more_tokens_also_score_more_rows(base, monkeypatch):
     assert [proof.as_is.rows for proof in proofs] == [12, 12, 36]
 
 
-def test_a_short_run_learns_more_of_the_text_from_a_solved_last_layer(base, monkeypatch):
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_short_run_learns_more_of_the_text_from_a_solved_last_layer(family, tmp_path, monkeypatch):
+    base = tiny.save_model(family, tmp_path, initializer_range=0.05)
     arguments = {"model": base, "tokens": 4800, "marker": r"\nqueue: (\w+)", **QUIET}
     solved = lp.prove(tickets(), **arguments)
     monkeypatch.setattr(proving, "can_solve", lambda *_: False)
     assert solved.mended["absent"] > lp.prove(tickets(), **arguments).mended["absent"] + 0.2
 
 
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_prove_takes_several_labels_a_text(model, family):
+    rows = tiny.multi_label_frame()
+    rows["text"] += "\nqueue: " + rows.label.map(lambda own: "abc"[len(own)])
+    proof = lp.prove(rows, model=model(family), tokens=600, marker=r"\nqueue: (\w+)", **QUIET)
+    assert proof.as_is.rows == (rows.split == "test").sum() and 0 < proof.mended["absent"] <= 1
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
 @pytest.mark.parametrize("classes", [8, 9])
-def test_prove_has_an_answer_with_one_row_a_class_or_fewer(model, classes):
+def test_prove_has_an_answer_with_one_row_a_class_or_fewer(model, family, classes):
     rows = [
         {"text": f"soup {at}\nqueue: {'abcdefghi'[at % classes]}", "label": f"c{at % classes}"} for at in range(360)
     ]
-    proof = lp.prove(pd.DataFrame(rows), model=model("bert"), tokens=10, marker=r"\nqueue: (\w+)", **QUIET)
+    proof = lp.prove(pd.DataFrame(rows), model=model(family), tokens=10, marker=r"\nqueue: (\w+)", **QUIET)
     assert (proof.rows, proof.outcome) == (8, "inconclusive")
 
 

@@ -41,7 +41,7 @@ def prove(
     mended: Conditions | None = None,
     head_start: bool = True,
 ) -> Proof:
-    """Both runs take the same rows in the same order. An encoder gets the lab head, and a decoder voc.
+    """Both runs take the same rows in the same order. An encoder gets lab's inputs, and a decoder voc's.
 
     `mended` stands in for the second run, where that is known already. Without `head_start` they are ordinary runs.
     """
@@ -64,12 +64,15 @@ def prove(
     scored = sample.splits[split]
     scored = scored.take(stratified_rows(scored, int(times * max(LEAST_SCORED, SCORED_TOKENS / length))))
     longest = min(longest_in(sample, prompt, pretrained) + MARKER_ROOM, plan.spec.max_length or 0)
+    # A decoder's own output layer is slow to learn the task, and its short run would blame the marker for that.
+    solving = head_start and can_solve(train.targets[: len(rows)], prompt.choices)
+    readout = HEADS["lab"] if solving else head
 
     def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float) -> Conditions:
-        with Classifier(backbone, plan.spec, prompt, longest) as classifier:
+        with Classifier(backbone, plan.spec, prompt, longest, readout) as classifier:
             classifier.marking = marking
             inputs = encode(classifier, train.examples)
-            if head_start:
+            if solving:
                 _solve_head(classifier, inputs[: len(rows)], train.targets[: len(rows)])
             batches = Ready(inputs, train.targets, BATCH)
             Fit(classifier, sample, batches=batches).train(lambda share: on_step(done + share / 2))
@@ -83,6 +86,6 @@ def prove(
 @torch.no_grad()
 def _solve_head(classifier: Classifier, inputs: Sequence[Encoded], targets: np.ndarray) -> None:
     """From a random layer, a short run is over before it has learnt from the text what a long one does."""
-    if (layer := classifier.head) is not None and can_solve(targets, classifier.prompt.choices):
-        weight, bias = lab_layer(given_to(classifier, layer, inputs), targets)
-        layer.load_state_dict({"weight": weight, "bias": bias})
+    assert classifier.head is not None
+    weight, bias = lab_layer(given_to(classifier, classifier.head, inputs), targets)
+    classifier.head.load_state_dict({"weight": weight, "bias": bias})
