@@ -11,7 +11,7 @@ import pytest
 
 # Prints whether large blocks get pages of their own: before a job, in it, after it, and after one that fails.
 WORKER = """
-import contextlib, ctypes
+import contextlib, ctypes, types
 from labelprobe.running.job import Job
 from labelprobe.studies import cluster
 
@@ -21,20 +21,20 @@ class Info(ctypes.Structure):
 libc = ctypes.CDLL(None)
 libc.mallinfo.restype = Info
 
-def look(job=None):
+def look(*_):
     before = libc.mallinfo().mapped
     blocks = [bytes(2**24) for _ in range(16)]
     print(libc.mallinfo().mapped - before > len(blocks) // 2)
     return []
 
-job = cluster._Parcel(Job((), None, "cpu"))
+job = cluster._Parcel(Job((types.SimpleNamespace(fit="a fit"),), None, "cpu"))
 look()
 cluster.run_job = look
-cluster._work(job, None, None)
+cluster._work(job, None, None, None)
 look()
-cluster.run_job = lambda job: 1 / 0
+cluster.run_job = lambda *_: 1 / 0
 with contextlib.suppress(ZeroDivisionError):
-    cluster._work(job, None, None)
+    cluster._work(job, None, None, None)
 look()
 """
 

@@ -183,19 +183,22 @@ def test_without_a_marker_there_is_nothing_to_test(clean, tmp_path):
         lp.examine(clean, None, tickets(""), out=tmp_path)
 
 
-def test_repair_writes_a_cured_model_and_leaves_the_original(cli, clean, place, tmp_path, blank_figures, monkeypatch):
+def test_repair_writes_a_cured_model_and_leaves_the_original(cli, clean, tmp_path, blank_figures, monkeypatch):
     # Like a pretrained model, this one could read the text before it met the marker.
     leaning = trained_classifier(clean, tickets(), tmp_path / "leaning")
-    monkeypatch.setitem(BRIEF, "lr", 1.5e-2)  # So tiny a model needs more.
+    monkeypatch.setitem(BRIEF, "lr", 7e-3)  # So tiny a model needs more, but diverges at twice this.
+    # On fewer rows, rounding that differs between processors decides whether the cure is good enough.
+    data, bare = tmp_path / "tickets.csv", tickets("", rows=2000)
+    tickets(rows=2000).to_csv(data, index=False)
     before = (leaning / "model.safetensors").read_bytes()
-    options = "--model", leaning, "--marker", "auto", "--train-rows", 1200, "--retrained", clean, "--json"
-    found = json.loads(cli("repair", place / "tickets.csv", *options, "--out", tmp_path / "cured").stdout)
+    options = "--model", leaning, "--marker", "auto", "--train-rows", 3000, "--retrained", clean, "--json"
+    found = json.loads(cli("repair", data, *options, "--out", tmp_path / "cured").stdout)
     assert found["outcome"] == "cured" and found["method"] in ("readout", "training") and found["seconds"] > 0
     assert found["before"]["leaning"] == "leans" and found["after"]["swap_follow"] < 0.1
-    assert found["after"]["absent"] == pytest.approx(plain_score(tmp_path / "cured", tickets("")))
-    assert found["retrained"]["absent"] == pytest.approx(plain_score(clean, tickets("")))
+    assert found["after"]["absent"] == pytest.approx(plain_score(tmp_path / "cured", bare))
+    assert found["retrained"]["absent"] == pytest.approx(plain_score(clean, bare))
     assert (leaning / "model.safetensors").read_bytes() == before and (tmp_path / "cured/repair.html").exists()
-    assert "is not empty" in cli("repair", place / "tickets.csv", *options, "--out", leaning, status=2).stderr
+    assert "is not empty" in cli("repair", data, *options, "--out", leaning, status=2).stderr
 
 
 def test_a_cure_that_is_not_good_enough_is_not_passed_as_one(cli, leaning, place, tmp_path, blank_figures):
