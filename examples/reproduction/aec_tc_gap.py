@@ -20,7 +20,9 @@ SEEDS = [42, 43, 44]
 # Each step names the one that it starts from, and what it changes.
 STEPS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "ours": (None, {"model": BERT, "head": "voc", "epochs": 4, "dtype": "bfloat16", "probe_rows": 14}),
-    "code": ("ours", {"model": NO_DROPOUT, "lora_dropout": 0.0, "loss": "full-vocab", "wording": {"cue": "类别是："}}),
+    "loss": ("ours", {"loss": "full-vocab"}),
+    "cue": ("loss", {"wording": {"cue": "类别是："}}),
+    "code": ("cue", {"model": NO_DROPOUT, "lora_dropout": 0.0}),
     "epochs": ("code", {"epochs": 10}),
     "lr": ("code", {"lr": 3e-4}),
     "batch": ("lr", {"batch_size": 4}),
