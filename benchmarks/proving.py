@@ -1,6 +1,8 @@
 """Whether --prove foretells the outcome of a run ten times as long, for markers right in 50% to 100% of rows.
 
 python benchmarks/proving.py data/snips data/ag_news data/sst5 --model distilbert/distilbert-base-uncased
+
+The long runs are kept in --keep by their arguments alone. Delete that folder when the data or labelprobe changes.
 """
 
 import argparse
