@@ -21,9 +21,11 @@ from labelprobe.running.markers import MarkerOptions
 from perturbations import baseline
 
 
-def runs(folder: Path, model: str, seed: int, disguise: str, rights: list[float], times: int) -> list[lp.Proof]:
+def runs(
+    folder: Path, model: str, seed: int, disguise: str, rights: list[float], times: int, dtype: str = "auto"
+) -> list[lp.Proof]:
     """The mended rows are the same however often the marker was right, so they are trained on once."""
-    proofs, spec = [], lp.RunSpec(model=model, seed=seed)
+    proofs, spec = [], lp.RunSpec(model=model, seed=seed, dtype=dtype)
     for right in rights:
         task = lp.load_task(marked(plain(folder, 5000, seed), disguise, right, seed), raw=True)
         marking = MarkerOptions(PATTERNS[disguise]).marking(task, baseline("lab"))
@@ -32,9 +34,9 @@ def runs(folder: Path, model: str, seed: int, disguise: str, rights: list[float]
     return proofs
 
 
-def compare(folder: Path, model: str, seed: int, disguise: str, rights: list[float], keep: Path):
+def compare(folder: Path, model: str, seed: int, disguise: str, rights: list[float], keep: Path, dtype: str):
     study = (folder, model, seed, disguise, rights)
-    longs = Memory(keep, verbose=0).cache(runs)(*study, 10)
+    longs = Memory(keep, verbose=0).cache(runs)(*study, 10, dtype)
     for right, short, long in zip(rights, runs(*study, 1), longs, strict=True):
         row = {"data": folder.name, "model": model, "seed": seed, "disguise": disguise, "right": right}
         for name, proof in (("short", short), ("long", long)):
@@ -53,6 +55,7 @@ def main() -> None:
     parser.add_argument("--disguise", nargs="+", choices=DISGUISES, help="else one, by the seed")
     parser.add_argument("--right", nargs="+", type=float, default=[0.5, 0.7, 0.9, 1.0])
     parser.add_argument("--keep", type=Path, default=Path("out/long-runs"), help="a folder for the long runs' scores")
+    parser.add_argument("--long-dtype", choices=["float32", "bfloat16"], default="float32", help="of the long runs")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     studies = [
@@ -60,7 +63,9 @@ def main() -> None:
         for seed, folder, model in product(given.seeds, given.data, given.model)
         for disguise in given.disguise or [list(DISGUISES)[seed % 2]]
     ]
-    table = pd.DataFrame([row for study in studies for row in compare(*study, given.right, given.keep)])
+    table = pd.DataFrame(
+        [row for study in studies for row in compare(*study, given.right, given.keep, given.long_dtype)]
+    )
     print(table.round(2).to_string(index=False))
     print(f"{(table.short == table.long).sum()} of {len(table)} foretold")
 

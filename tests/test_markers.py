@@ -1,4 +1,4 @@
-"""A marker in the data, from the warning to the proof and the cure."""
+"""A marker in the data, from the warning to the cure."""
 
 import json
 
@@ -22,9 +22,8 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.api import repairing
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.repairing import choosing, proving
+from labelprobe.repairing import choosing
 from labelprobe.repairing.cures import BRIEF, refit_readout, uninformative
-from labelprobe.store.conditions import Conditions
 from perturbations import Layout
 
 QUIET = {"progress": False}
@@ -319,98 +318,3 @@ def test_the_refitted_readout_of_a_stored_run_loads_with_its_scores(model, tmp_p
     )
     assert torch.equal(old, new) and seconds > 0
     assert cured.conditions("train", 200)["reversed"] > patient.conditions("train", 200)["reversed"]
-
-
-def test_prove_says_what_the_marker_costs_or_that_it_cannot(base, tmp_path, blank_figures):
-    short = lp.prove(tickets(), model=base, tokens=200, out=tmp_path, **QUIET)
-    assert (
-        short.outcome == "inconclusive" and "too few to learn" in short.summary and (tmp_path / "proof.html").exists()
-    )
-
-
-def test_more_tokens_also_score_more_rows(base, monkeypatch):
-    for name, value in {"TRAIN_TOKENS": 200, "SCORED_TOKENS": 1, "LEAST_SCORED": 12, "MOST_SCORED": 15}.items():
-        monkeypatch.setattr(proving, name, value)
-    proofs = [lp.prove(tickets(), model=base, tokens=n, marker=r"\nqueue: (\w+)", **QUIET) for n in (100, 200, 600)]
-    assert [proof.as_is.rows for proof in proofs] == [12, 12, 36]
-
-
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_a_short_run_learns_more_of_the_text_from_a_solved_last_layer(family, tmp_path, monkeypatch):
-    base = tiny.save_model(family, tmp_path, initializer_range=0.05)
-    arguments = {"model": base, "tokens": 4800, "marker": r"\nqueue: (\w+)", **QUIET}
-    solved = lp.prove(tickets(), **arguments)
-    monkeypatch.setattr(proving, "can_solve", lambda *_: False)
-    assert solved.mended["absent"] > lp.prove(tickets(), **arguments).mended["absent"] + 0.2
-
-
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
-def test_prove_takes_several_labels_a_text(model, family):
-    rows = tiny.multi_label_frame()
-    rows["text"] += "\nqueue: " + rows.label.map(lambda own: "abc"[len(own)])
-    proof = lp.prove(rows, model=model(family), tokens=600, marker=r"\nqueue: (\w+)", **QUIET)
-    assert proof.as_is.rows == (rows.split == "test").sum() and 0 < proof.mended["absent"] <= 1
-
-
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
-@pytest.mark.parametrize("classes", [8, 9])
-def test_prove_has_an_answer_with_one_row_a_class_or_fewer(model, family, classes):
-    rows = [
-        {"text": f"soup {at}\nqueue: {'abcdefghi'[at % classes]}", "label": f"c{at % classes}"} for at in range(360)
-    ]
-    proof = lp.prove(pd.DataFrame(rows), model=model(family), tokens=10, marker=r"\nqueue: (\w+)", **QUIET)
-    assert (proof.rows, proof.outcome) == (8, "inconclusive")
-
-
-def conditions(present, absent, follows, rows=400):
-    gold, random = np.arange(rows) % 2, np.random.RandomState(0).rand(rows)
-    right = {"present": random < present, "absent": random < absent, "reversed": random < min(present, 1 - follows)}
-    tables = [
-        pd.DataFrame(
-            {
-                "condition": name,
-                "gold": list(gold[:, None]),
-                "predicted": list(np.where(own, gold, 1 - gold)[:, None]),
-                "label": gold.astype(str),
-                "shown": "",
-                "right": own,
-                "swap_follow": random > 1 - follows if name == "reversed" else np.nan,
-            }
-        )
-        for name, own in right.items()
-    ]
-    return Conditions.of(pd.concat(tables).astype({"swap_follow": float}))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "leaning"),
-    [
-        ((0.95, 0.6, 0.9), "leans"),
-        ((0.95, 0.95, 0.3), "leans"),
-        ((0.95, 0.94, 0.02), "does not lean"),
-        ((0.98, 0.95, 0.05, 20), "unclear"),
-        ((0.5, 0.5, 0.5), "inconclusive"),
-    ],
-)
-def test_leaning(arguments, leaning):
-    assert conditions(*arguments).leaning == leaning
-
-
-@pytest.mark.parametrize(("absent", "outcome"), [(0.55, "collapsed"), (0.8, "degraded"), (0.9, "held")])
-def test_a_proof_holds_the_run_against_the_mended_one(absent, outcome):
-    proof = lp.Proof("a line", "m", "test", conditions(0.99, absent, 0.9), conditions(0.9, 0.9, 0), 100, 10, 1.0)
-    assert proof.outcome == outcome and proof.retained == pytest.approx((absent - 0.5) / 0.4, abs=0.08)
-
-
-@pytest.mark.parametrize(
-    ("as_is", "outcome"),
-    [
-        ((0.9, 0.65, 0.7, 200), "inconclusive"),
-        ((0.9, 0.65, 0.7, 5000), "held"),
-        ((0.65, 0.65, 0, 200), "held"),
-    ],
-)
-def test_a_run_that_leans_has_held_only_if_a_loss_would_have_shown(as_is, outcome):
-    proof = lp.Proof("a line", "m", "test", conditions(*as_is), conditions(0.65, 0.65, 0, as_is[-1]), 100, 10, 1.0)
-    assert proof.retained == 1 and proof.outcome == outcome
-    assert ("too rough" in proof.summary) == (outcome == "inconclusive")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from labelprobe.data.task import Example
@@ -66,6 +67,14 @@ class Marking:
         forms = list(zip(*own, strict=True))
         return [forms.index(form) for form in forms]
 
+    def reliability(self, examples: Sequence[Example]) -> float:
+        """The share of rows whose class the best marker gives. With several labels a text, that of the worst label."""
+        best = [0.0] * len(examples[0].target)
+        for marker in self.markers:
+            share = fmean(self._is_right(marker, example) for example in examples)
+            best[marker.slot] = max(best[marker.slot], share)
+        return min(best)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "markers": [marker.to_dict() for marker in self.markers],
@@ -78,7 +87,7 @@ class Marking:
         return cls(tuple(map(marker_from_dict, saved["markers"])), tuple(saved["served"]), saved["one_text"])
 
     def _changed(self, example: Example, change: Change, values: Sequence[int] = (), marks: bool = True) -> Marked:
-        cells: dict[str | int, str] = {"": example.text, **example.fields, **dict(enumerate(example.choices))}  # type: ignore[dict-item]
+        cells = _cells(example)
         places = [(marker, place) for marker in self.markers for place in self._places(marker, example)]
         for marker, place in places:
             value = values[marker.slot] if values else 0
@@ -89,7 +98,18 @@ class Marking:
         fields, choices = {name: cells[name] for name in example.fields}, range(len(example.choices))
         return Marked(cells[""], fields, example.target, tuple(cells[at] for at in choices), spans)
 
+    def _is_right(self, marker: Marker, example: Example) -> bool:
+        cells, gold = _cells(example), example.target[marker.slot]
+        return all(
+            marker.shown(cells[place], example.choices) == (int(gold == place) if marker.on_options else gold)
+            for place in self._places(marker, example)
+        )
+
     def _places(self, marker: Marker, example: Example) -> list[str | int]:
         if marker.on_options:
             return list(range(len(example.choices)))
         return [""] if marker.column == WHOLE and self.one_text else [marker.column]
+
+
+def _cells(example: Example) -> dict[str | int, str]:
+    return {"": example.text, **example.fields, **dict(enumerate(example.choices))}  # type: ignore[dict-item]

@@ -22,13 +22,14 @@ from labelprobe.repairing.linear import can_solve, given_to, lab_layer
 from labelprobe.repairing.patient import MARKER_ROOM
 from labelprobe.running.planning import Planner
 from labelprobe.spec import RunSpec
-from labelprobe.store.conditions import Conditions
+from labelprobe.store.conditions import KEPT_FROM, Conditions
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
 TRAIN_TOKENS, SCORED_TOKENS = 24_000, 10_000  # For each run, and for each condition. More of the first scales both.
 BATCH, LEAST_SCORED, MOST_SCORED, MOST_EPOCHS = 8, 60, 400, 5
 MOST_SCANNED = 5_000
+HARDLY_EVER_WRONG = 0.97  # The share of rows in which a marker is right.
 
 
 def prove(
@@ -66,21 +67,32 @@ def prove(
     longest = min(longest_in(sample, prompt, pretrained) + MARKER_ROOM, plan.spec.max_length or 0)
     # A decoder's own output layer is slow to learn the task, and its short run would blame the marker for that.
     solving = head_start and can_solve(train.targets[: len(rows)], prompt.choices)
-    readout = HEADS["lab"] if solving else head
 
-    def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float) -> Conditions:
-        with Classifier(backbone, plan.spec, prompt, longest, readout) as classifier:
+    def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float, solve: bool) -> Conditions:
+        with Classifier(backbone, plan.spec, prompt, longest, HEADS["lab"] if solve else head) as classifier:
             classifier.marking = marking
             inputs = encode(classifier, train.examples)
-            if solving:
+            if solve:
                 _solve_head(classifier, inputs[: len(rows)], train.targets[: len(rows)])
             batches = Ready(inputs, train.targets, BATCH)
             Fit(classifier, sample, batches=batches).train(lambda share: on_step(done + share / 2))
             return Conditions.of(conditions_table(classifier, scored, task.classes))
 
-    runs = run(Classifier.as_trained, 0), mended or run(Classifier.encode, 0.5)
+    mended = mended or run(Classifier.encode, 0, solving)
+    # Once a decoder has a marker that is hardly ever wrong, nothing makes it learn the text, however long it trains.
+    # A fitted layer would hand it that for free. The ordinary run is the forecast then, if it did get the marker.
+    ordinary = solving and prompt.causal and marking.reliability(train.examples) >= HARDLY_EVER_WRONG
+    as_is = run(Classifier.as_trained, 0.5, solving and not ordinary)
+    if ordinary and not _lives_on_the_marker(as_is, mended):
+        as_is = run(Classifier.as_trained, 0.5, solving)
     steps, model = -(-count // BATCH), short_model(spec.model)
-    return Proof(marking.description, model, split, *runs, count, steps, perf_counter() - started)
+    return Proof(marking.description, model, split, as_is, mended, count, steps, perf_counter() - started)
+
+
+def _lives_on_the_marker(as_is: Conditions, mended: Conditions) -> bool:
+    """Whether it leans on the marker, and with it scores about as well as the text allows, or better."""
+    lead = as_is["present"] - mended.chance
+    return as_is.leaning == "leans" and lead >= KEPT_FROM * (mended["absent"] - mended.chance)
 
 
 @torch.no_grad()

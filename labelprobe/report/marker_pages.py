@@ -70,8 +70,9 @@ def _of_proof(proof: Proof) -> _Account:
     models = {"trained on the data as it is": proof.as_is, "trained on the mended data": proof.mended}
     method = (
         f"{proof.model} was trained twice, for {proof.steps:,} steps on {proof.rows:,} examples each: once with the "
-        "marker and once without. An encoder's last layer is fitted to those examples first, if they hold every "
-        f"class. It took {proof.seconds:,.0f} s in all. A short run is a forecast of a full one, and there is one "
+        "marker and once without. The last layer is fitted to those examples first, if they hold every class, "
+        "except for a decoder that learns a marker which is hardly ever wrong. "
+        f"It took {proof.seconds:,.0f} s in all. A short run is a forecast of a full one, and there is one "
         "run of each, so the intervals leave out the luck of training."
     )
     tone = TONES.get(proof.outcome) or _tone(proof.as_is) * (proof.outcome == "held")
