@@ -7,6 +7,7 @@ import argparse
 import json
 import logging
 from dataclasses import replace
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from time import process_time
@@ -64,6 +65,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, default=Path("out/patients"), help="a folder for the trained weights")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
+    for name in ("feature_extraction.text", "linear_model", "pipeline"):  # Or the first repair's cost would hold this.
+        import_module(f"sklearn.{name}")
     found = []
     for seed, folder, model in product(given.seeds, given.data, given.model):
         rows = plain(folder, given.rows, seed)

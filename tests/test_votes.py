@@ -113,10 +113,10 @@ def attempt(method, worst, follows=0.0):
 
 @pytest.mark.parametrize(
     ("worst", "follows", "enough"),
-    [(0.78, 0.0, ["votes", "readout"]), (0.74, 0.0, ["votes"]), (0.72, 0.0, []), (0.78, 0.2, [])],
+    [(0.78, 0.0, ["votes", "readout"]), (0.71, 0.0, ["votes"]), (0.69, 0.0, []), (0.78, 0.2, [])],
 )
 def test_training_follows_votes_only_where_they_plainly_fall_short(worst, follows, enough):
-    aim = Yardstick("a bag of words", 0.8)  # It takes 0.77 to keep 0.95 of its lead.
+    aim = Yardstick("a bag of words", 0.8)  # It takes 0.77 to keep 0.95 of its lead, and 0.74 for 0.9.
     assert [name for name in ("votes", "readout") if _is_enough(attempt(name, worst, follows), aim)] == enough
 
 
