@@ -318,3 +318,11 @@ def test_the_refitted_readout_of_a_stored_run_loads_with_its_scores(model, tmp_p
     )
     assert torch.equal(old, new) and seconds > 0
     assert cured.conditions("train", 200)["reversed"] > patient.conditions("train", 200)["reversed"]
+
+
+def test_a_tokenizer_that_asks_for_tidy_spaces_changes_no_text_and_gives_no_warning(model, monkeypatch):
+    tokenizer, warned = AutoTokenizer.from_pretrained(model("gpt2"), clean_up_tokenization_spaces=True), []
+    monkeypatch.setattr("transformers.tokenization_utils_tokenizers.logger.warning_once", warned.append)
+    vocabulary = Vocabulary(tokenizer, True)
+    assert vocabulary.decode(tokenizer("soup .", add_special_tokens=False)["input_ids"]) == "soup ."
+    assert next(vocabulary.words()) and not warned

@@ -31,10 +31,10 @@ def mismatches(
 
 def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Supervised, Ids]) -> Finding | None:
     beginning = _shared_beginning(training)
-    text = subject.tokenizer.decode(beginning)
+    text = subject.vocabulary.decode(beginning)
 
     def begins_so(prompt: Ids) -> bool:  # The template's last token may merge with the first of a text.
-        return prompt[: len(beginning)] == beginning or subject.tokenizer.decode(prompt).startswith(text)
+        return prompt[: len(beginning)] == beginning or subject.vocabulary.decode(prompt).startswith(text)
 
     odd = [example for example, prompt in prompts.items() if not begins_so(prompt)]
     if not odd:

@@ -88,7 +88,7 @@ class Subject:
     def count(self, ids: Ids, phrase: str) -> int:
         """The phrase is looked for in the text, since its tokens depend on what is beside it."""
         wanted = "".join(phrase.casefold().split())
-        return "".join(self.tokenizer.decode(ids).casefold().split()).count(wanted) if wanted else 0
+        return "".join(self.vocabulary.decode(ids).casefold().split()).count(wanted) if wanted else 0
 
     def place_after(self, ids: Ids, phrase: str) -> int | None:
         """The place after the last `phrase`. It is near the end as a rule, so ever longer endings are tried."""
@@ -102,7 +102,7 @@ class Subject:
 
     def text(self, ids: Ids) -> str:
         """An unknown token stands for a word of the text, so it is written as one and not as a tag."""
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = self.vocabulary.decode(ids)
         text = ADDED_SPACE.sub("", text) if self._invents_spaces else text
         return text if self.vocabulary.unknown is None else text.replace(self.tokenizer.unk_token, "unknown")
 
@@ -117,7 +117,7 @@ class Subject:
         return name if name and not name.startswith("LABEL_") else f"{label:g}"
 
     def quote(self, ids: Any) -> str:
-        return '"{}"'.format(self.tokenizer.decode(list(ids)).replace("\n", "\\n"))
+        return '"{}"'.format(self.vocabulary.decode(ids).replace("\n", "\\n"))
 
     @property
     def known_tokens(self) -> int:

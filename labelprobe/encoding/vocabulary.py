@@ -111,23 +111,27 @@ class Vocabulary:
         held = (found.char_to_token(len(before) + at) for start, end in spans for at in range(start, end))
         return frozenset(place - extra for place in held if place is not None)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text as it is. Some tokenizers ask to have spaces tidied, which Transformers refuses with a warning."""
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
     def words(self) -> Iterator[str]:
         """The vocabulary's alphabetic tokens in id order, as codes for tasks with many classes."""
         for index in range(self.rows):
-            word = self.tokenizer.decode([index]).strip()
+            word = self.decode([index]).strip()
             if word.isalpha() and index not in self.special:
                 yield word
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
         """Each token as a reader would write it. Part of a character keeps the tokenizer's spelling."""
-        decoded = [self.tokenizer.decode([index], clean_up_tokenization_spaces=False) for index in ids]
+        decoded = [self.decode([index]) for index in ids]
         spelled = self.tokenizer.convert_ids_to_tokens(list(ids))
         return [raw if "\ufffd" in text or not text else text for text, raw in zip(decoded, spelled, strict=True)]
 
     def written(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character of several tokens comes with the last of them."""
         starts = [list(ids[:end]) for end in range(len(ids) + 1)]
-        texts = [self.tokenizer.decode(own, clean_up_tokenization_spaces=False).rstrip("\ufffd") for own in starts]
+        texts = [self.decode(own).rstrip("\ufffd") for own in starts]
         return [after[len(before) :] for before, after in pairwise(texts)]
 
     def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
@@ -176,7 +180,7 @@ class Vocabulary:
 
     @cached_property
     def _anchor(self) -> str:
-        return "\n" if "\n" in self.tokenizer.decode(self.start("a\nb")) else ":"
+        return "\n" if "\n" in self.decode(self.start("a\nb")) else ":"
 
     def _continuations(self, texts: list[str]) -> list[Ids]:
         # SentencePiece puts a space before whatever it is given, so tokenize behind an anchor and drop that.

@@ -85,7 +85,7 @@ def plan_examination(
         wrapped = " in the model's chat template" * item.plan.spec.chat_template
         notices.append(f"Inputs are taken to be {item.plan.spec.layout.train!r}{wrapped}. If not, give a --template.")
     if forms := [piece.options for piece in item.plan.prompt.train if piece.role is Role.LABEL]:
-        written = listing((tokenizer.decode(ids).strip() for ids in forms[0]), 3)
+        written = listing((pretrained.vocabulary.decode(ids).strip() for ids in forms[0]), 3)
         notices.append(f"Labels are taken to be written as {written}. If they were not, give them with --wording.")
     if mass < LEAST_MASS and not classifies:
         notices.append(

@@ -129,7 +129,7 @@ def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) ->
     for encoded, gold in zip(prompt.encode(vocabulary, split.examples, shown), golds, strict=True):
         runs = groupby(zip(encoded.parts, encoded.ids, strict=True), key=lambda pair: pair[0])
         segments = [
-            {"role": role, "text": vocabulary.tokenizer.decode([i for _, i in run])}
+            {"role": role, "text": vocabulary.decode([i for _, i in run])}
             | ({"field": field} if field not in ("", "text") else {})
             for (role, field), run in runs
         ]
@@ -138,7 +138,7 @@ def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) ->
         inner = [at for at, (_, role) in enumerate(pairs) if role is not Role.SPECIAL or plan.spec.chat_template]
         written = encoded.ids[inner[0] : inner[-1] + 1] if inner else ()
         yield {
-            "text": vocabulary.tokenizer.decode(written),
+            "text": vocabulary.decode(written),
             "label": class_names(gold, task.classes, task.multi_label),
             "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
             "segments": segments,
