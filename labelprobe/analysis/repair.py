@@ -36,6 +36,10 @@ class Attempt(NamedTuple):
     conditions: Conditions
     seconds: float
 
+    @property
+    def has_votes(self) -> bool:
+        return self.method.endswith("votes")
+
     @staticmethod
     def best(tried: Sequence["Attempt"]) -> "Attempt":
         """Of those that have learnt the task and follow no wrong marker, the one with the most merit."""
@@ -55,7 +59,7 @@ def _merit(attempt: Attempt) -> float:
 def allowance(attempt: Attempt) -> float:
     """Votes have learnt from more rows than training sees, so they give way only by more than a standard error."""
     weakest = min(attempt.conditions.scores.values())
-    return (weakest.high - weakest.low) / 4 if attempt.method.endswith("votes") else 0.0
+    return (weakest.high - weakest.low) / 4 if attempt.has_votes else 0.0
 
 
 def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:

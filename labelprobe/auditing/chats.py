@@ -112,8 +112,8 @@ def _shared_start(tokenizer: Any, one: str, other: str) -> str:
 
 
 def _is_control(tokenizer: Any, token: int) -> bool:
-    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
-    return token in tokenizer.added_tokens_decoder and bool(text.strip())
+    is_added = token in tokenizer.added_tokens_decoder
+    return is_added and bool(tokenizer.decode([token], clean_up_tokenization_spaces=False).strip())
 
 
 def _unique_start(opening: Ids, chat: Ids) -> Ids:

@@ -74,7 +74,7 @@ def _needs_cure(own: Conditions) -> bool:
 
 def _is_enough(attempt: Attempt, aim: Yardstick) -> bool:
     """Training on top of votes doubles the cost and often gains nothing, so they must be plainly short of a cure."""
-    share = KEPT_FROM if attempt.method.endswith("votes") else ENOUGH
+    share = KEPT_FROM if attempt.has_votes else ENOUGH
     return is_cured(attempt.conditions, aim._replace(score=aim.score - allowance(attempt) / share), share)
 
 
