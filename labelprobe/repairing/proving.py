@@ -79,7 +79,7 @@ def prove(
             return Conditions.of(conditions_table(classifier, scored, task.classes))
 
     mended = mended or run(Classifier.encode, 0, solving)
-    # Once a decoder has a marker that is hardly ever wrong, nothing makes it learn the text, however long it trains.
+    # Once a decoder has a marker that is hardly ever wrong, a longer run learns little more of the text.
     # A fitted layer would hand it that for free. The ordinary run is the forecast then, if it did get the marker.
     ordinary = solving and prompt.causal and marking.reliability(train.examples) >= HARDLY_EVER_WRONG
     as_is = run(Classifier.as_trained, 0.5, solving and not ordinary)
