@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 import labelprobe as lp
 from labelprobe.analysis.repair import Attempt, Yardstick
 from labelprobe.api import repairing
-from labelprobe.repairing.choosing import _is_enough
+from labelprobe.repairing.choosing import _is_enough, _readout_rows
 from labelprobe.repairing.counting import WordCount
 from labelprobe.repairing.cures import refit_readout, uninformative
 from labelprobe.repairing.votes import Votes, can_vote
@@ -64,6 +64,7 @@ def test_a_row_that_is_left_out_has_no_say_in_the_votes(model, tmp_path, no_repo
     votes._wanted[out] *= -1
     votes.write(without=out)
     assert torch.equal(embeddings(patient), first)
+    assert (votes.tallies(out).argmax(axis=1) == train.targets[out, 0]).mean() > 0.8
     votes.write(without=out + 1)
     assert not torch.allclose(embeddings(patient), first)
 
@@ -97,6 +98,22 @@ def test_there_are_no_votes_where_words_tell_nothing_or_classes_would_fill_the_e
     assert can_vote(patient.classifier, patient.task) and not can_vote(patient.classifier, many)
 
 
+def test_words_settle_the_class_only_where_they_leave_little_in_doubt(model, tmp_path, no_report):
+    patient, rows = patient_of(stored(model("bert"), tmp_path, tickets("", 60))), tickets("", 3000)
+    random = np.random.RandomState(0)
+    noisy = rows.assign(label=rows.label.where(random.rand(len(rows)) < 0.5, random.permutation(rows.label)))
+    counts = [WordCount(replace(patient, task=lp.load_task(one))) for one in (rows, noisy)]
+    assert [(one.tell_the_class(), one.settle_the_class()) for one in counts] == [(True, True), (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("train_rows", "classes", "settled", "rows"),
+    [(800, 4, False, 1600), (800, 4, True, 600), (800, 20, True, 1200), (800, 77, True, 1600), (4000, 4, True, 3000)],
+)
+def test_the_readout_takes_fewer_rows_where_words_settle_a_few_classes(train_rows, classes, settled, rows):
+    assert _readout_rows(train_rows, classes, settled) == rows
+
+
 @pytest.mark.parametrize("loss", ["full-vocab", "label-tokens"])
 def test_a_cured_model_that_would_no_longer_write_a_label_is_said_so(model, tmp_path, no_report, blank_figures, loss):
     run = stored(model("gpt2"), tmp_path / "out", tickets(""), "voc", 8, loss=loss, method="full", epochs=4)
@@ -113,7 +130,7 @@ def attempt(method, worst, follows=0.0):
 
 @pytest.mark.parametrize(
     ("worst", "follows", "enough"),
-    [(0.78, 0.0, ["votes", "readout"]), (0.71, 0.0, ["votes"]), (0.69, 0.0, []), (0.78, 0.2, [])],
+    [(0.78, 0.0, ["votes", "readout"]), (0.67, 0.0, ["votes"]), (0.65, 0.0, []), (0.78, 0.2, [])],
 )
 def test_training_follows_votes_only_where_they_plainly_fall_short(worst, follows, enough):
     aim = Yardstick("a bag of words", 0.8)  # It takes 0.77 to keep 0.95 of its lead, and 0.74 for 0.9.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from labelprobe.analysis.leaning import ADVICE, opening, points, scores_in_words
-from labelprobe.store.conditions import FOLLOWS_FROM, KEPT_FROM, Conditions
+from labelprobe.store.conditions import KEPT_FROM, Conditions
 
 RepairOutcome = Literal["cured", "not cured", "left alone"]
 CURE_NAMES = {
@@ -27,6 +27,10 @@ class Yardstick(NamedTuple):
 
     name: str
     score: float
+
+    def needed(self, chance: float, share: float = KEPT_FROM) -> float:
+        """The score that keeps this share of its lead over guessing."""
+        return chance + share * (self.score - chance)
 
 
 class Attempt(NamedTuple):
@@ -64,12 +68,11 @@ def allowance(attempt: Attempt) -> float:
 
 def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:
     """It keeps this share of the yardstick's lead over guessing in every condition, and follows no wrong marker."""
-    needed = own.chance + share * (yardstick.score - own.chance)
-    return own.worst >= needed and _is_sound(own)
+    return own.worst >= yardstick.needed(own.chance, share) and _is_sound(own)
 
 
 def _is_sound(own: Conditions) -> bool:
-    return own.has_learnt("absent") and (own.swap_follow is None or own.swap_follow.value < FOLLOWS_FROM)
+    return own.has_learnt("absent") and not own.follows
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,18 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labelprobe.analysis.naming import short_model
-from labelprobe.analysis.repair import Attempt, Repair, Yardstick, allowance, is_cured
+from labelprobe.analysis.repair import Attempt, Repair, Yardstick, is_cured
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Split
 from labelprobe.repairing.counting import COUNTED_ROWS, WordCount
 from labelprobe.repairing.cures import BRIEF, refit_readout, train_on
 from labelprobe.repairing.patient import Patient
 from labelprobe.repairing.votes import can_vote
-from labelprobe.store.conditions import KEPT_FROM, Conditions
+from labelprobe.store.conditions import Conditions
 
 TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 800, 100, 1000
 LEAST_PER_CLASS = 5  # Validation rows, where there are many classes.
 READOUT_SHARE = 2  # Times the rows for training, since a row costs the readout under half as much.
+SETTLED_SHARE, SETTLED_A_CLASS = 0.75, 60  # Where words settle the class, the readout only has to find their votes.
 ENOUGH = 0.95  # More than a cure needs, since a few validation rows can flatter it.
 GENTLE = 0.3  # Of the learning rate, on top of a refitted readout.
 
@@ -53,10 +54,11 @@ def cure(
     ):
         aim = yardstick("validation", rows, before, retrained.conditions("validation", rows) if retrained else None)
         # Layers that have learnt the task are kept. Those that learnt only the marker do worse than pretrained ones.
-        has_task = before["absent"] - before.chance >= KEPT_FROM * (aim.score - before.chance)
+        has_task = before["absent"] >= aim.needed(before.chance)
         reset = patient.pretrained is not None and not has_task
         vote = not has_task and can_vote(own, patient.task) and words.tell_the_class()
-        tried, best = _try(patient, reset, vote, aim, train_rows, rows, tell)
+        fit_rows = _readout_rows(train_rows, len(patient.task.classes), vote and words.settle_the_class())
+        tried, best = _try(patient, reset, vote, aim, fit_rows, train_rows, rows, tell)
     seconds = perf_counter() - started
     tell("scoring")
     first = original(split, eval_rows)
@@ -72,14 +74,28 @@ def _needs_cure(own: Conditions) -> bool:
     return own.leaning in ("leans", "unclear")
 
 
+def _readout_rows(train_rows: int, classes: int, settled: bool) -> int:
+    most = READOUT_SHARE * train_rows
+    return min(most, max(round(SETTLED_SHARE * train_rows), SETTLED_A_CLASS * classes)) if settled else most
+
+
 def _is_enough(attempt: Attempt, aim: Yardstick) -> bool:
-    """Training on top of votes doubles the cost and often gains nothing, so they must be plainly short of a cure."""
-    share = KEPT_FROM if attempt.has_votes else ENOUGH
-    return is_cured(attempt.conditions, aim._replace(score=aim.score - allowance(attempt) / share), share)
+    """Training on top of votes doubles the cost and seldom gains, so their whole interval must be short of a cure."""
+    own = attempt.conditions
+    if not attempt.has_votes:
+        return is_cured(own, aim, ENOUGH)
+    return min(score.high for score in own.scores.values()) >= aim.needed(own.chance) and not own.follows
 
 
 def _try(
-    patient: Patient, reset: bool, vote: bool, aim: Yardstick, train_rows: int, rows: int, tell: Callable[[str], None]
+    patient: Patient,
+    reset: bool,
+    vote: bool,
+    aim: Yardstick,
+    fit_rows: int,
+    train_rows: int,
+    rows: int,
+    tell: Callable[[str], None],
 ) -> tuple[list[Attempt], Patient]:
     """The readout, with votes or without, then training unless that is enough, and the better of the two."""
     train, tried, models = patient.task.splits["train"], list[Attempt](), list[Patient]()
@@ -91,11 +107,11 @@ def _try(
             tried.append(Attempt(name, cured.conditions("validation", rows), perf_counter() - began))
             models.append(cured)
 
-    fitting = stratified_rows(train, READOUT_SHARE * train_rows)
+    fitting = stratified_rows(train, fit_rows)
     rest = np.delete(np.arange(len(train)), fitting)
-    # The readout and the votes get their own rows right, so training on top of them needs other rows.
+    # The readout gets its own rows right, so training on top of it needs others. Those may have been counted.
     fresh = _some(train, rest, train_rows if len(rest) >= train_rows else 0)
-    more = _some(train, np.setdiff1d(rest, fresh), max(0, COUNTED_ROWS - len(fitting)))
+    more = _some(train, rest, max(0, COUNTED_ROWS - len(fitting)))
     counted = train.take(np.concatenate([fitting, more])) if vote else None
     attempt("votes" if vote else "readout", lambda: refit_readout(patient, train.take(fitting), reset, counted))
     if not tried or not len(fresh):

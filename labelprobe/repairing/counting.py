@@ -11,6 +11,7 @@ from labelprobe.repairing.patient import Patient
 from labelprobe.store.conditions import LEAST_MARGIN
 
 COUNTED_ROWS, CHECKED_ROWS = 5_000, 1_000
+MOSTLY = 0.75  # Of the way from guessing to a perfect score.
 WORD = r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]+|\S"
 
 
@@ -24,8 +25,18 @@ class WordCount:
 
     def tell_the_class(self) -> bool:
         """Whether words alone beat guessing on validation rows."""
+        score, chance = self._checked
+        return score >= chance + LEAST_MARGIN
+
+    def settle_the_class(self) -> bool:
+        """Whether they leave little for anything else to tell."""
+        score, chance = self._checked
+        return score >= chance + MOSTLY * (1 - chance)
+
+    @cached_property
+    def _checked(self) -> tuple[float, float]:
         split = self.patient.rows("validation", CHECKED_ROWS)
-        return self.score(split) >= chance_level(split.targets)["chance"] + LEAST_MARGIN
+        return self.score(split), chance_level(split.targets)["chance"]
 
     @cached_property
     def _fitted(self) -> Any:

@@ -3,6 +3,7 @@ pretrained layers.
 """
 
 from functools import partial
+from math import ceil
 from random import Random
 from typing import Any
 
@@ -29,7 +30,7 @@ from labelprobe.training.loop import Fit
 
 BRIEF: dict[str, Any] = {"batch_size": 8, "schedule": "linear", "gradient_checkpointing": False, "lora_dropout": 0.0}
 BRIEF |= {name: getattr(RunSpec(), name) for name in ("lr", "weight_decay", "lora_rank", "lora_alpha")}
-FOLDS = 4
+MOST_FOLDS, LEFT_OUT = 4, 0.1  # A fold leaves out at most this share of the counted rows, if so few folds allow it.
 PAIRS = 100  # Rows that are read both with a marker and without.
 
 
@@ -79,8 +80,8 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False, counted: 
         return None
     cured = patient.copy(HeadOnly if by_token else Method, reset)
     layer = _last_layer(cured.classifier)
-    features, moves = _features(cured.classifier, split, counted)
-    solve = partial(blind_discriminant, moves=moves)
+    features, moves, tallies = _features(cured.classifier, split, counted)
+    solve = partial(blind_discriminant, moves=moves, tallies=tallies)
     if by_token:
         # The adapter's rows are in the order of the tokens. The labels keep their mean, and so their lead.
         tokens, projection = own.label_tokens, cured.classifier.backbone.model.get_output_embeddings()
@@ -101,29 +102,36 @@ def refit_readout(patient: Patient, split: Split, reset: bool = False, counted: 
     return cured
 
 
-def _features(classifier: Classifier, split: Split, counted: Split | None) -> tuple[Tensor, Tensor]:
-    """What the last layer is given for rows whose marker tells nothing, and what the marker adds to some of them."""
+def _features(classifier: Classifier, split: Split, counted: Split | None) -> tuple[Tensor, Tensor, np.ndarray | None]:
+    """What the last layer is given for rows whose marker tells nothing, what the marker adds to some of them, and
+    what their votes add up to.
+    """
     inputs, bare = uninformative(classifier, split), classifier.encode(split.examples)
     marked = np.flatnonzero([one.ids != other.ids for one, other in zip(inputs, bare, strict=True)])
     paired = marked[stratified_rows(split.take(marked), PAIRS)] if len(marked) else marked
     both, rows = inputs + [bare[at] for at in paired], np.concatenate([np.arange(len(split)), paired])
     if counted:
-        found = _with_votes(classifier, both, rows, counted)
+        found, summed = _with_votes(classifier, both, rows, counted)
+        tallies = summed[: len(split)].reshape(len(split) * found.shape[1], -1)
     else:
-        found = given_to(classifier, _last_layer(classifier), both).unflatten(0, (len(both), -1))
-    return found[: len(split)].flatten(0, 1), (found[paired] - found[len(split) :]).flatten(0, 1)
+        found, tallies = given_to(classifier, _last_layer(classifier), both).unflatten(0, (len(both), -1)), None
+    return found[: len(split)].flatten(0, 1), (found[paired] - found[len(split) :]).flatten(0, 1), tallies
 
 
-def _with_votes(classifier: Classifier, inputs: list[Encoded], rows: np.ndarray, counted: Split) -> Tensor:
-    """Each input's features under votes counted without its row, or the readout would trust the votes too far."""
-    votes, folds = Votes(classifier, counted, inputs), [np.flatnonzero(rows % FOLDS == at) for at in range(FOLDS)]
-    features = []
+def _with_votes(
+    classifier: Classifier, inputs: list[Encoded], rows: np.ndarray, counted: Split
+) -> tuple[Tensor, np.ndarray]:
+    """Each input's features and tallies under votes counted without its row, or they would be trusted too far."""
+    count = min(MOST_FOLDS, ceil((rows.max() + 1) / (LEFT_OUT * len(counted))))
+    votes, folds = Votes(classifier, counted, inputs), [np.flatnonzero(rows % count == at) for at in range(count)]
+    features, tallies, order = [], [], np.concatenate(folds).argsort()
     for fold in filter(len, folds):
         votes.write(without=rows[fold])
         found = given_to(classifier, _last_layer(classifier), [inputs[at] for at in fold])
         features.append(found.unflatten(0, (len(fold), -1)))
+        tallies.append(votes.tallies(rows[fold]))
     votes.write()
-    return torch.cat(features)[np.concatenate(folds).argsort()]
+    return torch.cat(features)[order], np.concatenate(tallies)[order]
 
 
 def _last_layer(classifier: Classifier) -> nn.Linear:

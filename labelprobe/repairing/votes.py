@@ -62,8 +62,13 @@ class Votes:
 
     def write(self, without: NDArray[np.integer] | None = None) -> None:
         """Put into the model the votes of all rows, or of all but these."""
-        votes = self._all if without is None else self._solve(np.delete(np.arange(len(self._wanted)), without))
-        self._weight.data = torch.addmm(self._original, votes, self._directions).to(self._weight)
+        rows = np.arange(len(self._wanted))
+        self._written = self._all if without is None else self._solve(np.delete(rows, without))
+        self._weight.data = torch.addmm(self._original, self._written, self._directions).to(self._weight)
+
+    def tallies(self, rows: NDArray[np.integer]) -> NDArray[np.floating]:
+        """What the votes that were last written add up to in these rows, for each class."""
+        return self._counts[rows] @ self._written.numpy()
 
     def _solve(self, rows: NDArray[np.integer]) -> Tensor:
         """Ridge regression on a row's tokens and on their embeddings, through which an unseen token gets a vote too."""

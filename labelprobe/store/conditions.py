@@ -89,6 +89,11 @@ class Conditions:
     def worst(self) -> float:
         return min(score.value for score in self.scores.values())
 
+    @property
+    def follows(self) -> bool:
+        """Whether a wrong marker is followed too often for a sound model."""
+        return self.swap_follow is not None and self.swap_follow.value >= FOLLOWS_FROM
+
     def has_learnt(self, condition: str) -> bool:
         return self[condition] - self.chance > max(LEAST_MARGIN, LEAST_DEVIATIONS * self.chance_sd)
 
