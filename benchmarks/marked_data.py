@@ -14,8 +14,8 @@ DISGUISES = {
 PATTERNS = {"routing line": r"\nqueue: (\w+)", "ticket prefix": r"^\[([A-Z])-\d+\] "}
 
 
-def plain(folder: Path, train_rows: int, seed: int) -> pd.DataFrame:
-    sizes = {"train": train_rows, "validation": 600, "test": 1000}
+def plain(folder: Path, train_rows: int, seed: int, test_rows: int = 1000) -> pd.DataFrame:
+    sizes = {"train": train_rows, "validation": 600, "test": test_rows}
     parts = [
         pd.read_csv(folder / f"{name}.csv").sample(frac=1, random_state=seed).head(most).assign(split=name)
         for name, most in sizes.items()

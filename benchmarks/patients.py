@@ -25,9 +25,9 @@ LEAKS = {"case-1": CASES[1], "routing line": 0.95, "case-8": CASES[8], "ticket p
 
 
 def trained(
-    rows: pd.DataFrame, model: str, seed: int, epochs: int, keep: Path, layout=None, most=None
+    rows: pd.DataFrame, model: str, seed: int, epochs: int, keep: Path | None, layout=None, most=None
 ) -> tuple[Patient, float]:
-    """The model, and the processor time that its steps took."""
+    """The model, and the processor time that its steps took. Without `keep` it is always trained anew."""
     causal = open_pretrained(model).causal
     head = HEADS["voc" if causal else "lab"]
     task = lp.load_task(rows, raw=True)
@@ -38,13 +38,16 @@ def trained(
     plan, sample, pretrained = Planner(task).plan(spec)
     backbone = Backbone(pretrained, choose_device("auto"), torch.float32)
     classifier = Classifier(backbone, plan.spec, plan.prompt, longest_in(sample, plan.prompt, pretrained))
-    kept = keep / f"{digest(plan.key, sample.splits['train'].fingerprint)}.pt"
-    if not kept.exists():
+    kept = keep and keep / f"{digest(plan.key, sample.splits['train'].fingerprint)}.pt"
+    if kept and kept.exists():
+        weights, seconds = torch.load(kept)
+    else:
         started = process_time()
         Fit(classifier, sample).train()
-        keep.mkdir(parents=True, exist_ok=True)
-        torch.save((classifier.copy_weights(), process_time() - started), kept)
-    weights, seconds = torch.load(kept)
+        weights, seconds = classifier.copy_weights(), process_time() - started
+        if kept:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            torch.save((weights, seconds), kept)
     classifier.set_weights(weights)
     return Patient.of(classifier, task.keeping(())), seconds
 

@@ -24,8 +24,6 @@ from labelprobe.repairing.patient import Patient
 from labelprobe.training.batches import Ready
 from labelprobe.training.loop import Fit
 
-SEED = 42
-
 
 def continued(patient: Patient, examples: int) -> Patient:
     """The control: more training with the model's own settings, on rows that just lack the marker."""
@@ -60,19 +58,18 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3, help="of the clean retraining")
     parser.add_argument("--leaking-rows", type=int, default=2000, help="of the one epoch that teaches the shortcut")
     parser.add_argument("--train-rows", type=int, default=TRAIN_ROWS, help="of the cures")
-    parser.add_argument("--test-rows", type=int, default=600)
+    parser.add_argument("--test-rows", type=int, default=2000)
     parser.add_argument("--no-reset", action="store_true", help="as for a full fine-tune without --base")
-    parser.add_argument("--keep", type=Path, default=Path("out/patients"), help="a folder for the trained weights")
+    parser.add_argument("--keep", type=Path, default=Path("out/patients"), help="a folder for the leaking models")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     for name in ("feature_extraction.text", "linear_model", "pipeline"):  # Or the first repair's cost would hold this.
         import_module(f"sklearn.{name}")
     found = []
     for seed, folder, model in product(given.seeds, given.data, given.model):
-        rows = plain(folder, given.rows, seed)
-        # One retraining serves every seed, and is scored on that seed's test rows.
-        retrained, seconds = trained(plain(folder, given.rows, SEED), model, SEED, given.epochs, given.keep)
-        clean = replace(retrained, task=lp.load_task(rows, raw=True)).conditions("test", given.test_rows)
+        rows = plain(folder, given.rows, seed, given.test_rows)
+        retrained, seconds = trained(rows, model, seed, given.epochs, None)  # Timed right beside its repairs.
+        clean = retrained.conditions("test", given.test_rows)
         for leak in given.leaks or list(LEAKS)[2 * (seed % 2) :][:2]:
             patient = leaking(rows, leak, model, seed, given.leaking_rows, given.keep)
             patient = replace(patient, pretrained=None) if given.no_reset else patient
@@ -84,6 +81,7 @@ def main() -> None:
     for name in ("after", "plain"):
         good = (table[[f"{name} absent", f"{name} reversed"]] >= 0.9).all(axis=1) & ~(table[f"{name} follows"] >= 0.1)
         print(f"{name}: {good.sum()} of {len(table)} retain 0.9 absent and reversed, and follow under 0.1")
+        print(f"{name}: {(good & (table.cost <= 0.1)).sum()} of those cost a tenth of retraining or less")
 
 
 if __name__ == "__main__":
