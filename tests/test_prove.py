@@ -97,6 +97,16 @@ def test_a_decoder_that_learns_a_sure_marker_is_not_handed_the_text(model, monke
     monkeypatch.setattr(Conditions, "of", lambda _: scores[len(runs) - 1])
     proof = lp.prove(rows, model=model(family), tokens=600, marker=r"\nqueue: (\w+)", **QUIET)
     assert runs == fitted and proof.mended is scores[0] and proof.as_is is scores[len(fitted) - 1]
+    assert proof.repeated == (len(fitted) == 3)
+
+
+def test_a_repeated_run_is_told_and_progress_never_goes_back(model, monkeypatch, tmp_path, blank_figures):
+    monkeypatch.setattr(proving, "_lives_on_the_marker", lambda *_: False)
+    rows, shares = tickets(), []
+    task, spec = lp.load_task(rows, raw=True), lp.RunSpec(model=model("gpt2"))
+    proof = proving.prove(task, marking_of(rows)[0], spec, "cpu", 1500, shares.append)
+    assert proof.repeated and shares == sorted(shares) and shares[-1] == 1
+    assert "set aside and made again" in proof.write_report(tmp_path).read_text()
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

@@ -14,7 +14,10 @@ Foretold = Literal["held", "degraded", "collapsed", "inconclusive"]
 
 @dataclass(frozen=True, repr=False)
 class Proof:
-    """`as_is` and `mended` are the models trained on the data with and without the marker, on `rows` examples each."""
+    """`as_is` and `mended` are the models trained on the data with and without the marker, on `rows` examples each.
+
+    `repeated` says that the first was trained again with a fitted last layer, since its own did not learn the marker.
+    """
 
     marker: str
     model: str
@@ -24,6 +27,7 @@ class Proof:
     rows: int
     steps: int
     seconds: float
+    repeated: bool = False
 
     @property
     def retained(self) -> float | None:
@@ -83,7 +87,7 @@ class Proof:
         return f"The marker {'ruins' if self.outcome == 'collapsed' else 'harms'} the model."
 
     def to_dict(self) -> dict[str, Any]:
-        facts = ("outcome", "retained", "summary", "marker", "model", "split", "rows", "steps", "seconds")
+        facts = ("outcome", "retained", "summary", "marker", "model", "split", "rows", "steps", "seconds", "repeated")
         runs = {"as_is": self.as_is.to_dict(), "mended": self.mended.to_dict()}
         return {name: getattr(self, name) for name in facts} | runs
 

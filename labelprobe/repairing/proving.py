@@ -30,6 +30,7 @@ TRAIN_TOKENS, SCORED_TOKENS = 24_000, 10_000  # For each run, and for each condi
 BATCH, LEAST_SCORED, MOST_SCORED, MOST_EPOCHS = 8, 60, 400, 5
 MOST_SCANNED = 5_000
 HARDLY_EVER_WRONG = 0.97  # The share of rows in which a marker is right.
+Encoder = Callable[[Classifier, Sequence[Example]], list[Encoded]]
 
 
 def prove(
@@ -68,25 +69,27 @@ def prove(
     # A decoder's own output layer is slow to learn the task, and its short run would blame the marker for that.
     solving = head_start and can_solve(train.targets[: len(rows)], prompt.choices)
 
-    def run(encode: Callable[[Classifier, Sequence[Example]], list[Encoded]], done: float, solve: bool) -> Conditions:
+    def run(encode: Encoder, start: float, end: float, solve: bool) -> Conditions:
         with Classifier(backbone, plan.spec, prompt, longest, HEADS["lab"] if solve else head) as classifier:
             classifier.marking = marking
             inputs = encode(classifier, train.examples)
             if solve:
                 _solve_head(classifier, inputs[: len(rows)], train.targets[: len(rows)])
             batches = Ready(inputs, train.targets, BATCH)
-            Fit(classifier, sample, batches=batches).train(lambda share: on_step(done + share / 2))
+            Fit(classifier, sample, batches=batches).train(lambda share: on_step(start + share * (end - start)))
             return Conditions.of(conditions_table(classifier, scored, task.classes))
 
-    mended = mended or run(Classifier.encode, 0, solving)
+    mended = mended or run(Classifier.encode, 0, 0.5, solving)
     # Once a decoder has a marker that is hardly ever wrong, a longer run learns little more of the text.
     # A fitted layer would hand it that for free. The ordinary run is the forecast then, if it did get the marker.
     ordinary = solving and prompt.causal and marking.reliability(train.examples) >= HARDLY_EVER_WRONG
-    as_is = run(Classifier.as_trained, 0.5, solving and not ordinary)
-    if ordinary and not _lives_on_the_marker(as_is, mended):
-        as_is = run(Classifier.as_trained, 0.5, solving)
+    as_is = run(Classifier.as_trained, 0.5, 0.9 if ordinary else 1, solving and not ordinary)
+    repeated = ordinary and not _lives_on_the_marker(as_is, mended)
+    if repeated:
+        as_is = run(Classifier.as_trained, 0.9, 1, solving)
+    on_step(1)
     steps, model = -(-count // BATCH), short_model(spec.model)
-    return Proof(marking.description, model, split, as_is, mended, count, steps, perf_counter() - started)
+    return Proof(marking.description, model, split, as_is, mended, count, steps, perf_counter() - started, repeated)
 
 
 def _lives_on_the_marker(as_is: Conditions, mended: Conditions) -> bool:

@@ -68,10 +68,11 @@ def repair_html(repair: Repair) -> str:
 
 def _of_proof(proof: Proof) -> _Account:
     models = {"trained on the data as it is": proof.as_is, "trained on the mended data": proof.mended}
+    again = "This one did not learn it with its own layer, so that run was set aside and made again. " * proof.repeated
     method = (
         f"{proof.model} was trained twice, for {proof.steps:,} steps on {proof.rows:,} examples each: once with the "
         "marker and once without. The last layer is fitted to those examples first, if they hold every class, "
-        "except for a decoder that learns a marker which is hardly ever wrong. "
+        f"except for a decoder that learns a marker which is hardly ever wrong. {again}"
         f"It took {proof.seconds:,.0f} s in all. A short run is a forecast of a full one, and there is one "
         "run of each, so the intervals leave out the luck of training."
     )
