@@ -1,6 +1,7 @@
 """The cure that writes each token's vote into its embedding."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -108,10 +109,11 @@ def test_words_settle_the_class_only_where_they_leave_little_in_doubt(model, tmp
 
 @pytest.mark.parametrize(
     ("train_rows", "classes", "settled", "rows"),
-    [(800, 4, False, 1600), (800, 4, True, 600), (800, 20, True, 1200), (800, 77, True, 1600), (4000, 4, True, 3000)],
+    [(800, 4, None, 1600), (800, 4, False, 1200), (800, 4, True, 600), (800, 20, True, 1200), (800, 77, True, 1600)],
 )
 def test_the_readout_takes_fewer_rows_where_words_settle_a_few_classes(train_rows, classes, settled, rows):
-    assert _readout_rows(train_rows, classes, settled) == rows
+    voting = None if settled is None else SimpleNamespace(settle_the_class=lambda: settled)
+    assert _readout_rows(train_rows, classes, voting) == rows
 
 
 @pytest.mark.parametrize("loss", ["full-vocab", "label-tokens"])
@@ -135,6 +137,13 @@ def attempt(method, worst, follows=0.0):
 def test_training_follows_votes_only_where_they_plainly_fall_short(worst, follows, enough):
     aim = Yardstick("a bag of words", 0.8)  # It takes 0.77 to keep 0.95 of its lead, and 0.74 for 0.9.
     assert [name for name in ("votes", "readout") if _is_enough(attempt(name, worst, follows), aim)] == enough
+
+
+@pytest.mark.parametrize(
+    ("method", "follows", "enough"), [("reset+votes", 0.0, True), ("reset+votes", 0.2, False), ("votes", 0.0, False)]
+)
+def test_training_on_far_fewer_rows_than_were_counted_only_follows_where_a_marker_may_be_left(method, follows, enough):
+    assert _is_enough(attempt(method, 0.5, follows), Yardstick("a bag of words", 0.8), outnumbered=True) == enough
 
 
 @pytest.mark.parametrize(

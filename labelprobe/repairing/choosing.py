@@ -20,7 +20,8 @@ from labelprobe.store.conditions import Conditions
 TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 800, 100, 1000
 LEAST_PER_CLASS = 5  # Validation rows, where there are many classes.
 READOUT_SHARE = 2  # Times the rows for training, since a row costs the readout under half as much.
-SETTLED_SHARE, SETTLED_A_CLASS = 0.75, 60  # Where words settle the class, the readout only has to find their votes.
+VOTED_SHARE, SETTLED_SHARE = 1.5, 0.75  # With votes it has less to learn, and least where words settle the class.
+VOTED_A_CLASS = 60
 ENOUGH = 0.95  # More than a cure needs, since a few validation rows can flatter it.
 GENTLE = 0.3  # Of the learning rate, on top of a refitted readout.
 
@@ -57,7 +58,7 @@ def cure(
         has_task = before["absent"] >= aim.needed(before.chance)
         reset = patient.pretrained is not None and not has_task
         vote = not has_task and can_vote(own, patient.task) and words.tell_the_class()
-        fit_rows = _readout_rows(train_rows, len(patient.task.classes), vote and words.settle_the_class())
+        fit_rows = _readout_rows(train_rows, len(patient.task.classes), words if vote else None)
         tried, best = _try(patient, reset, vote, aim, fit_rows, train_rows, rows, tell)
     seconds = perf_counter() - started
     tell("scoring")
@@ -74,17 +75,22 @@ def _needs_cure(own: Conditions) -> bool:
     return own.leaning in ("leans", "unclear")
 
 
-def _readout_rows(train_rows: int, classes: int, settled: bool) -> int:
-    most = READOUT_SHARE * train_rows
-    return min(most, max(round(SETTLED_SHARE * train_rows), SETTLED_A_CLASS * classes)) if settled else most
+def _readout_rows(train_rows: int, classes: int, voting: WordCount | None) -> int:
+    share = READOUT_SHARE if voting is None else SETTLED_SHARE if voting.settle_the_class() else VOTED_SHARE
+    return min(READOUT_SHARE * train_rows, max(round(share * train_rows), VOTED_A_CLASS * classes))
 
 
-def _is_enough(attempt: Attempt, aim: Yardstick) -> bool:
-    """Training on top of votes doubles the cost and seldom gains, so their whole interval must be short of a cure."""
+def _is_enough(attempt: Attempt, aim: Yardstick, outnumbered: bool = False) -> bool:
+    """Training on top of votes doubles the cost and seldom gains, so their whole interval must be short of a cure.
+
+    `outnumbered` training would see under half as many rows as were counted. From reset layers it then does harm more
+    often than good, and a few validation rows cannot tell which.
+    """
     own = attempt.conditions
     if not attempt.has_votes:
         return is_cured(own, aim, ENOUGH)
-    return min(score.high for score in own.scores.values()) >= aim.needed(own.chance) and not own.follows
+    may_do = min(score.high for score in own.scores.values()) >= aim.needed(own.chance)
+    return not own.follows and (may_do or (outnumbered and attempt.method.startswith("reset+")))
 
 
 def _try(
@@ -116,7 +122,7 @@ def _try(
     attempt("votes" if vote else "readout", lambda: refit_readout(patient, train.take(fitting), reset, counted))
     if not tried or not len(fresh):
         attempt("training", lambda: train_on(patient, train, train_rows, reset))
-    elif not _is_enough(tried[0], aim):
+    elif not _is_enough(tried[0], aim, 2 * train_rows < len(counted or ())):
         count = -(-train_rows // 2) if is_cured(tried[0].conditions, aim) else train_rows
         attempt("training", lambda: train_on(models[0], train.take(fresh), count, lr=GENTLE * BRIEF["lr"]))
     return tried, models[[one.method for one in tried].index(Attempt.best(tried).method)]
