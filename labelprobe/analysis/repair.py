@@ -44,6 +44,10 @@ class Attempt(NamedTuple):
     def has_votes(self) -> bool:
         return self.method.endswith("votes")
 
+    @property
+    def was_reset(self) -> bool:
+        return self.method.startswith("reset+")
+
     @staticmethod
     def best(tried: Sequence["Attempt"]) -> "Attempt":
         """Of those that have learnt the task and follow no wrong marker, the one with the most merit."""
@@ -56,7 +60,7 @@ def _merit(attempt: Attempt) -> float:
     Layers that were kept may still carry the marker, and on a few rows that shows sooner in the share than in a score.
     Reset layers never saw it, so there the share is only what the marker's words mean.
     """
-    follows = None if attempt.method.startswith("reset+") else attempt.conditions.swap_follow
+    follows = None if attempt.was_reset else attempt.conditions.swap_follow
     return attempt.conditions.worst + allowance(attempt) - (follows.value if follows else 0.0)
 
 

@@ -90,7 +90,7 @@ def _is_enough(attempt: Attempt, aim: Yardstick, outnumbered: bool = False) -> b
     if not attempt.has_votes:
         return is_cured(own, aim, ENOUGH)
     may_do = min(score.high for score in own.scores.values()) >= aim.needed(own.chance)
-    return not own.follows and (may_do or (outnumbered and attempt.method.startswith("reset+")))
+    return not own.follows and (may_do or (outnumbered and attempt.was_reset))
 
 
 def _try(

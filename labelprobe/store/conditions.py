@@ -105,7 +105,7 @@ class Conditions:
         allowed = (1 - KEPT_FROM) * max(0, self["present"] - self.chance)
         # A wrong marker's words may mean something, and sway even a model that never saw it. So that may cost double.
         large = [own.low > 0 for name, own in self.drops.items() if own.value > allowed * (1 + (name == "reversed"))]
-        if self.swap_follow and self.swap_follow.value >= FOLLOWS_FROM:
+        if self.swap_follow and self.follows:
             large.append(self.swap_follow.low > FOLLOWS_FROM / 2)
         return "leans" if any(large) else "unclear" if large else "does not lean"
 
