@@ -1,6 +1,8 @@
 """The pages of a proof, a repair and a model that was examined with a marker."""
 
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +99,34 @@ def test_an_examined_model_is_said_to_lean_on_the_marker(tmp_path, capsys, blank
         assert in_order(
             text, "99.0 with the marker, 55.0 without it", "labelprobe repair", "Marked: the marker", "55.0 ("
         )
+
+
+@pytest.mark.parametrize(("model", "tried"), [("bert", (Attempt("training", SOUND, 2.0),)), ("St. Bert", ())])
+def test_a_full_stop_in_a_name_does_not_end_the_headline(model, tried):
+    yardstick = Yardstick("retraining", 0.9) if tried else None
+    repair = Repair("the line Sent to Dept. X", model, "test", LEANING, SOUND, tried, yardstick, 2.0, SOUND)
+    headline = re.search('<p class="finding">(.*?)</p>', repair._repr_html_())[1]
+    assert headline.startswith(model) and "Sent to Dept. X" in headline and "It scored" not in headline
+    assert repair.summary.startswith(f"{headline} It scored 99.0")
+
+
+def test_a_proof_says_which_rows_it_scored():
+    given = Proof(MARKER, "bert", "test", LEANING, SOUND, 800, 50, 12.0)
+    assert "On 200 rows of your test set" in given.summary
+    made = replace(given, set_aside=True)
+    page = made._repr_html_()
+    assert "On 200 rows that were set aside from the training data" in made.summary and "200 set-aside texts" in page
+    assert not re.search("test (set|texts)", page)
+
+
+def test_a_proof_explains_a_mended_model_that_leans():
+    swayed = Conditions.of(scored(0.95, 0.9, 0.5))
+    page, sound = (Proof(MARKER, "bert", "test", LEANING, own, 800, 50, 12.0)._repr_html_() for own in (swayed, SOUND))
+    assert in_order(page, "Why the mended model leans", "50.0 with another", "never saw", "mend live inputs", "<img")
+    assert "mended model leans" not in sound and "mend live inputs" in sound
+
+
+def test_conditions_sum_themselves_up():
+    assert (LEANING.outcome, SOUND.outcome) == ("leans", "does not lean")
+    assert LEANING.summary.startswith("The model leans on the marker. Its macro-F1 is 99.0 with the marker, 55.0 with")
+    assert SOUND.summary.startswith("The model does not lean on the marker.")

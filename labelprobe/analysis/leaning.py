@@ -8,8 +8,11 @@ OPENINGS = {
     "unclear": "It cannot be told from {rows:,} rows whether {model} leans on {marker}.",
     "inconclusive": "{model} is no better than chance, so it cannot be told whether it leans on {marker}.",
 }
+MEND_BOTH = (
+    "train on a mended copy (labelprobe scan --mend), and mend live inputs in the same way (labelprobe.load_mend)"
+)
 ADVICE = {
-    "leans": "Cure it with labelprobe repair, or train again on a mended copy (labelprobe scan --mend).",
+    "leans": f"Cure it with labelprobe repair, or {MEND_BOTH}.",
     "does not lean": "The model can stay as it is.",
     "unclear": "Score more rows.",
     "inconclusive": "Check that the template and the class names are those that it was trained with.",
@@ -44,3 +47,8 @@ def evidence(own: Conditions) -> str:
         f"Its macro-F1 is {scores_in_words(own)} (chance is {points(own.chance)}). {follows} It does worst on "
         f"{group.label} with {given}: {group.accuracy:.0%} right of {group.rows:,}."
     )
+
+
+def summary(own: Conditions) -> str:
+    model = "the model" if own.leaning == "unclear" else "The model"  # The other openings begin with it.
+    return f"{opening(own, model, 'the marker')} {evidence(own)}"

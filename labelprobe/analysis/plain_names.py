@@ -1,12 +1,15 @@
 """Layouts and set-ups in everyday words. Columns and keys keep their own names."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from labelprobe.spec import RunSpec
 from perturbations import Layout
 from perturbations.errors import and_list
 from perturbations.templates import LABEL_FIELDS, OWN_FIELDS, content_fields, field_names, split_template
 
 REPAIRED = "-repaired"
-LONGEST_QUOTE = 24
+LONGEST_QUOTE, MOST_NAMED = 24, 9
 SHOWN = {"label": "label", "synonym": "synonym", "paraphrase": "paraphrase", "random": "random label"}
 HEADS = {"lab": "with a classifier head", "voc": "answering with a label token", "answer": "writing the class's name"}
 METHODS = {"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "full": "full fine-tuning", "head": "only its head trained"}
@@ -28,6 +31,24 @@ def describe_layout(spec: RunSpec) -> str:
         return ", ".join(parts)
     columns = and_list(dict.fromkeys(content_fields(layout.train)))
     return f"{columns}, no label" if layout.columns else "no label"
+
+
+def describe_scored(spec: RunSpec) -> str:
+    """For what was measured in use, where the input is not the one that `describe_layout` describes."""
+    if spec.layout.marker:
+        return "scored with the marker taken out"
+    return describe_layout(spec) + (" (in training only)" if spec.layout.shows_label else "")
+
+
+def list_inputs(chosen: Sequence[str], tried: Sequence[str]) -> str:
+    """Both have an input's plain name once for each set-up. One that is chosen in only some of them says so."""
+    counts, set_ups = Counter(chosen), Counter(tried)
+    names = [
+        name if count == set_ups[name] else f"{name} in {count} of {set_ups[name]} set-ups"
+        for name, count in counts.items()
+    ]
+    rest = [f"{len(names) - MOST_NAMED} more"] if len(names) > MOST_NAMED else []
+    return and_list([*names[:MOST_NAMED], *rest])
 
 
 def label_comes_last(layout: Layout) -> bool:

@@ -112,14 +112,27 @@ class Repair:
         return "cured" if holds else "not cured"
 
     @property
-    def summary(self) -> str:
+    def headline(self) -> str:
+        if self.method is None:
+            return opening(self.before, self.model, self.marker)
+        if self.outcome == "cured":
+            return f"{self.model} is cured of {self.marker}, by {CURE_NAMES[self.method]}."
+        return f"No cure is good enough for {self.model}."
+
+    @property
+    def details(self) -> str:
+        """The scores behind the headline."""
         before = f"It scored {scores_in_words(self.before)}."
         if self.method is None:
-            return f"{opening(self.before, self.model, self.marker)} {before} Nothing was changed."
-        after, how = f"{scores_in_words(self.after)}. {self._held_against}", CURE_NAMES[self.method]
+            return f"{before} Nothing was changed."
+        after = f"{scores_in_words(self.after)}. {self._held_against}"
         if self.outcome == "cured":
-            return f"{self.model} is cured of {self.marker}, by {how}. {before} Now it scores {after}"
-        return f"No cure is good enough for {self.model}. {before} After {how}, the best, it scores {after}"
+            return f"{before} Now it scores {after}"
+        return f"{before} After {CURE_NAMES[self.method]}, the best, it scores {after}"
+
+    @property
+    def summary(self) -> str:
+        return f"{self.headline} {self.details}"
 
     @property
     def advice(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from labelprobe.notices import keeping_notices
 from labelprobe.probes.deeper import PROBES
 from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.store.folder import Folder
@@ -13,6 +14,7 @@ from labelprobe.studies.conducting import Machine
 from labelprobe.studies.study import Study
 
 
+@keeping_notices()
 def probe(
     out: Study | str | Path,
     *,
@@ -39,9 +41,11 @@ def probe(
 
     planned = follow_up_plans(study, columns, reliability, repair, checked)
     folder, asked = Folder(study.out), {"reliability": reliability or None, "repair": repair or None}
-    folder.describe(call("probe", study.out.name, probes=probes, where=columns or None, **asked, **options))
+    command = call("probe", study.out.name, probes=probes, where=columns or None, **asked, **options)
+    folder.describe(command)
     Machine(checked.device, progress=progress).train(planned, folder)
     probe_runs(with_controls(study, runs), names, checked, progress)
+    folder.keep_notices(command)
     study = Study(study.out)
     study.write_report()
     return study

@@ -1,14 +1,17 @@
 """Errors and notices on standard error, and the exit status."""
 
 import errno
+import json
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 
+from labelprobe.notices import keeping_notices, notices_so_far
 from perturbations.errors import InputError, RunError
 
 RUN_FAILED, FAULT_FOUND, BAD_INPUT, INTERRUPTED = 1, 1, 2, 130
@@ -22,6 +25,15 @@ def printable(text: object) -> str:
 
 def say(kind: str, message: object) -> None:
     print(f"{kind}: " + printable(message).replace("\n", "\n" + " " * (len(kind) + 2)), file=sys.stderr)
+
+
+def print_json(value: dict[str, Any] | list[dict[str, Any]]) -> None:
+    """The object, or each object of a list, has under `notices` its own and those printed for the whole command."""
+    objects = value if isinstance(value, list) else [value]
+    owned = {notice for one in objects for notice in one.get("notices", ())}
+    general = [notice for notice in notices_so_far() if notice not in owned]
+    objects = [one | {"notices": [*one.get("notices", ()), *general]} for one in objects]
+    print(json.dumps(objects if isinstance(value, list) else objects[0], indent=1))
 
 
 class _Notices(logging.Handler):
@@ -38,7 +50,8 @@ def reporting() -> Iterator[None]:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        yield
+        with keeping_notices():
+            yield
     except InputError as error:
         say("error", error)
         raise typer.Exit(BAD_INPUT) from None

@@ -1,5 +1,6 @@
 """What a study and its dry run print."""
 
+import json
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
@@ -39,6 +40,13 @@ def show_study(study: Study, folder: str) -> None:
     out = console()
     _print_results(out, study)
     _print_report_path(out, folder)
+
+
+def result_objects(study: Study) -> list[dict[str, Any]]:
+    """The rows of results.csv for `--json`, each with its run's notices."""
+    notices = {run.key: run.record.notices for run in study.runs}
+    rows = json.loads(study.results.to_json(orient="records", double_precision=15))
+    return [row | {"notices": notices[row["run"]]} for row in rows]
 
 
 def show_examination(study: Study, folder: str) -> None:

@@ -23,23 +23,16 @@ SCORES = "Scores with and without the marker"
 
 
 class _Account(NamedTuple):
-    """`method` says how the figures came about."""
+    """`points` follow the headline, each under its name. `method` says how the figures came about."""
 
     title: str
     tone: str
-    summary: str
-    advice: str
-    marker: str
+    headline: str
+    points: Mapping[str, str]
     models: Mapping[str, Conditions]
     tables: Mapping[str, TextTable]
     method: str
-    notices: tuple[str, ...] = ()
-
-    @property
-    def answer(self) -> tuple[str, list[tuple[str, str]]]:
-        first, stop, rest = self.summary.partition(". ")
-        said = [("The marker", f"This is {self.marker}."), ("The scores", rest), ("What to do", self.advice)]
-        return first + stop.strip(), said
+    notices: tuple[str, ...]
 
     @property
     def details(self) -> dict[str, str]:
@@ -77,8 +70,14 @@ def _of_proof(proof: Proof) -> _Account:
         "run of each, so the intervals leave out the luck of training."
     )
     tone = TONES.get(proof.outcome) or _tone(proof.as_is) * (proof.outcome == "held")
-    tables = {"conditions": conditions_table(models, proof.split, SCORES)}
-    return _Account("What the marker costs", tone, proof.summary, proof.advice, proof.marker, models, tables, method)
+    tables = {"conditions": conditions_table(models, proof.scored_on, SCORES)}
+    points = {
+        "The marker": f"This is {proof.marker}.",
+        "The scores": proof.details,
+        "Why the mended model leans": proof.why_mended_leans,
+        "What to do": proof.advice,
+    }
+    return _Account("What the marker costs", tone, proof.headline, points, models, tables, method, proof.notices)
 
 
 def _of_repair(repair: Repair) -> _Account:
@@ -98,7 +97,8 @@ def _of_repair(repair: Repair) -> _Account:
             f"Trying the cures and choosing took {repair.seconds:,.0f} s."
         )
     tone, title = TONES.get(repair.outcome) or _tone(repair.before), f"Repair of {repair.model}"
-    return _Account(title, tone, repair.summary, repair.advice, repair.marker, models, tables, method, repair.notices)
+    points = {"The marker": f"This is {repair.marker}.", "The scores": repair.details, "What to do": repair.advice}
+    return _Account(title, tone, repair.headline, points, models, tables, method, repair.notices)
 
 
 def _tone(own: Conditions) -> str:

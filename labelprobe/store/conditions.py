@@ -1,6 +1,7 @@
 """Conditions: a model's scores with a marker present, absent and reversed, and whether it leans on that marker."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -108,6 +109,16 @@ class Conditions:
         if self.swap_follow and self.follows:
             large.append(self.swap_follow.low > FOLLOWS_FROM / 2)
         return "leans" if any(large) else "unclear" if large else "does not lean"
+
+    @property
+    def outcome(self) -> Leaning:
+        """`leaning`, under the name that a Proof and a Repair give their answer."""
+        return self.leaning
+
+    @property
+    def summary(self) -> str:
+        """Whether the model leans on the marker, and the scores that show it."""
+        return import_module("labelprobe.analysis.leaning").summary(self)
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: self.scores.get(name) for name in NAMES} | {"swap_follow": self.swap_follow}

@@ -13,6 +13,7 @@ import pandas as pd
 from filelock import FileLock
 
 from labelprobe.data.task import SPLITS, Task
+from labelprobe.notices import notices_so_far
 from labelprobe.store.record import FORMAT, About
 from labelprobe.store.run import FURTHER, Files, Run
 from labelprobe.store.tables import read_record, read_versioned, split_table, table_bytes
@@ -89,8 +90,14 @@ class Folder:
             about = self.about()
             commands = tuple(dict.fromkeys((*about.commands, *([command] if command else []))))
             dtypes = changes.pop("dtypes", {}) | about.dtypes
-            about = About.model_validate({**dict(about), **changes, "commands": commands, "dtypes": dtypes})
+            notices = about.notices | changes.pop("notices", {})
+            merged = {"commands": commands, "dtypes": dtypes, "notices": notices}
+            about = About.model_validate({**dict(about), **changes, **merged})
             write_atomically(self.path / "about.json", about.model_dump_json(indent=1).encode())
+
+    def keep_notices(self, command: str) -> None:
+        """Store what has been logged so far as that command's, for the report."""
+        self.describe(command, notices={command: notices_so_far()})
 
     def drawn(self) -> dict[str, str]:
         """The figures and tables of the present report, each with a hash of what it was made from."""

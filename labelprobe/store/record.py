@@ -152,7 +152,8 @@ class Published(_Record):
 class About(_Record):
     """What the report says of a folder beyond its runs. `margin` is in macro-F1, as a fraction.
 
-    `dtypes` has what `auto` was settled as, by the model's revision.
+    `dtypes` has what `auto` was settled as, by the model's revision. `notices` has what each of the `commands`
+    printed when it last ran.
     """
 
     format: int = FORMAT
@@ -162,3 +163,4 @@ class About(_Record):
     margin: float = Field(default=0.02, gt=0, lt=1)
     published: tuple[Published, ...] = ()
     dtypes: dict[str, str] = {}
+    notices: dict[str, tuple[str, ...]] = {}
