@@ -15,7 +15,13 @@ RISKS = {
     "suspect": "This is weaker than a leak, or harmless if the inputs in use have it too. Read the rows, and decide.",
 }
 NOTES = "Counting cannot tell these from the task itself. They are no leak unless you know that they do not belong."
-MEND = "To write a copy without the leak, scan again with --mend FILE."
+MEND = "To write a copy without the leak, run the same scan with --mend FILE added."
+
+
+def mend_advice(scan: Scan) -> str:
+    if scan.mend_command:
+        return f"To write a copy without the leak, run: {scan.mend_command}"
+    return 'To write a copy without the leak, call scan again with the same arguments and mend="mended.parquet".'
 
 
 def scope(scan: Scan) -> str:

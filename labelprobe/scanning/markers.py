@@ -14,6 +14,7 @@ Span = tuple[int, int]
 Choices = Sequence[str]
 Side = Literal["start", "end", "inside"]
 ABSENT = ""
+OPTIONAL = ("in_content", "again")  # Stored only when set, since a stored marker is a part of a run's key.
 NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?(?:[eE][-+]\d+)?")
 
 
@@ -47,6 +48,7 @@ class Marker(ABC):
     in each option and not in `column`, and they are 0 for a wrong option and 1 for the right one.
     `forms` has each class's usual value, "" where it has none. `meanings` has the class that each reading points to.
     A reading is the `view` of the value or, with `edges`, the range that it falls in.
+    With `in_content` it cannot be told from the content. A test of a model may take it out, but a mend leaves it.
     """
 
     removable: ClassVar[bool] = True
@@ -59,6 +61,7 @@ class Marker(ABC):
     edges: tuple[Any, ...] = ()
     slot: int = 0
     on_options: bool = False
+    in_content: bool = False
 
     @abstractmethod
     def spans(self, text: str, choices: Choices = (), *, frame: bool = True) -> list[Span]:
@@ -118,4 +121,5 @@ class Marker(ABC):
         return usual if count >= 0.8 * values.total() else None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"type": type(self).__name__, **{each.name: getattr(self, each.name) for each in fields(self)}}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {"type": type(self).__name__, **{name: own[name] for name in own if own[name] or name not in OPTIONAL}}

@@ -69,7 +69,11 @@ class ScanFinding:
 
 @dataclass(frozen=True, repr=False)
 class Scan:
-    """`findings` come worst first. `unchecked` says in sentences what was not looked at, or could not be judged."""
+    """`findings` come worst first. `unchecked` says in sentences what was not looked at, or could not be judged.
+
+    `notices` has what the scan logged: how the data was read, and what was written. `mend_command` is the command that
+    writes a mended copy of this data, where the data is a file, a folder or a Hub id.
+    """
 
     name: str
     rows: int
@@ -79,6 +83,8 @@ class Scan:
     unchecked: tuple[str, ...] = ()
     enough_rows: bool = True
     options: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    mend_command: str = ""
 
     @property
     def verdict(self) -> ScanVerdict:
