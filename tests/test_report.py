@@ -14,6 +14,7 @@ from labelprobe.analysis.findings import remarks, tally
 from labelprobe.analysis.panels import make_panels
 from labelprobe.analysis.results import results_table
 from labelprobe.report.formats import to_csv
+from labelprobe.report.inputs import input_key, marked_inputs
 from perturbations import Layout
 
 HOSTILE = {"cooking": "<script>alert(1)</script>", "health": r"$\frac{x$ [/red] {text}", "money": "=SUM(A1) 中文"}
@@ -33,12 +34,24 @@ def study(model, tmp_path_factory):
 def test_the_page_stands_alone_and_opens_with_the_finding(study):
     page = (study.out / "report.html").read_text()
     assert page.index(escape(study.finding.partition(":")[0])) < page.index("<section")
-    assert len(re.findall('src="data:image/png', page)) == len(list(study.out.glob("figures/*.png"))) == 5
+    assert page.count("<figure") == len(list(study.out.glob("figures/*.png"))) == 5
+    assert page.index(">Scores<") < page.index("<nav")
+    assert re.search("<h3[^>]*>Confusion.*<h3[^>]*>Alignment", page, re.DOTALL)
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     for figure in study.out.glob("figures/*.png"):
         assert figure.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
         assert ElementTree.parse(figure.with_suffix(".svg")).getroot().tag.endswith("svg")
         assert len(pd.read_csv(figure.with_suffix(".csv")))
+
+
+@pytest.mark.parametrize(("family", "head"), [("gpt2", "voc"), ("bert", "lab")])
+def test_every_form_of_the_label_has_a_key(model, task, tmp_path, no_report, family, head):
+    study = lp.perturb(task, model=model(family), head=head, cases=[1, 5, 7], epochs=1, out=tmp_path)
+    for variant in study.panels[0].perturbed:
+        words = "".join(stretch.text for stretch in marked_inputs(variant)[1][1]).lower().replace(" ", "")
+        rows = tiny.frame()
+        (gold,) = rows.label[[text.lower().replace(" ", "") in words for text in rows.text]]
+        assert input_key(variant).endswith(f" stands for {gold}).")
 
 
 def test_users_text_stays_text(study, cli, tmp_path):

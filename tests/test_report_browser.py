@@ -63,7 +63,7 @@ def downloaded(page, holder, label):
 def test_the_contents_reach_every_figure_and_a_figure_gives_its_files(page):
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     linked = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
-    headed = page.locator("figure h3, .table h3").evaluate_all("headings => headings.map(heading => heading.id)")
+    headed = page.locator("main figure h3, .table h3").evaluate_all("headings => headings.map(heading => heading.id)")
     assert set(headed) < set(linked) and len(set(linked)) == len(linked)
     assert downloaded(page, page.locator("figure").first, "PDF").startswith(b"%PDF")
     page.locator(".picture").first.click()
@@ -132,8 +132,6 @@ def test_a_phone_shows_names_beside_scores_and_print_cuts_nothing_off(page):
         assert score["x"] + score["width"] <= 390
         holder.evaluate("holder => holder.scrollLeft = 999")
         assert 0 <= holder.locator("td").first.bounding_box()["x"] < 20
-    pixels = "all => all.map(own => own.offsetWidth / own.style.getPropertyValue('--inches') * 9 / 72)"
-    assert min(page.locator(".picture").evaluate_all(pixels)) > 9.9
     for token in page.locator(".tokens[data-layout=case-8]").first.locator(".token").all():
         token.focus()
         tip = page.locator("#tip").bounding_box()
@@ -141,3 +139,28 @@ def test_a_phone_shows_names_beside_scores_and_print_cuts_nothing_off(page):
     page.set_viewport_size({"width": 720, "height": 1000})
     page.emulate_media(media="print")
     assert page.evaluate("document.documentElement.scrollWidth") == 720
+
+
+def test_a_phone_shows_every_axis_whole_and_the_scores_at_a_size_to_read(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    boxes = [picture.bounding_box() for picture in page.locator(".picture:visible").all()]
+    assert len(boxes) == page.locator("figure").count() and all(box["x"] + box["width"] <= 390 for box in boxes)
+    assert boxes[0]["y"] < page.locator("nav").bounding_box()["y"]
+    pixels = "all => all.map(own => own.offsetWidth / own.style.getPropertyValue('--inches') * 9 / 72)"
+    assert min(page.locator(".picture[aria-label*=Scores]:visible").evaluate_all(pixels)) > 9.9
+    page.locator(".picture[aria-label*=Confusion]").first.click()
+    assert min(page.locator("dialog .picture:visible").evaluate_all(pixels)) > 9.9
+
+
+@pytest.mark.parametrize("width", [390, 700])
+def test_focus_is_never_hidden_behind_the_fixed_column(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    seen = """() => {
+        const own = document.activeElement, box = own.getBoundingClientRect(), y = box.y + box.height / 2;
+        return [box.left + 1, box.right - 1].every(x => own.contains(document.elementFromPoint(x, y)));
+    }"""
+    buttons = page.locator("table").first.locator("button:visible")
+    buttons.first.focus()
+    for key in ("End", *["ArrowLeft"] * buttons.count(), *["ArrowRight"] * buttons.count()):
+        page.keyboard.press(key)
+        assert page.evaluate(seen), page.evaluate("document.activeElement.textContent")

@@ -1,15 +1,19 @@
-"""No figure has overlapping or clipped text."""
+"""No figure has overlapping or clipped text, or fonts that a publisher refuses."""
 
+from functools import partial
+
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 import pytest
 from boxes import text_faults
 from forged import STORED
+from matplotlib.backends.backend_pdf import PdfPages
 
 import labelprobe as lp
 from labelprobe.plots.style import styled
 from labelprobe.plots.text import inches, wrapped
-from labelprobe.report.charts import PLOTS, panel_charts
+from labelprobe.report.charts import NARROW_PLOTS, PLOTS, panel_charts
 
 LONG = "a_very_long_name_of_something_that_A_USER_WROTE_with_$x^{$_in_it_and_more_WWWWWWWWWW"
 CHINESE = "建筑设计防火规范中关于疏散楼梯间与前室的强制性条文及其解释说明"
@@ -94,6 +98,29 @@ def test_scores_fields_reliability_and_repair(stored):
         "repair": for_layouts(repairs, 3),
     }
     assert {kind: text_faults(PLOTS[kind](table)) for kind, table in tables.items()} == {kind: [] for kind in tables}
+    assert [text_faults(NARROW_PLOTS[kind](tables[kind], narrow=True)) for kind in ("scores", "repair")] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("form", "true_type", "type_3"),
+    [("pdf", b"/CIDFontType2", b"/Subtype /Type3"), *((f, b"/FontType 42", b"/FontType 3") for f in ("ps", "eps"))],
+)
+def test_a_saved_figure_has_no_type_3_font(tmp_path, form, true_type, type_3):
+    before, path = dict(mpl.rcParams), tmp_path / f"figure.{form}"
+    lp.load_study(STORED).plot().savefig(path)
+    assert true_type in path.read_bytes() and type_3 not in path.read_bytes()
+    assert dict(mpl.rcParams) == before
+
+
+def test_a_page_of_a_users_own_pdf_is_written_as_matplotlib_writes_it(tmp_path):
+    """Its fonts are embedded later, by the user's settings. Text encoded for another type would be garbled."""
+    figure = lp.load_study(STORED).plot()
+    figure.png()
+    figure.set_layout_engine(None)
+    for name, save in (("ours", figure.savefig), ("plain", partial(mpl.figure.Figure.savefig, figure))):
+        with PdfPages(tmp_path / name, metadata={"CreationDate": None}) as pages:
+            save(pages, format="pdf")
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "plain").read_bytes()
 
 
 def test_a_long_input_with_many_read_positions_is_wrapped():

@@ -11,6 +11,7 @@ import pytest
 from boxes import text_faults
 from forged import Forge
 
+import labelprobe as lp
 from labelprobe.analysis.proof import Proof
 from labelprobe.analysis.repair import Attempt, Repair, Yardstick
 from labelprobe.cli.show_study import show_examination
@@ -73,8 +74,9 @@ def test_a_narrow_lead_does_not_choose_a_cure_whose_layers_still_follow_the_mark
     assert Repair(MARKER, "bert", "test", LEANING, SOUND, tried, Yardstick("retraining", 0.9), 10.0).method == chosen
 
 
-def test_the_figure_has_each_interval_on_its_own_bar():
-    figure = plot_conditions(conditions_frame({"before " * 30: LEANING, "after": SOUND, "建筑": SOUND}))
+@pytest.mark.parametrize("narrow", [False, True])
+def test_the_figure_has_each_interval_on_its_own_bar(narrow):
+    figure = plot_conditions(conditions_frame({"before " * 30: LEANING, "after": SOUND, "建筑": SOUND}), narrow)
     (axes,) = figure.axes
     bars = sorted((bar.get_center()[1], bar.get_width()) for bar in axes.patches if bar.get_height())
     lines = sorted((low[1], low[0], high[0]) for low, high in axes.collections[0].get_segments())
@@ -99,6 +101,9 @@ def test_an_examined_model_is_said_to_lean_on_the_marker(tmp_path, capsys, blank
         assert in_order(
             text, "99.0 with the marker, 55.0 without it", "labelprobe repair", "Marked: the marker", "55.0 ("
         )
+    assert page.index("The marker&#39;s effect") < page.index("<nav") and "are given without it" in page
+    for figure in (study.plot("confusion"), lp.probes.confusion(study.runs[0]).plot()):
+        assert " ".join(figure.axes[0].get_title().split()).endswith(": scored with the marker taken out")
 
 
 @pytest.mark.parametrize(("model", "tried"), [("bert", (Attempt("training", SOUND, 2.0),)), ("St. Bert", ())])

@@ -10,6 +10,7 @@ import pandas as pd
 
 from labelprobe.analysis.mechanism import repair_table
 from labelprobe.analysis.panels import Panel
+from labelprobe.analysis.plain_names import describe_scored
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.api.probing import probe
 from labelprobe.plots.style import Figure
@@ -28,16 +29,21 @@ TEXTS_SHOWN = 3
 
 @dataclass(frozen=True, eq=False)
 class ProbeResult:
-    """`table` is the measurement, `per_text` what it was summed from, and `finding` what it shows, if anything."""
+    """`table` is the measurement, `per_text` what it was summed from, and `finding` what it shows, if anything.
+
+    `input` says what the model was given, where the layout's name would mislead.
+    """
 
     name: str
     layout: str
     table: pd.DataFrame
     per_text: pd.DataFrame = field(default_factory=pd.DataFrame)
     finding: str = ""
+    input: str = ""
 
     def plot(self) -> Figure:
-        return PLOTS[self.name](self.table if "layout" in self.table else self.table.assign(layout=self.layout))
+        table = self.table if "layout" in self.table else self.table.assign(layout=self.layout)
+        return PLOTS[self.name](table.assign(input=self.input) if self.input else table)
 
     def __repr__(self) -> str:
         return f"{self.finding}\n{self.table!r}".strip()
@@ -56,7 +62,8 @@ def attention(run: Run, split: str | None = None, by_field: bool = False) -> Pro
 
 def confusion(run: Run, split: str | None = None) -> ProbeResult:
     """The confusion matrix in the evaluation layout."""
-    return ProbeResult("confusion", run.spec.layout.name, confusion_table(run, split), run.predictions(split))
+    tables = confusion_table(run, split), run.predictions(split)
+    return ProbeResult("confusion", run.spec.layout.name, *tables, input=describe_scored(run.spec))
 
 
 def alignment(run: Run, split: str | None = None) -> ProbeResult:

@@ -5,7 +5,7 @@ import seaborn as sns
 from matplotlib.patches import Patch
 
 from labelprobe.plots.colours import SERIES_COLOURS
-from labelprobe.plots.style import Figure, add_legend, styled
+from labelprobe.plots.style import NARROW, Figure, add_legend, styled
 
 CONDITIONS = {
     "present": "with the marker",
@@ -16,11 +16,12 @@ CONDITIONS = {
 COLOURS = (SERIES_COLOURS[1], SERIES_COLOURS[0], *SERIES_COLOURS[2:])
 
 
-def plot_conditions(table: pd.DataFrame) -> Figure:
+def plot_conditions(table: pd.DataFrame, narrow: bool = False) -> Figure:
     """`table` has `value`, `low`, `high` and `chance` for each `model` and `condition`."""
     order, models = [name for name in CONDITIONS if name in set(table.condition)], list(table.model.unique())
     colours, step = dict(zip(models, COLOURS * len(models), strict=False)), 0.8 / len(models)
-    with styled(6.5, 0.8 + len(order) * (0.12 + 0.23 * len(models)), "Does the score depend on the marker?") as figure:
+    size = NARROW if narrow else 6.5, 0.8 + len(order) * (0.12 + 0.23 * len(models))
+    with styled(*size, "Does the score depend on the marker?") as figure:
         axes = figure.add_subplot()
         look = {"palette": colours, "saturation": 1, "dodge": True, "errorbar": None, "legend": False}
         scaled = table.assign(value=100 * table.value)

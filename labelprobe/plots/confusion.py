@@ -46,7 +46,7 @@ def plot_confusion(stacked: pd.DataFrame) -> Figure:
     rows, columns = shape = grid_shape(len(tables), max(1, int((WIDEST - margin - 1.2) / (wide + 0.2))))
     titles, numbered = panel_titles(tables, wide - 0.05), "" if labels else ", by number"
     size = (wide + 0.25) * columns + margin + 1.1, (tall + tallest(titles) + 0.35) * rows + margin
-    with styled(*size, "Do predictions collapse onto a few classes?") as figure:
+    with styled(*size, "In use, do predictions collapse onto a few classes?") as figure:
         panels = grid(figure, len(tables), shape)
         for at, (axes, (name, table)) in enumerate(zip(panels, tables.items(), strict=True)):
             mesh, numbers = _matrix(axes, table, counted)
@@ -99,7 +99,7 @@ def _plot_shares(stacked: pd.DataFrame) -> Figure:
     titles, tall = panel_titles(tables, 1.95), max(1.6, max(row, 0.24 if labels else 0.05) * len(classes))
     size = max(2.2 * columns + 0.5 + max(map(inches, labels or ["000"])), 5), (tall + tallest(titles) + 0.8) * rows
     cut = f" (the first {MOST_DRAWN})" * (stacked["class"].nunique() > MOST_DRAWN)
-    with styled(*size, f"How often is each class predicted{cut}?") as figure:
+    with styled(*size, f"In use, how often is each class predicted{cut}?") as figure:
         for at, (axes, (name, table)) in enumerate(zip(grid(figure, len(tables), shape), tables.items(), strict=True)):
             long = table.assign(place=np.arange(len(table)) + 0.5).melt("place", list(SHARES))
             look = {"palette": {share: colour for share, (_, colour) in SHARES.items()}, "saturation": 1}

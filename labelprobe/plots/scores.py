@@ -1,6 +1,7 @@
 """Score by layout, beside the verdict."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pandas as pd
@@ -9,21 +10,21 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from labelprobe.plots.colours import VERDICT_COLOURS
-from labelprobe.plots.style import Figure, add_legend, styled
+from labelprobe.plots.style import NARROW, Figure, add_legend, styled
 from labelprobe.plots.text import height, wrapped
 
-WIDTH, NAME_ROOM = 8.5, 2.5
+WIDTH, NAME_ROOM, NARROW_NAME_ROOM = 8.5, 2.5, 1.45
 
 
-def plot_scores(table: pd.DataFrame) -> Figure:
+def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
     """`table` has a row of the results for each run, with its layout's `name` and `is_baseline`."""
     means = table.groupby("name", sort=False).agg(
         score=("macro_f1", "mean"), own=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
-    rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index)
-    with styled(WIDTH, bars_height(labels), "Does the classifier still work once the label is gone?") as figure:
+    rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index, narrow)
+    with bars_figure(labels, "Does the classifier still work once the label is gone?", narrow) as figure:
         axes = figure.add_subplot()
-        handles = verdict_bars(axes, labels, means.score, means.verdict)
+        handles = verdict_bars(axes, labels, means.score, means.verdict, narrow)
         diamond: Any = {"marker": "D", "color": "black", "markerfacecolor": "white", "markersize": 5, "linestyle": ""}
         (handles["as in training"],) = axes.plot(100 * means.own, range(len(means)), **diamond, clip_on=False)
         if len(table) > len(means):
@@ -32,28 +33,38 @@ def plot_scores(table: pd.DataFrame) -> Figure:
         if table.is_baseline.any():
             excl = 100 * table.macro_f1[table.is_baseline].mean()
             handles["no label"] = axes.axvline(excl, color="black", linestyle="--", linewidth=1)
-        axes.set_xlabel(f"{table.split.iloc[0]} macro-F1 (%) in use, with no label in the input")
+        label_scores(axes, f"{table.split.iloc[0]} macro-F1 (%) in use, with no label in the input", narrow)
         add_legend(figure, handles)
         for at, layout in enumerate(table.layout.unique() if "layout" in table else ()):
             figure.claim(layout, axes, (at - 0.5, at + 0.5))
     return figure
 
 
-def row_labels(names: Sequence[str]) -> list[str]:
-    return [wrapped(name, NAME_ROOM) for name in names]
+def row_labels(names: Sequence[str], narrow: bool) -> list[str]:
+    return [wrapped(name, NARROW_NAME_ROOM, 4) if narrow else wrapped(name, NAME_ROOM) for name in names]
 
 
-def bars_height(labels: Sequence[str]) -> float:
-    return 0.9 + len(labels) * max(0.32, max(map(height, labels)) + 0.05)
+def bars_figure(labels: Sequence[str], title: str, narrow: bool) -> AbstractContextManager[Figure]:
+    """A narrow one has two lines beside each bar, and more under its axis."""
+    width, least_row, below = (NARROW, 0.38, 1.1) if narrow else (WIDTH, 0.32, 0.9)
+    return styled(width, below + len(labels) * max(least_row, max(map(height, labels)) + 0.05), title)
 
 
-def verdict_bars(axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series) -> dict[str, Any]:
+def label_scores(axes: Axes, label: str, narrow: bool) -> None:
+    axes.set_xlabel(wrapped(label, NARROW / 2 if narrow else WIDTH / 2))
+
+
+def verdict_bars(
+    axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series, narrow: bool
+) -> dict[str, Any]:
     """A bar for each score, in its verdict's colour and with both written beside it. Returns the legend's entries."""
     look = {"palette": VERDICT_COLOURS, "saturation": 1, "width": 0.68, "errorbar": None, "legend": False}
     places = list(range(len(labels)))
     sns.barplot(x=(100 * scores).tolist(), y=places, hue=verdicts.tolist(), orient="h", dodge=False, ax=axes, **look)
     for at, (score, verdict) in enumerate(zip(scores, verdicts, strict=True)):
-        for text, points, side in ((f"{100 * score:.1f}", 36, "right"), (verdict, 42, "left")):
+        shown = f"{100 * score:.1f}"
+        beside = [(f"{shown}\n{verdict}", 8, "left")] if narrow else [(shown, 36, "right"), (verdict, 42, "left")]
+        for text, points, side in beside:
             axes.annotate(text, (100, at), (points, 0), textcoords="offset points", ha=side, va="center")
     axes.set_yticks(places, labels)
     axes.set(xlim=(0, 100), ylim=(len(labels) - 0.4, -0.6))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from io import BytesIO
 from typing import Any
 
@@ -10,10 +10,12 @@ import matplotlib as mpl
 import pandas as pd
 from matplotlib import figure
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 
 from labelprobe.plots.text import SANS, SIZE, TITLE_SIZE, cjk_fonts, height, inches, wrapped
 
 WIDEST = 11  # Inches: the width of the page.
+NARROW = 4.4  # Inches: what a phone shows whole, with text of 10 pixels.
 HEADING_SIZE = 11.5
 
 
@@ -40,10 +42,16 @@ class Figure(figure.Figure):
             parts.append((layout, x, y, wide, tall))
         return parts
 
+    def savefig(self, fname: Any, **options: Any) -> None:
+        """As Matplotlib's, which reads the fonts' settings only when it writes, and so needs ours again."""
+        # PdfPages embeds its fonts when it is closed, and the text must be encoded for the type that holds then.
+        with nullcontext() if isinstance(fname, PdfPages) else _settings():
+            super().savefig(fname, **options)
+
     def file(self, form: str, dpi: int = 130) -> bytes:
         """The figure as PNG, SVG or PDF. It holds no date, so the same figure gives the same bytes."""
         buffer, undated = BytesIO(), {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-        with _settings(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             self.savefig(buffer, format=form, dpi=dpi, metadata=undated.get(form))
         return buffer.getvalue()
@@ -90,6 +98,7 @@ def _settings() -> AbstractContextManager[None]:
         "text.usetex": False,
         "text.parse_math": True,
         "pdf.fonttype": 42,  # Publishers refuse the default Type 3 fonts.
+        "ps.fonttype": 42,
         "svg.hashsalt": "labelprobe",
     }
     return mpl.rc_context(settings)

@@ -4,8 +4,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from labelprobe.plots.lines import line_panels, log_ticks, spread
-from labelprobe.plots.scores import WIDTH, bars_height, row_labels, verdict_bars
-from labelprobe.plots.style import Figure, add_legend, full_name, styled
+from labelprobe.plots.scores import bars_figure, label_scores, row_labels, verdict_bars
+from labelprobe.plots.style import Figure, add_legend, full_name
 
 CURVE_LABELS = {
     "validation_macro_f1": "validation macro-F1 (%)",
@@ -44,17 +44,17 @@ def plot_reliability(table: pd.DataFrame) -> Figure:
     return line_panels(lines, "How much leak is too much?", ("leak_bits", "leak (bits)"), "macro-F1 (%)", finish, 0.4)
 
 
-def plot_repair(table: pd.DataFrame) -> Figure:
+def plot_repair(table: pd.DataFrame, narrow: bool = False) -> Figure:
     names = [
         full_name(row.layout, table[table.layout == row.layout]) if row.stage == "before" else f"repair: {row.change}"
         for row in table.itertuples()
     ]
-    labels = row_labels(names)
-    with styled(WIDTH, bars_height(labels), "What repairs the leak?") as figure:
+    labels = row_labels(names, narrow)
+    with bars_figure(labels, "What repairs the leak?", narrow) as figure:
         axes = figure.add_subplot()
-        handles = verdict_bars(axes, labels, table.value, table.verdict)
+        handles = verdict_bars(axes, labels, table.value, table.verdict, narrow)
         axes.hlines(range(len(table)), 100 * table.low, 100 * table.high, color="black")
-        axes.set_xlabel("macro-F1 (%) in use, with no label in the input")
+        label_scores(axes, "macro-F1 (%) in use, with no label in the input", narrow)
         add_legend(figure, handles)
         for at, layout in enumerate(table.layout):
             figure.claim(layout, axes, (at - 0.5, at + 0.5))

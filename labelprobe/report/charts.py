@@ -9,6 +9,7 @@ import pandas as pd
 from labelprobe.analysis.fields import attention_by_role, field_table
 from labelprobe.analysis.mechanism import repair_table
 from labelprobe.analysis.panels import Panel, Variant
+from labelprobe.analysis.plain_names import describe_scored
 from labelprobe.analysis.progression import convergence_tables, reliability_table, scale_table
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.attention import plot_attention, plot_fields
@@ -36,6 +37,8 @@ PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
     "convergence": plot_convergence,
     "scale": plot_scale,
 }
+# The figures that give the answer are drawn a second time for a phone. The others shrink to its width.
+NARROW_PLOTS = {"scores": plot_scores, "conditions": plot_conditions, "repair": plot_repair}
 
 
 class Chart(NamedTuple):
@@ -56,6 +59,9 @@ class Chart(NamedTuple):
 
     def draw(self) -> Figure:
         return PLOTS[self.kind](self.data)
+
+    def draw_narrow(self) -> Figure:
+        return NARROW_PLOTS[self.kind](self.data, narrow=True)
 
 
 def score_chart(panel: Panel) -> Chart:
@@ -85,11 +91,12 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
         "repair": repair_table(panel),
     }
     inputs = {variant.name: variant.description for variant in variants}
-    charts = {
-        kind: Chart(kind, panel.title, table.assign(input=table.layout.map(inputs)), list(table.layout.unique()))
-        for kind, table in tables.items()
-        if len(table)
-    }
+    scored = {variant.name: describe_scored(variant.runs[0].spec) for variant in variants}
+    charts = {}
+    for kind, table in tables.items():
+        if len(table):
+            described = table.assign(input=table.layout.map(scored if kind == "confusion" else inputs))
+            charts[kind] = Chart(kind, panel.title, described, list(table.layout.unique()))
     return {(first := leading_chart(panel)).kind: first, "scores": score_chart(panel), **charts}
 
 
@@ -122,7 +129,9 @@ def _stacked(tables: dict[str, pd.DataFrame | None]) -> pd.DataFrame:
 
 
 def _long_name(variant: Variant) -> str:
-    return f"{variant.name}: {variant.description}"
+    """For a bar, which is a score in use."""
+    spec = variant.runs[0].spec
+    return f"{variant.name}: {describe_scored(spec) if spec.layout.marker else variant.description}"
 
 
 def _confusion(variant: Variant) -> pd.DataFrame:

@@ -37,16 +37,21 @@ class Geometry(NamedTuple):
         return cls(round(figure.get_figwidth(), 2), round(figure.get_figheight(), 2), figure.parts())
 
 
+class Picture(NamedTuple):
+    source: str
+    geometry: Geometry
+
+
 class ShownFigure(NamedTuple):
-    """For the macro `figure`. `layouts` are those that it has."""
+    """For the macro `figure`. `layouts` are those that it has, and `narrow` stands in for `picture` on a phone."""
 
     name: str
     title: str
     caption: str
-    source: str
+    picture: Picture
     downloads: list[Download]
-    geometry: Geometry
     layouts: Sequence[str] = ()
+    narrow: Picture | None = None
 
 
 class ShownTable(NamedTuple):
@@ -63,6 +68,10 @@ def embed_figure(name: str, title: str, caption: str, figure: "Figure", data: pd
     return stored_figure(name, title, caption, figure_files(figure, data), Geometry.of(figure))
 
 
+def embed_picture(figure: "Figure") -> Picture:
+    return Picture(data_address(figure.file("png")), Geometry.of(figure))
+
+
 def figure_files(figure: "Figure", data: pd.DataFrame) -> dict[str, bytes]:
     """The figure is laid out once, for its first file, and then stays as it is."""
     files = {"csv": to_csv(data).encode()}
@@ -74,7 +83,7 @@ def figure_files(figure: "Figure", data: pd.DataFrame) -> dict[str, bytes]:
 
 def stored_figure(name: str, title: str, caption: str, files: Mapping[str, bytes], geometry: Geometry) -> ShownFigure:
     downloads = [download(f"{name}.{form}", files[form]) for form in ("pdf", "svg", "csv")]
-    return ShownFigure(name, title, caption, data_address(files["png"]), downloads, geometry)
+    return ShownFigure(name, title, caption, Picture(data_address(files["png"]), geometry), downloads)
 
 
 def embed_table(name: str, table: TextTable, terms: Sequence[str] = ()) -> ShownTable:

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+from labelprobe.plots.style import Figure
 from labelprobe.plots.text import cjk_fonts
-from labelprobe.report.charts import Chart
+from labelprobe.report.charts import NARROW_PLOTS, Chart
 from labelprobe.report.downloads import (
     FIGURE_FORMATS,
     Geometry,
+    Picture,
     ShownFigure,
     ShownTable,
     data_address,
@@ -38,19 +40,33 @@ class ReportFiles:
         self.stamps: dict[str, str] = {}
 
     def figure(self, chart: Chart) -> ShownFigure:
-        stem, source = f"{slug(chart.subject)}-{chart.kind}", digest(to_csv(chart.data), _drawing_code(), cjk_fonts())
+        stem = f"{slug(chart.subject)}-{chart.kind}"
         names = {form: f"figures/{stem}.{form}" for form in (*FIGURE_FORMATS, "csv")}
-        stamp = self.drawn.get(names["png"], "")
+        drawn = self._drawing(chart, names, chart.draw, lambda figure: figure_files(figure, chart.data))
+        shown = stored_figure(stem, *chart.words, *drawn)._replace(layouts=chart.layouts)
+        if chart.kind not in NARROW_PLOTS:
+            return shown
+        names = {"png": f"work/{stem}-narrow.png"}
+        contents, geometry = self._drawing(chart, names, chart.draw_narrow, lambda figure: {"png": figure.file("png")})
+        return shown._replace(narrow=Picture(data_address(contents["png"]), geometry))
+
+    def _drawing(
+        self,
+        chart: Chart,
+        names: Mapping[str, str],
+        draw: Callable[[], Figure],
+        to_files: Callable[[Figure], dict[str, bytes]],
+    ) -> tuple[dict[str, bytes], Geometry]:
+        """The contents of the files that `names` has by format: as they are stored if that still holds, or new."""
+        source, stamp = digest(to_csv(chart.data), _drawing_code(), cjk_fonts()), self.drawn.get(names["png"], "")
         if stamp.startswith(source) and all(self.drawn.get(name) == stamp for name in names.values()):
             contents = {form: (self.folder / name).read_bytes() for form, name in names.items()}
         else:
-            figure = chart.draw()
-            contents = figure_files(figure, chart.data)
+            contents = to_files(figure := draw())
             stamp = source + json.dumps(Geometry.of(figure))
             self.new |= {names[form]: data for form, data in contents.items()}
         self.stamps |= dict.fromkeys(names.values(), stamp)
-        geometry = Geometry(*json.loads(stamp.removeprefix(source)))
-        return stored_figure(stem, *chart.words, contents, geometry)._replace(layouts=chart.layouts)
+        return contents, Geometry(*json.loads(stamp.removeprefix(source)))
 
     def table(self, name: str, table: TextTable, terms: Sequence[str] = ()) -> ShownTable:
         contents = table_files(name, table)

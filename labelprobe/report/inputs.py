@@ -1,10 +1,13 @@
 """One real input of a layout, as the model was trained on it and as it is used."""
 
+from itertools import compress
+
 import pandas as pd
 
 from labelprobe.analysis.panels import Variant
 from labelprobe.report.marking import Stretch, joined, visible
 from perturbations.errors import and_list
+from perturbations.templates import field_names
 
 STAGES = {"training": "As trained", "evaluation": "As used"}
 MARKED_STAGES = {"training": "With it", "evaluation": "Without it"}
@@ -22,12 +25,28 @@ def input_key(variant: Variant) -> str:
     """What is marked, if anything."""
     if variant.conditions:
         return "Marked: the marker."
-    record, tokens = variant.runs[0].record, variant.example
-    shown = "".join(tokens.token[tokens.role == "label"]).strip()
-    meant = {} if record.data.multi_label else dict(zip(record.codes, record.data.classes, strict=False))
-    label = "the label" + (f" ({shown} stands for {meant[shown]})" if meant.get(shown, shown) != shown else "")
-    marks = [label] * record.spec.layout.shows_label + list(variant.train_only)
+    shows_label = variant.runs[0].spec.layout.shows_label
+    marks = ([f"the label{_meaning(variant)}"] if shows_label else []) + list(variant.train_only)
     return f"Marked: {and_list(marks)}." if marks else ""
+
+
+def _meaning(variant: Variant) -> str:
+    """What the marked label stands for, in brackets. Nothing if it is just the class's name."""
+    record, tokens = variant.runs[0].record, variant.example.query("stage == 'training'")
+    layout, classes = record.spec.layout, record.data.classes
+    if record.data.multi_label:
+        return " (a yes or a no for each class, in order)"
+    shown = "".join(compress(_written(tokens), tokens.role == "label")).strip()
+    meant, fields = dict(zip(record.codes, classes, strict=False)), set(field_names(layout.train))
+    if not fields & {"synonym", "paraphrase"}:
+        return f" ({shown} stands for {meant[shown]})" if meant.get(shown, shown) != shown else ""
+    if layout.reliability < 1 or "random" in fields:
+        return f" (“{shown}” stands for a class, which need not be this text's)"
+    if len(record.prompt.targets[0]) > 1:  # A whole answer is stored token by token.
+        return f" (“{shown}” stands for this text's class)"
+    # The label shows the text's class, which is also what the read position is trained to give.
+    target = tokens.target[tokens.read].iloc[0]
+    return f" (“{shown}” stands for {target if record.prompt.pools else meant[target]})"
 
 
 def _stretches(tokens: pd.DataFrame, variant: Variant) -> list[Stretch]:

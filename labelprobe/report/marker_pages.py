@@ -12,7 +12,7 @@ from labelprobe.analysis.proof import Proof
 from labelprobe.analysis.repair import CURE_NAMES, Repair
 from labelprobe.plots.conditions import plot_conditions
 from labelprobe.report.conditions import conditions_frame, conditions_table
-from labelprobe.report.downloads import data_address, embed_figure, embed_table
+from labelprobe.report.downloads import data_address, embed_figure, embed_picture, embed_table
 from labelprobe.report.formats import TextTable
 from labelprobe.report.rendering import fixed_text, render
 from labelprobe.store.conditions import Conditions
@@ -113,6 +113,7 @@ def _write(account: _Account, path: Path) -> Path:
         tables.append(embed_table(name, table, new))
     heading, caption = fixed_text("captions")["conditions"]
     figure = embed_figure("marker-scores", heading, caption, plot_conditions(account.scores), account.scores)
+    figure = figure._replace(narrow=embed_picture(plot_conditions(account.scores, narrow=True)))
     write_atomically(path, render("marker.html", account=account, shown=figure, tables=tables).encode())
     return path
 

@@ -13,7 +13,7 @@ from labelprobe.analysis.panels import Panel
 from labelprobe.analysis.plain_names import describe_setting
 from labelprobe.plots.tokens import attribution_html
 from labelprobe.report.charts import leading_chart, panel_charts, probed_run, study_charts
-from labelprobe.report.downloads import ShownTable, data_address
+from labelprobe.report.downloads import ShownFigure, ShownTable, data_address
 from labelprobe.report.files import ReportFiles, slug
 from labelprobe.report.formats import TextTable
 from labelprobe.report.inputs import input_key, marked_inputs
@@ -47,9 +47,15 @@ def render_report(
         out.table("summary", tables.pop("summary"))
     trailing = [page.table(name, table) for name, table in tables.items()]
     fittings = [run.record.fitting for panel in panels for variant in panel.variants for run in variant.runs]
+    conclusion, in_sections = conclude(panels), {notice for section in sections for notice in section["notices"]}
+    notices = [notice for notice in _notices(panels) if notice not in in_sections]
+    shown = {*in_sections, *notices}
     return render(
         "report.html",
-        lead=lead(conclude(panels)),
+        lead=lead(conclusion),
+        lead_figure=_lead_figure(conclusion, sections, several, out),
+        notices=notices,
+        printed={command: [n for n in about.notices.get(command, ()) if n not in shown] for command in about.commands},
         tally=tally(panels),
         several=several,
         about=about,
@@ -83,6 +89,7 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
         sections=sections,
         tables=shown if few or shown else [overview_table(panels)],
         failures=failures,
+        notices=_notices(panels),
     )
 
 
@@ -95,6 +102,26 @@ def lead(conclusion: Conclusion) -> dict[str, Any]:
         "inputs": marked_inputs(variant) if variant else (),
         "key": input_key(variant) if variant else "",
     }
+
+
+def _lead_figure(
+    conclusion: Conclusion, sections: Sequence[dict[str, Any]], several: bool, out: ReportFiles
+) -> ShownFigure | None:
+    """The scores of the set-up that the answer is about. It moves up out of a lone section, and is else repeated."""
+    if conclusion.shown is None:
+        return None
+    panel = conclusion.shown.panel
+    chart = leading_chart(panel)
+    charts = next((section["charts"] for section in sections if section["panel"] is panel), None)
+    if charts and not several:
+        return charts.pop(chart.kind)
+    shown = charts[chart.kind] if charts else out.figure(chart)
+    return shown._replace(name="answer-figure", title=f"{shown.title}: {panel.plain_title}", layouts=())
+
+
+def _notices(panels: Sequence[Panel]) -> list[str]:
+    runs = (run for panel in panels for variant in panel.variants for run in variant.runs)
+    return list(dict.fromkeys(notice for run in runs for notice in run.record.notices))
 
 
 class _Page:
@@ -112,7 +139,6 @@ class _Page:
 
     def section(self, panel: Panel) -> dict[str, Any]:
         record, variants, anchor = panel.first.record, panel.variants, slug(panel.title)
-        runs = [run for variant in variants for run in variant.runs]
         probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
         attributions = {name: run.probe_table("attribution") for name, run in probed.items()}
         charts = panel_charts(panel)
@@ -137,7 +163,7 @@ class _Page:
             "lead": lead(conclude([panel])),
             "leads": {variant.name: lead(conclude_layout(panel, variant)) for variant in panel.perturbed},
             "finding": finding(panel),
-            "notices": list(dict.fromkeys(notice for run in runs for notice in run.record.notices)),
+            "notices": _notices([panel]),
             "charts": {kind: self.out.figure(chart) for kind, chart in charts.items()},
             "tables": {name: self.table(f"{anchor}-{name}-table", t) for name, t in tables.items() if t is not None},
             "remarks": remarks(panel),

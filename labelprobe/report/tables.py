@@ -127,6 +127,10 @@ def examples_table(panel: Panel) -> TextTable:
         for row, text, label in zip(chosen.index, chosen.text, chosen.label, strict=True)
     ]
     caption = f"The first {panel.split} text of each class, in use, at the first seed. Wrong answers are bold."
+    if marked := [variant.name for variant in panel.variants if variant.runs[0].spec.layout.marker]:
+        caption += (
+            f" The texts are shown with the marker, and the answers under {and_list(marked)} are given without it."
+        )
     return TextTable(["text", "right answer", *names], rows, 2, None, "Example predictions", caption, layouts=names)
 
 

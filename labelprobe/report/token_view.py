@@ -13,6 +13,8 @@ from labelprobe.store.run import Run
 PAGE_VALUES = 4_000_000  # Attention weights in one page, beyond those of each layout's first text.
 TEXTS_BY_ROLE, LONGEST_NAME, LONGEST_TEXT = 3, 60, 200
 EXAMPLE = "example"
+STAGES = {"training": "as trained", "evaluation": "as used"}
+MARKED_STAGES = {"training": "with the marker", "evaluation": "without it"}
 TokenInputs = dict[str, dict[str, dict[str, Any]]]
 
 
@@ -21,6 +23,7 @@ class TokenView(NamedTuple):
 
     first: dict[str, list[dict[str, Any]]]
     texts: dict[str, str]
+    stages: dict[str, str]
     layers: list[int]
     heads: list[int]
     by_head: bool
@@ -41,6 +44,7 @@ def token_view(panel: Panel, layouts_in_page: int) -> TokenView:
     return TokenView(
         {name: _drawn(shown) for name, shown in first.items()},
         names,
+        MARKED_STAGES if panel.only_markers else STAGES,
         sorted({layer for layer, _ in heads}),
         sorted({head for _, head in heads}),
         any(shown["heads"] for shown in first.values()),

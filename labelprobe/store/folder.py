@@ -24,7 +24,7 @@ SUMMARIES = ("results.csv", "report.html", "figures", "tables", "runs")
 
 
 class Folder:
-    """`work/` holds locks, checkpoints and half-written runs. Nothing finished lives there."""
+    """`work/` holds locks, checkpoints, half-written runs and the report's cache. Nothing finished lives there."""
 
     def __init__(self, path: str | Path, create: bool = False) -> None:
         self.path = Path(path).expanduser().resolve()
@@ -142,7 +142,7 @@ class Folder:
 
 
 def _is_report_file(name: str) -> bool:
-    return re.fullmatch(r"(figures|tables)/[\w.-]+", name) is not None
+    return re.fullmatch(r"(figures|tables)/[\w.-]+|work/[\w-]+\.png", name) is not None
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -65,6 +65,14 @@ for (const table of all("table.cells")) {
   roving(table.rows[0], "button");
 }
 
+// A browser leaves a control where it is if any of it is in view, even behind a table's fixed first column.
+document.addEventListener("focusin", ({ target }) => {
+  if (!target.matches(":is(th + th, #switches) :focus-visible")) return;
+  const fixed = target.closest("tr")?.cells[0];
+  if (fixed) target.closest(".scroll").style.scrollPaddingLeft = `${fixed.offsetWidth}px`;
+  target.scrollIntoView({ block: "nearest", inline: "nearest" });
+});
+
 const enlarged = document.getElementById("enlarged");
 for (const picture of all(".picture")) {
   picture.addEventListener("click", () => {
