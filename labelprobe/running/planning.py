@@ -1,6 +1,6 @@
 """From settings to plans: each run resolved, compiled, judged and keyed, before any weights load."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -86,8 +86,14 @@ class _Compiled(NamedTuple):
 class Planner:
     """Opens each model, draws each sample and compiles each prompt once, however large the study."""
 
-    def __init__(self, task: Task, tuning: Tuning | None = None, marking: Marking | None = None) -> None:
-        self.marking = marking
+    def __init__(
+        self,
+        task: Task,
+        tuning: Tuning | None = None,
+        marking: Marking | None = None,
+        compiler: Callable[..., Compiler] = Compiler,
+    ) -> None:
+        self.marking, self.compiler = marking, compiler
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
         self.kept: dict[tuple[object, ...], Task] = {}
@@ -146,7 +152,7 @@ class Planner:
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         name = digest(spec.model, spec.keyed("seed", *TUNABLE))
         if name not in self.compiled:
-            compiler = Compiler(spec, HEADS[spec.head], sample, pretrained.vocabulary)
+            compiler = self.compiler(spec, HEADS[spec.head], sample, pretrained.vocabulary)
             prompt = compiler.prompt
             verdict, warnings = self._verdict(spec, prompt, pretrained)
             notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt), *warnings)
@@ -167,7 +173,8 @@ def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) 
     texts = [own.ids for split in task.splits.values() for own in prompt.tokenize(vocabulary, split.examples, True)]
     fixed = [ids for piece in (*prompt.train, *prompt.eval) for ids in piece.options]
     vocabulary.require_rows(max(ids) for ids in (*texts, *fixed, *prompt.targets) if ids)
-    if cut := sum(len(ids) > prompt.room for ids in texts):
+    cut = sum(len(ids) > prompt.room for ids in texts)
+    if cut and not getattr(prompt, "serving", None):
         kept = (
             f"their first {prompt.room:,} tokens"
             if len(prompt.filled(True)) == 1
