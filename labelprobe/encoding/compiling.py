@@ -9,6 +9,7 @@ from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Example, Task
 from labelprobe.encoding.content import Piece
 from labelprobe.encoding.prompt import Prompt, common_stem
+from labelprobe.encoding.served import Serving
 from labelprobe.encoding.spelling import Spelling
 from labelprobe.encoding.turns import turn_roles
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 DEMONSTRATIONS = 4
 DEMONSTRATION_CHARACTERS = 200
+STAND_IN_TOKENS = 512
 
 
 class Compiler:
@@ -104,10 +106,11 @@ class Compiler:
             self.spec.instruction, self.wording, names, None if by_name else codes, examples, self.task.multi_label
         )
 
+    def _instructed(self, template: str) -> list[Part]:
+        return [Part(Role.INSTRUCTION, self.instruction)] * bool(self.instruction) + self._parts(template)
+
     def _pieces(self, template: str, set_off: bool = False) -> tuple[Piece, ...]:
-        parts = self._parts(template)
-        if self.instruction:
-            parts.insert(0, Part(Role.INSTRUCTION, self.instruction))
+        parts = self._instructed(template)
         pieces = [Piece(Role.SPECIAL, (self.wrapping.before,))]
         turn = [Piece(Role.SPECIAL, (self.wrapping.between,))]
         for at, part in enumerate(parts):
@@ -194,3 +197,61 @@ class Compiler:
                 f"within {limit}. Shorten them, or raise --max-length if {self.spec.model} allows it."
             )
         return limit - reserved
+
+
+class ServedCompiler(Compiler):
+    """For a model that was trained elsewhere. `speakers` has one for each text column, if the data is chats.
+
+    `skipped` is the padding token of a decoder's classifier.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        head: "Head",
+        task: Task,
+        vocabulary: Vocabulary,
+        speakers: tuple[str, ...] = (),
+        skipped: int | None = None,
+    ) -> None:
+        if not vocabulary.tokenizer.is_fast:
+            raise InputError(
+                f"The tokenizer of {spec.model} does not say which characters a token covers, so a label cannot be "
+                "found among the tokens. Give one that is built on the tokenizers library."
+            )
+        super().__init__(spec, head, task, vocabulary)
+        train, evaluation = map(self._instructed, (spec.layout.train, spec.layout.eval))
+        tails, limit, several = None, spec.max_length or 0, task.text_columns if len(task.text_columns) > 1 else ()
+        if vocabulary.causal and head.fills_slot:
+            (train, train_tail), (evaluation, evaluation_tail) = map(self._split_at_answer, (train, evaluation))
+            tails = train_tail, evaluation_tail
+            forced = max(map(self.prompt.forced, range(self.prompt.choices)))
+            limit -= max(sum(piece.longest for piece in tail) for tail in tails) + forced
+        serving = Serving(
+            tuple(train),
+            tuple(evaluation),
+            tails,
+            self.forms,
+            slot=vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.slot),
+            limit=limit,
+            columns=several,
+            speakers=(speakers or ("user",)) if spec.chat_template else (),
+            pairs=tails is None and not spec.chat_template,
+            skipped=skipped,
+        )
+        self.prompt = replace(self.prompt, serving=serving)
+
+    def _split_at_answer(self, parts: list[Part]) -> tuple[list[Part], tuple[Piece, ...]]:
+        """What the model is given, and the tokens from its answer on. It cannot see a field that comes later."""
+        first = next(at for at, part in enumerate(parts) if part.is_answer)
+        pieces: list[Piece] = []
+        for at, part in list(enumerate(parts))[first:]:
+            if not part.field:
+                pieces.append(Piece(part.role, (self.vocabulary.phrase(part.text),)))
+            elif part.role is not Role.TEXT:
+                pieces += self._answer_or_label(part, parts[at - 1], at == len(parts) - 1, set_off=False)
+        return parts[:first], tuple(pieces)
+
+    def _room(self, *own: tuple[Piece, ...]) -> int:
+        """Only the verdict's stand-in texts are cut to this, so it need not grow with the model's limit."""
+        return min(self.spec.max_length or STAND_IN_TOKENS, STAND_IN_TOKENS)

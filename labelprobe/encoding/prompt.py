@@ -1,14 +1,15 @@
 """Prompt: a layout in one tokenizer's ids. It turns an example into an input with read positions."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from random import Random
 from typing import Any, Literal, NamedTuple
 
 from labelprobe.data.task import Example
-from labelprobe.encoding.content import Content, Piece, tokenized
+from labelprobe.encoding.content import Content, Piece, as_example, tokenized
+from labelprobe.encoding.served import Serving, Source
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from perturbations import Role, draw_shown
 
@@ -30,6 +31,7 @@ class Encoded(NamedTuple):
     """One input. `reads` has a group of positions for each slot; the first `prefix` tokens precede every text.
 
     `fields` names the column that each token came from, if any. `offered` counts a multiple-choice row's options.
+    An input as it is served has its `source`, and `types` if its tokenizer gives segment ids.
     """
 
     ids: Ids
@@ -38,6 +40,8 @@ class Encoded(NamedTuple):
     prefix: int = 0
     fields: tuple[str, ...] = ()
     offered: int = 0
+    types: Ids = ()
+    source: Source | None = None
 
     @property
     def last_read(self) -> int:
@@ -54,7 +58,8 @@ class Prompt:
     """A run stores its prompt, so it keeps encoding as it did in training.
 
     `targets` holds each choice's tokens: one label token, or a whole answer and its end token.
-    `room` is how many of an example's tokens are kept.
+    `room` is how many of an example's tokens are kept. With `serving`, the pieces only show what a read position
+    can see, and inputs are what the model's own tokenizer makes of a row.
     """
 
     train: tuple[Piece, ...]
@@ -65,6 +70,7 @@ class Prompt:
     targets: tuple[Ids, ...]
     reliability: float
     room: int
+    serving: Serving | None = None
 
     @property
     def choices(self) -> int:
@@ -86,7 +92,8 @@ class Prompt:
 
     def keyed(self) -> dict[str, Any]:
         """What enters a key. A piece without a field leaves that entry out, as a setting at its default does."""
-        return asdict(self, dict_factory=lambda items: dict(item for item in items if item != ("field", "")))
+        unset = ("field", ""), ("serving", None)
+        return asdict(self, dict_factory=lambda items: dict(item for item in items if item not in unset))
 
     def filled(self, training: bool) -> list[Piece]:
         """The pieces that an example fills."""
@@ -108,10 +115,19 @@ class Prompt:
         self, vocabulary: Vocabulary, examples: Sequence[Example | str], shown: Sequence[Shown] | None = None
     ) -> list[Encoded]:
         """Training inputs that show `shown`, or without it evaluation inputs."""
+        if self.serving:
+            rows = zip(examples, [None] * len(examples) if shown is None else shown, strict=True)
+            return [self._as_served(self.serving, vocabulary, as_example(row), values) for row, values in rows]
         contents = self.tokenize(vocabulary, examples, training=shown is not None)
         if shown is None:
             return [self.assemble(content) for content in contents]
         return [self.assemble(content, values) for content, values in zip(contents, shown, strict=True)]
+
+    def are_cut(self, vocabulary: Vocabulary, examples: Sequence[Example | str]) -> list[bool]:
+        """Whether each evaluation input loses some of its text."""
+        if self.serving:
+            return [bool(own.source and own.source.is_cut) for own in self.encode(vocabulary, examples)]
+        return [len(content) > self.room for content in self.tokenize(vocabulary, examples, training=False)]
 
     def assemble(self, content: Content | Ids, shown: Shown | None = None) -> Encoded:
         """Bare ids stand in for every field and option."""
@@ -150,6 +166,24 @@ class Prompt:
         if not self.causal:
             return encoded.ids
         return encoded.ids[: (encoded.last_read if slot is None else encoded.reads[slot][-1]) + 1]
+
+    def _as_served(self, serving: Serving, vocabulary: Vocabulary, example: Example, shown: Shown | None) -> Encoded:
+        ids, roles, fields, types, answers, source = serving.tokenize(
+            vocabulary.tokenizer, example, *(shown or (None, ())), cuts=self.pools
+        )
+        if not ids:  # A decoder needs a token to read even where the tokenizer finds none in the text.
+            ids, roles, fields = (vocabulary.slot,), (Role.SPECIAL,), ("",)
+        if serving.tails:
+            tail = replace(self, train=serving.tails[0], eval=serving.tails[1]).assemble((), shown)
+            reads = tuple(tuple(len(ids) + at for at in group) for group in tail.reads)
+            ids, roles, fields = ids + tail.ids, roles + tail.roles, fields + tail.fields
+        elif self.read == "last" and self.causal:
+            pooled = max((at for at, token in enumerate(ids) if token != serving.skipped), default=0)
+            reads = self._reads(pooled + 1, answers)
+        else:
+            reads = self._reads(len(ids), answers)
+        prefix = next((at for at, role in enumerate(roles) if role in (Role.TEXT, Role.LABEL)), 0)
+        return Encoded(ids, roles, reads, prefix, fields, len(example.choices), types, source)
 
     def _reads(self, length: int, answers: list[int]) -> tuple[tuple[int, ...], ...]:
         if self.read == "at-answer":

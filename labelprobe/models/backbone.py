@@ -31,13 +31,14 @@ class Backbone:
         self._check()
 
     def prepacked(self) -> dict[nn.Module, nn.Module]:
-        """None while the weights train: a packed copy would neither follow them nor pass them a gradient."""
-        return {} if any(module.weight.requires_grad for module in self.linear.values()) else self._prepacked
+        """Not of weights that train: a packed copy would neither follow them nor pass them a gradient."""
+        return {module: packed for module, packed in self._prepacked.items() if not module.weight.requires_grad}
 
     @cached_property
-    def _prepacked(self) -> dict[nn.Module, nn.Module]:
+    def _prepacked(self) -> dict[Any, nn.Module]:
+        frozen = [_beneath_adapter(module) for module in self.linear.values() if not module.weight.requires_grad]
         # A subclass may compute something else.
-        return prepacked([m for m in self.linear.values() if type(m).__name__ in ("Linear", "Conv1D")])
+        return prepacked([m for m in frozen if type(m).__name__ in ("Linear", "Conv1D")])
 
     @cached_property
     def width(self) -> int:
@@ -172,11 +173,17 @@ def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
 
 
 def _linear_modules(model: Any) -> dict[str, Any]:
-    """All but the projection onto the vocabulary."""
+    """All but the projection onto the vocabulary. One that has an adapter on it counts as one."""
     from transformers.pytorch_utils import Conv1D
 
-    head = model.get_output_embeddings()
-    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    adapted = [module for module in model.modules() if _beneath_adapter(module) is not module]
+    left_out = {model.get_output_embeddings(), *(part for own in adapted for part in list(own.modules())[1:])}
+    modules = {name: module for name, module in model.named_modules() if module not in left_out}
+    return {name: m for name, m in modules.items() if isinstance(_beneath_adapter(m), nn.Linear | Conv1D)}
+
+
+def _beneath_adapter(module: nn.Module) -> nn.Module:
+    return module._modules.get("base_layer") or module
 
 
 class _NarrowProjection(nn.Module):

@@ -54,7 +54,8 @@ class Classifier:
         # For whole answers, each class's first token after the stem that they all share.
         self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)
         read_out = backbone.logits if self.readout.fills_slot else backbone.hidden
-        self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if longest else (None, "")
+        packs = longest and self.readout.packs(backbone)
+        self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if packs else (None, "")
         self.packing = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
@@ -174,7 +175,8 @@ class Classifier:
     def visible(self, encoded: Encoded) -> Encoded:
         """The input without the tokens that no read position can see."""
         length = len(self.prompt.visible(encoded))
-        return encoded._replace(ids=encoded.ids[:length], roles=encoded.roles[:length], fields=encoded.fields[:length])
+        kept = {name: getattr(encoded, name)[:length] for name in ("ids", "roles", "fields", "types")}
+        return encoded._replace(**kept)
 
     def batches(self, inputs: Encodings, budget: int, padded: bool = False) -> list[list[int]]:
         """Indices of `inputs` in groups of at most `budget` tokens."""
@@ -186,4 +188,4 @@ class Classifier:
 
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:
         shared = encoded.prefix if self.prompt.causal else 0
-        return Row((encoded.ids[:shared], encoded.ids[shared:]), reads)
+        return Row((encoded.ids[:shared], encoded.ids[shared:]), reads, encoded.types)

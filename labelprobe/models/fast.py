@@ -31,6 +31,9 @@ class FastPath:
         backbone, line = self.backbone, Line(rows, self.first_position)
         kind = whole_line.WholeLine if whole_line.suits(line, backbone.device) else Pack
         self._pack = kind(line, backbone.pretrained.causal, backbone.device, backbone.dtype)
+        if line.types:
+            types = line.types + [0] * (self._pack.length - len(line.types))
+            self._pack.inputs.arguments["token_type_ids"] = torch.tensor([types], device=backbone.device)
         return self._pack.inputs
 
     @contextmanager

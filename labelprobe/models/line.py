@@ -18,6 +18,7 @@ class Line:
     def __init__(self, rows: Sequence[Row], first_position: int) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
+        self.types: list[int] = []
         self.reads: list[int] = []
         placed: dict[tuple[tuple[range, ...], Ids], range] = {}
         levels: dict[int, Level] = defaultdict(lambda: defaultdict(list))
@@ -33,6 +34,7 @@ class Line:
                     before = first_position + sum(map(len, path))
                     self.ids += chunk
                     self.positions += range(before, before + len(chunk))
+                    self.types += row.types[before - first_position :][: len(chunk)]
                     levels[depth][path].append(span)
                     if shareable:
                         placed[path, chunk] = span

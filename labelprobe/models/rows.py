@@ -11,10 +11,14 @@ from labelprobe.encoding.vocabulary import Ids
 
 
 class Row(NamedTuple):
-    """A sequence in chunks. A causal model may compute once the leading chunks that rows have in common."""
+    """A sequence in chunks. A causal model may compute once the leading chunks that rows have in common.
+
+    `types` are its segment ids, if it has any.
+    """
 
     chunks: tuple[Ids, ...]
     reads: Sequence[int]
+    types: Ids = ()
 
     @property
     def ids(self) -> Ids:
@@ -36,6 +40,8 @@ def pad(rows: Sequence[Row], pad_id: int, device: torch.device) -> Inputs:
         "input_ids": [[*ids, *[pad_id] * (width - len(ids))] for ids in sequences],
         "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences],
     }
+    if any(row.types for row in rows):
+        arguments["token_type_ids"] = [[*row.types, *[0] * (width - len(row.types))] for row in rows]
     reads = torch.tensor([(at, position) for at, row in enumerate(rows) for position in row.reads], device=device)
     return Inputs(
         {name: torch.tensor(values, device=device) for name, values in arguments.items()},

@@ -60,7 +60,7 @@ def attention_shares(
 def read_attention(classifier: Classifier, batch: Sequence[Encoded]) -> Float[Tensor, "example layer head key"]:
     """Eager attention weights, averaged over the read positions. Each layer's matrix is dropped as it is made."""
     backbone = classifier.backbone
-    inputs = backbone.pad([Row((encoded.ids,), (0,)) for encoded in batch])
+    inputs = backbone.pad([Row((encoded.ids,), (0,), encoded.types) for encoded in batch])
     width = inputs.arguments["input_ids"].shape[1]
     pooling = torch.zeros(len(batch), width)
     for row, encoded in zip(pooling, batch, strict=True):

@@ -56,6 +56,10 @@ class Head(ABC):
         """A new layer, which trains and is stored whatever the method."""
         return None
 
+    def packs(self, backbone: Backbone) -> bool:
+        """Whether it can read from packed rows."""
+        return True
+
     def scores(self, classifier: "Classifier", batch: Encodings) -> Scores:
         return classifier.logits(batch)
 

@@ -11,6 +11,8 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.heads.head import Encodings, Head, Scores
+from labelprobe.models.layers import editing_output, find_layers
+from labelprobe.models.rows import Inputs, Row, pad
 from labelprobe.spec import RunSpec
 from perturbations import baseline
 
@@ -53,8 +55,46 @@ class OwnClassifier(Lab):
         return None
 
     def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
-        inputs = classifier.backbone.pad([classifier.row(encoded, (0,)) for encoded in batch])
-        return as_slots(classifier.backbone.forward(inputs).float()[:, self.order], classifier.prompt.slots)
+        backbone, rows = classifier.backbone, [classifier.row(encoded, encoded.reads[0][:1]) for encoded in batch]
+        found = _at_reads(backbone, classifier.inputs(rows)) if classifier.packing else _pooled(backbone, rows)
+        return self.by_class(found, classifier.prompt.slots)
+
+    def by_class(self, logits: Float[Tensor, "example output"], slots: int) -> Scores:
+        """A lone output is the log-odds of a second class against a first."""
+        if logits.shape[1] < len(self.order):
+            logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+        return as_slots(logits.float()[:, self.order], slots)
+
+    @torch.no_grad()
+    def packs(self, backbone: Backbone) -> bool:
+        """Only a head that reads one position: an encoder's first, or a decoder's last."""
+        rows = [Row((backbone.sample_ids(n, n),), (n - 1 if backbone.pretrained.causal else 0,)) for n in (4, 6)]
+        try:
+            return backbone.error(_at_reads(backbone, backbone.pad(rows)), _pooled(backbone, rows)) <= 1
+        except Exception:  # A head built another way fails in a way of its own.
+            return False
+
+
+def _pooled(backbone: Backbone, rows: list[Row]) -> Float[Tensor, "example output"]:
+    """The model's own forward pass. A decoder finds a row's end by the padding, so without any it is lent one."""
+    config = backbone.model.config.get_text_config()
+    if not backbone.pretrained.causal or getattr(config, "pad_token_id", None) is not None:
+        return backbone.forward(backbone.pad(rows))
+    config.pad_token_id = min(set(range(len(rows) + 1)) - {row.ids[-1] for row in rows})
+    try:
+        return backbone.forward(pad(rows, config.pad_token_id, backbone.device))
+    finally:
+        config.pad_token_id = None
+
+
+def _at_reads(backbone: Backbone, inputs: Inputs) -> Float[Tensor, "read output"]:
+    if backbone.pretrained.causal:
+        return backbone.model.score(backbone.hidden(inputs).to(backbone.dtype))
+    layers = find_layers(backbone.model)
+    assert layers is not None
+    # What follows the last layer is given each read position as the first of a row of its own.
+    with editing_output(layers[-1], lambda states: states[inputs.reads][:, None]):
+        return backbone.forward(inputs)
 
 
 def as_slots(logits: Float[Tensor, "example class"], slots: int) -> Scores:
