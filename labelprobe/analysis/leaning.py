@@ -9,7 +9,8 @@ OPENINGS = {
     "inconclusive": "{model} is no better than chance, so it cannot be told whether it leans on {marker}.",
 }
 MEND_BOTH = (
-    "train on a mended copy (labelprobe scan --mend), and mend live inputs in the same way (labelprobe.load_mend)"
+    "train on a mended copy (add --mend FILE to a scan of the data), "
+    "and mend live inputs in the same way (labelprobe.load_mend)"
 )
 ADVICE = {
     "leans": f"Cure it with labelprobe repair, or {MEND_BOTH}.",

@@ -10,6 +10,6 @@ ROLE_COLOURS = {
     "slot": "#FFFFFF",
     "trailer": "#F2CF7F",
 }
-VERDICT_COLOURS = {"safe": "#0072B2", "mismatch": "#E69F00", "leak": "#D55E00"}
+VERDICT_COLOURS = {"safe": "#0072B2", "suspect": "#CC79A7", "mismatch": "#E69F00", "leak": "#D55E00"}
 SERIES_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 POSITIVE, NEGATIVE = "#00304D", "#B30000"

@@ -20,6 +20,7 @@ class DataRecord(_Record):
     """`fingerprint` is the whole task's, and `sample` that of the rows used, which the folder keeps.
 
     `reading` says how the rows were read from their source, if they had one.
+    `arguments` are that source and the options given for it, as on a command line.
     """
 
     name: str
@@ -30,6 +31,7 @@ class DataRecord(_Record):
     rows: dict[str, int]
     text_columns: tuple[str, ...] = ()
     reading: Reading | None = None
+    arguments: tuple[str, ...] = ()
 
 
 class ModelRecord(_Record):
@@ -96,7 +98,10 @@ class Fitting(_Record):
 
 
 class Measures(_Record):
-    """One held-out split. The measures of a label are None where the layout shows none."""
+    """One held-out split. The measures of a label are None where the layout shows none.
+
+    `macro_f1_without_marker` is for a run whose inputs hold a marker of the data in use too.
+    """
 
     rows: int
     probed_rows: int
@@ -118,6 +123,7 @@ class Measures(_Record):
     top_head_attention: float | None = None
     label_gradient_share: float | None = None
     swap_follow: float | None = None
+    macro_f1_without_marker: float | None = None
 
 
 class Record(Plan):
