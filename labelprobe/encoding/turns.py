@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from labelprobe.data.nesting import REPLY
 from labelprobe.data.task import Task
 
 ROLES = ("system", "user", "assistant")
@@ -12,9 +13,13 @@ def in_turns(task: Task) -> Task:
     if not task.reading or task.reading.chat != "messages" or len(task.text_columns) != 1:
         return task
     splits = list(task.splits.values())
-    turns = [name for name in splits[0].fields if name.startswith(f"{task.text_columns[0]}.") and _role(name)]
+    chat = task.text_columns[0]
+    turns = [name for name in splits[0].fields if name.startswith(f"{chat}.") and name != f"{chat}.{REPLY}"]
     if len(turns) < 2:
         return task
+    if not all(map(_role, turns)):
+        notice = "The chats have turns of tools or other roles, so each one's turns are joined into one from the user."
+        return replace(task, notices=(*task.notices, notice))
     if not all(all(split.fields.get(name, [""])) for split in splits for name in turns):
         notice = "The chats differ in their turns, so each one's turns are joined into one from the user."
         return replace(task, notices=(*task.notices, notice))

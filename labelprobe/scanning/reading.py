@@ -1,6 +1,5 @@
 """Any source of data to a Corpus: every column, exactly as it was written, in the splits that the data gives."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from labelprobe.data.fields import Places, cell_text
 from labelprobe.data.gathering import Gathered, answer_spans, gather
 from labelprobe.data.labelling import Labelled, label_rows
 from labelprobe.data.loading import DataOptions, further_sets, source_name
-from labelprobe.data.nesting import REPLY, content, is_chat, role_of
+from labelprobe.data.nesting import REPLY, content, is_chat, role_of, turn_columns, turn_names
 from labelprobe.data.reading import Reading
 from labelprobe.data.sources import Tables
 from labelprobe.data.table import INSTRUCTIONS, PREFERENCE, TEXT_NAMES, Columns, Table, find, matching, several
@@ -56,7 +55,7 @@ class Scanned:
             whole = table.frame[own].iloc[at] if own in table.frame else ()
             if is_chat(whole):
                 said = [{"role": role_of(turn), "content": content(turn)} for turn in whole]
-                turns += said[: -1 if said[-1]["role"] == "assistant" else None]
+                turns += said[: -1 if turn_names(whole)[-1] == REPLY else None]
             elif own and (text := cell_text(table.cells[own].iloc[at])):
                 role = "assistant" if name == names[-1] else "system" if name.casefold() == "system" else "user"
                 if turns and turns[-1]["role"] == role == "user":
@@ -162,7 +161,7 @@ def _columns(rows: Gathered) -> tuple[list[str], list[str]]:
     names, inputs = rows.columns, list(reading.text_columns)
     for chat in table.names("chat"):
         turns = [name for name in names if name.startswith(f"{chat}.") and name != f"{chat}.{REPLY}"]
-        if chat in inputs and not any(re.search(r"\.assistant$|_\d+$", name) for name in turns):
+        if chat in inputs and turn_columns(chat, turns) == turns:
             inputs[inputs.index(chat) : inputs.index(chat) + 1] = turns
         hidden = [chat] if chat not in inputs and (set(turns) & set(inputs) or not turns) else turns
         names = [name for name in names if name not in hidden]

@@ -3,16 +3,31 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
+from functools import reduce
+from itertools import groupby, product
+from operator import getitem
 from typing import Any
 
 import pandas as pd
 
 from labelprobe.data.choices import offered, unwritten
 from labelprobe.data.fields import cell_text
-from labelprobe.data.nesting import LISTS, REPLY, content, content_key, is_chat, turn_names, unfolded
+from labelprobe.data.nesting import (
+    LISTS,
+    REPLY,
+    Keys,
+    Passage,
+    content,
+    content_key,
+    is_chat,
+    parsed,
+    passages,
+    turn_names,
+    unfolded,
+)
 
-Keys = tuple[Any, ...]
 CellEdit = tuple[Keys, Any]  # The keys and indexes that lead to a value, and what to put there.
 
 
@@ -72,6 +87,13 @@ def spread(parts: Sequence[str], joint: str, whole: str) -> list[str]:
         before, after = joint.join([*parts[:at], ""]), joint.join(["", *parts[at + 1 :]])
         if whole.startswith(before) and whole[len(before) :].endswith(after):
             return [*parts[:at], whole[len(before) : len(whole) - len(after)], *parts[at + 1 :]]
+    first, last = 0, len(parts)  # The parts at either end that are whole need no search.
+    while joint and last - first > 1 and (whole + joint).startswith(parts[first] + joint):
+        whole, first = whole[len(parts[first] + joint) :], first + 1
+    while joint and last - first > 1 and (joint + whole).endswith(joint + parts[last - 1]):
+        whole, last = whole[: -len(joint + parts[last - 1])], last - 1
+    if last - first < len(parts):
+        return [*parts[:first], *spread(parts[first:last], joint, whole), *parts[last:]]
     old = [(at, word) for at, part in enumerate(parts) for word in (*_words(part), *_words(joint))]
     joints = {
         place for place, (at, _) in enumerate(old) if joint and (place + 1 == len(old) or old[place + 1][0] != at)
@@ -108,20 +130,40 @@ def _whole(value: Any, text: str) -> Iterator[CellEdit]:
 
 
 def _turn(turns: Any, at: int, text: str) -> Iterator[CellEdit]:
-    key = content_key(turns[at])
-    said = turns[at].get(key)
-    if text == content(turns[at]):
+    turn = turns[at]
+    if text == content(turn):
         return
-    if not isinstance(said, LISTS):
-        yield (at, key), text
-        return
-    parts = {
-        (place, "text") if isinstance(part, dict) else (place,): part["text"] if isinstance(part, dict) else part
-        for place, part in enumerate(said)
-        if not isinstance(part, dict) or part.get("text")
-    }
-    for keys, share in zip(parts, spread(list(parts.values()), "", text), strict=True):
-        yield (at, key, *keys), share
+    said = passages(turn) or [Passage((content_key(turn),), "")]
+    shares = zip(said, spread([passage.text for passage in said], "\n", text), strict=True)
+    changed = [(passage, share) for passage, share in shares if share != passage.text]
+    for keys, group in groupby(changed, key=lambda change: change[0].keys):
+        own = list(group)
+        yield (at, *keys), _arguments(reduce(getitem, keys, turn), own) if own[0][0].inside else own[0][1]
+
+
+def _arguments(written: Any, changed: list[tuple[Passage, str]]) -> Any:
+    """A call's arguments with these texts, written as they were. One of which nothing is left is taken out."""
+    before = arguments = parsed(written)
+    for passage, text in reversed(changed):  # From the end, so that the places in a list hold.
+        *way, last = passage.inside
+        holder = reduce(getitem, way, arguments)
+        holder = dict(holder) if isinstance(holder, Mapping) else list(holder)
+        value = spread([passage.heading, passage.value], "", text)[1]
+        is_text = isinstance(holder[last], str)
+        if not text.strip() or not (value or is_text):
+            del holder[last]
+        elif value != passage.value:
+            holder[last] = value
+            with suppress(ValueError):
+                holder[last] = value if is_text else json.loads(value)
+        arguments = edited(arguments, tuple(way), holder)
+    if not isinstance(written, str):
+        return arguments
+    styles: list[dict[str, Any]] = [
+        {"ensure_ascii": written.isascii(), "indent": indent, "separators": separators}
+        for indent, separators in product((None, 2, 4), (None, (",", ":")))
+    ]
+    return json.dumps(arguments, **next((own for own in styles if json.dumps(before, **own) == written), styles[0]))
 
 
 def _option(cell: Any, place: int, text: str) -> CellEdit:
