@@ -5,12 +5,15 @@ import shlex
 import sys
 
 from labelprobe.cli.commands import app
+from labelprobe.cli.declaring import Command
 from labelprobe.cli.jobs import arrange
 from labelprobe.cli.scan import scan
 from labelprobe.studies.command import COMMAND_LINE
 
 app.command()(scan)
 arrange(app)
+for command in app.registered_commands:
+    command.cls = Command
 
 
 def main() -> None:

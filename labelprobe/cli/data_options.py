@@ -32,6 +32,14 @@ DATA: Options = {
 }
 
 
+def by_name(items: list[str], flag: str) -> dict[str, str]:
+    """Items of the form NAME=VALUE, of which no two may have one name."""
+    names = [item.partition("=")[0] for item in items]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f'--{flag} has "{twice[0]}" twice, and takes one value for it. Give it once.')
+    return dict(item.split("=", 1) for item in items)
+
+
 def data_arguments(values: Options) -> Options:
     """`values`, with the data options as `load_task` takes them. Others, and those already converted, are kept."""
     values = dict(values)
@@ -40,7 +48,7 @@ def data_arguments(values: Options) -> Options:
             values[name] = values[name][0]
     if isinstance(values.get("class_names"), str):
         names = [item.strip() for item in values["class_names"].split(",")]
-        values["class_names"] = dict(item.split("=", 1) for item in names) if all("=" in n for n in names) else names
+        values["class_names"] = by_name(names, "class-names") if all("=" in n for n in names) else names
     if isinstance(values.get("also_eval"), list):
         sets = [item.partition("=") for item in values["also_eval"]]
         if not all(name and file for name, _, file in sets):

@@ -5,8 +5,27 @@ from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
+
+from labelprobe.cli.messages import reporting
+from perturbations import InputError
 
 Options = dict[str, Any]
+
+
+class Command(TyperCommand):
+    """Refuses an option that takes one value and is given twice. Typer would keep the last without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        with reporting():
+            for each in given:
+                if isinstance(each, TyperOption) and not (each.multiple or each.is_flag) and given.count(each) > 1:
+                    how = "with commas between its items" if each.metavar in ("LIST", "NAMES") else "with the one meant"
+                    raise InputError(
+                        f"{each.opts[0]} is given {given.count(each)} times, and takes one value. Give it once, {how}."
+                    )
+        return super().parse_args(ctx, args)
 
 
 def option(kind: Any, help: str, panel: str, *names: str, **details: Any) -> Any:

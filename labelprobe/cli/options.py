@@ -2,7 +2,7 @@
 
 import re
 
-from labelprobe.cli.data_options import TEXTS, data_arguments
+from labelprobe.cli.data_options import TEXTS, by_name, data_arguments
 from labelprobe.cli.declaring import Options, flag, option
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
@@ -68,7 +68,9 @@ STORED_MODEL: Options = {
     **MACHINE,
 }
 PREDICT: Options = {
-    "out": option(str, "Write the CSV here instead of printing it.", "Output", metavar="FILE"),
+    "out": option(
+        str, "Write here instead of printing: .jsonl, .json, .parquet, or else CSV.", "Output", metavar="FILE"
+    ),
     **TEXTS,
     **STORED_MODEL,
 }
@@ -145,7 +147,7 @@ def given(options: Options) -> Options:
     for name in values.keys() & {"data", "where"}:
         if not all("=" in item for item in values[name]):
             raise InputError(f"--{name} takes a name, an equals sign and a value.")
-        values[name] = dict(item.split("=", 1) for item in values[name])
+        values[name] = by_name(values[name], name)
     if "reliability" in values:
         if not all(map(is_number, values["reliability"])):
             raise InputError("--reliability takes numbers from 0 to 1, such as 0,0.5,0.9,1.")
