@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,12 @@ import pandas as pd
 import pytest
 import torch
 from peft import PeftModel
+from pyarrow import parquet
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import labelprobe as lp
+from labelprobe.running.predicting import predictions_file
 
 pytestmark = pytest.mark.usefixtures("no_report")
 TRAINED = {"cases": [1], "epochs": 2, "lr": 0.02}
@@ -83,3 +86,28 @@ def test_a_moved_model_is_accepted_and_another_refused(model, task, tmp_path):
     assert lp.predict(run.folder, ["Fry the onions"], model=str(moved)).equals(expected)
     with pytest.raises(lp.InputError, match="not those of the model"):
         lp.predict(run, ["Fry the onions"], model=model("llama"))
+
+
+def test_json_lines_and_parquet_hold_each_cell_as_it_was(model, multi_task, tmp_path):
+    run = lp.perturb(multi_task, model=model("gpt2"), cases=[], epochs=1, out=tmp_path / "out").get()
+    rows = [
+        {"id": 2**60 + 1, "text": "@united café", "more": {"tags": ["=a"]}, "any": 1},
+        {"id": None, "text": "", "more": None, "any": "x"},
+    ]
+    (tmp_path / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    table = lp.predict(run, tmp_path / "new.jsonl")
+    lines = list(map(json.loads, predictions_file(table, ".JSONL").splitlines()))
+    assert [{name: line[name] for name in rows[0]} for line in lines] == rows
+    assert [(line["prediction"], line["probability"]) for line in lines] == [
+        (table.prediction[0], table.probability[0]),
+        (None, None),
+    ]
+    assert json.loads(predictions_file(table, ".json")) == lines
+    columns = parquet.read_table(io.BytesIO(predictions_file(table, ".parquet")))
+    assert columns.to_pylist() == [line | {"any": str(line["any"])} for line in lines]
+    assert b"'@united" in predictions_file(table)
+
+
+def test_a_column_name_that_occurs_twice_loses_no_cell():
+    table = pd.DataFrame([["a", "b", "yes"]], columns=["x", "x", "prediction"])
+    assert json.loads(predictions_file(table, ".jsonl")) == {"x": "a", "x_": "b", "prediction": "yes"}

@@ -68,6 +68,11 @@ def numbered(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
+def as_frame(table: Any) -> pd.DataFrame:
+    """An Arrow table's cells. Whole numbers beside a gap stay whole, as floats would round a long id."""
+    return table.to_pandas(integer_object_nulls=True)
+
+
 def class_labels(features: Mapping[str, Any]) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column, from Hugging Face features in their JSON form."""
     inner = {
@@ -101,7 +106,7 @@ def _read_parquet(path: Path) -> Table:
     _check_size(path, sum(layout.row_group(at).total_byte_size for at in range(layout.num_row_groups)))
     about = json.loads((layout.metadata or {}).get(b"huggingface", "{}"))
     names = class_labels(about.get("info", {}).get("features", {}))
-    return Table(numbered(pd.read_parquet(path)), str(path), names, origin=Origin(path))
+    return Table(numbered(as_frame(parquet.read_table(path))), str(path), names, origin=Origin(path))
 
 
 def _read_workbook(path: Path, columns: Columns) -> dict[str, Table]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.data.files import SUFFIXES, class_labels, numbered, read_file, split_named
+from labelprobe.data.files import SUFFIXES, as_frame, class_labels, numbered, read_file, split_named
 from labelprobe.data.table import Columns, Table
 from perturbations import InputError
 from perturbations.errors import listing
@@ -99,7 +99,9 @@ def _in_memory(data: Any, source: str) -> Tables:
     if isinstance(data, pd.DataFrame):
         return [("", Table(numbered(data), source))]
     if hasattr(data, "features") and hasattr(data, "num_rows"):
-        return [("", Table(numbered(data.to_pandas()), source, class_labels(data.features.to_dict())))]
+        return [
+            ("", Table(numbered(as_frame(data.with_format("arrow")[:])), source, class_labels(data.features.to_dict())))
+        ]
     if _are_rows(data):
         return [("", Table(numbered(pd.DataFrame([dict(row) for row in data], dtype=object)), source))]
     if (
