@@ -1,5 +1,7 @@
 import json
 import logging
+import re
+import shlex
 
 import datasets
 import numpy as np
@@ -144,16 +146,57 @@ def test_spellings_of_one_label_are_merged_and_losses_are_counted_aloud(tmp_path
         "None",
         "None",
         "",
-        "-1",
-        "-1.0",
     ]
     content = labelled(cells).to_csv(index=False) + "NA,1\n,good\n"
     with caplog.at_level(logging.WARNING):
         task = lp.load_task(written(tmp_path, content))
     assert task.counts().sum(axis=1).to_dict() == {"1": 4, "good": 3, "None": 3, "null": 3}
     assert "NA" in [text for split in task.splits.values() for text in split.texts]
-    for notice in ('"Good" into "good"', "1 train row has no label", "2 train rows have the label -1", "has no text"):
+    for notice in ('"Good" into "good"', "1 train row has no label", "has no text"):
         assert notice in caplog.text
+
+
+@pytest.mark.parametrize("others", [["0", "1"], ["so so", "it's good"]])
+def test_minus_one_beside_other_labels_is_refused_and_both_ways_out_work(tmp_path, cli, others):
+    path = written(tmp_path, labelled([*others, "-1.0"] * 10).to_csv(index=False))
+    message = cli("data", path, status=2).stderr
+    assert message == cli("scan", path, status=2).stderr
+    assert "row 4: -1 stands beside other labels, in 10 rows" in message
+    as_class, as_missing = (shlex.split(way)[0] for way in re.findall(r"(--class-names=.*?)\.(?:\s|$)", message))
+    classes = [json.loads(cli("data", path, way, "--json").stdout)["classes"] for way in (as_class, as_missing)]
+    assert [set(own) for own in classes] == [{"-1", *others}, set(others)]
+    assert set(lp.scan(path, class_names=[*others, "-1"]).classes) == {"-1", *others}
+
+
+def test_minus_one_is_refused_wherever_it_is_unclear():
+    rows, mixed = labelled([0, 1] * 10), labelled([0, 1, -1] * 10)
+    quiz = mixed.assign(choices=[[f"a{at}", "b"] for at in range(30)])
+    for read, source, options in (
+        (lp.load_task, {"train": rows, "test": mixed}, {}),
+        (lp.load_task, rows, {"also_eval": {"more": mixed}}),
+        (lp.load_task, quiz, {"choices_column": "choices"}),
+        (lp.load_task, labelled([[0, 1], [2], [2, -1]] * 10), {}),
+        (lp.load_held_out, mixed, {"class_names": ["bad", "neutral", "good"]}),
+    ):
+        with pytest.raises(lp.InputError, match="-1 stands beside other labels"):
+            read(source, **options)
+
+
+def test_minus_one_is_no_label_in_a_split_of_nothing_else_or_under_a_class_label():
+    signed, withheld = labelled([-1, 1] * 10), labelled([-1] * 5)
+    assert "test" not in lp.load_task({"train": signed, "test": withheld}, class_names={-1: "no", 1: "yes"}).splits
+    assert lp.load_held_out(withheld, class_names={-1: "no", 1: "yes"}).counts().test.tolist() == [5, 0]
+    typed = datasets.Dataset.from_pandas(labelled([0, 1, -1] * 10))
+    task = lp.load_task(typed.cast_column("label", datasets.ClassLabel(names=["z", "a"])))
+    assert task.counts().sum(axis=1).to_dict() == {"z": 10, "a": 10}
+    assert "10 train rows have the label -1" in task.notices[0]
+
+
+def test_a_long_id_beside_a_gap_keeps_its_digits(tmp_path):
+    dataset = datasets.Dataset.from_dict(ROWS.to_dict("list") | {"id": [2**60 + 1, None] * 15})
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for source in (dataset, tmp_path / "a.parquet"):
+        assert lp.load_held_out(source).splits["test"].fields["id"][:2] == [str(2**60 + 1), ""]
 
 
 def test_labels_that_may_be_slips_get_a_notice():

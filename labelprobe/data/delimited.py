@@ -17,6 +17,7 @@ from perturbations import InputError
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # Rows searched for the header.
+BY_CHANCE = 3  # Among many texts of several lines, one may have up to this many that all look like rows.
 
 
 def read_delimited(text: str, path: Path, columns: Columns, raw: bool = False) -> Table:
@@ -52,7 +53,7 @@ def read_delimited(text: str, path: Path, columns: Columns, raw: bool = False) -
         table = replace(parse(csv.QUOTE_MINIMAL, True), notices=(notice,))
     if row_per_line and any(_with_line_breaks(table)):
         return parse(csv.QUOTE_NONE, not raw)
-    return replace(table, notices=(*table.notices, *_swallowed_rows(table, delimiter)))
+    return replace(table, notices=(*table.notices, *_check_quotes(table, text, delimiter)))
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -106,32 +107,57 @@ def _has_spaces_before_quotes(table: Table) -> bool:
 
 def _with_line_breaks(table: Table) -> Iterator[tuple[int, int, str]]:
     for column, (_, cells) in enumerate(table.frame.items()):
-        yield from ((row, column, cell) for row, cell in enumerate(cells.tolist()) if cell and "\n" in cell)
-
-
-def _swallowed_rows(table: Table, delimiter: str) -> list[str]:
-    """One text that opens with a quotation mark and a later one that ends with one make a single, valid cell."""
-    width, found = table.frame.shape[1], []
-    known: list[set[str]] = []
-    for row, column, cell in _with_line_breaks(table):
-        whole = delimiter * column + cell + delimiter * (width - column - 1)
-        lines = [line for line in whole.split("\n") if line.strip()]
-        if len(lines) < 2 or any(line.count(delimiter) < width - 1 for line in lines):
-            continue
-        known = known or [{cell.strip() for cell in set(cells) if cell} - {""} for _, cells in table.frame.items()]
-        parts = [line.split(delimiter) for line in lines]
-        familiar = sum(
-            any(cells[at - width * (at > column)].strip() in known[at] for at in range(width) if at != column)
-            for cells in parts
+        yield from (
+            (row, column, cell) for row, cell in enumerate(cells.tolist()) if cell and ("\n" in cell or "\r" in cell)
         )
-        if 2 * familiar >= len(lines) or (len(lines) > 2 and all(len(cells) == width for cells in parts)):
-            found.append((row, column, len(lines)))
+
+
+def _check_quotes(table: Table, text: str, delimiter: str) -> list[str]:
+    """Refuse cells that hold rows. That is valid CSV if one text opens with a quotation mark and another ends in one.
+
+    A notice is all that can be given where the file may as well be right: if it has one column, or if a cell is just
+    a little like rows and others have line breaks too.
+    """
+    if not (cells := list(_with_line_breaks(table))):
+        return []
+    known = [{cell.strip() for cell in set(own) if cell} - {""} for _, own in table.frame.items()]
+    spaced = any(found[0][0] != '"' for found in re.finditer(f'"[^"]*"|{re.escape(delimiter)} ', text))
+    found = [
+        (row, column, count)
+        for row, column, cell in cells
+        if (count := _rows_held(cell, column, delimiter, known, spaced))
+    ]
     if not found:
         return []
-    row, column, count = min(found)
+    certain = [cell for cell in found if len(known) > 1 and (cell[2] > BY_CHANCE or len(found) == len(cells))]
+    row, column, count = min(certain or found)
     more = f" So do {len(found) - 1:,} more cells." if len(found) > 1 else ""
-    return [
-        f'{table.place(row)}: "{table.frame.columns[column]}" holds {count:,} lines that each look like a row.{more} '
-        "A stray quotation mark may have swallowed them. If so, put a text that holds one in quotation marks, and "
-        "write the inner one twice."
-    ]
+    seen = f'{table.place(row)}: "{table.frame.columns[column]}" holds {count:,} lines that each look like a row.{more}'
+    way_out = "Put a text that holds a quotation mark in quotation marks, and write the inner one twice."
+    if certain:
+        raise InputError(
+            f"{seen} A stray quotation mark opens the first, and another closes the last.\n{way_out} If those lines "
+            "really are one text, save the table as .xlsx, .jsonl or .parquet."
+        )
+    return [f"{seen} A stray quotation mark may have swallowed them. {way_out}"]
+
+
+def _rows_held(cell: str, column: int, delimiter: str, known: list[set[str]], spaced: bool) -> int:
+    """How many lines a cell has, if they look like the file's rows. `known` has each column's values.
+
+    Prose has a space after a comma, so that is no separator unless the file is `spaced` so too.
+    """
+    width = len(known)
+    whole = delimiter * column + cell + delimiter * (width - column - 1)
+    separator = re.compile(re.escape(delimiter) + ("" if spaced else "(?! )"))
+    lines = [separator.split(line) for line in re.split(r"[\r\n]+", whole) if line.strip(f" {delimiter}")]
+    familiar = sum(
+        any(cells[at - width * (at > column)].strip() in known[at] for at in range(width) if at != column)
+        for cells in lines
+        if len(cells) >= width
+    )
+    # The first and the last line have cells outside the quotation marks, which are empty here.
+    is_full = all(cell.strip() for cells in lines[1:-1] for cell in cells)
+    is_bare = spaced or f"{delimiter} " not in cell
+    is_grid = len(lines) > 2 and is_full and is_bare and all(len(cells) == width for cells in lines)
+    return len(lines) if len(lines) > 1 and (2 * familiar >= len(lines) or is_grid) else 0

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -212,7 +213,8 @@ def _found_notices(table: Table, asked: Columns, own: Reading) -> list[str]:
         found += [f'the label from "{label}"'] * bool(label)
         notices.append(f"Read {', '.join(found)}. Choose others with --text-column and --label-column.")
     if not own.choices_columns and (options := option_columns(table)):
-        notices.append(f'"{options[0]}" looks like options. For multiple choice, give --choices-column {options[0]}.')
+        way = f"--choices-column {quote(options[0])}"
+        notices.append(f'"{options[0]}" looks like options. For multiple choice, give {way}.')
     return notices
 
 

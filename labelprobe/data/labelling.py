@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from shlex import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from perturbations import InputError
 from perturbations.errors import listing
 
 UNLABELLED = "-1"
+MOST_SHOWN = 100  # Classes that a message spells out.
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ def label_rows(
         return _by_option(rows, like)
     labels, multi_label = read_labels(rows.labels, rows.reading.label_separator)
     labels, merged = merge_letter_case(labels)
-    keeps_minus_one = isinstance(class_names, Mapping) and UNLABELLED in map(label_text, class_names)
+    keeps_minus_one = class_names is not None and UNLABELLED in map(label_text, class_names)
+    if not keeps_minus_one:
+        _check_minus_one(rows, labels, class_names, like)
     kept, left_out = _usable_rows(rows, labels, keeps_minus_one)
     used = np.concatenate([*kept.values(), np.zeros(0, dtype=int)]).tolist()
     values = count_values(map(labels.__getitem__, used))
@@ -76,11 +80,11 @@ def label_rows(
 
 def _by_option(rows: Gathered, like: Labelled | None) -> Labelled:
     golds = list(map(label_text, rows.labels))
-    kept, left_out = _usable_rows(
-        rows,
-        [(gold,) if gold else None for gold in golds],
-        any(gold == UNLABELLED and gold in options.texts for gold, options in zip(golds, rows.options, strict=True)),
-    )
+    labels: list[Values] = [(gold,) if gold else None for gold in golds]
+    is_option = any(gold == UNLABELLED and gold in own.texts for gold, own in zip(golds, rows.options, strict=True))
+    if not is_option and (mixed := _minus_one_among_others(rows, labels)):
+        raise InputError(f"{mixed}, and is none of their options. If they have no answer, empty those cells.")
+    kept, left_out = _usable_rows(rows, labels, is_option)
     if not kept:
         check_values(Counter(), 0)
     used = np.concatenate(list(kept.values()))
@@ -97,6 +101,33 @@ def _by_option(rows: Gathered, like: Labelled | None) -> Labelled:
     targets[used, 0] = found
     names = like.names if like else {letter(place): letter(place) for place in range(max(counts))}
     return Labelled(names, False, kept, targets, left_out, form)
+
+
+def _minus_one_among_others(rows: Gathered, labels: list[Values]) -> str:
+    """Where -1 stands beside other labels in one split, if it does. A `ClassLabel` defines it as no label."""
+    if rows.class_labels or not any(UNLABELLED in values for values in set(labels) if values):
+        return ""
+    filled = [(row, values) for row, values in enumerate(labels) if values and rows.texts[row]]
+    labelled = {rows.splits[row] for row, values in filled if values != (UNLABELLED,)}
+    found = [row for row, values in filled if UNLABELLED in values and rows.splits[row] in labelled]
+    count = f"{len(found):,} {'row' if len(found) == 1 else 'rows'}"
+    return f"{rows.places.describe(found[0])}: -1 stands beside other labels, in {count}" if found else ""
+
+
+def _check_minus_one(rows: Gathered, labels: list[Values], named: ClassNames | None, like: Labelled | None) -> None:
+    """Some mean a class by -1, and some a missing label. Names for just the other labels say that it is the second."""
+    if not (mixed := _minus_one_among_others(rows, labels)):
+        return
+    values = count_values(own for own, text in zip(labels, rows.texts, strict=True) if text).keys() - {UNLABELLED}
+    others = list(like.names if like else name_classes(values, None, {}))
+    if named is not None and (isinstance(named, Mapping) or len(named) == len(others)):
+        return
+    shown = ",".join(others if len(others) <= MOST_SHOWN else [*others[:2], "..."])
+    raise InputError(
+        f"{mixed}. It may be a class, or mean that a row has no label.\n"
+        f"If it is a class, name it with the rest: --class-names={quote(f'-1,{shown}')}. "
+        f"To leave those rows out, name only the rest: --class-names={quote(shown)}."
+    )
 
 
 def _unseen(values: Counter[str], given: ClassNames | None, known: Mapping[str, str]) -> list[str]:
@@ -145,12 +176,15 @@ def _usable_rows(
     left_out: Counter[tuple[str, str]] = Counter()
     first: dict[tuple[str, str], int] = {}
     labelled = {split for split, values in zip(rows.splits, labels, strict=True) if values}
+    # A split with nothing but -1 beside other splits is one whose labels are withheld, even where -1 is a class.
+    varied = {split for split, values in zip(rows.splits, labels, strict=True) if values and values != (UNLABELLED,)}
+    keeping = (varied or labelled) if keeps_minus_one else ()
     for row, (text, values, split) in enumerate(zip(rows.texts, labels, rows.splits, strict=True)):
         if not text:
             fault = "no text" if values else ""  # A wholly blank row is no loss.
         elif values is None or split not in labelled:
             fault = "no label"
-        elif UNLABELLED in values and not keeps_minus_one:
+        elif UNLABELLED in values and split not in keeping:
             fault = "the label -1"
         else:
             kept[split].append(row)
@@ -158,11 +192,10 @@ def _usable_rows(
         if fault:
             left_out[split, fault] += 1
             first.setdefault((split, fault), row)
-    hints = {("train", "the label -1"): " If -1 is a class, name it: --class-names='-1=negative,1=positive'."}
     notices = [
         f"{count:,} {split + ' ' if split else ''}{'row has' if count == 1 else 'rows have'} {fault} and "
         f"{'is' if count == 1 else 'are'} left out ({'first at ' * (count > 1)}"
-        f"{rows.places.describe(first[split, fault])}).{hints.get((split, fault), '')}"
+        f"{rows.places.describe(first[split, fault])})."
         for (split, fault), count in left_out.items()
     ]
     return {split: np.array(found) for split, found in kept.items() if found}, notices
