@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import tiny
 
 import labelprobe as lp
 from labelprobe.data.held_out import without_made_splits
@@ -29,9 +30,60 @@ def test_near_copies_stay_on_one_side_and_the_released_split_is_kept_as_earlier(
     assert (lp.load_task(ROWS).fingerprint, lp.load_task(ROWS).earlier) == ("77a31fac7ccdbae0", None)
 
 
+LONG = tiny.EVERYDAY[["text", "label"]][::2].assign(number=range(200))
+LONG["text"] += " " + tiny.EVERYDAY.text[1::2].to_numpy()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.rstrip(".") + "!",
+        lambda text: f"“{text}”…",
+        lambda text: f"{text} Thanks",
+        lambda text: text.replace(" ", "", 3),
+    ],
+)
+@pytest.mark.parametrize("form", ["text", "pair", "chat", "options"])
+def test_a_scan_finds_no_copies_across_the_splits_that_we_make(change, form):
+    rows = pd.concat([LONG, LONG.assign(text=LONG.text.map(change))], ignore_index=True)
+    options = {}
+    if form == "pair":
+        rows, options = (
+            rows.assign(source=["web", "letter box"] * 100 + ["phone"] * 200),
+            {"text_column": ["source", "text"]},
+        )
+    elif form == "chat":
+        said = [[("system", "Sort."), ("user", row.text), ("assistant", row.label)] for row in rows.itertuples()]
+        rows = rows[["number"]].assign(messages=[[{"role": a, "content": b} for a, b in turns] for turns in said])
+    elif form == "options":
+        rows = rows.assign(choices=[[f"{at} up", f"{at} down"] for at in rows.number], label=rows.number % 2)
+        options = {"choices_column": "choices"}
+
+    def copies_across(splits):
+        return [each for each in lp.scan(rows.assign(split=splits), **options).findings if "across" in each.marker]
+
+    made = {row: name for name, split in lp.load_task(rows, **options).splits.items() for row in split.places.row}
+    assert not copies_across([made[row] for row in sorted(made)])
+    assert copies_across(["train"] * 300 + ["test"] * 100)
+
+
+def test_copies_beyond_ascii_are_the_same_to_a_split_and_a_scan():
+    texts = [f"Été {at}，天气 很好。" for at in range(100)] + [f"E\u0301TÉ {at}\u200b天气很好！" for at in range(100)]
+    rows = ROWS.assign(text=texts, number=[*range(100)] * 2)
+    assert sum(map(len, values(lp.load_task(rows), "number"))) == 100
+    found = lp.scan(rows.assign(split=["train"] * 100 + ["test"] * 100)).findings
+    assert any("make up 100 of the 100 test rows" in each.message for each in found)
+
+
+def test_the_split_of_each_release_is_kept_as_an_earlier_task():
+    task = lp.load_task(pd.concat([NEAR, ROWS.assign(text=ROWS.text + "!")]))
+    # Computed by version 0.2.0, which gives that of 0.1.0 too.
+    assert [own.fingerprint for own in task.versions[1:]] == ["1186b5742f40e2e2", "21a9729792c213cc"]
+
+
 def test_near_copies_in_given_splits_are_counted():
     task = lp.load_task({"train": ROWS[:100], "validation": ROWS[100:], "test": NEAR.loc[[0, 1]]})
-    assert task.notices[0].startswith("6 of 6 test texts are also in train, 4 of them but for letter case or spacing")
+    assert task.notices[0].startswith("6 of 6 test texts are also in train, 4 of them but for letter case, spacing or")
 
 
 def test_a_group_stays_on_one_side():
@@ -46,7 +98,7 @@ def test_a_group_stays_on_one_side():
         lp.load_task(rows.assign(customer="one"), group_column="customer")
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M", "%j"])
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M", "%j", "%Y%m%d", "%Y.%j", "1767%j000.5"])
 def test_the_latest_rows_are_the_test_split(form):
     days = pd.date_range("2026-01-01", periods=50).repeat(4).strftime(form)
     task = lp.load_task(ROWS.assign(day=days).sample(frac=1, random_state=0), time_column="day")
@@ -57,6 +109,20 @@ def test_the_latest_rows_are_the_test_split(form):
     ("days", "message"),
     [
         (["01/02/2026", "02/01/2026"], "row 1: .* the day or the month first"),
+        *(
+            (days, "may be a date or a number")
+            for days in (
+                ["12.2025", "01.2026"],
+                [12.2019, 1.202],
+                ["52.2025", "1.2026"],
+                ["2025.9", "2025.10"],
+                ["31.01", "01.02"],
+                ["12.25", "01.26"],
+                ["122025", "012026"],
+                [31122025, 1012026],
+                ["311225", "010126"],
+            )
+        ),
         (["2026-01-01", "soon"], "row 2: .*soon"),
         (["2026-01-01", ""], 'row 2: "day" is empty'),
     ],
@@ -96,19 +162,48 @@ def test_raw_texts_are_as_they_were_written(tmp_path):
 
 @pytest.mark.parametrize("columns", [["text", "label"], ["label", "text"], ["label", "text", "id"]])
 @pytest.mark.parametrize("last", [11, 40])
-def test_rows_that_stray_quotes_swallow_are_said(tmp_path, columns, last):
+@pytest.mark.parametrize(("separator", "ending"), [(",", "\n"), (", ", "\r\n"), (";", "\r")])
+def test_rows_that_stray_quotes_swallow_are_refused(tmp_path, columns, last, separator, ending):
     rows = ROWS.assign(id=ROWS.index.astype(str))[columns]
     rows.loc[10, "text"], rows.loc[last, "text"] = '"Opens', 'closes"'
-    (tmp_path / "a.csv").write_text("".join(",".join(row) + "\n" for row in [columns, *rows.to_numpy()]))
-    assert (
-        f'row 12: "text" holds {last - 9} lines that each look like a row'
-        in lp.load_task(tmp_path / "a.csv").notices[0]
-    )
+    content = "".join(separator.join(row) + ending for row in [columns, *rows.to_numpy()])
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    # A scan keeps the space before a cell, and a quotation mark after a space opens nothing.
+    for read in (lp.load_task, lp.scan) if separator != ", " else (lp.load_task,):
+        with pytest.raises(lp.InputError, match=f'row 12: "text" holds {last - 9} lines that each look like a row'):
+            read(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_bytes(content.replace('"Opens', '"""Opens"').replace('closes"', '"closes"""').encode())
+    assert lp.load_held_out(tmp_path / "a.csv").splits["test"].texts == rows.text.tolist()
 
 
-def test_an_ordinary_text_of_several_lines_is_no_swallowed_row(tmp_path):
-    ROWS.assign(text="Hello, Sam\n" + ROWS.text + "\nThanks").to_csv(tmp_path / "a.csv", index=False)
+@pytest.mark.parametrize(
+    "swallowed",
+    [
+        '"Opens,c\nmore,c\nand more,c\ncloses",a',  # A whole class.
+        '"Opens,a\nno label\nmore,b\nmore, and more,a\ncloses",b',
+        '"A text of\ntwo lines",a\n"Opens,a\nmore,b\nmore,a\ncloses",b',
+    ],
+)
+def test_untidy_rows_are_not_swallowed_either(tmp_path, swallowed):
+    (tmp_path / "a.csv").write_text(ROWS.to_csv(index=False) + swallowed)
+    with pytest.raises(lp.InputError, match="stray quotation mark"):
+        lp.load_task(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "form", ["Hello, Sam\n{}\nThanks", "Hello, Sam\nWell, {}\nThanks", "Dear Sam,\n{},\nBye", "One, a\nTwo, b\n{}"]
+)
+def test_an_ordinary_text_of_several_lines_is_no_swallowed_row(tmp_path, form):
+    ROWS.assign(text=ROWS.text.map(form.format)).to_csv(tmp_path / "a.csv", index=False)
     assert not any("look like a row" in notice for notice in lp.load_task(tmp_path / "a.csv").notices)
+
+
+def test_one_text_among_many_of_several_lines_may_look_like_rows_by_chance(tmp_path):
+    rows = ROWS.assign(text=ROWS.text + "\nThanks", label=[0, 1] * 100)
+    rows.loc[5, "text"] = "It weighs 2,0\nkilos"
+    rows.to_csv(tmp_path / "a.csv", index=False)
+    task = lp.load_held_out(tmp_path / "a.csv")
+    assert (task.splits["test"].texts, "row 7" in task.notices[0]) == (rows.text.tolist(), True)
 
 
 def test_files_sheets_and_columns_that_are_left_out_are_said(tmp_path):

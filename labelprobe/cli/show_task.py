@@ -6,7 +6,7 @@ import numpy as np
 
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import console, table
-from labelprobe.data.splitting import gist, whole_texts
+from labelprobe.data.splitting import repeats, whole_texts
 from labelprobe.data.task import Task
 
 BAR_WIDTH, LENGTH_BINS, MOST_CLASSES = 28, 8, 100
@@ -47,7 +47,7 @@ def show_task(task: Task) -> None:
         [
             name,
             f"{len(split):,}",
-            f"{len(split) - len(set(map(gist, whole_texts(split)))):,}",
+            f"{len(split) - len(np.unique(repeats(whole_texts(split)))):,}",
             *(f"{length:,.0f}" for length in np.percentile(lengths[name], [0, 50, 95, 100])),
         ]
         for name, split in task.splits.items()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from labelprobe.data.gathering import Gathered, gather
 from labelprobe.data.labelling import Labelled, label_rows
 from labelprobe.data.reading import GoldForm, Reading
 from labelprobe.data.sources import Tables, read_source
-from labelprobe.data.splitting import check_splits, complete_splits, gist, numbered_alike, whole_texts
+from labelprobe.data.splitting import check_splits, complete_splits, gist, numbered_alike, training_copies, whole_texts
 from labelprobe.data.table import PAIRS, Columns, find, matching, several
 from labelprobe.data.task import Task
 from perturbations import InputError
@@ -99,7 +100,7 @@ def load_task(
     if lone and len(task.text_columns) > 1 and not (raw or group_column or time_column):
         with suppress(InputError):  # Version 0.1 read the one column of this pair that has a usual name.
             alone = _trainable(source, tables, replace(options, text_column=lone))
-            task = replace(task, earlier=alone.earlier or alone)
+            task = _with_earlier([*task.versions, alone.versions[-1]])
     return said(task)
 
 
@@ -146,15 +147,26 @@ def _trainable(source: Any, tables: Tables, options: DataOptions) -> Task:
     missing = [name for name in ("test", "validation")[unlabelled_test:] if name not in given.splits]
     if not missing:
         return replace(given, notices=(*given.notices, *check_splits(given)))
+    copies = training_copies(given)
+    # Version 0.2 kept together the texts that differ in letter case or spacing, and version 0.1 only exact copies.
     texts = whole_texts(given.splits["train"])
-    near = numbered_alike(map(gist, texts))
-    task = _completed(given, missing, near)
+    released = [] if options.time_column and not options.group_column else [numbered_alike(map(gist, texts))]
     is_new = options.raw or options.group_column or options.time_column or given.has_choices or rows.reading.chat
-    if not is_new and len(given.text_columns) == 1 and not np.array_equal(near, exact := numbered_alike(texts)):
-        with suppress(InputError):  # Version 0.1 kept only exact copies together.
-            earlier = _completed(given, missing, exact)
-            return replace(task, earlier=earlier if earlier.fingerprint != task.fingerprint else None)
-    return task
+    if not is_new and len(given.text_columns) == 1:
+        released.append(numbered_alike(texts))
+    tasks = [_completed(given, missing, copies)]
+    for later, own in pairwise([copies, *released]):
+        if not np.array_equal(later, own):
+            with suppress(InputError):
+                tasks.append(_completed(given, missing, own))
+    return _with_earlier(tasks)
+
+
+def _with_earlier(tasks: list[Task]) -> Task:
+    """The first task, from which `earlier` leads through those of the others that differ."""
+    task, *others = tasks
+    others = [other for other in others if other.fingerprint != task.fingerprint]
+    return replace(task, earlier=_with_earlier(others) if others else None)
 
 
 def _completed(given: Task, missing: list[str], copies: np.ndarray) -> Task:

@@ -3,12 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import combinations
+from itertools import combinations, zip_longest
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+from labelprobe.data.copies import copy_groups, is_prose
 from labelprobe.data.labels import label_text
+from labelprobe.data.nesting import turn_columns
 from labelprobe.data.reading import Reading
 from labelprobe.data.sampling import hold_out, hold_out_groups
 from labelprobe.data.task import SPLITS, Split, Task
@@ -22,7 +27,7 @@ UNSEEN = re.compile("[\u00ad\u200b\u2060\ufeff]|\\s+(?=[\u3000-\u9fff])|(?<=[\u3
 
 
 def gist(text: str) -> str:
-    """What is left of a text without its letter case and spacing. Near copies have the same."""
+    """What is left of a text without its letter case and spacing."""
     if not text.isascii():
         text = UNSEEN.sub("", unicodedata.normalize("NFC", text))
     return " ".join(text.casefold().split())
@@ -39,6 +44,31 @@ def whole_texts(split: Split) -> Sequence[str]:
     if not split.choices:
         return split.texts
     return ["\n".join([text, *sorted(row, key=gist)]) for text, row in zip(split.texts, split.choices, strict=True)]
+
+
+def repeats(texts: Sequence[str]) -> NDArray[np.integer]:
+    """A number for each text, shared by those that differ only in letter case, spacing or punctuation."""
+    return copy_groups(_column(texts), near=False)
+
+
+def training_copies(task: Task) -> NDArray[np.integer]:
+    """For each training row, the place of its first copy. Options in another order make no new row."""
+    splits, train = list(task.splits.values()), task.splits["train"]
+    same = numbered_alike(repeats(whole_texts(train)).tolist())
+    is_chat = task.reading and task.reading.chat
+    # As in a scan, copies are looked for among all the rows, in the inputs that are running text and in the options.
+    names = [own for name in task.text_columns for own in turn_columns(name, train.fields if is_chat else ()) or [name]]
+    if len(names) > 1:
+        inputs = [_column([cell for split in splits for cell in split.fields[name]]) for name in names]
+    else:
+        inputs = [_column([text for split in splits for text in split.texts])]
+    prose = inputs if len(inputs) == 1 else list(filter(is_prose, inputs))
+    options = [_column(cells) for cells in zip_longest(*(row for s in splits for row in s.choices), fillvalue="")]
+    if not prose and not options:
+        return same
+    start = sum(map(len, splits[: splits.index(train)]))
+    near = copy_groups(*(prose or inputs), *options)[start : start + len(train)]
+    return numbered_alike(_joined(numbered_alike(near.tolist()), same).tolist())
 
 
 def complete_splits(
@@ -96,17 +126,18 @@ def check_splits(task: Task, needs_training: bool = True) -> list[str]:
 
 def _shared_texts(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
     texts = {name: whole_texts(split) for name, split in task.splits.items()}
+    numbers = repeats([text for own in texts.values() for text in own])
+    groups = dict(zip(texts, np.split(numbers, np.cumsum(list(map(len, texts.values())))[:-1]), strict=True))
     notices = []
-    for first in dict.fromkeys(first for first, _ in pairs):
-        exact, near = set(texts[first]), set(map(hash, map(gist, texts[first])))
-        for second in (second for one, second in pairs if one == first):
-            if shared := [text in exact for text in texts[second] if hash(gist(text)) in near]:
-                loose = shared.count(False)
-                how = f", {loose:,} of them but for letter case or spacing" if loose else ""
-                notices.append(
-                    f"{len(shared):,} of {len(texts[second]):,} {second} texts are also in {first}{how}. "
-                    "That is a leak too, and flatters the score."
-                )
+    for first, second in pairs:
+        if shared := np.flatnonzero(np.isin(groups[second], groups[first])).tolist():
+            exact = set(texts[first])
+            loose = sum(texts[second][row] not in exact for row in shared)
+            how = f", {loose:,} of them but for letter case, spacing or punctuation" if loose else ""
+            notices.append(
+                f"{len(shared):,} of {len(texts[second]):,} {second} texts are also in {first}{how}. "
+                "That is a leak too, and flatters the score."
+            )
     return notices
 
 
@@ -143,13 +174,19 @@ def _group_names(split: Split, column: str) -> list[str]:
 
 def _groups(train: Split, column: str, copies: NDArray[np.integer]) -> NDArray[np.integer]:
     """Groups that share a text count as one, unless a common text would join most of them."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     groups = numbered_alike(name or row for row, name in enumerate(_group_names(train, column)))
-    links = coo_array((np.ones(len(groups), dtype=bool), (groups, groups[copies])), shape=(len(groups),) * 2)
-    joined = connected_components(links, directed=False)[1][groups]
+    joined = _joined(groups, copies)
     return joined if np.bincount(joined).max() <= len(groups) / 2 else groups
+
+
+def _joined(groups: NDArray[np.integer], copies: NDArray[np.integer]) -> NDArray[np.integer]:
+    """A number for each row, shared by rows that either numbering links. Both give the place of a row."""
+    links = coo_array((np.ones(len(groups), dtype=bool), (groups, groups[copies])), shape=(len(groups),) * 2)
+    return connected_components(links, directed=False)[1][groups]
+
+
+def _column(texts: Sequence[str]) -> pa.Array:
+    return pa.array(texts, pa.large_string())
 
 
 def _latest(times: NDArray[np.integer], share: float) -> NDArray[np.bool_]:

@@ -76,7 +76,7 @@ class Task:
     """A classification task. From `load_task` it has train and validation, and test where there are test labels.
 
     Further test sets are more `splits`. `made` names those that were cut out of train. `earlier` is the task that
-    version 0.1 read from the same call, where that differs, so that its output folders can keep their split.
+    an earlier release read from the same call, where that differs, so that its output folders can keep their split.
     """
 
     name: str
@@ -93,6 +93,11 @@ class Task:
     def held_out(self) -> list[str]:
         usual = [name for name in SPLITS[1:] if name in self.splits]
         return usual + [name for name in self.splits if name not in SPLITS]
+
+    @property
+    def versions(self) -> list["Task"]:
+        """This task and each earlier one, the newest first."""
+        return [self, *(self.earlier.versions if self.earlier else ())]
 
     @property
     def has_choices(self) -> bool:

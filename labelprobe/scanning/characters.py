@@ -3,6 +3,9 @@
 import re
 import unicodedata
 
+from labelprobe.data.copies import UNSPACED as UNSPACED
+from labelprobe.data.copies import is_unspaced as is_unspaced
+
 # Letters, with their marks, of the scripts that put spaces between words. Any other letter is a token by itself.
 LETTER = (
     r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0300-\u034e\u0370-\u060b\u0620-\u065f\u066e-\u06d3"
@@ -10,13 +13,11 @@ LETTER = (
 )
 ALNUM = rf"[{LETTER}\d]"
 BEFORE_WORD, AFTER_WORD = f"(?<!{ALNUM})", f"(?!{ALNUM})"
-UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 SENTENCE_ENDS = frozenset(".!?…。！？．؟।")
 # Inside running text these belong to the content, as words do.
 PUNCTUATION = frozenset(".,;:'\"-()/%?，。、；：（）《》．％،।")
 PAIRS = dict(zip("([{<（【「『《〈〔“‘«", ")]}>）】」』》〉〕”’»", strict=True))
 is_alnum = re.compile(ALNUM).match
-is_unspaced = re.compile(f"[{UNSPACED}]").match
 _NAMES = {"\n": "line break", "\r": "carriage return", "\t": "tab"}
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 

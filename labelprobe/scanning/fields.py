@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 from scipy import sparse
 
+from labelprobe.data.copies import is_prose as is_prose
 from labelprobe.scanning.candidates import Candidate, best_view, views_of
-from labelprobe.scanning.characters import is_unspaced, quoted, whole_word
+from labelprobe.scanning.characters import quoted, whole_word
 from labelprobe.scanning.evidence import FOLDS, Floats, Labels, presence_evidence, table_evidence
 from labelprobe.scanning.judging import judge, judge_all
 from labelprobe.scanning.kinds import ColumnMarker
@@ -24,17 +24,6 @@ from labelprobe.scanning.trials import Trial, label_of, sample_of
 
 VIEWS = ("whole", "presence", "first character", "first two characters", "last character", "shape", "length")
 MOST_VALUES, MOST_WORDS, ALONE = 20_000, 3, 0.1
-
-
-def is_prose(cells: pa.Array) -> bool:
-    """Running text, and not a name, a number, a date or one of a few phrases."""
-    texts = [text for text in cells.take(np.arange(0, len(cells), len(cells) // 500 + 1)).to_pylist() if text]
-    words = [
-        sum(not any(map(str.isdigit, word)) for word in text[:200].split())
-        + sum(map(bool, map(is_unspaced, text[:20]))) / 2
-        for text in texts
-    ]
-    return bool(texts) and sum(words) >= 3 * len(words) and len(set(texts)) >= min(50, len(texts) / 4)
 
 
 def metadata(trial: Trial) -> list[ScanFinding]:
