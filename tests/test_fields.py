@@ -1,6 +1,7 @@
 """Pairs, columns, choices and further test sets, from the template to the stored run."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -56,12 +57,41 @@ def test_a_template_with_choices_is_running_text(planned, questions):
     assert plan.codes == ("A", "B", "C", "D")
 
 
-@pytest.mark.parametrize("train", ["{premise} {note} So: {label}", "{premise} So: {label} since {note}"])
-def test_a_field_that_evaluation_lacks_is_never_safe(planned, pairs, train):
-    plan = planned("gpt2", data=pairs, layout=Layout("noted", train, "{premise} So: {slot}")).plan
+def test_a_field_that_is_read_in_training_alone_is_never_safe(planned, pairs):
+    layout = Layout("noted", "{premise} {note} So: {label}", "{premise} So: {slot}")
+    plan = planned("gpt2", data=pairs, layout=layout).plan
     assert plan.verdict.verdict != "safe"
     assert any('trains with "note" and is scored without' in notice for notice in plan.notices)
     assert planned("gpt2", data=pairs, layout=Layout("half", "{premise} So: {label}")).plan.verdict.verdict == "safe"
+
+
+def test_a_field_after_the_answer_is_safe_in_a_decoder_alone(planned, pairs):
+    layout = Layout("after", "{premise} So: {label} since {note}")
+    plan = planned("gpt2", data=pairs, layout=layout).plan
+    assert plan.verdict.verdict == "safe" and not any("scored without" in notice for notice in plan.notices)
+    layout = Layout("after", "{premise} So: {slot} since {note}")
+    assert planned("bert", data=pairs, layout=layout).plan.verdict.verdict != "safe"
+
+
+def test_fields_after_the_answer_train_once_with_the_weights_that_each_would_get(model, pairs, tmp_path, no_report):
+    endings = {"plain": "", "noted": " since {note}", "paired": " {hypothesis}"}
+    layouts = [Layout(name, "{premise} So: {label}" + ending) for name, ending in endings.items()]
+    options = {"model": model("gpt2"), **SHORT}
+    with mock.patch.object(Fit, "run", autospec=True, side_effect=Fit.run) as fitted:
+        study = lp.perturb(pairs, layouts=layouts, out=tmp_path / "shared", **options)
+    assert (len(study.runs), fitted.call_count) == (4, 2)
+    alone = lp.perturb(pairs, layouts=layouts[1:2], share=False, out=tmp_path / "alone", **options).get(layout="noted")
+    assert alone.checkpoint_files("last") == study.get(layout="noted").checkpoint_files("last")
+
+
+def test_a_field_after_the_answer_that_cuts_the_text_is_a_mismatch(planned):
+    rows = tiny.frame().assign(note=lambda rows: rows.text[::-1].to_numpy())
+    data = lp.load_task(rows.assign(text=(rows.text + " ") * 6))
+    after, plain = (
+        planned("gpt2", data=data, layout=Layout("mine", "{text} So: {label}" + ending), max_length=48).plan
+        for ending in (" {note}", "")
+    )
+    assert after.verdict.verdict == "mismatch" and after.fit != plain.fit
 
 
 def test_an_unknown_or_empty_field_is_named(planned):

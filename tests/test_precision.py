@@ -1,7 +1,10 @@
 """What `--dtype auto` stands for, and that a folder keeps it."""
 
+from unittest import mock
+
 import pytest
 import torch
+from ticket_rows import tickets
 
 import labelprobe as lp
 from labelprobe.models.devices import has_fast_bfloat16
@@ -114,6 +117,47 @@ def test_a_model_that_rounds_badly_stays_in_float32_also_when_it_joins_a_folder(
 def test_pythia_rounds_too_badly_and_distilgpt2_does_not(machine, names, expected):
     machine(True)
     assert precision.native_dtype("cpu", dict.fromkeys(names, False)) == expected
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Decide as on a GPU that has bfloat16. The models still run on the CPU."""
+    monkeypatch.setattr(precision, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(1.0, "bfloat16"), (1e-6, "float32")])
+def test_a_wide_model_is_checked_on_a_gpu(gpu, model, monkeypatch, allowed, expected):
+    monkeypatch.setattr(precision, "_width", lambda _: 4096)
+    monkeypatch.setattr(precision, "MOST_ROUNDING", allowed)
+    assert precision.native_dtype("cpu", {model("gpt2"): False}) == expected
+
+
+def test_a_model_too_large_to_check_is_not_rounded_unasked(gpu, model, monkeypatch):
+    monkeypatch.setattr(precision, "shared_backbone", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(lp.InputError, match="Give --dtype bfloat16"):
+        precision.native_dtype("cpu", {model("gpt2"): False})
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(1.0, "bfloat16"), (1e-6, "float32")])
+def test_a_proof_on_a_gpu_is_checked(gpu, model, monkeypatch, allowed, expected):
+    monkeypatch.setattr(precision, "MOST_ROUNDING", allowed)
+    with mock.patch("labelprobe.repairing.proving.shared_backbone", side_effect=KeyboardInterrupt) as load:
+        with pytest.raises(KeyboardInterrupt):
+            lp.prove(tickets(), model=model("gpt2"), device="cpu", progress=False)
+        assert load.call_args.args[2] == expected
+
+
+def test_a_model_that_joins_a_folder_whose_auto_is_bfloat16_is_checked(machine, train, tmp_path, monkeypatch):
+    machine(False)
+    first = train().get()
+    stored = first.folder / "run.json"
+    stored.write_text(stored.read_text().replace('"dtype": "float32"', '"dtype": "bfloat16"'))
+    (tmp_path / "out/about.json").write_text('{"format": 1}')
+    machine(True)
+    assert train().get().key == first.key
+    monkeypatch.setattr(precision, "MOST_ROUNDING", 1e-6)
+    assert trained_in(train(family="llama")) == {"float32"}
 
 
 def test_bfloat16_batches_have_few_shapes():

@@ -1,7 +1,9 @@
 from copy import copy
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
 import labelprobe as lp
@@ -9,7 +11,8 @@ from labelprobe.analysis.comparisons import make_comparisons
 from labelprobe.analysis.panels import make_panels
 from labelprobe.analysis.results import results_table
 from labelprobe.analysis.statistics import holm, t_test
-from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
+from labelprobe.data.intervals import percentile_interval, resampled_macro_f1, score_interval
+from labelprobe.probes.deeper import PROBES
 from labelprobe.report.study_tables import study_tables
 from labelprobe.store.record import About
 
@@ -86,3 +89,19 @@ def test_no_variance_gives_no_p_value_and_no_nan(study, seeds):
     assert tested.p.isna().all() and not tested.differs.any() and tested.low.notna().all()
     assert not any("nan" in table.markdown() for table in tables.values())
     assert r"\textbf{\underline{60.0" in tables["strategies"].latex()
+
+
+@pytest.mark.parametrize("followed", [0.0, 1.0])
+def test_ablation_gives_a_share_wilsons_interval(followed):
+    keys = {"measure": "swap_follow", "chosen": "random", "count": 1, "heads": ""}
+    summed = PROBES["ablation"].summed(pd.DataFrame({"row": range(10), **keys, "value": followed})).iloc[0]
+    assert (summed.low, summed.high) == pytest.approx(binomtest(int(10 * followed), 10).proportion_ci(0.95, "wilson"))
+
+
+def test_a_perfect_score_has_an_interval_that_narrows_with_the_texts():
+    def interval(texts):
+        gold = np.arange(texts)[:, None] % 3
+        return score_interval(resampled_macro_f1(gold, gold), texts)
+
+    assert interval(30) == pytest.approx(binomtest(30, 30).proportion_ci(0.95, "wilson"))
+    assert interval(30)[0] < interval(300)[0] < 1

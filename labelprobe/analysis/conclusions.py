@@ -1,22 +1,27 @@
 """A study's answer in everyday words: what happened, on which input, what it costs, and what to do."""
 
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from labelprobe.analysis.findings import HARMED, layout_names, outcome_counts
+from labelprobe.analysis.findings import HARMED, outcome_counts
 from labelprobe.analysis.leaning import ADVICE, evidence, opening
 from labelprobe.analysis.outcomes import LEAST_DEVIATIONS, LEAST_MARGIN, RELIES_FROM
 from labelprobe.analysis.panels import Panel, Variant
-from labelprobe.analysis.plain_names import label_comes_last
+from labelprobe.analysis.plain_names import label_comes_last, list_inputs
+from labelprobe.encoding.verdict import Verdict
 from labelprobe.store.conditions import Conditions
 from perturbations.errors import and_list
+from perturbations.templates import CHOICES
 
-MOST_NAMED, ONE_CLASS_FROM = 6, 0.8
-SCAN = "That covers how the input is built. For a label hidden in the texts themselves, run labelprobe scan."
+ONE_CLASS_FROM = 0.8
+SCAN = "That covers how the input is built. For a label hidden in the texts themselves, scan the data."
 LEANING_TONES = {"leans": "leak", "unclear": "", "inconclusive": "", "does not lean": "safe"}  # The worst comes first.
 DOUBTS = ("The data leaks.", "The data may leak.")  # How the notices of running/markers.py begin.
+COMMAND = "Command"
 ALIKE = "Train on the input that the model gets in use"
 
 
@@ -26,20 +31,27 @@ class Placed(NamedTuple):
 
 
 class Conclusion(NamedTuple):
-    """`tone` is the worst verdict, and `shown` the layout whose input explains it best."""
+    """`tone` is the worst verdict, and `shown` the layout whose input explains it best.
+
+    `command` carries out the advice, and is to be pasted whole.
+    """
 
     tone: str
     happened: str
     cost: str = ""
     advice: str = ""
     shown: Placed | None = None
+    command: str = ""
+    where: str = ""
 
     @property
     def points(self) -> list[tuple[str, str]]:
-        return [(name, text) for name, text in (("What it costs", self.cost), ("What to do", self.advice)) if text]
+        named = {"Where": self.where, "What it costs": self.cost, "What to do": self.advice, COMMAND: self.command}
+        return [(name, text) for name, text in named.items() if text]
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (self.happened, self.cost, self.advice)))
+        sentences = " ".join(filter(None, (self.happened, self.where, self.cost, self.advice)))
+        return f"{sentences}\n{self.command}" if self.command else sentences
 
 
 def conclude(panels: Sequence[Panel]) -> Conclusion:
@@ -47,13 +59,62 @@ def conclude(panels: Sequence[Panel]) -> Conclusion:
 
     Where it does not, what the scan of the data found stands in the way of an all-clear.
     """
-    own = _from_runs(panels)
-    notices = (notice for panel in panels for variant in panel.variants for notice in variant.runs[0].record.notices)
-    doubt = next((notice for notice in notices if notice.startswith(DOUBTS)), None)
-    if own.tone == "leak" or doubt is None:
-        return own
-    advice = doubt if own.advice == SCAN else f"{own.advice} {doubt}"
-    return own._replace(tone="suspect", happened=f"{own.happened} The data itself may leak it.", advice=advice)
+    found = _from_runs(panels)
+    if found.tone == "leak":
+        return found
+    placed = [Placed(panel, variant) for panel in panels for variant in panel.variants]
+    if suspects := [own for own in placed if _verdict(own).suspect and not own.variant.examined_on_marker]:
+        return _suspected(max(suspects, key=lambda own: (own.variant.keeps_marker, _verdict(own).leak_bits)), found)
+    notices = (notice for own in placed for notice in own.variant.runs[0].record.notices)
+    if (doubt := next((notice for notice in notices if notice.startswith(DOUBTS)), None)) is None:
+        return found
+    advice = doubt if found.advice == SCAN else f"{found.advice} {doubt}"
+    return found._replace(tone="suspect", happened=f"{found.happened} The data itself may leak it.", advice=advice)
+
+
+def suspicion(verdict: Verdict) -> str:
+    """The headline for a verdict that has a suspect."""
+    return (
+        f'The label may leak through the field "{verdict.suspect_field}": {verdict.leak_bits:.2f} bits of it are '
+        f"given by {verdict.suspect}."
+    )
+
+
+def _verdict(own: Placed) -> Verdict:
+    return own.variant.runs[0].record.verdict
+
+
+def _suspected(own: Placed, of_layouts: Conclusion) -> Conclusion:
+    """`of_layouts` is what would be said if the data had no suspect."""
+    verdict, command = _verdict(own), _scan_command(own)
+    advice = "Scan the data to see the rows, and judge whether that is part of the task."
+    if own.variant.keeps_marker:
+        advice = (
+            "If the field was written with the answer in hand, take it out of the template. If it is part of the "
+            "task, give it as a --text-column. Scan the data to see the rows."
+        )
+        return Conclusion("suspect", suspicion(verdict), _marker_cost(own), advice, own, command)
+    if of_layouts.tone == "safe":
+        cost = f"These runs cannot tell, since the texts that they are scored on have it too. {_scores(own, False)}"
+        return Conclusion("suspect", suspicion(verdict), cost, advice, own, command)
+    return of_layouts._replace(
+        tone="suspect",
+        happened=f"{suspicion(verdict)} {of_layouts.happened}",
+        advice=advice if of_layouts.advice == SCAN else of_layouts.advice,
+        command=of_layouts.command or command,
+    )
+
+
+def _scan_command(own: Placed, mend: bool = False) -> str:
+    """The scan of the columns that the run read. Nothing if its data was not read from a source that can be named."""
+    record = own.variant.runs[0].record
+    words, texts = list(record.data.arguments), record.data.text_columns
+    if not words:
+        return ""
+    if added := [name for name in record.spec.layout.columns if name not in (CHOICES, *texts)]:
+        for name in added if "--text-column" in words else (*texts, *added):
+            words += ["--text-column", name]
+    return shlex.join(["labelprobe", "scan", *words, *(["--mend", f"mended-{Path(words[0]).name}"] if mend else [])])
 
 
 def _from_runs(panels: Sequence[Panel]) -> Conclusion:
@@ -61,11 +122,13 @@ def _from_runs(panels: Sequence[Panel]) -> Conclusion:
     tried = [Placed(panel, variant) for panel in panels for variant in panel.perturbed]
     if not everything:
         return Conclusion("", "No run has finished.")
-    examined = [(own, found) for own in everything if (found := own.variant.conditions)]
+    examined = [
+        (own, found) for own in everything if own.variant.examined_on_marker and (found := own.variant.conditions)
+    ]
     if len(examined) == len(everything) or any(found.leaning == "leans" for _, found in examined):
         return _leaning(*min(examined, key=lambda pair: (list(LEANING_TONES).index(pair[1].leaning), pair[1].worst)))
-    everything, tried = ([own for own in some if not own.variant.conditions] for some in (everything, tried))
-    if marked := [own for own in everything if own.variant.keeps_marker]:
+    everything, tried = ([own for own in some if not own.variant.examined_on_marker] for some in (everything, tried))
+    if marked := [own for own in everything if own.variant.keeps_marker and own.variant.marker]:
         return _marked(marked, tried)
     if leaking := [own for own in tried if own.variant.verdict == "leak"]:
         return _leaking(leaking, tried)
@@ -79,13 +142,12 @@ def _from_runs(panels: Sequence[Panel]) -> Conclusion:
         worst = _worst(tried)
         where = worst.variant.plain_name if len(tried) == 1 else f"any of the {len(tried)} training inputs tried"
         happened = f"The label does not leak in {where}: the model cannot see the right one when it answers."
-        return Conclusion(
-            "safe", happened, f"Nothing that these runs show. {_scores(worst, len(tried) > 1)}", SCAN, worst
-        )
+        cost = f"Nothing that these runs show. {_scores(worst, len(tried) > 1)}"
+        return Conclusion("safe", happened, cost, SCAN, worst, _scan_command(worst))
     scores = f"{best.panel.plain_title} scores {_score(best.variant.mean.macro_f1)} {_scale(best)}"
     if rest:
         scores = f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {_score(rest[-1].variant.mean.macro_f1)}"
-    return Conclusion("safe", f"No run has the label put in its input. {scores}.", "", SCAN, best)
+    return Conclusion("safe", f"No run has the label put in its input. {scores}.", "", SCAN, best, _scan_command(best))
 
 
 def conclude_layout(panel: Panel, variant: Variant) -> Conclusion:
@@ -98,13 +160,11 @@ def _leaning(own: Placed, found: Conditions) -> Conclusion:
 
 
 def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
-    worst, set_ups = _worst(leaking), len({own.panel for own in tried})
+    worst = _worst(leaking)
     variant = worst.variant
     where = f"{'each' if len(leaking) == len(tried) else len(leaking)} of the {len(tried)} training inputs tried"
     if len(leaking) == 1:
         where = variant.plain_name
-    elif set_ups == 1 and len(leaking) <= MOST_NAMED:
-        where += f" ({layout_names([own.variant for own in leaking])})"
     happened = f"The label leaks in {where}: in training, the model can see the answer that it is asked to give."
     if variant.marker:
         happened += f" It is given away by {variant.marker}."
@@ -114,13 +174,17 @@ def _leaking(leaking: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
     taken = and_list(["the label"] * (not variant.marker or not variant.train_only) + list(variant.train_only))
     advice = f"{ALIKE}: take {taken} out of it"
     if movable := [own.variant for own in leaking if _can_read_earlier(own.variant)]:
-        some = (
-            f". With a decoder and {layout_names(movable)}, you can instead" if len(movable) < len(leaking) else ", or"
-        )
+        names = and_list(dict.fromkeys(variant.plain_name for variant in movable))
+        some = f". With a decoder and {names}, you can instead" if len(movable) < len(leaking) else ", or"
         advice += f"{some} have the model answer before the label (--read-at label)"
     if variant.outcome == "inconclusive":
         advice += ". To measure the cost, train longer or on more data"
-    return Conclusion("leak", happened, cost, f"{advice}.", worst)
+    inputs = f"In {_inputs(leaking, tried)}." if len(leaking) > 1 else ""
+    return Conclusion("leak", happened, cost, f"{advice}.", worst, where=inputs)
+
+
+def _inputs(chosen: Sequence[Placed], tried: Sequence[Placed]) -> str:
+    return list_inputs(*([own.variant.plain_name for own in some] for some in (chosen, tried)))
 
 
 def _can_read_earlier(variant: Variant) -> bool:
@@ -133,13 +197,13 @@ def _mismatched(odd: Sequence[Placed]) -> Conclusion:
     worst = _worst(odd)
     variant = worst.variant
     if variant.train_only:
-        happened = f"No leak of the label was found, but with {variant.plain_name} the model trains on "
+        happened = f"The layout does not leak the label, but with {variant.plain_name} the model trains on "
         happened += f"{and_list(variant.train_only)}, which it does not get in use."
     elif variant.verdict == "mismatch":
-        happened = f"The label does not leak, but with {variant.plain_name} the model trains on other input than it "
-        happened += "gets in use."
+        happened = f"The layout does not leak the label, but with {variant.plain_name} the model trains on "
+        happened += "other input than it gets in use."
     else:
-        happened = f"The label does not leak, yet the score falls with {variant.plain_name}."
+        happened = f"The layout does not leak the label, yet the score falls with {variant.plain_name}."
     return Conclusion("mismatch", happened, _scores(worst, False) + _reading(worst), f"{ALIKE}.", worst)
 
 
@@ -150,28 +214,45 @@ def _partial(own: Placed) -> Conclusion:
     start = f"Without {missing}, {own.panel.plain_title}"
     cost = f"With {own.variant.plain_name}, {_scores(own, False).replace('with no label', 'on the whole input')}"
     if not beats:
-        return Conclusion("", f"{start} does not clearly beat guessing. No layout leaks the label.", cost, SCAN, own)
+        happened = f"{start} does not clearly beat guessing. No layout leaks the label."
+        return Conclusion("", happened, cost, SCAN, own, _scan_command(own))
     happened = f"{start} still beats guessing: the rest of the input gives some of the answer away."
     advice = f"If the task should need {missing}, do not trust the score on the whole input alone: test on rows "
-    advice += "whose other fields give no hint (--also-eval), and see what labelprobe scan finds in them."
-    return Conclusion("suspect", happened, cost, advice, own)
+    advice += "whose other fields give no hint (--also-eval), and scan the data for what gives it."
+    return Conclusion("suspect", happened, cost, advice, own, _scan_command(own))
 
 
 def _marked(marked: Sequence[Placed], tried: Sequence[Placed]) -> Conclusion:
-    """The marker is in the held-out texts too, so no score here shows what it costs."""
-    first = marked[0]
-    happened = f"The label leaks through the data itself: it is given away by {first.variant.marker}."
-    cost = (
-        "These runs cannot tell, since the texts that they are scored on have it too. With it, "
-        f"{first.panel.plain_title} scores {_score(first.variant.mean.macro_f1)} {_scale(first)}, "
-        "and may score far less without it."
-    )
-    if harmed := [own for own in tried if _harmed(own)]:
-        cost += f" Besides that, the score falls with {layout_names([own.variant for own in harmed])}."
-    advice = (
-        "Run labelprobe scan on the data to see the rows, add --mend FILE for a copy without it, and train on that."
-    )
-    return Conclusion("leak", happened, cost, advice, first)
+    """A layout that leaks too would hide what the marker alone does, so it is the last to be quoted."""
+    first = min(marked, key=lambda own: _verdict(own).route is not None)
+    verdict, record = _verdict(first), first.variant.runs[0].record
+    happened = f"The label leaks through the data itself: it is given away by {verdict.marker}."
+    cost = _marker_cost(first)
+    if leaking := [own for own in tried if _verdict(own).route]:
+        cost += f" Besides that, the model can see the label itself in {_inputs(leaking, tried)}."
+    if verdict.marker_field in set(record.spec.layout.columns) - {CHOICES, *record.data.text_columns}:
+        advice = f"Take {verdict.marker_field} out of the template. Scan the data to see the rows."
+        return Conclusion("leak", happened, cost, advice, first, _scan_command(first))
+    advice = "Scan the data to see the rows and get a mended copy, and train on that."
+    return Conclusion("leak", happened, cost, advice, first, _scan_command(first, mend=True))
+
+
+def _marker_cost(own: Placed) -> str:
+    mean = own.variant.mean
+    marker = own.variant.measured_marker
+    given = "it" if marker in ("", _verdict(own).marker, _verdict(own).suspect) else marker
+    scores = f"With {given}, {own.panel.plain_title} scores {_score(mean.macro_f1)} {_scale(own)}"
+    if pd.isna(mean.macro_f1_without_marker):
+        return (
+            f"These runs cannot tell, since the texts that they are scored on have it too. {scores}, and may score "
+            "far less without it."
+        )
+    cost = f"{scores}, and without it {_score(mean.macro_f1_without_marker)}."
+    if pd.notna(mean.swap_follow):
+        cost += f" Given another class's, it follows that on {mean.swap_follow:.0%} of texts."
+    if (excl := own.panel.excl) and not excl.keeps_marker:
+        cost += f" Trained without it, it scores {_score(excl.mean.macro_f1)}."
+    return cost
 
 
 def _scores(own: Placed, one_of_many: bool) -> str:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import pandas as pd
+
 from labelprobe.analysis.leaning import scores_in_words
 from labelprobe.analysis.naming import counted
 from labelprobe.analysis.outcomes import RELIES_FROM
@@ -24,6 +26,7 @@ PLAIN_VERBS = {
     "inconclusive": "cannot be judged",
     "without a baseline": "cannot be compared",
 }
+UNJUDGED = {"no baseline": "had no baseline", "inconclusive": "cannot be judged"}
 HARMED = {"collapsed", "degraded"}
 
 
@@ -38,12 +41,17 @@ def tally(panels: Sequence[Panel]) -> str:
         return " ".join(map(finding, panels))
     if not variants:
         worst, *_, best = sorted(panels, key=lambda panel: panel.variants[0].mean.macro_f1)
+        given = "no label put in the input" + " but the data's marker" * any(p.variants[0].keeps_marker for p in panels)
         ends = (f"{_span(panel.variants)} ({panel.title})" for panel in (worst, best))
-        return f"Across {len(panels)} set-ups with no label put in the input, macro-F1 runs from {' to '.join(ends)}."
+        return f"Across {len(panels)} set-ups with {given}, macro-F1 runs from {' to '.join(ends)}."
     clauses = [
         outcome_counts(own, subject)
-        for leaks, subject in ((True, "that leak"), (False, "that do not leak"))
-        if (own := [variant for variant in variants if (variant.verdict == "leak") is leaks])
+        for verdicts, subject in (
+            (("leak",), "that leak"),
+            (("suspect",), "that may leak"),
+            (("safe", "mismatch"), "that do not leak"),
+        )
+        if (own := [variant for variant in variants if variant.verdict in verdicts])
     ]
     return f"Across {len(panels)} set-ups: {'; '.join(clauses)}. {_agreement(variants)}".strip()
 
@@ -55,16 +63,20 @@ def finding(panel: Panel) -> str:
         scores = and_list(f"{variant.name} scores {_span([variant])}" for variant in panel.variants)
         return f"With {panel.title}, {scores} {panel.split} macro-F1; there is no excl run to compare with."
     start = f"With no label put in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
-    if panel.excl.outcome == "inconclusive":
+    if panel.excl.keeps_marker:
+        start = (
+            f"With the data's marker in its input, {panel.title} scores {_span([panel.excl])} {panel.split} macro-F1"
+        )
+        start += _without_marker([panel.excl])
+    elif panel.excl.outcome == "inconclusive" and not any(variant.keeps_marker for variant in panel.variants):
         chance = 100 * panel.excl.rows.chance.mean()
         return f"{start}, not clearly above chance ({chance:.1f}), so no cost shows. Train longer or on more data."
     groups: dict[str, list[Variant]] = {name: [] for name in VERBS}
     for variant in panel.perturbed:
-        other = "varied by seed" if variant.outcome != "no baseline" else "had no baseline"
-        outcome = variant.outcome if variant.outcome in VERBS else other
+        outcome = variant.outcome if variant.outcome in VERBS else UNJUDGED.get(variant.outcome, "varied by seed")
         groups.setdefault("read a part of the input" if panel.left_out(variant) else outcome, []).append(variant)
     clauses = [
-        f"{layout_names(group)} {VERBS.get(outcome, outcome)} ({_span(group)})"
+        f"{layout_names(group)} {VERBS.get(outcome, outcome)} ({_span(group)}{_without_marker(group)})"
         for outcome, group in groups.items()
         if group
     ]
@@ -97,15 +109,25 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
     )
     note(
-        [variant for variant in judged if variant.verdict != "leak" and HARMED & set(_outcomes(variant))],
+        [variant for variant in judged if variant.verdict in ("safe", "mismatch") and HARMED & set(_outcomes(variant))],
         "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
     )
     note(
-        [variant for variant in panel.variants if variant.conditions],
+        [variant for variant in panel.variants if variant.examined_on_marker],
         "here the label is the marker. macro-F1 is scored with it taken out, and the training layout has it.",
     )
+    measured = [variant for variant in panel.variants if variant.conditions and not variant.examined_on_marker]
     note(
-        [variant for variant in panel.variants if variant.keeps_marker],
+        measured,
+        "a marker in the data counts as a label here: label attention and swap follow cover it. The scores with and "
+        "without it are those of the first seed.",
+    )
+    note(
+        [variant for variant in measured if variant.keeps_marker],
+        "macro-F1 is scored with the marker in the input. retained and the outcome are without it.",
+    )
+    note(
+        [variant for variant in panel.variants if variant.keeps_marker and variant not in measured],
         "the texts hold a marker, in training and when scored, so these scores may be too high.",
     )
     slow = [v for v in panel.perturbed if "undertrained" in _outcomes(v) and v not in partial]
@@ -122,7 +144,7 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
 
 
 def _singular(subject: str) -> str:
-    return subject.replace("do not", "does not") if "do not" in subject else f"{subject}s"
+    return "that leaks" if subject == "that leak" else subject.replace("do not", "does not")
 
 
 def _scored_early(run: Run) -> bool:
@@ -155,7 +177,7 @@ def _agreement(variants: Sequence[Variant]) -> str:
         row.fit: (variant.verdict == "leak") == (row.outcome in HARMED)
         for variant in variants
         for row in variant.rows.itertuples()
-        if row.outcome in ("held", *HARMED) and not variant.keeps_marker
+        if row.outcome in ("held", *HARMED) and not variant.keeps_marker and variant.verdict != "suspect"
     }
     if not foretold:
         return ""
@@ -172,6 +194,12 @@ def layout_names(variants: Sequence[Variant]) -> str:
     if all(variant.runs[0].spec.case is not None for variant in variants):
         return f"Case{'s' * (len(numbers) > 1)} {and_list(numbers)}"
     return and_list(dict.fromkeys(variant.name for variant in variants))
+
+
+def _without_marker(variants: Sequence[Variant]) -> str:
+    scores = sorted(100 * score for v in variants if pd.notna(score := v.mean.macro_f1_without_marker))
+    span = " to ".join(dict.fromkeys(f"{score:.1f}" for score in scores[:1] + scores[-1:]))
+    return f", and {span} without the marker" if scores else ""
 
 
 def _span(variants: Sequence[Variant]) -> str:

@@ -14,7 +14,7 @@ __all__ = ["REPAIRED", "mechanism", "repair_table"]
 def mechanism(run: Run) -> list[str]:
     """A sentence for each probe that has been run and has something to say."""
     said = [text for probe in PROBES.values() if (text := probe.sentence(run))]
-    return [text.replace("label", "marker") for text in said] if run.spec.layout.marker else said
+    return [text.replace("label", "marker") for text in said] if run.record.marking else said
 
 
 def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:

@@ -9,18 +9,30 @@ from typing import Any
 import pandas as pd
 
 from labelprobe.analysis.naming import family, inputs_key, short_model, told_apart
+from labelprobe.analysis.outcomes import keeps_leak
 from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.spec import digest
 from labelprobe.store.conditions import Conditions
+from labelprobe.store.record import Plan
 from labelprobe.store.run import Run
 from perturbations.cases import CASES
+from perturbations.errors import and_list
 from perturbations.templates import CHOICES
 
 MEANS = (
     *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
     *("label_attention", "label_attention_pretrained", "label_attention_uniform"),
-    *("label_gradient_share", "swap_follow", "outside_share"),
+    *("label_gradient_share", "swap_follow", "outside_share", "macro_f1_without_marker"),
 )
+
+
+def describe_input(plan: Plan) -> str:
+    """The layout in words, which must not say "no label" of an input whose data holds one."""
+    words = describe_layout(plan.spec)
+    if plan.spec.layout.marker or not (plan.marking or plan.verdict.marker):
+        return words
+    marker = "a marker in the data"
+    return words.replace("no label", marker) if words.endswith("no label") else f"{words}, and {marker}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +45,7 @@ class Variant:
 
     @property
     def description(self) -> str:
-        return describe_layout(self.runs[0].spec)
+        return describe_input(self.runs[0].record)
 
     @property
     def plain_name(self) -> str:
@@ -53,10 +65,21 @@ class Variant:
         return self.runs[0].record.verdict.marker
 
     @property
+    def measured_marker(self) -> str:
+        """What its conditions and its swap are about, if they are about a marker."""
+        marking = self.runs[0].record.marking
+        return and_list(marker["description"] for marker in marking["markers"]) if marking else ""
+
+    @property
     def keeps_marker(self) -> bool:
-        """Whether that is still there when the run is scored."""
-        field = self.runs[0].record.verdict.marker_field
-        return bool(self.marker) and field not in self.train_only and not self.runs[0].spec.layout.marker
+        """Whether a marker of the data is still there when the run is scored."""
+        return keeps_leak(self.runs[0].record) or pd.notna(self.mean.macro_f1_without_marker)
+
+    @property
+    def examined_on_marker(self) -> bool:
+        """Whether it was trained elsewhere, and examined with a marker."""
+        record = self.runs[0].record
+        return record.fitting is None and record.marking is not None
 
     @cached_property
     def example(self) -> pd.DataFrame:
@@ -65,7 +88,7 @@ class Variant:
 
     @cached_property
     def conditions(self) -> Conditions | None:
-        """For a model that was examined with a marker, which then stands in the label's place."""
+        """For the first seed of a run that was measured on a marker, which then stands in the label's place."""
         return self.runs[0].conditions() if self.runs[0].record.marking else None
 
     @property
@@ -126,11 +149,11 @@ class Panel:
 
     @property
     def only_markers(self) -> bool:
-        return all(variant.conditions for variant in self.variants)
+        return all(variant.examined_on_marker for variant in self.variants)
 
     def left_out(self, variant: Variant) -> list[str]:
         """The fields that the baseline reads and a safe layout does not, as when it has one half of a pair."""
-        if self.excl is None or variant.verdict != "safe" or not variant.runs[0].spec.layout.columns:
+        if self.excl is None or variant.verdict not in ("safe", "suspect") or not variant.runs[0].spec.layout.columns:
             return []
         whole, own = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
         if set(own) <= {"", CHOICES}:

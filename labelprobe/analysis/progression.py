@@ -9,7 +9,7 @@ import pandas as pd
 
 from labelprobe.analysis.naming import family, short_model, told_apart
 from labelprobe.analysis.panels import Panel, Variant
-from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
+from labelprobe.data.intervals import resampled_macro_f1, score_interval
 from labelprobe.store.run import Run
 
 CURVES = ("validation_macro_f1", "validation_loss", "gradient_norm")
@@ -90,7 +90,8 @@ def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
 
 def score_with_interval(variant: Variant) -> dict[str, float]:
     """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
-    low, high = percentile_interval(np.mean([resampled_macro_f1(*run.targets()) for run in variant.runs], axis=0))
+    resampled = np.mean([resampled_macro_f1(*run.targets()) for run in variant.runs], axis=0)
+    low, high = score_interval(resampled, int(variant.rows["rows"].iloc[0]))
     return {"value": variant.mean.macro_f1, "low": low, "high": high}
 
 

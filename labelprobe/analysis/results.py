@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.analysis.outcomes import judge_outcome
+from labelprobe.analysis.outcomes import judge_outcome, keeps_leak
 from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Measures, Record
 
@@ -31,11 +31,12 @@ def results_table(records: Sequence[Record], stored: Mapping[str, Record]) -> pd
 
 def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
     spec, measures = record.spec, record.measures[split]
+    baseline = excl.measures.get(split) if excl else None
     return {
         **dict(spec),
         **dict(measures),
         **vars(record.verdict),
-        **judge_outcome(measures, excl.measures.get(split) if excl else None, spec.layout.reliability)._asdict(),
+        **judge_outcome(measures, baseline, spec.layout.reliability, keeps_leak(record))._asdict(),
         "run": record.key,
         "fit": record.fit,
         "strategy": spec.strategy,

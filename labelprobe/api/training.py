@@ -9,8 +9,9 @@ from typing import Any
 
 from labelprobe.data.loading import load_task
 from labelprobe.data.task import Task
+from labelprobe.notices import keeping_notices
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
-from labelprobe.studies.command import call
+from labelprobe.studies.command import call, reading_arguments
 from labelprobe.studies.conducting import Machine, conduct, preview
 from labelprobe.studies.continuing import Begun
 from labelprobe.studies.designs import matrix_specs, perturb_specs
@@ -67,6 +68,7 @@ def matrix(
     return _study("matrix", data, specs, design | options, **where)
 
 
+@keeping_notices()
 def run(
     study: str | Path | Mapping[str, Any],
     *,
@@ -97,6 +99,7 @@ def run(
     return conduct(searches, out, Machine(**machine), command=command, dtypes=begun.dtypes, **about)
 
 
+@keeping_notices()
 def _study(
     name: str,
     data: Any,
@@ -115,7 +118,7 @@ def _study(
     task = data if isinstance(data, Task) else load_task(data, **reading)
     trains = not dry_run and export is None
     begun = Begun(out, Machine(**machine).dtype if trains else None)
-    searches = [Search(begun.task(task), begun.specs(specs), {})]
+    searches = [Search(begun.task(task), begun.specs(specs), {}, arguments=reading_arguments(data, reading))]
     if trains:
         return conduct(
             searches,

@@ -35,15 +35,27 @@ def percentile_interval(resampled: NDArray[np.floating]) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def wilson_interval(share: float, texts: int) -> tuple[float, float]:
+    """A text may count as a fraction, such as a mean over repeats. The interval then errs on the wide side."""
+    from statsmodels.stats.proportion import proportion_confint
+
+    low, high = proportion_confint(share * texts, texts, 1 - LEVEL, "wilson")
+    return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
+
+
+def score_interval(resampled: NDArray[np.floating], texts: int) -> tuple[float, float]:
+    """Where all texts are right, or none is, every resample scores alike. The interval is then Wilson's."""
+    low, high = percentile_interval(resampled)
+    return wilson_interval(low, texts) if low == high and low in (0, 1) else (low, high)
+
+
 def mean_over_texts(per_text: pd.DataFrame, by: Sequence[str], shares: Sequence[str] = ()) -> pd.DataFrame:
     """The mean `value` of each group with its interval: Wilson's for a `measure` in `shares`, else a bootstrap's."""
-    from scipy.stats import binomtest
-
     rows, resamples = [], dict[int, NDArray[np.floating]]()
     for keys, group in per_text.dropna(subset="value").groupby(list(by), sort=False, dropna=False):
         row, values = dict(zip(by, keys, strict=True)), group.value.to_numpy(dtype=float)
         if row.get("measure") in shares:
-            low, high = binomtest(round(values.sum()), len(values)).proportion_ci(LEVEL, "wilson")
+            low, high = wilson_interval(values.mean(), len(values))
         else:
             if len(values) not in resamples:
                 resamples[len(values)] = np.concatenate(list(_resamples(len(values)))) / len(values)

@@ -16,20 +16,22 @@ class Verdict:
     """`route` says how a leak arrives: as the read position's own token, or through attention.
 
     `marker` describes a label in disguise that the data itself holds, in a field that the read position sees. If
-    the layout itself does not leak, there is then no `route`.
+    the layout itself does not leak, there is then no `route`. Where nothing leaks, `suspect` describes the strongest
+    thing in such a field that may. `leak_bits` is then what the scan found it to tell.
     """
 
-    verdict: Literal["leak", "mismatch", "safe"]
+    verdict: Literal["leak", "mismatch", "suspect", "safe"]
     leak_bits: float
     route: Literal["self", "attention"] | None
     marker: str = ""
     marker_field: str = ""
+    suspect: str = ""
+    suspect_field: str = ""
 
 
 def judge(prompt: Prompt) -> Verdict:
     """Show each class with a short text and an over-long one, and take the worst slot."""
-    trained, used = ({piece.name for piece in prompt.filled(training)} for training in (True, False))
-    leak_bits, on_label, mismatch = 0.0, False, trained != used
+    leak_bits, on_label, mismatch = 0.0, False, seen_fields(prompt, True) != seen_fields(prompt, False)
     for text in _stand_in_texts(prompt):
         evaluation = prompt.assemble(text)
         for slot in range(prompt.slots):
@@ -42,6 +44,13 @@ def judge(prompt: Prompt) -> Verdict:
     if leak_bits > 0:
         return Verdict("leak", leak_bits, "self" if on_label else "attention")
     return Verdict("mismatch" if mismatch else "safe", 0.0, None)
+
+
+def seen_fields(prompt: Prompt, training: bool) -> set[str]:
+    """The fields of an example that a read position can see, in training or at evaluation."""
+    shown = Shown.everywhere([0] * prompt.slots) if training else None
+    encoded = prompt.assemble(next(_stand_in_texts(prompt)), shown)
+    return {field for role, field in encoded.parts[: len(prompt.visible(encoded))] if role == Role.TEXT}
 
 
 def mutual_information(group_sizes: Iterable[int], reliability: float) -> float:

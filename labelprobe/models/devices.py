@@ -17,11 +17,12 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 on a GPU that has it. A study settles it for its models, before it gets here."""
-    if name != "auto":
-        return getattr(torch, name)
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    """`auto` is float32 here. It becomes bfloat16 only before it gets here, once a model has been checked."""
+    return torch.float32 if name == "auto" else getattr(torch, name)
+
+
+def gpu_has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def has_fast_bfloat16() -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from labelprobe.encoding.field_marking import run_marking
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.restoring import restore
 from labelprobe.probes.bridge import Bridge
@@ -26,7 +27,7 @@ class Bench:
         self.run, self.options, self._given = run, options, classifier
         self.split_name = run.split(options.split)
         self.split = run.task.splits[self.split_name]
-        self.swaps = run.spec.layout.shows_class
+        self.swaps = run.shows_class
         self._no_bridge: Unavailable | None = None
 
     def table(self, name: str) -> pd.DataFrame:
@@ -57,8 +58,12 @@ class Bench:
 
     @cached_property
     def classifier(self) -> Classifier:
+        if self._given:
+            return self._given
         where = self.options.model, self.options.device, self.options.trust_remote_code
-        return self._given or restore(self.run, *where, dtype="float32")
+        classifier = restore(self.run, *where, dtype="float32")
+        classifier.marking = run_marking(self.run.record.marking, self.run.task)
+        return classifier
 
     @cached_property
     def bridge(self) -> Bridge:

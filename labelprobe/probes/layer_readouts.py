@@ -29,7 +29,7 @@ def lens_table(bench: Bench, texts: int) -> pd.DataFrame:
     classifier, split, tables = bench.classifier, bench.split, []
     for batch in bench.contrast(texts).batches():
         shown = {"no label": classifier.encode(split.take(batch.rows).examples)}
-        if classifier.spec.layout.shows_class:
+        if classifier.marking or classifier.spec.layout.shows_class:
             shown |= {"true label": batch.true, "wrong label": batch.swapped}
         for name, inputs in shown.items():
             for layer, scores in enumerate(_lens(classifier, batch, inputs)):

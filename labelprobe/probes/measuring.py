@@ -65,6 +65,11 @@ def measured_files(
             own["conditions"] = conditions_table(classifier, task.splits[name], task.classes)
             follows = own["conditions"].swap_follow.mean()
             summary = summary.model_copy(update={"swap_follow": float(follows) if pd.notna(follows) else None})
+            layout = plan.spec.layout
+            if not layout.marker and any(m.column not in layout.train_only for m in classifier.marking.markers):
+                absent = np.stack(own["conditions"].query("condition == 'absent'").sort_values("row").predicted)
+                score = f1_scores(task.splits[name].targets, absent)["macro_f1"]
+                summary = summary.model_copy(update={"macro_f1_without_marker": score})
         own = {table: rows.assign(split=name) for table, rows in own.items()}
         if name not in SPLITS:
             files |= further_files(name, task.splits[name], summary, own)
@@ -94,7 +99,6 @@ def _measure(
     }
     rows = stratified_rows(split, probe_rows)
     summary, probed = _probe(classifier, split, rows) if probe_rows else ({}, {})
-    lengths = np.array([len(ids) for ids in prompt.tokenize(classifier.vocabulary, split.examples, training=False)])
     measures = Measures.model_validate(
         {
             **f1_scores(split.targets, evaluation.predicted),
@@ -104,7 +108,7 @@ def _measure(
             "rows": len(split),
             "probed_rows": len(rows),
             "training_layout_f1": f1_scores(split.targets, scoring.training.predicted)["macro_f1"],
-            "truncated_share": (lengths > prompt.room).mean(),
+            "truncated_share": np.mean(prompt.are_cut(classifier.vocabulary, split.examples)),
             "outside_share": None if evaluation.outside is None else evaluation.outside.mean(),
         }
     )
@@ -117,7 +121,7 @@ def _probe(
     training = classifier.as_trained(split.examples)
     probed = {"attention": attention_table(classifier, [training[row] for row in rows])}
     summary: dict[str, float | None] = {}
-    if classifier.spec.layout.shows_label:
+    if classifier.marking or classifier.spec.layout.shows_label:
         probed["label_use"] = use = label_use_table(classifier, split.take(rows))
         attention = probed["attention"]
         if "label" not in set(attention.role):  # The tokenizer erases the marker, or it is cut off.

@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Split
+from labelprobe.encoding.field_marking import run_marking
 from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.restoring import open_model
@@ -39,6 +40,7 @@ def onset_table(bench: Bench, texts: int) -> pd.DataFrame:
     backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype, device))
     steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
     with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
+        classifier.marking = run_marking(run.record.marking, run.task)
         fit, contrast, tables = Fit(classifier, run.task), Contrast.of(classifier, bench.split, texts), []
         with fit.training():
             for step in sampled_steps(steps):
@@ -57,7 +59,7 @@ def _measure(classifier: Classifier, split: Split, contrast: Contrast, step: int
     part = split.take(contrast.rows)
     right = (score_all(classifier, classifier.encode(part.examples)).predicted == part.targets).all(axis=1)
     tables = [contrast.table(right, measure="accuracy", step=step)]
-    if classifier.spec.layout.shows_label:
+    if classifier.marking or classifier.spec.layout.shows_label:
         labels = [torch.tensor([[float(role is Role.LABEL)] for role in e.roles]) for e in contrast.true]
         attention = attention_shares(classifier, contrast.true, labels).mean(dim=(1, 2, 3))
         tables.append(contrast.table(attention, measure="label attention", step=step))

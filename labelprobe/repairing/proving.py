@@ -21,6 +21,7 @@ from labelprobe.probes.conditions import conditions_table
 from labelprobe.repairing.linear import can_solve, given_to, lab_layer
 from labelprobe.repairing.patient import MARKER_ROOM
 from labelprobe.running.planning import Planner
+from labelprobe.running.precision import dtype_of_short_run
 from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import KEPT_FROM, Conditions
 from labelprobe.training.batches import Ready
@@ -55,7 +56,7 @@ def prove(
     plan, sample, pretrained = Planner(task, marking=marking).plan(
         spec.model_copy(update=settings | {"eval_rows": int(times * MOST_SCORED)})
     )
-    prompt, backbone = plan.prompt, shared_backbone(pretrained, device, spec.dtype)
+    prompt, backbone = plan.prompt, shared_backbone(pretrained, device, dtype_of_short_run(spec, device))
     train, split = task.keeping(()).splits["train"], "test" if "test" in sample.splits else "validation"
     some = prompt.encode(pretrained.vocabulary, train.take(stratified_rows(train, 200)).examples)
     length = float(np.mean([len(prompt.visible(encoded)) for encoded in some]))

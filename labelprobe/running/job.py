@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Task
+from labelprobe.encoding.field_marking import run_marking
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
 from labelprobe.models.scoring import longest_in
-from labelprobe.probes.measuring import Scoring, Trained, measured_files
+from labelprobe.probes.measuring import Scoring, Trained, measured_files, score_layouts
 from labelprobe.spec import TUNABLE
 from labelprobe.store.record import Fitting, Plan
 from labelprobe.store.run import Files, Run
@@ -60,9 +61,10 @@ def run_job(
     """Train once, then yield each run's key and files."""
     first, task = job.plans[0], job.task
     backbone = _backbone(first, job.device, job.auto)
-    with Classifier(
-        backbone, first.spec, first.prompt, longest_in(task, first.prompt, backbone.pretrained)
-    ) as classifier:
+    longest = longest_in(task, first.prompt, backbone.pretrained)
+    if any(plan.marking for plan in job.plans):  # A swap may put the longest marker in the longest row.
+        longest = max(longest, min(2 * longest, first.spec.max_length or 0))
+    with Classifier(backbone, first.spec, first.prompt, longest) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
         scorings: dict[str, dict[str, Scoring]] = defaultdict(dict)
         for plan in job.plans:
@@ -71,6 +73,12 @@ def run_job(
             checkpoint = plan.spec.checkpoint
             classifier.load_files(trained.checkpoints[checkpoint])
             splits = [name for name in splits_of(plan, task) if name not in job.measured.get(plan.key, ())]
+            # The scores are those of the inputs as the templates make them. Only the probes take a marker out.
+            classifier.marking = None
+            for name in splits:
+                if name not in scorings[checkpoint]:
+                    scorings[checkpoint][name] = score_layouts(classifier, task.splits[name])
+            classifier.marking = run_marking(plan.marking, task)
             yield plan.key, measured_files(classifier, plan, task, splits, scorings[checkpoint], trained)
 
 

@@ -10,20 +10,22 @@ from labelprobe.data.task import Example, Task
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.encoding.marking import WHOLE, Marking
 from labelprobe.encoding.prompt import Prompt, Shown
-from labelprobe.encoding.verdict import Verdict
+from labelprobe.encoding.verdict import Verdict, seen_fields
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
 from labelprobe.scanning.given import marker_from_column, marker_from_pattern
+from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import Scan, ScanFinding
-from perturbations import InputError, Layout, Role
+from perturbations import InputError, Layout
 from perturbations.errors import listing
 from perturbations.templates import CHOICES, content_fields
 
 log = logging.getLogger("labelprobe")
 
 ROWS_TRIED = 200
+WHOLE_FIELD_FROM = 0.5  # The reliability of a field alone: nearer to always right than to guessing.
 
 
 class NoMarker(InputError):
@@ -98,29 +100,72 @@ def scanned(task: Task, fields: tuple[str, ...]) -> Scan:
 def with_markers(
     verdict: Verdict, task: Task, layout: Layout, prompt: Prompt, vocabulary: Vocabulary
 ) -> tuple[Verdict, list[str]]:
-    """A leak in the data that the read position can see is a leak of the run, whatever its layout."""
-    stand_in = prompt.assemble((0,), Shown.everywhere([0] * prompt.slots))
-    seen = {field for role, field in stand_in.parts[: len(prompt.visible(stand_in))] if role == Role.TEXT}
-    notices, fields = [], fields_of(task, layout)
-    scan = scanned(task, fields)
-    for found in scan.findings:
-        is_seen = found.column in seen if found.column in fields else CHOICES in seen or found.kind == "duplicate"
-        if found.level == "note" or not is_seen:
-            continue
+    """A leak or a suspect in the data that the read position can see is the run's too, whatever its layout.
+
+    A suspect of form in the task's own text, such as its length, gets a notice alone. Most real sets have one.
+    """
+    notices, findings = [], []
+    for found in _in_sight(task, layout, prompt):
         if not _reaches(found, task, prompt, vocabulary):
             notices.append(
                 f"The data has {found.marker}, but it is lost as {vocabulary.name} tokenizes or cuts the text."
             )
             continue
-        notices.append(
-            f"The data {'leaks' if found.level == 'leak' else 'may leak'}. {found.message} See labelprobe scan."
-        )
-        if found.level == "leak" and found.kind != "duplicate" and not verdict.marker:
-            bits = max(verdict.leak_bits, round(found.bits, 4))
-            verdict = replace(verdict, verdict="leak", leak_bits=bits, marker=found.marker, marker_field=found.column)
-    if scan.verdict == "inconclusive":
+        notices.append(f"The data {'leaks' if found.level == 'leak' else 'may leak'}. {found.message}")
+        is_usual = found.level == "suspect" and found.kind == "form" and found.column not in layout.columns
+        if found.kind != "duplicate" and not is_usual:
+            findings.append(found)
+    if scanned(task, fields_of(task, layout)).verdict == "inconclusive":
         notices.append("There are too few rows to scan the data for a marker, so a verdict speaks of the layout alone.")
-    return verdict, notices
+    if not findings:
+        return verdict, notices
+    worst = max(findings, key=_strength)
+    bits = max(verdict.leak_bits, round(worst.bits, 4))
+    if worst.level == "leak":
+        verdict = replace(verdict, verdict="leak", leak_bits=bits, marker=worst.marker, marker_field=worst.column)
+    elif verdict.verdict != "leak":
+        verdict = replace(verdict, leak_bits=bits, suspect=worst.marker, suspect_field=worst.column)
+    return replace(verdict, verdict="suspect") if verdict.verdict == "safe" else verdict, notices
+
+
+def found_marking(task: Task, layout: Layout, prompt: Prompt, vocabulary: Vocabulary) -> Marking | None:
+    """The markers that a trained run is measured on: every leak, and the suspect of a field that the template adds.
+
+    A suspect in the task's own text is left, since it may be the task, and the baseline reads it too.
+    """
+    findings = [
+        found
+        for found in _in_sight(task, layout, prompt)
+        if found.kind != "duplicate" and _reaches(found, task, prompt, vocabulary)
+    ]
+    markers = [found.handle for found in findings if found.level == "leak" and found.handle]
+    for column in fields_of(task, layout):
+        of_column = [found for found in findings if found.column == column]
+        if column in (WHOLE, *task.text_columns) or not of_column:
+            continue
+        worst = max(of_column, key=_strength)
+        if worst.handle:
+            markers.append(worst.handle)
+        elif worst.reliability >= WHOLE_FIELD_FROM:
+            slot = task.classes.index(worst.classes[0]) if task.multi_label and worst.classes else 0
+            markers = [marker for marker in markers if marker.column != column]
+            markers.append(ColumnMarker(column=column, description=f'the field "{column}"', slot=slot))
+    return Marking(tuple(dict.fromkeys(markers)), (), len(task.text_columns) < 2) if markers else None
+
+
+def _in_sight(task: Task, layout: Layout, prompt: Prompt) -> list[ScanFinding]:
+    """The leaks and suspects in what the read position sees in training."""
+    seen, fields = seen_fields(prompt, training=True), fields_of(task, layout)
+    return [
+        found
+        for found in scanned(task, fields).findings
+        if found.level != "note"
+        and (found.column in seen if found.column in fields else CHOICES in seen or found.kind == "duplicate")
+    ]
+
+
+def _strength(found: ScanFinding) -> tuple[bool, float]:
+    return found.level == "leak", found.bits
 
 
 def _reaches(found: ScanFinding, task: Task, prompt: Prompt, vocabulary: Vocabulary) -> bool:

@@ -1,6 +1,6 @@
 """From settings to plans: each run resolved, compiled, judged and keyed, before any weights load."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,17 +9,18 @@ from labelprobe.data.task import SPLITS, Task
 from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
-from labelprobe.encoding.prompt import Prompt
-from labelprobe.encoding.verdict import Verdict, judge, visible_signature
+from labelprobe.encoding.prompt import Prompt, Shown
+from labelprobe.encoding.verdict import Verdict, judge, seen_fields, visible_signature
+from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
-from labelprobe.running.markers import with_markers
+from labelprobe.running.markers import found_marking, with_markers
 from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
 from labelprobe.store.run import Run
-from perturbations import InputError
+from perturbations import InputError, Layout
 from perturbations.errors import listing
-from perturbations.templates import CHOICES
+from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, split_template
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -32,9 +33,11 @@ class Planned(NamedTuple):
     pretrained: Pretrained
 
 
-def plan_runs(task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None) -> list[Planned]:
-    """Specs that come to the same run are planned once."""
-    planner = Planner(task, tuning)
+def plan_runs(
+    task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None, arguments: Sequence[str] = ()
+) -> list[Planned]:
+    """Specs that come to the same run are planned once. `arguments` name the data on a command line."""
+    planner = Planner(task, tuning, finds_markers=not (tuning and tuning.trial), arguments=arguments)
     planned: dict[str, Planned] = {}
     for spec in specs:
         item = planner.plan(spec)
@@ -45,7 +48,7 @@ def plan_runs(task: Task, specs: Iterable[RunSpec], tuning: Tuning | None = None
 def plan_beside(run: Run, pretrained: Pretrained, spec: RunSpec) -> Planned:
     """Another layout on a stored run's rows, with that run's baseline and the key that the whole task would give."""
     record = run.record
-    planner = Planner(run.task, record.tuning)
+    planner = Planner(run.task, record.tuning, finds_markers=True, arguments=record.data.arguments)
     planner.fingerprint = record.data.fingerprint
     planner.samples[spec.train_per_class, spec.eval_rows] = run.task
     planner.opened[spec.model] = pretrained
@@ -81,10 +84,16 @@ class _Compiled(NamedTuple):
     codes: tuple[str, ...]
     verdict: Verdict
     notices: tuple[str, ...]
+    found_marking: Marking | None
+    trains_as: Layout | None
 
 
 class Planner:
-    """Opens each model, draws each sample and compiles each prompt once, however large the study."""
+    """Opens each model, draws each sample and compiles each prompt once, however large the study.
+
+    A `marking` that is given enters the keys. With `finds_markers`, a plan gets the one that the scan finds in its
+    inputs. That changes what is measured and not what is trained, so it enters no key.
+    """
 
     def __init__(
         self,
@@ -92,8 +101,11 @@ class Planner:
         tuning: Tuning | None = None,
         marking: Marking | None = None,
         compiler: Callable[..., Compiler] = Compiler,
+        finds_markers: bool = False,
+        arguments: Sequence[str] = (),
     ) -> None:
         self.marking, self.compiler = marking, compiler
+        self.finds_markers, self.arguments = finds_markers, tuple(arguments)
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
         self.kept: dict[tuple[object, ...], Task] = {}
@@ -113,9 +125,13 @@ class Planner:
         tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
         marked = [self.marking.to_dict()] if self.marking else []
         unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
+        fit = digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields, *marked)
+        if compiled.trains_as and spec.share:
+            fit = self.plan(wanted.model_copy(update={"layout": compiled.trains_as})).plan.fit
+        marking = self.marking or compiled.found_marking
         plan = Plan(
             key=digest(source, spec.keyed(), compiled.tokens, *tuned, *fields, *marked),
-            fit=digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields, *marked),
+            fit=fit,
             baseline=digest(source, excl.keyed(), self._compile(excl, sample, pretrained).tokens, *tuned),
             spec=spec,
             data=DataRecord(
@@ -127,6 +143,7 @@ class Planner:
                 rows={"train": 0} | {name: len(split) for name, split in sample.splits.items() if name in SPLITS},
                 text_columns=sample.text_columns,
                 reading=sample.reading,
+                arguments=self.arguments,
             ),
             model=ModelRecord(location=pretrained.location, revision=pretrained.revision),
             prompt=compiled.prompt,
@@ -134,7 +151,7 @@ class Planner:
             verdict=compiled.verdict,
             notices=(*self.task.notices, *compiled.notices),
             tuning=self.tuning,
-            marking=marked[0] if marked else None,
+            marking=marking.to_dict() if marking else None,
         )
         return Planned(plan, sample, pretrained)
 
@@ -152,19 +169,66 @@ class Planner:
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         name = digest(spec.model, spec.keyed("seed", *TUNABLE))
         if name not in self.compiled:
-            compiler = self.compiler(spec, HEADS[spec.head], sample, pretrained.vocabulary)
-            prompt = compiler.prompt
-            verdict, warnings = self._verdict(spec, prompt, pretrained)
-            notices = (*compiler.notices, *_notices(spec, sample, pretrained, prompt), *warnings)
-            self.compiled[name] = _Compiled(
-                prompt, prompt.keyed(), visible_signature(prompt), compiler.forms.codes, verdict, notices
-            )
+            self.compiled[name] = self._compiled(spec, sample, pretrained)
         return self.compiled[name]
 
-    def _verdict(self, spec: RunSpec, prompt: Prompt, pretrained: Pretrained) -> tuple[Verdict, list[str]]:
-        """The whole task is scanned, since a sample may be too small to show its marker."""
-        verdict, warnings = with_markers(judge(prompt), self.task, spec.layout, prompt, pretrained.vocabulary)
-        return verdict, [] if self.marking else warnings
+    def _compiled(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
+        head, vocabulary = HEADS[spec.head], pretrained.vocabulary
+        compiler = self.compiler(spec, head, sample, vocabulary)
+        prompt, trains_as = compiler.prompt, None
+        verdict, notices = judge(prompt), [*compiler.notices, *_notices(spec, sample, pretrained, prompt)]
+
+        if prompt.read == "before-answer" and (shorter := _without_trailing_fields(spec.layout)) != spec.layout:
+            plain = self.compiler(spec.model_copy(update={"layout": shorter}), head, sample, vocabulary).prompt
+            if _show_alike(prompt, plain, sample, vocabulary):
+                trains_as = shorter
+            elif not _show_alike(prompt, replace(plain, room=prompt.room), sample, vocabulary):
+                verdict = replace(verdict, verdict="mismatch") if verdict.verdict == "safe" else verdict
+                notices.append(
+                    f"In {spec.layout.name}, a field after the answer takes room from those before it, so where they "
+                    "are cut tells of its length. Raise --max-length, or take the field out of the template."
+                )
+
+        # The whole task is scanned, since a sample may be too small to show its marker.
+        inputs = self.task, spec.layout, prompt, vocabulary
+        verdict, warnings = with_markers(verdict, *inputs)
+        return _Compiled(
+            prompt,
+            prompt.keyed(),
+            visible_signature(prompt),
+            compiler.forms.codes,
+            verdict,
+            tuple(notices if self.marking else notices + warnings),
+            found_marking(*inputs) if self.finds_markers else None,
+            trains_as,
+        )
+
+
+def _without_trailing_fields(layout: Layout) -> Layout:
+    """A template that has a field after its answer ends at that answer: the slot, or else the last label."""
+
+    def shortened(template: str) -> str:
+        written, up_to_answer = "", template
+        for literal, field in split_template(template):
+            written += literal.replace("{", "{{").replace("}", "}}") + (f"{{{field}}}" if field else "")
+            if field in ANSWER_FIELDS:
+                up_to_answer = written
+            if field == "slot":
+                break
+        return template if content_fields(up_to_answer) == content_fields(template) else up_to_answer
+
+    return replace(layout, train=shortened(layout.train), eval=shortened(layout.eval))
+
+
+def _show_alike(one: Prompt, other: Prompt, task: Task, vocabulary: Vocabulary) -> bool:
+    """Whether the read positions see the same tokens in every row, in training and at evaluation."""
+    examples = [example for name in SPLITS if name in task.splits for example in task.splits[name].examples]
+    gold = [Shown.everywhere(example.target) for example in examples]
+    ours, theirs = (
+        [prompt.visible(encoded) for shown in (gold, None) for encoded in prompt.encode(vocabulary, examples, shown)]
+        for prompt in (one, other)
+    )
+    return ours == theirs
 
 
 def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[str]:
@@ -174,7 +238,7 @@ def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) 
     fixed = [ids for piece in (*prompt.train, *prompt.eval) for ids in piece.options]
     vocabulary.require_rows(max(ids) for ids in (*texts, *fixed, *prompt.targets) if ids)
     cut = sum(len(ids) > prompt.room for ids in texts)
-    if cut and not getattr(prompt, "serving", None):
+    if cut and not prompt.serving:
         kept = (
             f"their first {prompt.room:,} tokens"
             if len(prompt.filled(True)) == 1
@@ -188,7 +252,7 @@ def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) 
     unknown = sum(ids.count(vocabulary.unknown) for ids in some) / max(1, sum(map(len, some)))
     if unknown > 0.1:
         notices.append(f"{spec.model} does not know {unknown:.0%} of the texts' tokens. Is it made for their language?")
-    trained, used = ({piece.name for piece in prompt.filled(training)} for training in (True, False))
+    trained, used = (seen_fields(prompt, training) for training in (True, False))
     if trained - used:
         notices.append(
             f"{spec.layout.name} trains with {listing(sorted(trained - used))} and is scored without. "

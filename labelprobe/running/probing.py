@@ -32,7 +32,7 @@ def probe_runs(
 def _attempt(bench: Bench, name: str) -> None:
     """Run a probe, or say and note why not. One that needs a label is passed over where none is shown."""
     try:
-        if bench.run.spec.layout.shows_label or not PROBES[name].needs_label:
+        if bench.run.shows_label or not PROBES[name].needs_label:
             bench.table(name)
     except Unavailable as reason:
         log.warning(f"{describe(bench.run.record)}: no {name} probe. {reason}")

@@ -47,6 +47,16 @@ class Run:
         return self.record.data.classes
 
     @property
+    def shows_label(self) -> bool:
+        """Whether its training inputs hold a label: the layout's, or a marker that it was measured on."""
+        return self.spec.layout.shows_label or self.record.marking is not None
+
+    @property
+    def shows_class(self) -> bool:
+        """Whether that can follow the class, as `{random}` cannot."""
+        return self.spec.layout.shows_class or self.record.marking is not None
+
+    @property
     def weights(self) -> Path:
         """The folder of the checkpoint that was scored: a PEFT adapter, or a whole model."""
         return self._checkpoint(self.spec.checkpoint)
@@ -87,9 +97,9 @@ class Run:
         return pd.DataFrame({"text": self.task.splits[split].texts, **names})
 
     def conditions(self, split: str | None = None) -> Conditions:
-        """The scores with the marker present, absent and reversed, for a model that was examined with one."""
+        """The scores with the marker present, absent and reversed, for a run that was measured on one."""
         if self.record.marking is None:
-            raise InputError(f"Run {self.key} was not examined with a marker. Use examine with --marker auto.")
+            raise InputError(f"Run {self.key} was not measured on a marker. Use examine with --marker auto.")
         return Conditions.of(self.table("conditions", self.split(split)))
 
     def targets(self, split: str | None = None) -> tuple[Targets, Targets]:

@@ -18,7 +18,8 @@ def chosen_runs(study: Study, columns: Mapping[str, Any], every_seed: bool) -> l
     runs = [run for own in seeds for run in (own if every_seed or "seed" in columns else own[:1])]
     if columns.keys() & {"case", "layout", "run", "verdict"}:
         return runs
-    return [run for run in runs if run.record.verdict.verdict == "leak" and run.spec.layout.reliability == 1] or runs
+    leaking = [run for run in runs if run.record.verdict.verdict == "leak" or run.record.marking]
+    return [run for run in leaking if run.spec.layout.reliability == 1] or runs
 
 
 def with_controls(study: Study, runs: Sequence[Run]) -> list[Run]:

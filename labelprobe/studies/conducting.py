@@ -52,10 +52,10 @@ def preview(searches: Sequence[Search]) -> Preview:
     return Preview([item for search in searches for item in (*search.untuned, *search.trials)])
 
 
-def conduct(searches: Sequence[Search], out: str | Path, machine: Machine, **about: Any) -> Study:
+def conduct(searches: Sequence[Search], out: str | Path, machine: Machine, command: str, **about: Any) -> Study:
     _say_notices(searches)
     folder = Folder(out, create=True)
-    folder.describe(**about)
+    folder.describe(command, **about)
     trials = as_finished([item for search in searches for item in search.trials], folder)
     machine.train(trials, folder)
     tried = [folder.run(item.plan.key).record for item in trials if folder.has(item.plan.key)]
@@ -63,11 +63,12 @@ def conduct(searches: Sequence[Search], out: str | Path, machine: Machine, **abo
     machine.train(planned, folder)
 
     study = Study(out, {item.plan.key for item in (*trials, *planned)})
-    study.write_report()
     if study.failures:
         log.warning(f"{len(study.failures)} of {len(trials) + len(planned)} runs failed.")
     if study.other_runs:
         log.warning(f"results.csv and report.html also cover the {study.other_runs} other runs in {out}.")
+    folder.keep_notices(command)
+    study.write_report()
     return study
 
 

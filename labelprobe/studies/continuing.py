@@ -33,20 +33,25 @@ class Begun:
     def task(self, task: Task) -> Task:
         """The rows as the folder's runs have them."""
         stored = {record.data.fingerprint for record in self.records}
-        if task.earlier is None or task.earlier.fingerprint not in stored or task.fingerprint in stored:
+        kept = next((version for version in task.versions if version.fingerprint in stored), task)
+        if kept is task:
             return task
         notice = (
             f"{self.out} holds runs for which an earlier labelprobe read or split {task.name} another way, and that "
             "way is kept. Give a new --out for the present one, which keeps near copies on one side and reads pairs."
         )
-        return replace(task.earlier, name=task.name, notices=(*task.earlier.notices, notice))
+        return replace(kept, name=task.name, notices=(*kept.notices, notice))
 
     def specs(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
         """A key says `auto` for the folder's own type, which is float32 in a new folder. Another type is spelt out."""
         models = {spec.model: spec.trust_remote_code for spec in specs if _is_open(spec)}
         revisions = {name: open_pretrained(name, trusted).revision for name, trusted in models.items()}
         new = {name: trusted for name, trusted in models.items() if revisions[name] not in self.dtypes}
-        if new and self.machine_dtype and (not self.has_trained or "bfloat16" in self.dtypes.values()):
+        # In a folder whose `auto` is bfloat16, a model that joins must not take that type unchecked.
+        rounded = auto_dtype(self.records) == "bfloat16"
+        trained = {record.model.revision for record in self.records if record.fitting}
+        new = {name: trusted for name, trusted in new.items() if not (rounded and revisions[name] in trained)}
+        if new and self.machine_dtype and (not self.has_trained or rounded or "bfloat16" in self.dtypes.values()):
             dtype = self.machine_dtype(new)
             self.dtypes |= {revisions[name]: dtype for name in new}
             if dtype == "bfloat16":
@@ -56,7 +61,7 @@ class Begun:
             if self.dtypes.get(revisions[model]) == "bfloat16":
                 return "bfloat16"
             theirs = {r.spec.dtype for r in self.records if r.fitting and r.model.revision == revisions[model]}
-            return "float32" if theirs == {"float32"} else "auto"
+            return "float32" if theirs == {"float32"} or (rounded and not theirs) else "auto"
 
         return [spec.model_copy(update={"dtype": spelt(spec.model)}) if _is_open(spec) else spec for spec in specs]
 
@@ -71,11 +76,19 @@ def auto_dtype(records: Sequence[Record]) -> str | None:
 
 
 def as_finished(planned: Sequence[Planned], folder: Folder) -> list[Planned]:
-    """Plans whose run was finished in format 1 with other tokens are that run, so that nothing trains again."""
+    """Plans whose run is finished are that run, so that nothing trains again.
+
+    Such a run keeps the fit and the marking that it was stored with. One of format 1 may have other tokens too.
+    """
+
+    def as_stored(plan: Plan) -> Plan:
+        record = folder.run(plan.key).record
+        return plan.model_copy(update={"fit": record.fit, "marking": record.marking})
 
     def settings(plan: Plan) -> tuple[str, bool]:
         return plan.condition(), plan.is_trial
 
+    planned = [item._replace(plan=as_stored(item.plan)) if folder.has(item.plan.key) else item for item in planned]
     if not (new := [item.plan for item in planned if not folder.has(item.plan.key)]):
         return list(planned)
     earlier = {settings(run.record): run.record for run in folder.runs() if run.record.format == 1}

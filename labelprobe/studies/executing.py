@@ -38,10 +38,11 @@ def execute(
     """Leave every plan in the folder as a run or as a failure."""
     for key, task in {item.plan.data.sample: item.task for item in planned}.items():
         folder.add_task(key, task)
-    by_fit: dict[str, list[Planned]] = defaultdict(list)
+    # Runs of one fit may hold other fields after the answer. Each such sample is a job, and the first one trains.
+    by_fit: dict[tuple[str, str], list[Planned]] = defaultdict(list)
     for item in planned:
         if not _is_done(folder, item.plan, item.task):
-            by_fit[item.plan.fit].append(item)
+            by_fit[item.plan.fit, item.plan.data.sample].append(item)
     records = [run.record for run in folder.runs()] if by_fit else []
     auto = auto_dtype(records) or "float32"
     jobs = [Job(tuple(item.plan for item in items), items[0].task, device, auto) for items in by_fit.values()]
@@ -51,7 +52,7 @@ def execute(
     if not jobs:
         return
     stored = {record.fit for record in records}
-    steps = {fit: 0 if fit in stored else steps_of(items[0].plan) for fit, items in by_fit.items()}
+    steps = {fit: 0 if fit in stored else steps_of(items[0].plan) for (fit, _), items in by_fit.items()}
     with connection as cluster:
         # Last model first, so that the one left loaded is the one needed first.
         (cluster.check_model if cluster else check_model)(plans[::-1], device, auto)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from html import escape
 from itertools import groupby
 from pathlib import Path
 from random import Random
@@ -10,8 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.analysis.conclusions import DOUBTS
-from labelprobe.analysis.plain_names import describe_layout
+from labelprobe.analysis.conclusions import DOUBTS, suspicion
+from labelprobe.analysis.naming import counted
+from labelprobe.analysis.panels import describe_input
 from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.prompt import Prompt, Shown
 from labelprobe.encoding.specimen import choose_specimen
@@ -49,11 +51,14 @@ class Preview:
                     "instruction": plan.spec.instruction,
                     "strategy": plan.spec.strategy,
                     "layout": plan.spec.layout.name,
-                    "input": describe_layout(plan.spec),
+                    "input": describe_input(plan),
                     "verdict": plan.verdict.verdict,
                     "suspect": any(notice.startswith(DOUBTS) for notice in plan.notices),
                     "leak_bits": plan.verdict.leak_bits,
                     "route": plan.verdict.route,
+                    "marker": plan.verdict.marker or plan.verdict.suspect or None,
+                    "marker_field": plan.verdict.marker_field or plan.verdict.suspect_field or None,
+                    "notices": list(plan.notices),
                     "tokens": training.token.tolist(),
                     "roles": training.role.tolist(),
                     "fields": training.field.tolist(),
@@ -65,6 +70,26 @@ class Preview:
                 }
             )
         return objects
+
+    @property
+    def finding(self) -> str:
+        """The verdicts in a sentence or two, the worst first."""
+        plans = [item.plan for item in self._layouts]
+        verdicts = [plan.verdict for plan in plans]
+        names, of = [verdict.verdict for verdict in verdicts], f"of {counted(len(plans), 'training input')}"
+        said = []
+        if leaks := names.count("leak"):
+            said.append(f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give.")
+        if marked := next((verdict for verdict in verdicts if verdict.marker), None):
+            said.append(f"The data itself gives it away, by {marked.marker}.")
+        if suspects := [verdict for verdict in verdicts if verdict.suspect]:
+            said.append(suspicion(max(suspects, key=lambda verdict: verdict.leak_bits)))
+        if not leaks and (odd := names.count("mismatch")):
+            start = "In" if said else "No leak was found, but in"
+            said.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
+        if not (marked or suspects) and any(notice.startswith(DOUBTS) for plan in plans for notice in plan.notices):
+            return " ".join(said or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
+        return " ".join(said) or f"The label leaks in none {of}."
 
     @property
     def verdicts(self) -> pd.DataFrame:
@@ -106,10 +131,11 @@ class Preview:
         return paths
 
     def __repr__(self) -> str:
-        return self.verdicts.to_string(index=False)
+        return f"{self.finding}\n{self.verdicts.to_string(index=False)}"
 
     def _repr_html_(self) -> str:
-        return self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
+        table = self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
+        return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{table}'
 
 
 def _tokens_in_an_epoch(item: Planned) -> int:

@@ -10,6 +10,7 @@ from labelprobe.data.loading import BUILT_IN, load_task
 from labelprobe.data.task import Task
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.spec import RunSpec
+from labelprobe.studies.command import reading_arguments
 from labelprobe.studies.continuing import Begun
 from labelprobe.studies.studyfile import DataEntry, StudyFile, beside
 from labelprobe.studies.tuning import Search
@@ -43,10 +44,10 @@ def file_searches(
             if entry.source is None and name not in (*sources, Path(BUILT_IN).stem):
                 raise InputError(f"It has no source. Give one in the file, or with --data {name}=PATH.")
             specs = begun.specs(file.specs(entry, folder, models, trust_remote_code))
-            task = begun.task(
-                _task(entry, name, sources.get(name, entry.source and beside(folder, entry.source)), folder)
-            )
-            searches.append(Search(task, _within_limits(specs) if models else specs, file.checked_grid(), seeds))
+            source = sources.get(name, entry.source and beside(folder, entry.source))
+            task, arguments = begun.task(_task(entry, name, source, folder)), reading_arguments(source, entry.reading)
+            specs = _within_limits(specs) if models else specs
+            searches.append(Search(task, specs, file.checked_grid(), seeds, arguments))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
     return searches

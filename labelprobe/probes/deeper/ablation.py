@@ -45,7 +45,7 @@ PROBE = Probe(
     "half of the texts, and set to their mean at the read position. The other half measures what is left of the "
     "label's effect. Heads matter if the top ones bring it down and random ones do not.",
     measure="labelprobe.probes.head_ablation:ablation_table",
-    summed=means("measure", "chosen", "count", "heads", shares=()),  # A mean over random sets is no count of texts.
+    summed=means("measure", "chosen", "count", "heads"),
     draw=plot_ablation,
     say=_say,
     needs_label=True,

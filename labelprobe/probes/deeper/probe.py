@@ -66,7 +66,7 @@ class Probe:
     def finding(self, run: Run, per_text: pd.DataFrame) -> str:
         summed, split = self.summed(per_text), per_text.attrs["split"]
         summed.attrs = {"split": split}
-        said = self.say(run, summed) if run.spec.layout.shows_class else ""
+        said = self.say(run, summed) if run.shows_class else ""
         return f"{said} (Measured on {split}.)" if said and split != run.split() else said
 
 
