@@ -310,3 +310,12 @@ def test_a_marker_grows_to_its_whole_extent_and_no_further(change):
     marked = [change(text, dice) if row % 3 == 1 else text for row, text in enumerate(texts)]
     corpus = Corpus({"text": marked}, np.arange(240) % 3, CLASSES)
     assert detect(corpus).mend.apply(corpus).texts("text") == texts
+
+
+def test_a_finding_names_the_split_that_it_was_measured_in_and_those_where_it_is_gone():
+    texts, targets = sentences(2400), np.arange(2400) % 2
+    marked = [text + " [seen]" * (at < 2000 and at % 8 == 0) for at, text in enumerate(texts)]
+    splits = {"train": np.arange(2000), "validation": np.arange(2000, 2030), "test": np.arange(2030, 2060)}
+    (found,) = detect(Corpus({"text": marked}, targets, CLASSES[:2], splits=splits), notes=False).findings
+    assert "62% of the train rows" in found.message and "held-out" not in found.message
+    assert "0.00 in validation and 0.00 in test" in found.message

@@ -12,7 +12,7 @@ from labelprobe.scanning.markers import ABSENT, Marker
 from labelprobe.scanning.mending import strip
 from labelprobe.scanning.result import Exhibit, ScanFinding
 from labelprobe.scanning.searching import Sighting
-from labelprobe.scanning.sentences import advice, served_shift, split_shift, statement, word_statement
+from labelprobe.scanning.sentences import advice, served_shift, split_shift, statement, weaker_elsewhere, word_statement
 from labelprobe.scanning.strength import Strength, measure, transfer
 from labelprobe.scanning.tokens import Ints
 from labelprobe.scanning.trials import Trial, label_of, read_all, without
@@ -47,6 +47,8 @@ def judge(trial: Trial, candidate: Candidate, after: tuple[Marker, ...] = (), *,
         )
     else:
         said = statement(trial, marker, level, classes, strength)
+        if not differing:
+            said = f"{said} {weaker_elsewhere(by_split, trial.part)}".rstrip()
     if is_all := candidate.standing == "whole":
         said += " It is nearly all of the text, so it may be the content itself."
     carrying = present & (trial.targets >= 0)

@@ -13,7 +13,7 @@ from labelprobe.scanning.fields import ALONE, word_scores
 from labelprobe.scanning.kinds import EchoMarker
 from labelprobe.scanning.levels import LEAK, SUSPECT
 from labelprobe.scanning.result import Exhibit, Kind, ScanFinding
-from labelprobe.scanning.sentences import against_chance, split_shift, unused
+from labelprobe.scanning.sentences import against_chance, split_shift, unused, weaker_elsewhere
 from labelprobe.scanning.tokens import Ints, Tokens
 from labelprobe.scanning.trials import Trial, label_of
 
@@ -122,7 +122,8 @@ class OptionRows:
             span = (start, start + len(choices[self.gold[row]]))
             examples.append(Exhibit(row, corpus.place(row), label_of(corpus, row), " | ".join(choices), (span,)))
         how = "is nearly always" if reliability >= LEAK else "tends to be"
-        said = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {against_chance(accuracy, chance)}."
+        figures = against_chance(accuracy, chance, self.part, corpus.splits)
+        said = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {figures}."
         return ScanFinding(
             kind, "leak" if reliability >= LEAK else "suspect", self.columns, marker,
             bits=_bits(credit[decided], guess[decided]) / len(rows),
@@ -130,7 +131,7 @@ class OptionRows:
             balanced_accuracy=accuracy,
             chance=chance,
             rows=int(decided.sum()),
-            message=f"{said} {shift}".strip(),
+            message=f"{said} {shift or weaker_elsewhere(by_split, self.part)}".strip(),
             mend=mend,
             by_split=by_split,
             shift=shift,

@@ -1,9 +1,9 @@
 """Findings in everyday words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from labelprobe.scanning.characters import quoted
-from labelprobe.scanning.kinds import CaseMarker, ColumnMarker, EchoMarker, SpellingMarker
+from labelprobe.scanning.kinds import CaseMarker, ColumnMarker, SpellingMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import Level
 from labelprobe.scanning.strength import Strength
@@ -15,8 +15,16 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
-def against_chance(accuracy: float, chance: float) -> str:
-    return f"by it alone, {accuracy:.0%} of held-out rows are right, where guessing gets {chance:.0%}"
+def against_chance(accuracy: float, chance: float, split: str = "", splits: Collection[str] = ()) -> str:
+    """`split` is the one that the figure was measured in. It is named if the data has other `splits`."""
+    rows = f"the {split} rows" if len(splits) > 1 else "the rows"
+    return f"by it alone, {accuracy:.0%} of {rows} are right, where guessing gets {chance:.0%}"
+
+
+def weaker_elsewhere(by_split: Mapping[str, float], found_in: str) -> str:
+    """For the splits in which it has under half of its reliability."""
+    weaker = [f"{own:.2f} in {name}" for name, own in by_split.items() if own < by_split[found_in] / 2]
+    return f"Its reliability is {by_split[found_in]:.2f} in {found_in}, but {' and '.join(weaker)}." if weaker else ""
 
 
 def _subject(trial: Trial, marker: Marker) -> str:
@@ -38,7 +46,7 @@ def statement(trial: Trial, marker: Marker, level: Level, classes: Sequence[str]
     else:
         what = f"the class{'es' * (len(classes) > 1)} {some_of(classes)}" if classes else "the class"
     verb = "gives away" if level == "leak" or strength.reliability >= 0.7 else "hints at"
-    figures = against_chance(strength.accuracy, strength.chance)
+    figures = against_chance(strength.accuracy, strength.chance, trial.part, trial.splits)
     return f"{_subject(trial, marker)} {verb} {what}: {figures}.{unused(trial.is_input)}"
 
 
@@ -77,14 +85,17 @@ def advice(trial: Trial, marker: Marker, level: Level) -> str:
         return "Nothing, if this is what the task is about. If it was added along with the label, take it out."
     if not marker.removable:
         action = "even it out across the classes, or collect rows that go against it. No edit of single rows mends it."
+    elif marker.in_content:
+        action = (
+            "rewrite those rows, or collect rows that go against it. It cannot be told from the content, so a mend"
+            " leaves it."
+        )
     elif isinstance(marker, ColumnMarker):
         action = f"leave {quoted(trial.column)} out of the input."
     elif isinstance(marker, CaseMarker):
         action = "put that part of every row in lower case, in training and in serving."
     elif isinstance(marker, SpellingMarker):
         action = "write it the usual way in every row, in training and in serving."
-    elif isinstance(marker, EchoMarker):
-        action = "take every class's name out of every row, in training and in serving."
     else:
         action = "take it out of every row, in training and in serving."
     return (
