@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from setups import PAIRS, chats, load, sft
+from setups import CHAT_WITH_MASK, PAIRS, chats, completions, load, sft, supervised
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, LlamaConfig
 
 import labelprobe as lp
@@ -116,6 +116,38 @@ def test_a_collator_that_masks_the_end_of_the_turn_as_padding(model):
     rows = [{"input_ids": row["input_ids"]} for row in tokenized(tokenizer, chats())]
     found = lp.audit(llama, [DataCollatorForLanguageModeling(tokenizer, mlm=False)(rows)], tokenizer=tokenizer)
     assert found.verdict == "safe" and any("will not learn to stop" in note for note in found.notes)
+
+
+def noted(audit, words):
+    return [note for note in audit.notes if words in note]
+
+
+@pytest.mark.parametrize("assistant_only", [False, True])
+def test_a_loss_on_a_tools_result_is_noted(model, tmp_path, assistant_only):
+    rows = chats()
+    for row in rows[10::2]:
+        row["messages"][1:1] = [{"role": "assistant", "content": "look up"}, {"role": "tool", "content": "no record"}]
+    found = lp.audit(
+        sft(model("llama"), rows, tmp_path, chat_template=CHAT_WITH_MASK, assistant_only_loss=assistant_only)
+    )
+    assert found.verdict == "safe"
+    assert len(noted(found, "tool's result in 25 of 60 examples, such as row 10")) == (not assistant_only)
+
+
+def test_a_tools_result_inside_a_reply_is_noted_and_one_in_the_prompt_is_not(model):
+    gpt2, tokenizer = load(model("gpt2"))
+    result = "<tool_response>no record</tool_response>"
+    for rows, count in ((completions(completion=result + " {label}"), 1), (completions("{text}" + result), 0)):
+        assert len(noted(lp.audit(gpt2, supervised(tokenizer, rows), tokenizer=tokenizer), "tool's result")) == count
+
+
+def test_a_think_block_that_is_closed_twice_is_noted(audit):
+    rules = [{"role": "system", "content": "Use <think> and </think>, and answer after </think>."}]
+    rows = chats(before=rules)
+    assert not noted(audit(THINKS, rows), "closed twice")
+    for row in rows[5:]:
+        row["messages"][-1]["content"] = "Let me see.</think>" + row["messages"][-1]["content"]
+    assert noted(audit(THINKS, rows), "closed twice in 55 of 60 examples, such as row 5")
 
 
 @pytest.mark.pretrained

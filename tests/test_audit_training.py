@@ -1,5 +1,8 @@
 """The audit on what a trainer and a model do with a batch: the loss, padding, precision and attention."""
 
+import json
+import re
+import shlex
 from itertools import pairwise
 
 import pytest
@@ -302,3 +305,54 @@ def test_the_callback_warns_of_dropped_rows_and_says_that_it_cannot_see_the_trai
     with pytest.warns(UserWarning, match="dropped 5 rows"):
         built.train()
     assert callback.result.verdict == "safe" and "a loss other than the model's own" in callback.result.unchecked
+
+
+def padded_inside(tokenizer, prompt, cue="", masked=True, counted=False):
+    """Each prompt is padded to one length, and then its cue and its answer are joined to it."""
+    rows = supervised(tokenizer, completions(prompt))
+    width, cue = max(row["labels"].count(-100) for row in rows) + 1, tokenizer(cue, add_special_tokens=False).input_ids
+    for row in rows:
+        end = row["labels"].count(-100)
+        gap, rest = width - end, row["input_ids"][end:]
+        row["input_ids"] = row["input_ids"][:end] + [tokenizer.pad_token_id] * gap + cue + rest
+        row["labels"] = [-100] * (width + len(cue)) + rest
+        if masked:
+            row["attention_mask"] = [1] * end + [0] * gap + [1] * (len(cue) + len(rest))
+        if counted:
+            row["position_ids"] = (torch.tensor(row["attention_mask"]).cumsum(0) - 1).tolist()
+    return rows
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"prompt": "{text} Answer:"}, ["misaligned"]),
+        ({"prompt": "{text} Answer:", "masked": False}, ["misaligned"]),
+        ({"prompt": "{text} Answer:", "counted": True}, ["misaligned"]),
+        ({"prompt": "{text}", "cue": " Answer:"}, ["misaligned"]),
+        ({"prompt": "{text}", "cue": " Answer:", "masked": False}, ["misaligned"]),
+        ({"prompt": "{text}", "cue": " Answer:", "counted": True}, []),
+    ],
+    ids=str,
+)
+def test_padding_between_the_prompt_and_the_label(model, family, options, expected):
+    writer, tokenizer = load(model(family))
+    assert kinds(lp.audit(writer, padded_inside(tokenizer, **options), tokenizer=tokenizer)) == expected
+
+
+def test_an_end_token_that_parts_the_prompt_from_the_label_is_no_padding(gpt2):
+    rows = supervised(gpt2[1], completions("{text}</s>"))
+    assert lp.audit(gpt2[0], rows, tokenizer=gpt2[1]).verdict == "safe"
+
+
+def test_the_option_that_the_command_advises_works_when_pasted(cli, model, gpt2, tmp_path):
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in supervised(gpt2[1], completions())]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = ("audit", tmp_path / "rows.jsonl", "--model", model("gpt2"))
+    printed, data = cli(*command), json.loads(cli(*command, "--json").stdout)
+    assert (
+        all(line in printed.stdout for line in (*data["notes"], *data["unchecked"])) and "note:" not in printed.stderr
+    )
+    (advised,) = re.findall(r"--answer-after.*(?=\.$)", data["findings"][0]["mend"])
+    assert "Verdict: safe" in cli(*command, *shlex.split(advised)).stdout

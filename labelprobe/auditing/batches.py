@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from labelprobe.data.table import PREFERENCE
 from perturbations import InputError
 
 USUAL_BATCH_SIZE = 8
@@ -19,11 +20,15 @@ MEDIA = ("pixel_values", "input_features", "image_embeds")
 
 
 class Batch(NamedTuple):
-    """`rows` number its rows in the user's data. Where the collator joined them into one, `ends` are their ends."""
+    """`rows` number its rows in the user's data. Where the collator joined them into one, `ends` are their ends.
+
+    With `has_pairs`, each row has two lines: the chosen replies come first, and then the rejected ones.
+    """
 
     values: dict[str, Any]
     rows: Sequence[int]
     ends: Sequence[int] = ()
+    has_pairs: bool = False
 
     @property
     def has_media(self) -> bool:
@@ -86,9 +91,12 @@ def _collated(loader: DataLoader, most: int, collate: Any) -> Sample:
     for at in range(0, len(items), size):
         rows, features = zip(*items[at : at + size], strict=True)
         lengths = [len(f["input_ids"]) for f in features if isinstance(f, Mapping) and "input_ids" in f]
+        is_pair = _is_pair(features[0])
         values = _tensors(_checked(collate(list(features)), rows[0]), rows[0], nested=True)
         if len(values["input_ids"]) == len(rows):
             batches.append(Batch(values, rows))
+        elif is_pair and len(values["input_ids"]) == 2 * len(rows):
+            batches.append(Batch(values, rows, has_pairs=True))
         else:
             batches.append(Batch(values, rows, list(accumulate(lengths)) or [values["input_ids"].numel()]))
     return Sample(batches, is_whole)
@@ -120,7 +128,15 @@ def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
             row += len(values["input_ids"])
 
 
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, Mapping) and all(any(str(key).startswith(side) for key in item) for side in PREFERENCE)
+
+
 def _checked(item: Any, row: int) -> Mapping[str, Any]:
+    if _is_pair(item) and "input_ids" not in item:
+        raise InputError(
+            f"Row {row} is a chosen and a rejected reply. Audit their RewardTrainer or DPOTrainer: lp.audit(trainer)."
+        )
     if not isinstance(item, Mapping) or "input_ids" not in item:
         raise InputError(f"Row {row} has no input_ids. The audit takes tokenized rows, with input_ids and labels.")
     if not hasattr(item["input_ids"], "__len__") or not len(item["input_ids"]):

@@ -14,7 +14,10 @@ from perturbations import InputError
 
 
 class AuditCallback(TrainerCallback):
-    """Warns of a fault before the first step, or with `stop` raises InputError. `result` keeps the audit."""
+    """Warns of a fault or a note before the first step, or with `stop` raises InputError on a fault.
+
+    `result` keeps the audit.
+    """
 
     def __init__(
         self,
@@ -37,5 +40,5 @@ class AuditCallback(TrainerCallback):
         if self.stop and self.result.has_fault:
             # Trainer looks at its stop flag only after a step.
             raise InputError(f"The audit stopped training. {self.result}")
-        if self.result.verdict != "safe" or loop.dropped:
+        if self.result.verdict != "safe" or self.result.notes:
             warnings.warn(f"labelprobe audit. {self.result}", stacklevel=2)

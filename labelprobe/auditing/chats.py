@@ -1,5 +1,6 @@
 """Where the turns of a chat begin and end, learnt by putting a few made-up chats through the template."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -9,6 +10,7 @@ from labelprobe.encoding.vocabulary import Ids
 
 RULES, ASKED, REPLY, ASKED_AGAIN, THOUGHT = "Rules0", "Asked1", "Reply1", "Asked2", "Thought1"
 USUAL_END_OF_THOUGHT = "</think>"
+TOOL, CALL_ID, RESULT = "Tool1", "CallId001", "Result1"
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class ChatFrame:
     """The text that opens a user's turn, a reply and a reply with reasoning, and what ends the reasoning.
 
     `closing` are the tokens after a reply, of which `stop` ends the turn. `starts` open a chat and occur nowhere else.
+    `reporting` opens a tool's result, and is empty if the template has no words of its own for that.
     """
 
     asking: str
@@ -25,6 +28,7 @@ class ChatFrame:
     closing: Ids
     stop: int | None
     starts: tuple[Ids, ...]
+    reporting: str
 
 
 def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
@@ -35,7 +39,7 @@ def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
     def encode(text: str) -> Ids:
         return tuple(tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
 
-    def write(*turns: dict[str, str], prompt: bool = False) -> str:
+    def write(*turns: dict[str, Any], prompt: bool = False) -> str:
         return _written(tokenizer, template, turns, prompt)
 
     rules, asked = {"role": "system", "content": RULES}, {"role": "user", "content": ASKED}
@@ -61,6 +65,10 @@ def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
     stop = next((token for token in encode(closing) if _is_control(tokenizer, token)), None)
     openings = [encode(chat.partition(ASKED)[0]), encode(longer.partition(RULES)[0]) if RULES in longer else ()]
     starts = {_unique_start(opening, encode(longer)) for opening in openings}
+    call = {"id": CALL_ID, "type": "function", "function": {"name": TOOL, "arguments": {}}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "name": TOOL, "tool_call_id": CALL_ID, "content": RESULT}
+    reporting = _before_result(tokenizer, write(asked, calling), write(asked, calling, result))
     return ChatFrame(
         asking,
         replying,
@@ -69,6 +77,7 @@ def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
         encode(closing),
         stop,
         tuple(filter(None, starts)),
+        "" if reporting.strip() in asking + replying else reporting,
     )
 
 
@@ -76,7 +85,7 @@ def places_of(part: Ids, ids: Ids) -> list[int]:
     return [at for at, token in enumerate(ids) if token == part[0] and ids[at : at + len(part)] == part]
 
 
-def _written(tokenizer: Any, template: Any, turns: Sequence[dict[str, str]], prompt: bool) -> str:
+def _written(tokenizer: Any, template: Any, turns: Sequence[dict[str, Any]], prompt: bool) -> str:
     """Empty where the template refuses. Some that take pictures want each turn as a list of parts."""
     in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     template = template.get("default") if isinstance(template, dict) else template
@@ -90,6 +99,12 @@ def _written(tokenizer: Any, template: Any, turns: Sequence[dict[str, str]], pro
         if ASKED in text:
             return text
     return ""
+
+
+def _before_result(tokenizer: Any, called: str, answered: str) -> str:
+    """What a result adds before its text: the longest stretch that is the same for every tool and call."""
+    added, found, _ = answered[len(_shared_start(tokenizer, called, answered)) :].partition(RESULT)
+    return max(re.split(f"{TOOL}|{CALL_ID}|{{}}", added.rstrip('"')), key=len) if found else ""
 
 
 def _between(text: str, first: str, second: str) -> str:

@@ -21,8 +21,11 @@ from labelprobe.auditing.leaks import find_leaks
 from labelprobe.auditing.lines import line_of
 from labelprobe.auditing.losses import check_loss
 from labelprobe.auditing.model_checks import broken_causal_mask, cross_talk
-from labelprobe.auditing.pooling import moves_with_padding, pooled_positions, wrong_pooling
+from labelprobe.auditing.pairs import UNCHECKED as PAIRS_UNCHECKED
+from labelprobe.auditing.pairs import pair_findings
+from labelprobe.auditing.pooling import moves_with_padding, padding_before_targets, pooled_positions, wrong_pooling
 from labelprobe.auditing.prompts import mismatches
+from labelprobe.auditing.replies import supervised_tool_results, thoughts_closed_twice
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject, same_random_state
 from labelprobe.auditing.trainers import TrainingLoop
@@ -32,6 +35,7 @@ from perturbations import InputError
 
 MAX_ROWS, FEWEST_EXAMPLES = 5000, 16
 IMBALANCED = 10
+ANSWER_AFTER = 'as in answer_after="Answer:" or --answer-after "Answer:"'
 
 
 @dataclass
@@ -51,6 +55,8 @@ def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_afte
         sample = gather(batches, max_rows, shared)
         if not sample.batches and subject.loop.loss is not None:
             return nothing_left(subject.loop)
+        if any(batch.has_pairs for batch in sample.batches):
+            return _audit_pairs(subject.loop, sample, max_rows)
         examples = split_examples(subject, sample.batches)
         _check_sample(subject, sample, examples, max_rows, said)
         answers = _whole_answers(subject, examples, answer_after, said)
@@ -67,6 +73,7 @@ def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_afte
             said.notes += [*search.notes, *_class_notes(subject, answers)]
             said.unchecked += search.unchecked
         said.notes += never_stops(subject, answers)
+        said.notes += [*supervised_tool_results(subject, examples), *thoughts_closed_twice(subject, examples)]
 
         located = answers and not (answer_after is None and supervises_everything(subject, answers))
         if eval_batches is not None and located:
@@ -85,29 +92,38 @@ def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_afte
     return Audit(findings, said.notes, unchecked, len(rows_of(examples)), classes, example)
 
 
+def _audit_pairs(loop: TrainingLoop, sample: Sample, most: int) -> Audit:
+    unchecked = [*PAIRS_UNCHECKED, "rows dropped before batching"]
+    unchecked += ["how many were dropped (unknown)"] * (loop.dropped is None)
+    unchecked += [f"rows beyond a sample of {most:,}"] * (not sample.is_whole)
+    rows = sum(len(batch.rows) for batch in sample.batches)
+    return Audit(pair_findings(sample.batches, loop.max_length), _dropped_notes(loop), unchecked, rows, 0, None)
+
+
 def nothing_left(loop: TrainingLoop) -> Audit:
     finding = Finding(
         "no-target",
         _dropping(loop, "every one") if loop.dropped else "The trainer has no row left to train on.",
-        "Raise max_length, or shorten the texts: SFTTrainer drops a row whose answer is cut off whole.",
+        "Raise max_length, or shorten the texts: TRL's trainers drop a row whose answer does not fit.",
     )
     return Audit([finding], [], ["everything else, since there are no rows"], 0, 0, None)
 
 
 def _dropping(loop: TrainingLoop, share: str) -> str:
-    return (
-        f"The trainer dropped {loop.dropped:,} rows, {share}, which had no target within max_length={loop.max_length}."
-    )
+    return f"The trainer dropped {loop.dropped:,} rows, {share}, whose answer did not fit max_length={loop.max_length}."
+
+
+def _dropped_notes(loop: TrainingLoop) -> list[str]:
+    if not loop.dropped:
+        return []
+    total = loop.dropped + loop.kept
+    share = f"{loop.dropped / total:.0%} of {total:,}"
+    return [f"{_dropping(loop, share)} The model will never see them. Raise max_length, or shorten the texts."]
 
 
 def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervised], most: int, said: _Remarks) -> None:
     loop = subject.loop
-    if loop.dropped:
-        total = loop.dropped + loop.kept
-        said.notes.append(
-            _dropping(loop, f"{loop.dropped / total:.0%} of {total:,}")
-            + " The model will never see them. Raise max_length, or shorten the texts."
-        )
+    said.notes += _dropped_notes(loop)
     one_by_one = all(len(batch.rows) == 1 for batch in sample.batches) and len(by_line(examples)) == len(examples)
     unseen = {
         "rows dropped before batching": True,
@@ -156,6 +172,7 @@ def _check_model(
         said.findings.append(wrong_pooling(subject, examples, pooled) or moves_with_padding(subject, answers, pooled))
         said.unchecked.append(None if pooled else "where the classifier pools")
         return
+    said.findings.append(padding_before_targets(subject, examples))
     broken = broken_causal_mask(subject, examples, answers) if subject.causal else None
     crossed = cross_talk(subject, examples)
     packed = [line[0] for line in by_line(examples) if len(line) > 1 and "use_cache" not in line[0].batch.values]
@@ -180,7 +197,7 @@ def _obstacle(subject: Subject, answers: Sequence[RowAnswer], answer_after: str 
         return Finding(
             "inconclusive",
             "The loss is on every token, so the answer cannot be located.",
-            'Give the words before it, as in answer_after="Answer:" or --answer-after.',
+            f"Give the words before it, {ANSWER_AFTER}.",
         )
     if len(distinct) >= FEWEST_EXAMPLES and len(counts) == 1:
         return Finding(
@@ -196,7 +213,7 @@ def _obstacle(subject: Subject, answers: Sequence[RowAnswer], answer_after: str 
         return Finding(
             "inconclusive",
             f"The answers are no closed set: {len(distinct):,} examples have {len(counts):,} different ones.",
-            "Audit more rows. If a label follows free text, give the words before it as answer_after.",
+            f"Audit more rows. If a label follows free text, give the words before it, {ANSWER_AFTER}.",
         )
     if len(distinct) < FEWEST_EXAMPLES or sum(count > 1 for count in counts.values()) < 2:
         return Finding(

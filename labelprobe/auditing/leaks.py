@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from labelprobe.auditing.sights import COLUMN, Sights
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.demonstrations import MARKER, OwnDemonstrations, own_demonstrations
 from labelprobe.scanning.detector import detect
 from labelprobe.scanning.evidence import RISK, could_find
 from labelprobe.scanning.result import ScanFinding
@@ -36,11 +38,18 @@ def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Mar
     classes = np.array([*distinct.values()])
     is_ample = are_class_sets(subject, searched) or could_find(classes, 1.0, AMPLE_EVIDENCE)
     for corpus in sights.corpora():
-        scans.append(detect(corpus, notes=False, risk=RISK if is_ample else RISK_IN_FEW_ROWS))
+        scan = detect(corpus, notes=False, risk=RISK if is_ample else RISK_IN_FEW_ROWS)
+        # Demonstrations are judged below, in the whole prompts.
+        scans.append(replace(scan, findings=tuple(found for found in scan.findings if found.marker != MARKER)))
         if scans[-1].at("leak"):
             break
     findings = [_leak(sights, corpus, found) for found in scans[-1].at("leak")]
     notes = [f"Suspect: {found.message}" for found in scans[0].at("suspect")]
+    if searched and (shown := own_demonstrations(sights.prompts(), [COLUMN], np.arange(len(searched)))):
+        if shown.finding.level == "leak":
+            findings.insert(0, _demonstrated(sights, shown))
+        else:
+            notes.append(f"{shown.finding.message} {shown.finding.mend}")
     unchecked = [sentence[0].lower() + sentence[1:].rstrip(".") for sentence in scans[0].unchecked]
     if len(searched) < len(answers):
         unchecked.append(f"markers in examples whose answer occurs only once ({len(answers) - len(searched):,})")
@@ -76,6 +85,13 @@ def _leak(sights: Sights, corpus: Corpus, found: ScanFinding) -> Finding:
         rows_of(sights.answers[at] for at in marked),
         answer.draw(subject, len(sights.stem), places),
     )
+
+
+def _demonstrated(sights: Sights, shown: OwnDemonstrations) -> Finding:
+    at, span = next(iter(shown.spans.items()))
+    drawn = sights.answers[at].draw(sights.subject, len(sights.stem), sights.places(at, [span], in_prompt=True))
+    rows = rows_of(sights.answers[at] for at in shown.spans)
+    return Finding("leak", shown.finding.message, shown.finding.mend, rows, drawn)
 
 
 def _gives(found: ScanFinding, text: str, target: np.ndarray) -> bool:

@@ -1,7 +1,9 @@
 """Where a classifier pools, and whether padding changes what any model reads."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,9 +13,11 @@ from labelprobe.auditing.examples import Supervised
 from labelprobe.auditing.lines import MOST_LINES, last_states, line_of, logits_at, logits_of, places_reached
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
+from labelprobe.encoding.vocabulary import IGNORED, Ids
 
 # Padding changes the order of sums, and so the rounding. These shares of a vector's length are well above that.
 MOVED, MOVED_AT_16_BITS = 0.005, 0.1
+PAD_RUN = 3  # Two pad tokens in a row may be an end token and a start token that have its id.
 
 
 def pooled_positions(subject: Subject, examples: Sequence[Supervised]) -> dict[Supervised, list[int]]:
@@ -84,6 +88,58 @@ def moves_with_padding(
             diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject))),
         )
     return None
+
+
+def padding_before_targets(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
+    """Padding inside a language model's row, as when a prompt is padded before its answer is joined to it."""
+    lasts = {example: last for example in examples if (last := _last_target(subject, example))}
+    runs = {example: _longest_pad_run(subject, example.ids[:last]) for example, last in lasts.items()}
+    # A pad token that is also the end token may part turns or examples, but as often in one row as in another.
+    shortest, longest = min(runs.values(), default=0), max(runs.values(), default=0)
+    unmasked = {e for e, run in runs.items() if run > min(shortest, 1)} if longest >= max(shortest + 1, PAD_RUN) else ()
+    padded = [e for e, last in lasts.items() if e in unmasked or _has_masked_gap(subject, e, last)]
+    if not padded:
+        return None
+    example = padded[0]
+    pairs = zip(example.positions.tolist(), example.labels, strict=True)
+    targets = {place: label for place, label in pairs if label != IGNORED and place >= subject.shift}
+    reads = {place - subject.shift: subject.token(label).strip() for place, label in targets.items()}
+    return Finding(
+        "misaligned",
+        f"In {len(padded):,} of {len(examples):,} examples, padding stands between the prompt and the label. The label "
+        "is learnt from a pad token, or from a position that it will not have at inference.",
+        "Join the prompt and the label first, and then pad the whole row at one end.",
+        rows_of(padded),
+        diagram(subject, f"row {example.row}", example.whole_line, reads, targets),
+    )
+
+
+def _last_target(subject: Subject, example: Supervised) -> int:
+    """The place of the last one that is no pad token, or 0."""
+    unused = (IGNORED, subject.tokenizer.pad_token_id)
+    return next((at for at in reversed(range(len(example.labels))) if example.labels[at] not in unused), 0)
+
+
+def _longest_pad_run(subject: Subject, ids: Ids) -> int:
+    """After the first other token. Where the unknown token pads, only a run that ends `ids` is taken for padding."""
+    tokenizer = subject.tokenizer
+    if (pad := tokenizer.pad_token_id) not in ids:
+        return 0
+    runs = [len(list(run)) * is_pad for is_pad, run in groupby(ids, lambda token: token == pad)][1:]
+    return max(runs[-1:] if tokenizer.unk_token_id == pad != tokenizer.eos_token_id else runs, default=0)
+
+
+def _has_masked_gap(subject: Subject, example: Supervised, last: int) -> bool:
+    """A masked gap does no harm if position_ids count on across it and no target is read from inside it."""
+    positions = example.positions[: last + 1]
+    counted = example.batch.values.get("position_ids")
+    for at in np.flatnonzero(np.diff(positions) > 1).tolist():
+        if counted is None or (subject.shift and example.labels[at + 1] != IGNORED):
+            return True
+        line = (counted[0] if counted.ndim == 3 else counted).expand_as(example.batch.values["input_ids"])[example.line]
+        if line[positions[at + 1]] - line[positions[at]] != 1:
+            return True
+    return False
 
 
 def _masks_padding(example: Supervised) -> bool:

@@ -77,8 +77,7 @@ class Audit:
         }
 
     def __repr__(self) -> str:
-        found = map(str, self.findings) if self.findings else ["No marker of the class is in sight of the answer."]
-        return "\n".join([self._headline, *found, *self._remarks])
+        return f"{self.headline}\n{self.details}"
 
     def _repr_html_(self) -> str:
         items = [
@@ -87,13 +86,18 @@ class Audit:
         ]
         listed = "".join(f"<li>{item}</li>" for item in (*items, *map(escape, self._remarks)))
         image = "" if self.alignment is None else f'<img alt="alignment" src="{data_address(self.plot().png(85))}">'
-        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{self._headline}</b><ul>{listed}</ul>{image}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{self.headline}</b><ul>{listed}</ul>{image}</div>'
 
     @property
-    def _headline(self) -> str:
+    def headline(self) -> str:
         return f"Verdict: {self.verdict} ({self.rows:,} rows" + (
             f", {self.classes:,} classes)" if self.classes else ")"
         )
+
+    @property
+    def details(self) -> str:
+        found = map(str, self.findings) if self.findings else ["No marker of the class is in sight of the answer."]
+        return "\n".join([*found, *self._remarks])
 
     @property
     def _remarks(self) -> list[str]:

@@ -29,7 +29,7 @@ class Sights:
 
     def __init__(self, subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> None:
         self.subject, self.answers, self.stem = subject, answers, stem
-        seen = list(map(self._in_sight, answers))
+        self._seen = seen = list(map(self._in_sight, answers))
         self._start = self._whole_words(seen, 1)
         end = self._whole_words([ids[self._start :] for ids in seen], -1)
         self._ids = [ids[self._start : len(ids) - end] for ids in seen]
@@ -47,16 +47,20 @@ class Sights:
             texts = [f"{text}\ntoken ids: {own}" for text, own in zip(corpus.texts(COLUMN), hidden, strict=True)]
             yield replace(corpus, columns={COLUMN: texts})
 
-    def places(self, at: int, spans: Sequence[Span]) -> set[int]:
-        """The positions in its example of the tokens that hold these characters of a text."""
-        ids = self._ids[at]
+    def prompts(self) -> Corpus:
+        """All that is in sight, with what the rows share, such as fixed demonstrations."""
+        return replace(self._corpus(), columns={COLUMN: list(map(self.subject.text, self._seen))})
+
+    def places(self, at: int, spans: Sequence[Span], in_prompt: bool = False) -> set[int]:
+        """The positions in its example of the tokens that hold these characters of a text, or of its whole prompt."""
+        ids, skipped = (self._seen[at], 0) if in_prompt else (self._ids[at], self._start)
 
         def length(last: int) -> int:
             return len(self.subject.text(ids[: last + 1]))
 
         every = range(len(ids))
         bounds = [(bisect_right(every, start, key=length), bisect_left(every, end, key=length)) for start, end in spans]
-        return {self._start + place for first, last in bounds for place in every[first : last + 1]}
+        return {skipped + place for first, last in bounds for place in every[first : last + 1]}
 
     def _whole_words(self, rows: Sequence[Ids], step: int) -> int:
         """How many tokens all rows have at their start, or with a `step` of -1 at their end, short of half a word."""

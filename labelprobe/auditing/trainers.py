@@ -49,11 +49,14 @@ def _loss_of(trainer: Any) -> Loss:
 
 
 def _dropped(args: Any, dataset: Any) -> int | None:
-    """SFTTrainer filters out the rows that truncation left with no target. The table beneath still has them."""
-    if not any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__):
-        return None
-    prepared = not (args.dataset_kwargs or {}).get("skip_prepare_dataset")
-    is_filtered = getattr(dataset, "_indices", None) is not None
-    if not (prepared and is_filtered) or args.packing or args.max_length is None:
+    """TRL's trainers filter out the rows that max_length leaves of no use. The table beneath still has them."""
+    kinds = {kind.__name__ for kind in type(args).__mro__}
+    if "SFTConfig" in kinds:
+        filters = not (args.dataset_kwargs or {}).get("skip_prepare_dataset") and not args.packing
+    elif "DPOConfig" in kinds:
+        filters = args.truncation_mode == "keep_start"
+    else:
+        filters = "RewardConfig" in kinds
+    if not filters or getattr(dataset, "_indices", None) is None or args.max_length is None:
         return None
     return dataset.data.num_rows - len(dataset)

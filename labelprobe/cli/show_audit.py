@@ -13,9 +13,8 @@ MOST_TOKENS = 80
 
 def show_audit(audit: "Audit") -> None:
     out = console()
-    headline, _, rest = printable(audit).partition("\n")
-    out.print(headline, style="bold red" if audit.has_fault else "bold")
-    out.print(rest, soft_wrap=True)
+    out.print(audit.headline, style="bold red" if audit.has_fault else "bold")
+    out.print(printable(audit.details), soft_wrap=True)
     if (table := audit.alignment) is not None:
         half = MOST_TOKENS // 2
         if len(table) > MOST_TOKENS:

@@ -1,4 +1,4 @@
-"""The detector: every column against every label, then the options, then the copies."""
+"""The detector: the copies and the demonstrations, then every column against every label, then the options."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,16 +6,16 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
+from labelprobe.data.copies import copy_groups, is_prose
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.choosing import option_findings
-from labelprobe.scanning.copies import copy_groups
 from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.demonstrations import demonstration_findings
 from labelprobe.scanning.duplicates import duplicates
 from labelprobe.scanning.evidence import FAMILIES, RISK, could_find
-from labelprobe.scanning.fields import alone, is_prose, metadata, strong_words
+from labelprobe.scanning.fields import alone, metadata, strong_words
 from labelprobe.scanning.judging import judge, judge_all
 from labelprobe.scanning.mending import strip
 from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
@@ -38,6 +38,7 @@ def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = Tr
     if len(detector.train):
         tell(0.0, "looking for copies")
         findings += duplicates(corpus, detector.content, detector.groups, detector.answers, detector.part)
+        findings += demonstration_findings(corpus, np.flatnonzero(detector.labelled))
         for at, column in enumerate(detector.columns):
             start, width = 0.3 + 0.7 * at / len(detector.columns), 0.7 / len(detector.columns)
             for share, found in detector.column(column):
@@ -85,9 +86,7 @@ class _Detector:
         cells = [self.corpus.columns[name] for name in self.content]
         if not len(self.corpus) or not set(self.content) & {*self.prose, *self.corpus.options}:
             return np.arange(len(self.corpus))  # Rows of a plain table that are alike need not be copies.
-        return copy_groups(
-            cells[0] if len(cells) == 1 else pc.binary_join_element_wise(*cells, pa.scalar("\x80", pa.large_string()))
-        )
+        return copy_groups(*cells)
 
     @cached_property
     def answers(self) -> Ints:
