@@ -47,6 +47,14 @@ def test_every_column_and_export_is_documented():
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
+@pytest.mark.parametrize("name", ["Proof", "Repair", "Conditions"])
+def test_a_result_has_the_members_that_the_reference_lists(name):
+    rows = [line.split("|") for line in PAGES[ROOT / "docs/reference.md"].splitlines() if line.startswith("| `")]
+    (members,) = [re.findall(r"`(\w+)", row[2]) for row in rows if f"`{name}`" in row[1]]
+    kind = getattr(lp, name)
+    assert members and [member for member in members if member not in (*dir(kind), *kind.__annotations__)] == []
+
+
 def test_links_lead_somewhere():
     for path, page in PAGES.items():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page):

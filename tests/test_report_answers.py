@@ -108,6 +108,18 @@ def test_the_answer_follows_the_verdict_and_the_scores(forge, clean, layout, sco
     assert re.search(said, finding) and unsaid not in finding
 
 
+def test_the_leaking_inputs_are_named_in_words(forge):
+    forge.add(None, 0.9)
+    forge.add(0, 0.9, verdict=SAFE)
+    forge.add(5, 0.3)
+    forge.add(8, 0.1)
+    finding = forge.study().finding
+    assert "Case 5 (synonym before the text) and Case 8 (label, then a full stop)" in finding
+    assert not re.search(r"Cases \d|Case \d(?! \()", finding)
+    forge.add(0, 0.1, model="other")
+    assert "Case 0 (label after the text) in 1 of 2 set-ups" in forge.study().finding
+
+
 def test_a_marker_in_the_data_is_no_clean_score(forge, capsys):
     marked = {"verdict": "leak", "marker": "a final line break"}
     forge.add(None, 0.99, verdict=marked)
