@@ -69,7 +69,7 @@ def confusion(run: Run, split: str | None = None) -> ProbeResult:
 def alignment(run: Run, split: str | None = None) -> ProbeResult:
     """One training input, token by token. `per_text` has the gradients and swaps, if the layout shows a label."""
     table = run.table("alignment").query("stage == 'training'").drop(columns="stage")
-    per_text = run.table("label_use", run.split(split)) if run.spec.layout.shows_label else pd.DataFrame()
+    per_text = run.table("label_use", run.split(split)) if run.shows_label else pd.DataFrame()
     return ProbeResult("alignment", run.spec.layout.name, table, per_text)
 
 

@@ -11,10 +11,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from labelprobe.analysis.conclusions import Conclusion, conclude
+from labelprobe.analysis.conclusions import COMMAND, Conclusion, conclude
 from labelprobe.analysis.findings import remarks, tally
 from labelprobe.analysis.mechanism import mechanism, repair_table
-from labelprobe.analysis.naming import counted
 from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented, print_tokens, table
@@ -94,7 +93,7 @@ def _explain(out: Console, columns: list[str]) -> None:
 def _print_conclusion(out: Console, conclusion: Conclusion) -> None:
     out.print(printable(conclusion.happened), style=f"bold {STYLES.get(conclusion.tone, '')}")
     for name, text in conclusion.points:
-        out.print(Text.assemble((f"{name}: ", "bold"), printable(text)))
+        out.print(Text.assemble((f"{name}: ", "bold"), printable(text)), soft_wrap=name == COMMAND)
     if conclusion.shown and (key := input_key(variant := conclusion.shown.variant)):
         out.print(printable(f"\nOne input of {variant.plain_name}. {key}"))
         for name, stretches in marked_inputs(variant):
@@ -151,22 +150,11 @@ def _print_report_path(out: Console, folder: str) -> None:
     out.print(printable(f"\nReport: {Path(folder) / 'report.html'}"), soft_wrap=True)
 
 
-def _foretold(verdicts: list[str]) -> str:
-    of = f"of {counted(len(verdicts), 'training input')}"
-    if leaks := verdicts.count("leak"):
-        return f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give."
-    if odd := verdicts.count("mismatch"):
-        return f"No leak was found, but in {odd} {of} the model would train on other input than it gets in use."
-    return f"The label leaks in none {of}."
-
-
 def show_preview(preview: "Preview") -> None:
     out = console()
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     everything = preview.layouts()
-    doubt = any(layout["suspect"] and layout["verdict"] != "leak" for layout in everything)
-    foretold = _foretold([layout["verdict"] for layout in everything])
-    out.print(foretold + " The data itself may leak it; see the notes." * doubt, style="bold")
+    out.print(printable(preview.finding), style="bold")
     for layout in everything:
         stem = layout["strategy"].rpartition("-")[0]
         style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"

@@ -18,6 +18,11 @@ WIDTH, NAME_ROOM, NARROW_NAME_ROOM = 8.5, 2.5, 1.45
 
 def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
     """`table` has a row of the results for each run, with its layout's `name` and `is_baseline`."""
+    scored = "in use, with no label in the input"
+    if "keeps_marker" in table and (table.keeps_marker.any() or "suspect" in set(table.verdict)):
+        without = table.macro_f1_without_marker
+        scored = "with the data's marker taken out" if without.notna().any() else "in use"
+        table = table.assign(macro_f1=without.fillna(table.macro_f1))
     means = table.groupby("name", sort=False).agg(
         score=("macro_f1", "mean"), own=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
@@ -33,7 +38,7 @@ def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
         if table.is_baseline.any():
             excl = 100 * table.macro_f1[table.is_baseline].mean()
             handles["no label"] = axes.axvline(excl, color="black", linestyle="--", linewidth=1)
-        label_scores(axes, f"{table.split.iloc[0]} macro-F1 (%) in use, with no label in the input", narrow)
+        label_scores(axes, f"{table.split.iloc[0]} macro-F1 (%) {scored}", narrow)
         add_legend(figure, handles)
         for at, layout in enumerate(table.layout.unique() if "layout" in table else ()):
             figure.claim(layout, axes, (at - 0.5, at + 0.5))

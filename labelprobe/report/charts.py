@@ -65,9 +65,12 @@ class Chart(NamedTuple):
 
 
 def score_chart(panel: Panel) -> Chart:
-    columns = ["seed", "verdict", "macro_f1", "training_layout_f1", "chance"]
+    columns = ["seed", "verdict", "macro_f1", "macro_f1_without_marker", "training_layout_f1", "chance"]
     rows = [
-        v.rows[columns].assign(name=_long_name(v), is_baseline=v is panel.excl, layout=v.name) for v in panel.variants
+        v.rows[columns].assign(
+            name=_long_name(v), is_baseline=v is panel.excl, layout=v.name, keeps_marker=v.keeps_marker
+        )
+        for v in panel.variants
     ]
     return Chart("scores", panel.title, pd.concat(rows).reset_index(), [variant.name for variant in panel.variants])
 
@@ -91,7 +94,7 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
         "repair": repair_table(panel),
     }
     inputs = {variant.name: variant.description for variant in variants}
-    scored = {variant.name: describe_scored(variant.runs[0].spec) for variant in variants}
+    scored = {v.name: v.description if v.keeps_marker else describe_scored(v.runs[0].spec) for v in variants}
     charts = {}
     for kind, table in tables.items():
         if len(table):

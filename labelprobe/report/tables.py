@@ -72,7 +72,7 @@ def mechanism_table(panel: Panel) -> TextTable | None:
         run, mean = variant.runs[0], variant.mean
         first = run.record.measures[panel.split]
         head = f"layer {first.top_layer}, head {first.top_head} ({percent(first.top_head_attention or 0)})"
-        if run.spec.layout.shows_label:
+        if run.shows_label:
             rows.append(
                 {
                     "layout": variant.name,
@@ -144,6 +144,7 @@ def _summary_row(panel: Panel, variant: Variant) -> dict[str, str]:
         "macro-F1": _score(variant, panel.split),
         **{f"macro-F1 on {split}": _score(variant, split) for split in panel.further_splits},
         "micro-F1": percent(mean.micro_f1) if panel.first.record.data.multi_label else "",
+        "marker out": percent(mean.macro_f1_without_marker),
         "training layout": percent(mean.training_layout_f1),
         "retained": percent(mean.retained, 0),
         "top class": percent(mean.top_class_share, 0),

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.intervals import mean_over_texts, percentile_interval, resampled_macro_f1
+from labelprobe.data.intervals import mean_over_texts, percentile_interval, resampled_macro_f1, score_interval
 from labelprobe.data.metrics import chance_level, f1_scores
 
 NAMES = ("present", "absent", "reversed", "served")
@@ -54,7 +54,7 @@ class Conditions:
         for name in (name for name in NAMES if name in set(table.condition)):
             gold, predicted = (np.stack(table[column][table.condition == name]) for column in ("gold", "predicted"))
             values[name], resamples[name] = f1_scores(gold, predicted)["macro_f1"], resampled_macro_f1(gold, predicted)
-        scores = {name: Score(value, *percentile_interval(resamples[name])) for name, value in values.items()}
+        scores = {name: Score(value, *score_interval(resamples[name], len(gold))) for name, value in values.items()}
         drops = {
             name: Score(values["present"] - value, *percentile_interval(resamples["present"] - resamples[name]))
             for name, value in values.items()
