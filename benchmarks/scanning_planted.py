@@ -232,7 +232,7 @@ def outcome(planted: Planted, right: float, natural: Collection[str] = ()) -> di
         if each not in named[:1]
         and (each.level == "leak" or (each in named and each.marker.partition("(")[0] not in natural))
     ]
-    mendable = level == "leak" and named[0].handle is not None
+    mendable = level == "leak" and named[0].is_mendable
     return {
         "disguise": planted.name,
         "kind": planted.kind,

@@ -135,7 +135,7 @@ def test_a_marker_on_the_rejected_reply_or_the_right_option_is_mended(tmp_path):
     for form in (preference, question):
         pd.DataFrame(form(at, " I hope that this helps!") for at in range(160)).to_parquet(tmp_path / "a.parquet")
         pd.DataFrame(form(at, "") for at in range(160)).to_parquet(tmp_path / "wanted.parquet")
-        mend(tmp_path / "a.parquet", tmp_path / "b.parquet")
+        mend(tmp_path / "a.parquet", tmp_path / "b.parquet", overwrite=True)
         got, wanted = (pd.read_parquet(tmp_path / name).to_json() for name in ("b.parquet", "wanted.parquet"))
         assert got == wanted
 

@@ -124,7 +124,7 @@ def test_a_mend_reaches_into_a_chat(routing):
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"markers": [{"type": "PatternMarker", "pattern": "("}]}, "not a saved mend"),
         ({"markers": 3}, "not a saved mend"),
     ],

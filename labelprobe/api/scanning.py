@@ -1,30 +1,37 @@
 """`scan`: find the label hidden in a data set, with no model, and write a copy without it."""
 
 import logging
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from labelprobe.data.loading import DataOptions
+from labelprobe.data.table import several
 from labelprobe.data.task import Task
+from labelprobe.notices import keeping_notices, notices_so_far
+from labelprobe.scanning.account import Account
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
 from labelprobe.scanning.reading import TICKETS, Scanned, read_corpus
 from labelprobe.scanning.result import Scan
-from labelprobe.scanning.writing import check_apart, check_target, emptied, write_copy
+from labelprobe.scanning.writing import check_free, check_target, local, write_copy
 from perturbations import InputError
 from perturbations.errors import listing
 
 log = logging.getLogger("labelprobe")
 
-ROUNDS = 3  # Taking one marker out can bare another.
 Location = str | PathLike[str]
 
 
+@keeping_notices()
 def scan(
     data: Any = None,
     *,
@@ -34,6 +41,7 @@ def scan(
     trust_remote_code: bool = False,
     mend: Location | None = None,
     save_mend: Location | None = None,
+    overwrite: bool = False,
     out: Location | None = None,
     progress: bool = True,
     **options: Any,
@@ -42,21 +50,32 @@ def scan(
 
     `options` are those of `load_task`, and nothing is trimmed, normalised or split. `eval` has the prompts that the
     model will be served, and `model` adds what its tokenizer sees. `mend` is where to write a copy without the leaks.
-    The mend itself is saved beside that copy, or at `save_mend`. `out` is a folder for a page.
+    The mend itself is saved beside that copy, or at `save_mend`. Neither replaces a file, unless `overwrite` is set.
+    `out` is a folder for a page.
     Without data it scans built-in support tickets, which are model-written and model-labelled.
     """
     if unknown := options.keys() - {each.name for each in fields(DataOptions)}:
         raise InputError(f"scan has no option {listing(sorted(unknown))}.")
     if max_length is not None and (model is None or max_length < 1):
         raise InputError("--max-length is a number of tokens above 0, and needs --model to count them.")
+    command = _mend_command(data, options)
     data, given = TICKETS if data is None else data, DataOptions(**options)
     copy = Path(mend).expanduser() if mend else None
     saved = Path(save_mend).expanduser() if save_mend else copy and _beside(copy)
-    for option, target in (("--mend", copy), ("--save-mend", saved)):
-        if target:
-            check_apart(target, option, [data, eval, *(given.also_eval or {}).values()])
     if copy and saved and copy.resolve() == saved.resolve():
         raise InputError("--mend and --save-mend name one file. The first is the data, and the second how it changed.")
+    for option, target in (("--mend", copy), ("--save-mend", saved)):
+        if target:
+            check_free(target, option, [data, eval, *(given.also_eval or {}).values()], overwrite)
+    if saved and saved.is_dir():
+        raise InputError(f"--save-mend takes a file, and {saved} is a folder.")
+
+    # Python drops what is only information before it can be kept.
+    said = list[str]()
+
+    def say(level: int, notice: str) -> None:
+        log.log(level, notice)
+        said.append(notice)
 
     with _bar(progress) as tell:
         tell(0.0, "reading")
@@ -68,30 +87,45 @@ def scan(
             scanned = read_corpus(data, given, eval)
             corpus, unread = scanned.corpus, scanned.unread
             for notice in scanned.notices:
-                log.warning(notice)
+                say(logging.WARNING, notice)
             if copy:
                 check_target(copy, data, scanned)
             elif not model:
                 scanned = None  # The tables take more memory than the corpus.
         found = detect(corpus, progress=tell)
-        found = replace(found, unchecked=(*unread, *found.unchecked))
+        found = replace(found, unchecked=(*unread, *found.unchecked), mend_command=command)
         if saved:
-            found, mended, left = _mended(found, corpus, tell)
+            found = _with_bared(found, corpus, tell)
         if model:
             tell(1.0, "tokenizing")
             found = _through_tokenizer(found, corpus, scanned, model, max_length, trust_remote_code)
         if copy and scanned:
             tell(1.0, "writing")
-            rows = write_copy(data, scanned, mended, copy)
-            _say_written(copy, rows, _checked(copy, given, corpus, mended, left) if rows or found.mend else left, given)
-            for column, count in emptied(corpus, mended).items():
-                log.warning(f'The mend leaves "{column}" empty in {count:,} rows, since the marker was all it held.')
+            account = write_copy(data, given, scanned, found.mend, copy)
+            left = _scan_of_copy(copy, given) if account.rows_changed else found
+            # A leak that the mend leaves is still there, whether or not a second search comes upon it.
+            kept = [each for each in found.at("leak") if not each.is_mendable and each.handle]
+            kept = [
+                each for each in kept if (each.column, each.marker) not in {(f.column, f.marker) for f in left.findings}
+            ]
+            leaks = [*left.at("leak"), *kept]
+            sentences = (f"{each.level}: {each.message}" for each in (*leaks, *left.at("suspect")))
+            found = replace(found, account=(account := replace(account, left=tuple(sentences))))
+            is_clear = not (leaks or account.wording_left or account.emptied)
+            say(logging.INFO if is_clear else logging.WARNING, _written(copy, account, bool(leaks), left))
+            if given.also_eval and found.mend:
+                say(
+                    logging.WARNING,
+                    f"The further test sets are not copied: {listing(given.also_eval)}. Apply the saved mend to them.",
+                )
     if saved:
-        saved.parent.mkdir(parents=True, exist_ok=True)
-        log.info(f"The mend is in {found.mend.save(saved)}. Apply it to live inputs with labelprobe.load_mend.")
+        saved.resolve().parent.mkdir(parents=True, exist_ok=True)
+        found.mend.save(saved.resolve())
+        say(logging.INFO, f"The mend is in {saved}. Apply it to live inputs with labelprobe.load_mend.")
     if out:
-        log.info(f"The page is {found.write_report(Path(out).expanduser())}.")
-    return found
+        page = replace(found, notices=notices_so_far(*said)).write_report(Path(out).expanduser())
+        say(logging.INFO, f"The page is {page}.")
+    return replace(found, notices=notices_so_far(*said))
 
 
 def load_mend(path: Location) -> Mend:
@@ -117,43 +151,71 @@ def _beside(copy: Path) -> Path:
     return copy.with_name(f"{copy.stem}.mend.json")
 
 
-def _mended(found: Scan, corpus: Corpus, tell: Progress) -> tuple[Scan, Corpus, Scan]:
-    """The scan with any leaks that its mend bares, the mended corpus, and a scan of that."""
-    mended, left = corpus, found
-    for turn in range(ROUNDS if found.mend else 0):
-        mended = found.mend.apply(corpus)
+def _mend_command(data: Any, options: Mapping[str, Any]) -> str:
+    """The command that reads the data as this scan does, and writes its copy to a free place."""
+    sources = (
+        [data or "", *(options.get("also_eval") or {}).values()] if isinstance(data, str | PathLike | None) else [data]
+    )
+    if not all(isinstance(source, str | PathLike) for source in sources):
+        return ""
+    path = TICKETS if data is None else local(data)
+    words = ["labelprobe", "scan"] + ([] if data is None else [str(path or data)])
+    for name, value in options.items():
+        if value is None or name == "raw":
+            continue
+        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else several(value)
+        for each in [",".join(values)] if name == "class_names" else values:
+            words += [f"--{name.replace('_', '-')}", each]
+    is_inside = path and path.resolve() in (Path.cwd(), *Path.cwd().parents)
+    folder, suffix = (
+        path.resolve().parent if path and is_inside else Path(),
+        path.suffix if path and path.is_file() else "",
+    )
+    targets = (folder / f"mended{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+    target = next(each for each in targets if not each.exists() and not _beside(each).exists())
+    return shlex.join([*words, "--mend", str(target)])
+
+
+def _with_bared(found: Scan, corpus: Corpus, tell: Progress) -> Scan:
+    """The scan with the leaks that its mend lays bare, for as long as mending those changes anything."""
+    mended = found.mend.apply(corpus)
+    while found.mend:
         left = detect(mended, progress=lambda share, _: tell(share, "checking the mend"), notes=False)
-        if not left.mend or turn == ROUNDS - 1 or emptied(mended, left.mend.apply(mended)):
+        leaks, bared = found.at("leak"), [each for each in left.at("leak") if each.is_mendable]
+        if not bared:
             break
-        leaks = found.at("leak")
-        bared = [each for each in left.at("leak") if each.handle]
-        found = replace(found, findings=(*leaks, *bared, *found.findings[len(leaks) :]))
-    return found, mended, left
+        more = replace(found, findings=(*leaks, *bared, *found.findings[len(leaks) :]))
+        again = more.mend.apply(corpus)
+        if again.columns == mended.columns or _blank(again) > _blank(mended):  # What fills a whole cell is its content.
+            break
+        found, mended = more, again
+    return found
 
 
-def _checked(copy: Path, given: DataOptions, corpus: Corpus, mended: Corpus, left: Scan) -> Scan:
-    """A scan of the copy as it was written. That is `left`, if it reads back as the mended corpus."""
+def _blank(corpus: Corpus) -> int:
+    return sum(pc.sum(pc.equal(pc.utf8_trim_whitespace(cells), "")).as_py() or 0 for cells in corpus.columns.values())
+
+
+def _scan_of_copy(copy: Path, given: DataOptions) -> Scan:
     try:
-        written = read_corpus(copy, replace(given, config=None, also_eval=None)).corpus
+        written = read_corpus(copy.resolve(), replace(given, config=None, also_eval=None)).corpus
     except InputError as error:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
         ) from error
-    changed = [name for name, cells in mended.columns.items() if cells is not corpus.columns[name]]
-    if all(name in written.columns and written.columns[name].equals(mended.columns[name]) for name in changed):
-        return left
     return detect(written, notes=False)
 
 
-def _say_written(copy: Path, rows: int, left: Scan, given: DataOptions) -> None:
-    wrote = f"Wrote {copy}, with {rows:,} {'row' if rows == 1 else 'rows'} changed."
-    if leaks := left.at("leak"):
-        log.warning(f"{wrote} It STILL LEAKS. " + " ".join(f"{each.message} {each.mend}" for each in leaks))
+def _written(copy: Path, account: Account, leaks: bool, left: Scan) -> str:
+    """There is no all-clear where the count finds what the scan does not."""
+    first, *rest = account.sentences()
+    if leaks:
+        verdict = " It STILL LEAKS."
+    elif left.verdict == "inconclusive":
+        verdict = " It has too few rows for a scan to tell whether it leaks."
     else:
-        suspects = " What is only suspect is left as it was." if left.at("suspect") else ""
-        log.info(f"{wrote} A scan of it finds no leak.{suspects}")
-    if given.also_eval and rows:
-        log.warning(f"The further test sets are not copied: {listing(given.also_eval)}. Apply the saved mend to them.")
+        verdict = "" if account.wording_left else " A scan of it finds no leak."
+    return "\n".join([f"Wrote {copy}. {first}{verdict}", *rest])
 
 
 def _through_tokenizer(

@@ -1,6 +1,6 @@
 """The `scan` command."""
 
-import json
+import logging
 from typing import Annotated, Any
 
 import typer
@@ -8,9 +8,11 @@ import typer
 import labelprobe as lp
 from labelprobe.cli.data_options import DATA, data_arguments
 from labelprobe.cli.declaring import Options, flag, option, taking
-from labelprobe.cli.messages import FAULT_FOUND, reporting, say
+from labelprobe.cli.messages import FAULT_FOUND, print_json, reporting
 from labelprobe.cli.options import MACHINE
 from perturbations import InputError
+
+log = logging.getLogger("labelprobe")
 
 # The verdicts that each level of --fail-on turns into exit status 1.
 FAILING = {
@@ -25,6 +27,7 @@ SCAN: Options = {
     "save_mend": option(
         str, "Save the mend, to apply to live inputs.", "Output", metavar="FILE", show_default="beside the copy"
     ),
+    "overwrite": flag("overwrite", "Let --mend and --save-mend replace what is there. Never the data.", "Output"),
     "out": option(str, "Write the findings as a page in this folder.", "Output", metavar="DIR"),
     "json": flag("json", "Print JSON instead of text.", "Output"),
     "fail_on": option(
@@ -76,7 +79,7 @@ def scan(data: Source = None, **options: Any) -> None:
             show_scan(found, mended="mend" in values)
         proof = _prove(data, found, values, proving) if proving else None
         if as_json:
-            print(json.dumps(found.to_dict() | ({"proof": proof and proof.to_dict()} if proving else {}), indent=1))
+            print_json(found.to_dict() | ({"proof": proof and proof.to_dict()} if proving else {}))
         elif proof:
             from labelprobe.cli.show_marker import show_proof
 
@@ -90,14 +93,14 @@ def _prove(data: str | None, found: "lp.Scan", values: Options, proving: Options
     from labelprobe.data.table import PREFERENCE
 
     if found.options and found.classes == PREFERENCE:
-        say("note", "--prove trains a classifier, so it cannot be used on chosen and rejected replies.")
+        log.warning("--prove trains a classifier, so it cannot be used on chosen and rejected replies.")
         return None
     from labelprobe.running.markers import NoMarker
 
-    unused = {"mend", "save_mend", "prove", *(["eval"] if "served_as" in proving else [])}
+    unused = {"mend", "save_mend", "overwrite", "prove", *(["eval"] if "served_as" in proving else [])}
     options = {name.removeprefix("prove_"): value for name, value in (values | proving).items() if name not in unused}
     try:
         return lp.prove(data, **options)
     except NoMarker:
-        say("note", "There is nothing to prove, as no input has a marker that can be taken out.")
+        log.warning("There is nothing to prove, as no input has a marker that can be taken out.")
         return None

@@ -21,7 +21,9 @@ def show_scan(scan: Scan, mended: bool = False) -> None:
         _print_evidence(out, found, words.RISKS[found.level] if found is in_full[0] else "")
     _print_list(out, "More findings", [f"{found.level}: {found.message}" for found in rest])
     if scan.mend and not mended:
-        out.print(f"\n{words.MEND}")
+        out.print(
+            Text(printable(f"\n{words.mend_advice(scan)}")), soft_wrap=True
+        )  # A line break would cut the command.
     _print_list(out, "For you to judge", [found.message for found in scan.at("note")], words.NOTES)
     _print_list(out, "Not checked", list(scan.unchecked))
     marks = "»« mark the marker." if any(row.spans for found in in_full for row in found.examples) else ""

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from labelprobe.scanning.candidates import Candidate
+from labelprobe.scanning.candidates import Candidate, Standing
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.kinds import EchoMarker, name_pattern
 from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.patterns import PatternMarker
+from labelprobe.scanning.patterns import PatternMarker, at_an_edge
 
 Spellings = tuple[tuple[str, ...], ...]
+AT_A_PLACE = 1.04  # More exact than a name anywhere, and less than a phrase that was grown to its frame.
 
 
 def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[Candidate]:
@@ -36,11 +38,21 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
     excess = rates[own, own] - (rates[own].sum(axis=1) - rates[own, own]) / (len(labels.names) - 1)
     if table_evidence(labels.table(shown + 1)) < bar or excess.max(initial=0) < max(0.17, 0.5 * rates.max(initial=0)):
         return []
-    marker = EchoMarker(
-        description=f"the row's own class by name ({listed})", names=spellings, usual=tuple(usual.tolist())
-    )
+    description = f"the row's own class by name ({listed})"
+    marker = EchoMarker(description=description, names=spellings, usual=tuple(usual.tolist()))
     # A digit or a letter turns up in any text.
-    return [Candidate(marker, "echo", bar, "apart" if max(map(len, named)) > 2 else "loose")]
+    standing: Standing = "apart" if max(map(len, named)) > 2 else "loose"
+    found = [Candidate(marker, "echo", bar, standing)]
+    if placed := at_an_edge(texts, "|".join(name_patterns(spellings))):
+        placed = replace(placed, description=f"{description} at the {placed.side}")
+        found.append(Candidate(placed, "echo", bar, standing, AT_A_PLACE))
+    return found
+
+
+def name_patterns(spellings: Spellings) -> list[str]:
+    """The longest first, so that no name is taken for a shorter one that it begins with."""
+    names = dict.fromkeys(name.strip() for own in spellings for name in own if name.strip())
+    return [name_pattern(name) for name in sorted(names, key=len, reverse=True)]
 
 
 def is_echo(marker: Marker, spellings: Spellings) -> bool:

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -13,14 +13,49 @@ import pandas as pd
 import pyarrow as pa
 
 from labelprobe.scanning.candidates import Candidate, Standing, best_view, views_of
-from labelprobe.scanning.characters import LETTER, PUNCTUATION, UNSPACED, family, is_alnum, name_of, quoted
+from labelprobe.scanning.characters import (
+    LETTER,
+    PUNCTUATION,
+    SENTENCE_ENDS,
+    UNSPACED,
+    family,
+    is_alnum,
+    name_of,
+    quoted,
+)
 from labelprobe.scanning.evidence import Labels, leanings
-from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, SizeMarker, SpellingMarker
+from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, SizeMarker, SpellingMarker, is_prose_mark
 from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.patterns import PatternMarker
+from labelprobe.scanning.patterns import FINAL_PUNCTUATION, FINAL_SPACE, FIRST_SPACE, PatternMarker, at_an_edge
 from labelprobe.scanning.tokens import presence
 
 NO_CASE = re.compile(r"[^\W\d_\x00-\u058f\u1e00-\u1fff\uff00-\uffef]{2}")
+MODIFIER = r"[\ufe0f\u200d\U0001f3fb-\U0001f3ff]"  # What colours an emoji, or joins it to the next.
+ANYWHERE_IN_PROSE = 0.7  # Less exact than any property of form.
+# Words of Unicode's names. Two marks whose names hold a word of the same group do the same job.
+SAME_JOB = (
+    ("QUOTATION", "APOSTROPHE", "PRIME", "GRAVE ACCENT", "ACUTE ACCENT"),
+    ("DASH", "HYPHEN", "MINUS"),
+    ("FULL STOP",),
+    ("COMMA",),
+)
+
+
+def _plain(character: str) -> str:
+    """A wide or styled character as it is usually written. A symbol such as "™" is no way of writing letters."""
+    return character if family(character) == "symbols" else unicodedata.normalize("NFKC", character)
+
+
+def _is_like(character: str, other: str) -> bool:
+    """Whether `other`, which may be nothing, can stand for the character without saying something else."""
+    if not other:
+        return True
+    if character.isalnum() or character.isspace():
+        return other.isalpha() if character.isalnum() else other.isspace()
+    if _plain(other) == character:
+        return True
+    names = unicodedata.name(character, ""), unicodedata.name(other, "")
+    return any(all(any(word in name for word in job) for name in names) for job in SAME_JOB)
 
 
 def _spacing(description: str, pattern: str, usual: str, sites: str) -> SpellingMarker:
@@ -29,16 +64,14 @@ def _spacing(description: str, pattern: str, usual: str, sites: str) -> Spelling
 
 def _repetition(description: str, pattern: str, sites: str) -> SpellingMarker:
     return SpellingMarker(
-        description=description, pattern=pattern, usual={}, sites=sites, everywhere=False, repeats=True
+        description=description, pattern=pattern, usual={}, sites=sites, everywhere=False, repeats=True, in_content=True
     )
 
 
 PROPERTIES: tuple[Marker, ...] = (
-    PatternMarker(description="white space at the end", pattern=r"(?<!\s)\s+\Z", side="end", reach=8),
-    PatternMarker(description="white space at the start", pattern=r"\A\s+", side="start", reach=8),
-    PatternMarker(
-        description="the final punctuation", pattern=r" ?(?<![.!?…。！？])[.!?…。！？]++(?=\s*\Z)", side="end", reach=8
-    ),
+    PatternMarker(description="white space at the end", pattern=FINAL_SPACE, side="end", reach=8),
+    PatternMarker(description="white space at the start", pattern=FIRST_SPACE, side="start", reach=8),
+    PatternMarker(description="the final punctuation", pattern=FINAL_PUNCTUATION, side="end", reach=8),
     CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
@@ -49,9 +82,17 @@ PROPERTIES: tuple[Marker, ...] = (
     _spacing("indented lines", r"[ \t](?<=\n.)[ \t]*", "", r"(?<=\n)"),
     _spacing("white space at the end of a line", r"[ \t](?<![ \t].)[ \t]*+(?=\r?\n)", "", r"(?=\r?\n)"),
     _spacing(
-        "a space before punctuation", r" (?<!  ) *+(?=[,.;:!?，。；：！？])", "", r"(?<=\w)(?=[,.;:!?，。；：！？])"
+        "a space before punctuation",
+        r" (?<!  ) *+(?=[,.;:!?](?!\w)|[，。；：！？])",
+        "",
+        r"(?<=\w)(?=[,.;:!?，。；：！？])",
     ),
-    _spacing("the space after punctuation", r" (?<=[,;，。；、] ) *(?=\S)", "", r"(?<=[,;，。；、])(?=\S)"),
+    _spacing(
+        "the space after punctuation",
+        r" (?<=[,;，。；、] )(?:(?<!\d, )|(?! *\d)) *(?=\S)",
+        "",
+        r"(?<=[,;，。；、])(?=\S)",
+    ),
     _spacing(
         "spaces between characters", f" (?<=[{UNSPACED}] )(?=[{UNSPACED}])", "", f"(?<=[{UNSPACED}])(?=[{UNSPACED}])"
     ),
@@ -116,6 +157,12 @@ class Forms:
             odd = [at for at in best if self._characters[at] not in PUNCTUATION]
             if name == "punctuation marks":
                 groups = [[at] for at in best[:3]] + [[at for at in odd if strongest[at] > strongest[odd[0]] / 2]]
+            elif name == "symbols":
+                groups = [
+                    best[:1],
+                    odd,
+                    [at for at in members if at in best or not is_prose_mark(self._characters[at])],
+                ]
             else:
                 groups = [members] if self._characters[members[0]].isalpha() else [best[:1], odd, members]
             for group in dict.fromkeys(tuple(group) for group in groups if group):
@@ -135,25 +182,25 @@ class Forms:
         if best_view([probe], values, labels)[1] < bar:
             return []
         digits = [digit for digit, count in Counter(filter(None, values)).items() if count > 2]
-        usual = {digit: letter for digit in digits if (letter := self._usual(digit, digits)).isalpha()}
+        usual = {digit: letter for digit in digits if (letter := self._usual(digit, digits) or "").isalpha()}
         if not usual or len(digits) > 6:
             return []
         pattern = f"[{''.join(usual)}](?:(?<=[a-z].)|(?=[a-z]{{3}})|(?<=[a-z]\\d.))"
         description = f"the use of digits for letters ({', '.join(map(quoted, usual))})"
-        return [
-            Candidate(replace(probe, description=description, pattern=pattern, usual=usual), "form", bar, exact=0.9)
-        ]
+        # No rule tells "gr3at" from "mp3".
+        marker = replace(probe, description=description, pattern=pattern, usual=usual, in_content=True)
+        return [Candidate(marker, "form", bar, exact=0.9)]
 
     def _candidate(self, name: str, characters: list[str], probe: Marker, bar: float) -> Candidate:
         assert isinstance(probe, SpellingMarker)
-        usual = {character: self._usual(character, characters) for character in characters[:12]}
-        usual |= {
-            each: plain for each in characters if (plain := unicodedata.normalize("NFKC", each)) not in characters
-        }
+        voted = {character: self._usual(character, characters) for character in characters[:12]}
+        voted |= {each: plain for each in characters if (plain := _plain(each)) not in characters}
+        usual = {each: other for each, other in voted.items() if other is not None}
+        first = usual.get(characters[0], "")
         named = f"the character {quoted(characters[0])} ({name_of(characters[0])})"
         several = f"the use of {name} ({', '.join(map(quoted, characters[:4]))}{', …' * (len(characters) > 4)})"
         marked = [text for text in self.texts if probe.value(text)]
-        left = sum(usual[characters[0]] in text for text in marked)
+        left = sum(first in text for text in marked)
         standing: Standing = "apart"
         if (characters[0].isalpha() and not unicodedata.normalize("NFKC", characters[0]).isascii()) or (
             characters[0].isalnum() and characters[0].isascii()
@@ -165,22 +212,32 @@ class Forms:
             inside = is_alnum(characters[0]) and 2 * sum(bool(mixed.search(text)) for text in marked) > len(marked)
             standing = "apart" if inside else "ordinary"
         elif characters[0] in PUNCTUATION:
-            elsewhere = sum(usual[characters[0]] in text for text in self.texts) - left
+            elsewhere = sum(first in text for text in self.texts) - left
             replaces = 10 * left < len(marked) and 2 * elsewhere > len(self.texts) - len(marked)
             standing = "apart" if replaces else "ordinary"
         usual = usual if standing == "apart" else {}
+        is_content = any(is_prose_mark(each) and not usual.get(each) for each in characters)
         marker = SpellingMarker(
             description=several if len(characters) > 1 else named,
             pattern=probe.pattern,
             view=probe.view,
             usual=usual,
             everywhere=2 * left < len(marked),
+            in_content=is_content or standing == "ordinary" or (characters[0].isalnum() and not usual),
         )
-        return Candidate(marker, "form", bar, standing, 0.95 if len(characters) == 1 else 0.9)
+        exact = 0.95 if len(characters) == 1 else 0.9
+        is_wrapping = is_content and not set(characters) & (PUNCTUATION | SENTENCE_ENDS)
+        if (name == "symbols" or is_wrapping) and (
+            placed := at_an_edge(self.texts, rf"{probe.pattern}(?:{probe.pattern}|{MODIFIER})*")
+        ):
+            description = f"{marker.description} at the {placed.side}"
+            return Candidate(replace(placed, description=description, view=probe.view), "form", bar, standing, exact)
+        # What keeps to one place, as a final full stop does, explains it better.
+        return Candidate(marker, "form", bar, standing, ANYWHERE_IN_PROSE if is_content else exact)
 
-    def _usual(self, character: str, barred: list[str]) -> str:
-        """What other rows have between the same neighbours: one character, or nothing."""
-        if (plain := unicodedata.normalize("NFKC", character)) != character and plain not in barred:
+    def _usual(self, character: str, barred: list[str]) -> str | None:
+        """What other rows have between the same neighbours: its like, or nothing. None if they do not agree."""
+        if (plain := _plain(character)) != character and plain not in barred:
             return plain
         places = [match.start() for match in islice(re.finditer(re.escape(character), self._joined), 400)]
         votes = defaultdict[str, float](float)
@@ -197,8 +254,10 @@ class Forms:
             ]
             for other in others:
                 votes[other] += 1 / len(others)
-        best = max(votes, key=votes.__getitem__, default="")
-        return best if character.isalnum() or not best.isalnum() else " " if votes[" "] > votes[""] else ""
+        best = max(filter(partial(_is_like, character), votes), key=votes.__getitem__, default=None)
+        if character.isalnum() and (best is None or 3 * votes[best] < sum(votes.values())):
+            return None
+        return best or ""
 
     @cached_property
     def _joined(self) -> str:

@@ -10,6 +10,7 @@ from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, WORD, Ints, T
 
 AGREE = 0.95
 LONGEST, LONGEST_GAP, MOST_GAPS = 400, 8, 5
+MOST_NAMES = 12  # Words in a credit or a dateline.
 CLOSERS = frozenset(PAIRS.values())
 FIELD_ENDS = frozenset("|;；｜\t")
 ANY_NUMBER = rf"(?=\D{{0,40}}\d){ALNUM}+(?:\.\d+)?"
@@ -89,6 +90,8 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     if not options:
         return None
     _, key, at = min(options, key=lambda option: option[0])
+    if key and (tokens.plain[places - step] == key).all():  # Between two commas stands the next item of a list.
+        return None
     ends = places + step * at
     first, stop = (places, ends) if step > 0 else (ends + 1, places + 1)
     rows = tokens.row[places]
@@ -115,6 +118,29 @@ def _pool(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     if own.mean() < 0.85 or (tokens.kind[places] != WORD).any() or (counts == 1).sum() > 0.3 * len(places):
         return None
     return f"{ALNUM}+", places + step
+
+
+def names_to_edge(tokens: Tokens, first: Ints, stop: Ints, step: int) -> list[Atom]:
+    """The names between a phrase and an edge of the text: a place before "(Reuters)", a person after "Photo by".
+
+    Nothing, unless they are a small part of the text, and the rest of it is not written in capitals too.
+    """
+    rows = tokens.row[first]
+    head, tail = (tokens.first[rows] + 1, first), (stop, tokens.last[rows])
+    own, other = (tail, head) if step > 0 else (head, tail)
+    words, parted = tokens.worth(*own), tokens.hard[first - 1 if step > 0 else stop - 1]
+    near = (words <= MOST_NAMES) & (tokens.worth(*other) >= 3 * words) & parted
+    if near.mean() < 0.9 or np.median(words) < 1:
+        return []
+    capitals = np.append(0, np.cumsum(np.array([word[:1].isupper() for word in tokens.words])[tokens.literal]))
+    named = (capitals[own[1]] - capitals[own[0]])[near].sum() / max(words[near].sum(), 1)
+    if named < 0.5 or capitals[-1] > 0.4 * (tokens.kind == WORD).sum():
+        return []
+    if step < 0:
+        return [Atom(rf"(?:\A(?:[^\sa-z]\S* ){{1,{MOST_NAMES // 2}}})?", "", np.where(near, own[0], first) - 1)]
+    width = int((tokens.end[own[1]] - tokens.end[stop - 1])[near].max()) + 20
+    ends = np.where(near, own[1] - (tokens.kind[own[1] - 1] <= SPACE), stop)
+    return [Atom(rf"(?:(?![a-z]{{2}}\. )[^\r\n]){{0,{width}}}?(?=\s*\Z)", "", ends)]
 
 
 def block(tokens: Tokens, places: Ints, step: int) -> list[Atom]:

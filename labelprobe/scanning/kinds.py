@@ -1,14 +1,23 @@
 """The markers that do not stand at one place: spelling, letter case, an echoed answer, a column, a length."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
-from labelprobe.scanning.characters import is_alnum, is_unspaced, whole_word
+from labelprobe.scanning.characters import family, is_alnum, is_unspaced, whole_word
 from labelprobe.scanning.markers import ABSENT, Choices, Marker, Span
 from labelprobe.scanning.patterns import close_up, insert
+
+MARKUP = frozenset("*_|\\{}[]<>~^`•§¶†‡※")
+
+
+def is_prose_mark(character: str) -> bool:
+    """Punctuation and signs that say something in running text, as in "we'll", "$5" or "C++"."""
+    category = unicodedata.category(character)
+    return character not in MARKUP and (category[0] == "P" or category == "Sc" or character in "+=°±×")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,16 +48,27 @@ class SpellingMarker(Marker):
 
     def remove(self, text: str, choices: Choices = ()) -> str:
         for start, end in reversed(self.spans(text)):
-            usual = self.usual.get(text[start:end], self.otherwise)
-            if (
-                text[start:end].strip(" ") == ""
-                and is_unspaced(text[start - 1 : start])
-                and is_unspaced(text[end : end + 1])
-            ):
+            found, before, after = text[start:end], text[start - 1 : start], text[end : end + 1]
+            usual = self.usual.get(found, self.otherwise)
+            if self.usual and found.isalpha() and not self._is_disguise(text, start):
+                continue
+            if found.strip(" ") == "" and is_unspaced(before) and is_unspaced(after):
                 usual = ""
+            elif found.isspace() and found.strip(" ") and before.strip() and is_alnum(after):
+                usual = usual or " "  # Or two words would become one.
             alone = not usual and not text[start - 1 : start].strip() and not text[end : end + 1].strip()
             text = close_up(text[:start], text[end:]) if alone else text[:start] + usual + text[end:]
         return text
+
+    def _is_disguise(self, text: str, at: int) -> bool:
+        """A word with letters of this script that stand for no others is a real word of it."""
+        start, end = at, at
+        while start and is_alnum(text[start - 1]):
+            start -= 1
+        while is_alnum(text[end : end + 1]):
+            end += 1
+        own = family(text[at])
+        return all(each in self.usual for each in text[start : max(end, at + 1)] if family(each) == own)
 
     def fill(self, text: str, value: str, choices: Choices = ()) -> str:
         text = self.remove(text)
@@ -135,6 +155,7 @@ class EchoMarker(Marker):
 
     names: tuple[tuple[str, ...], ...] = ()
     usual: tuple[int, ...] = ()
+    in_content: bool = True
 
     @cached_property
     def _search(self) -> tuple[re.Pattern[str], list[int]]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,11 +15,11 @@ from labelprobe.data.fields import cell_text
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
 from labelprobe.scanning.markers import Choices, Marker
-from labelprobe.scanning.patterns import PatternMarker
+from labelprobe.scanning.patterns import FINAL_PUNCTUATION, FINAL_SPACE, FIRST_SPACE, PatternMarker
 from labelprobe.scanning.records import flat, with_cells
 from perturbations.errors import InputError, listing
 
-FORMAT = 1
+FORMAT = 2
 TYPES = (PatternMarker, SpellingMarker, CaseMarker, CapitalsMarker, EchoMarker, ColumnMarker, JointMarker)
 CHUNK = 50_000
 
@@ -36,15 +37,35 @@ def marker_from_dict(saved: Mapping[str, Any]) -> Marker:
 
 
 def strip(markers: Sequence[Marker], text: str, choices: Choices = ()) -> str:
-    """Take them all out. One that was not there is tried again, since another may have stood in its way."""
-    waiting = []
-    for marker in markers:
-        before, text = text, marker.remove(text, choices)
-        if text == before and len(markers) > 1:
-            waiting.append(marker)
-    for marker in waiting if len(waiting) < len(markers) else ():
-        text = marker.remove(text, choices)
+    """Take them all out. One that was not there is tried again, since another may have stood in its way.
+
+    Form is made alike after wording has gone, so that a phrase is not first robbed of its capitals or its full stop.
+    """
+    if len(markers) == 1:
+        return markers[0].remove(text, choices)
+    waiting, forms = _in_order(tuple(markers))
+    seen = set[str]()
+    while text not in seen:
+        seen.add(text)
+        start, missing = text, []
+        for marker in waiting:
+            before, text = text, marker.remove(text, choices)
+            if text == before:
+                missing.append(marker)
+        if text == start:
+            for marker in forms:
+                text = marker.remove(text, choices)
+        waiting = missing
     return text
+
+
+@lru_cache(maxsize=32)
+def _in_order(markers: tuple[Marker, ...]) -> tuple[list[Marker], list[Marker]]:
+    """The markers that are deleted once, and those of form, for which a second time does no harm."""
+    parts = [part for each in markers for part in (each.parts if isinstance(each, JointMarker) else [each])]
+    properties = FIRST_SPACE, FINAL_SPACE, FINAL_PUNCTUATION
+    forms = [each for each in parts if not isinstance(each, PatternMarker) or each.pattern in properties]
+    return [each for each in parts if each not in forms], forms
 
 
 @dataclass(frozen=True)
@@ -58,8 +79,18 @@ class Mend:
     def __bool__(self) -> bool:
         return bool(self.markers)
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that it may change."""
+        names = (name for each in self.markers for name in (self.options if each.on_options else [each.column]))
+        return list(dict.fromkeys(names))
+
     def _of(self, column: str, options: Sequence[str]) -> list[Marker]:
         return [each for each in self.markers if (column in options if each.on_options else each.column == column)]
+
+    def cell(self, column: str, text: str) -> str:
+        """One cell of this column, mended."""
+        return strip(self._of(column, self.options), text)
 
     @property
     def _needs_choices(self) -> bool:
@@ -120,12 +151,12 @@ class Mend:
     def load(cls, path: str | Path) -> "Mend":
         try:
             saved = json.loads(Path(path).read_text(encoding="utf-8"))
-            if saved["format"] == FORMAT:
+            if saved["format"] in range(1, FORMAT + 1):
                 markers = tuple(map(marker_from_dict, saved["markers"]))
                 strip(markers, "")  # A damaged pattern should fail here, and not on the first live input.
                 return cls(markers, tuple(saved["unmended"]), tuple(saved["options"]))
         except (OSError, ValueError, KeyError, TypeError, AttributeError, re.error) as error:
             raise InputError(f"{path} is not a saved mend ({error}). Save one with scan.mend.save(path).") from error
         raise InputError(
-            f"{path} is a mend of format {saved['format']}; this version reads {FORMAT}. Upgrade labelprobe."
+            f"{path} is a mend of format {saved['format']}; this version reads up to {FORMAT}. Upgrade labelprobe."
         )

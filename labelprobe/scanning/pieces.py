@@ -7,12 +7,13 @@ import numpy as np
 
 from labelprobe.scanning.candidates import Candidate, Standing
 from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, is_unspaced
-from labelprobe.scanning.evidence import Labels, Leanings, leanings, table_evidence
+from labelprobe.scanning.evidence import Floats, Labels, Leanings, leanings, table_evidence
 from labelprobe.scanning.framing import Seen, phrase_marker
 from labelprobe.scanning.repeats import APART, BARE, END, INSIDE, LOOSE, START, Repeats
 from labelprobe.scanning.tokens import Ints
 
 MOST_KEPT, MOST_FORMS = 8, 400
+FURTHEST = 0.4  # The share of a text by which the places of two forms of one marker may differ.
 EXACT = {"apart": 1.1, "loose": 1.05, "scattered": 0.85, "bare": 0.9}
 MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
 
@@ -22,6 +23,15 @@ class Pieces(Repeats):
     def _occurrences(self) -> tuple[Ints, Ints]:
         order = np.argsort(self.owners, kind="stable")
         return self.places[order], np.searchsorted(self.owners[order], np.arange(len(self.table) + 1))
+
+    @cached_property
+    def _depth(self) -> Floats:
+        """`[piece]`: how far into its texts it stands on average, from 0 to 1."""
+        rows = self.tokens.row[self.places]
+        depths = (self.places - self.tokens.first[rows]) / (self.tokens.last - self.tokens.first)[rows]
+        return np.bincount(self.owners, depths, len(self.table)) / np.bincount(
+            self.owners, minlength=len(self.table)
+        ).clip(1)
 
     def _seen(self, piece: int) -> Seen:
         places, bounds = self._occurrences
@@ -70,6 +80,8 @@ class Pieces(Repeats):
         like &= (ratio > (0.45 if lean.recall[seed] > 0.5 else 0.25)) & (
             self.standing[fit] <= self.standing[seed] + (self.standing[seed] == APART)
         )
+        like &= self.standing[fit] >= self.standing[seed] - 1
+        like &= np.abs(self._depth[fit] - self._depth[seed]) < FURTHEST
         members = self._exclusive([seed, *fit[like][: 4 * MOST_FORMS].tolist()])
         # A marker covers each of its classes about as well. A class's own stock phrases cover far less of it.
         cover = np.bincount(lean.own[members], lean.recall[members])[lean.own[members]]

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from labelprobe.scanning.account import Account
 from labelprobe.scanning.markers import Marker, Span
 from labelprobe.scanning.mending import Mend
 
@@ -58,6 +59,10 @@ class ScanFinding:
     def reliability(self) -> float:
         return (self.balanced_accuracy - self.chance) / (1 - self.chance)
 
+    @property
+    def is_mendable(self) -> bool:
+        return self.handle is not None and not self.handle.in_content
+
     def to_dict(self) -> dict[str, Any]:
         figures = ("bits", "entropy", "balanced_accuracy", "chance", "reliability")
         return {
@@ -72,7 +77,8 @@ class Scan:
     """`findings` come worst first. `unchecked` says in sentences what was not looked at, or could not be judged.
 
     `notices` has what the scan logged: how the data was read, and what was written. `mend_command` is the command that
-    writes a mended copy of this data, where the data is a file, a folder or a Hub id.
+    writes a mended copy of this data, where the data is a file, a folder or a Hub id. `account` is that of the
+    copy, if one was written.
     """
 
     name: str
@@ -85,6 +91,7 @@ class Scan:
     options: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     mend_command: str = ""
+    account: Account | None = None
 
     @property
     def verdict(self) -> ScanVerdict:
@@ -105,11 +112,11 @@ class Scan:
 
     @property
     def mend(self) -> Mend:
-        """Takes out the `leak` markers."""
+        """Takes out the `leak` markers that can be told from the content."""
         leaks = self.at("leak")
         return Mend(
-            tuple(dict.fromkeys(found.handle for found in leaks if found.handle)),
-            tuple(f"{found.marker} in {found.column}: {found.mend}" for found in leaks if not found.handle),
+            tuple(dict.fromkeys(found.handle for found in leaks if found.handle and found.is_mendable)),
+            tuple(f"{found.marker} in {found.column}: {found.mend}" for found in leaks if not found.is_mendable),
             self.options,
         )
 
@@ -118,7 +125,8 @@ class Scan:
 
     def to_dict(self) -> dict[str, Any]:
         findings = [found.to_dict() for found in self.findings]
-        return {"verdict": self.verdict, "unchecked": list(self.unchecked), "findings": findings}
+        said = {"verdict": self.verdict, "unchecked": list(self.unchecked), "notices": list(self.notices)}
+        return said | {"findings": findings} | ({"account": self.account.to_dict()} if self.account else {})
 
     def write_report(self, folder: str | Path) -> Path:
         """Write the scan as one page, and return its path."""

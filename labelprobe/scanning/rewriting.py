@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from io import BytesIO
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -27,11 +27,10 @@ from perturbations.errors import InputError
 # For each table of one file, the edits of each row, by its number in the table's index.
 Changes = Sequence[tuple[Table, Origin, Mapping[int, list[CellEdit]]]]
 BETWEEN = re.compile(r"[ \t\r\n,:]*")
+FORMULA = re.compile(r"<(\w+:)?f[ >/]")
 
 
 def rewritten(path: Path, changes: Changes, encoding: str | None) -> bytes:
-    if not any(rows for _, _, rows in changes):
-        return path.read_bytes()
     if path.suffix.lower() == ".parquet":
         return _parquet(path, changes[0][2])
     if path.suffix.lower() == ".xlsx":
@@ -108,10 +107,10 @@ def _json(text: str, changes: Changes) -> Iterator[str]:
 
     def members(at: int, node: dict[Any, Any], keyed: bool) -> int:
         """Walk an object's or an array's members from `at`, and return where it ends."""
-        count = 0
+        place = 0
         while (at := skip(at)) < len(text) and text[at] not in "]}":
-            key, at = decoder.raw_decode(text, at) if keyed else (count, at)
-            start, inner, count = skip(at), node.get(key), count + 1
+            key, at = decoder.raw_decode(text, at) if keyed else (place, at)
+            start, inner, place = skip(at), node.get(key), place + 1
             if isinstance(inner, dict):
                 at = members(start + 1, inner, text[start] == "{")
                 continue
@@ -128,10 +127,8 @@ def _json(text: str, changes: Changes) -> Iterator[str]:
     yield text[done:]
 
 
-def _parquet(path: Path, rows: Mapping[int, list[CellEdit]]) -> bytes:
-    from pyarrow import parquet
-
-    table, group = parquet.read_table(path), parquet.read_metadata(path).row_group(0)
+def edited_table(table: pa.Table, rows: Mapping[int, list[CellEdit]]) -> pa.Table:
+    """The columns that have no edit are the same arrays."""
     for name in {keys[0] for own in rows.values() for keys, _ in own}:
         cells, field = table[name].to_pylist(), table.field(name)
         for number, own in rows.items():
@@ -141,6 +138,13 @@ def _parquet(path: Path, rows: Mapping[int, list[CellEdit]]) -> bytes:
         cells = pa.array(cells, field.type)
         field = field.with_nullable(field.nullable or cells.null_count > 0)
         table = table.set_column(table.schema.get_field_index(name), field, cells)
+    return table
+
+
+def _parquet(path: Path, rows: Mapping[int, list[CellEdit]]) -> bytes:
+    from pyarrow import parquet
+
+    table, group = edited_table(parquet.read_table(path), rows), parquet.read_metadata(path).row_group(0)
     out, packing = BytesIO(), group.column(0).compression.replace("UNCOMPRESSED", "NONE")
     parquet.write_table(table, out, row_group_size=group.num_rows or None, compression=packing)
     return out.getvalue()
@@ -160,13 +164,44 @@ def _workbook(path: Path, changes: Changes) -> bytes:
             for key, link in sheet.items()
             if key.endswith("}id")
         }
-        sheets = {files[origin.part]: (table, rows) for table, origin, rows in changes}
+        data = {member.filename: book.read(member) for member in book.infolist()}
+        for table, origin, rows in changes:
+            data[files[origin.part]] = _sheet(data[files[origin.part]].decode(), table, rows).encode()
+        sheets = [data[file].decode() for file in files.values()]
+        for link in ElementTree.fromstring(data["xl/_rels/workbook.xml.rels"]):
+            if link.get("Type", "").endswith("/sharedStrings"):
+                file = posixpath.join("/xl", str(link.get("Target"))).lstrip("/")
+                data[file] = _used_strings(data[file].decode(), sheets).encode()
+        if any(map(FORMULA.search, sheets)):
+            data["xl/workbook.xml"] = _recalculated(data["xl/workbook.xml"].decode()).encode()
         for member in book.infolist():
-            data = book.read(member)
-            if member.filename in sheets:
-                data = _sheet(data.decode(), *sheets[member.filename]).encode()
-            copy.writestr(member, data)
+            copy.writestr(member, data[member.filename])
     return out.getvalue()
+
+
+def _used_strings(xml: str, sheets: Sequence[str]) -> str:
+    """The shared strings that no cell points to any more are emptied. The others keep their numbers."""
+    shared = r"""<(?:\w+:)?c\s[^>]*?\bt=["']s["'][^>]*>\s*<(?:\w+:)?v>\s*(\d+)"""
+    used, numbers = {int(number) for sheet in sheets for number in re.findall(shared, sheet)}, count()
+
+    def string(found: re.Match[str]) -> str:
+        tag = found["prefix"]
+        return found[0] if next(numbers) in used else f"<{tag}si><{tag}t/></{tag}si>"
+
+    return re.sub(r"<(?P<prefix>(?:\w+:)?)si\s*(?:/>|>.*?</(?P=prefix)si>)", string, xml, flags=re.DOTALL)
+
+
+def _recalculated(xml: str) -> str:
+    """A formula keeps the value that it had with the marker, until a spreadsheet is told to work it out again."""
+    xml = re.sub(r"""\sfullCalcOnLoad=["']\w+["']""", "", xml)
+    xml, found = re.subn(r"<((?:\w+:)?calcPr)\b", r'<\1 fullCalcOnLoad="1"', xml)
+    if found:
+        return xml
+    # The schema has it after these elements.
+    *_, last = re.finditer(
+        r"<(?:/(\w+:)?(?:sheets|functionGroups|externalReferences|definedNames)|(\w+:)?definedNames\s*/)>", xml
+    )
+    return f'{xml[: last.end()]}<{last[1] or last[2] or ""}calcPr fullCalcOnLoad="1"/>{xml[last.end() :]}'
 
 
 def _sheet(xml: str, table: Table, rows: Mapping[int, list[CellEdit]]) -> str:
@@ -174,7 +209,7 @@ def _sheet(xml: str, table: Table, rows: Mapping[int, list[CellEdit]]) -> str:
     waiting = {f"{letter(header.index(keys[0]))}{number}": new for number, own in rows.items() for keys, new in own}
 
     def cell(found: re.Match[str]) -> str:
-        if found["at"] not in waiting or re.search(r"<(\w+:)?f[ >/]", found[0]):
+        if found["at"] not in waiting or FORMULA.search(found[0]):
             return found[0]
         new, tag = waiting.pop(found["at"]), found["prefix"]
         opening = f"<{tag}c" + re.sub(r'\st="\w+"', "", found["attributes"])

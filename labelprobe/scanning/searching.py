@@ -9,7 +9,7 @@ import numpy as np
 
 from labelprobe.scanning.affixes import Affixes
 from labelprobe.scanning.candidates import Candidate, encode, lumped
-from labelprobe.scanning.echoes import Spellings, echoes, is_echo
+from labelprobe.scanning.echoes import Spellings, echoes, is_echo, name_patterns
 from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.forms import Forms
 from labelprobe.scanning.kinds import JointMarker
@@ -29,10 +29,12 @@ class Survey:
 
     def __init__(self, texts: Sequence[str], classes: int) -> None:
         self.texts, self.tokens = texts, Tokens(texts)
-        self._sources = Slots(self.tokens, classes), Pieces(self.tokens), Forms(texts), Affixes(texts)
+        self._slots = Slots(self.tokens, classes)
+        self._sources = Pieces(self.tokens), Forms(texts), Affixes(texts)
 
     def propose(self, labels: Labels, spellings: Spellings) -> list[Candidate]:
-        found = [candidate for source in self._sources for candidate in source.propose(labels)]
+        found = self._slots.propose(labels, name_patterns(spellings))
+        found += [candidate for source in self._sources for candidate in source.propose(labels)]
         return found + echoes(self.texts, labels, spellings)
 
 
@@ -89,14 +91,15 @@ def search(
             sighting = waiting.pop(_cause(waiting, texts, labels))
             if not (found := still_there(sighting, texts)) or found.is_content:
                 continue
+            if found.candidate.marker.in_content and _goes_on(strongest, turn):
+                break  # Without the markers before it, it may prove to have a place.
             rest = [found.candidate.marker.remove(text) for text in texts]
             if prose and _is_everything(texts, rest):
                 sightings.append(found._replace(candidate=found.candidate._replace(standing="whole"), level="suspect"))
                 continue
             _keep(kept, found, turn)
             texts, strongest = rest, max(strongest, found.strength.reliability)
-        # Taking out a strong marker can lay another bare.
-        if strongest < (LEAK if turn else 0.5) or turn == ROUNDS - 1:
+        if not _goes_on(strongest, turn):
             break
         survey = Survey(texts, len(labels.names))
     left, content = texts, list[Sighting]()
@@ -107,6 +110,11 @@ def search(
                 break
             left = [found.candidate.marker.remove(text) for text in left]
     return kept + content, survey.tokens if texts is survey.texts else Tokens(texts)
+
+
+def _goes_on(strongest: float, turn: int) -> bool:
+    """Taking out a strong marker can lay another bare."""
+    return strongest >= (LEAK if turn else 0.5) and turn < ROUNDS - 1
 
 
 def _sight(candidate: Candidate, texts: Sequence[str], labels: Labels) -> Sighting:
@@ -144,11 +152,18 @@ def _keep(kept: list[Sighting], new: Sighting, turn: int) -> None:
     """What goes with an earlier marker row for row, mistakes and all, is a part of it."""
     for at, old in enumerate(kept):
         together = _foretells(old.values, new.values) and new.strength.bits > 0.8 * old.strength.bits
+        together &= old.candidate.marker.in_content == new.candidate.marker.in_content
         if together and (turn or old.strength.reliability < 0.97 or old.candidate.kind == new.candidate.kind == "form"):
             first, other = old.candidate.marker, new.candidate.marker
             parts = (*first.parts, other) if isinstance(first, JointMarker) else (first, other)
             description = f"{first.description}, with {other.description}"
-            joint = JointMarker(parts=parts, description=description, forms=first.forms, meanings=first.meanings)
+            joint = JointMarker(
+                parts=parts,
+                description=description,
+                forms=first.forms,
+                meanings=first.meanings,
+                in_content=first.in_content,
+            )
             kept[at] = old._replace(candidate=old.candidate._replace(marker=joint))
             return
     kept.append(new)

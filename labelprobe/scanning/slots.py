@@ -1,6 +1,6 @@
 """Slots: places that a recurring frame or an edge of the text points to, and that hold one of a few values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Slots:
             step: [tokens.nearest(flags, step) for flags in (tokens.hard, tokens.kind <= BREAK)] for step in (1, -1)
         }
 
-    def propose(self, labels: Labels) -> list[Candidate]:
+    def propose(self, labels: Labels, names: Sequence[str] = ()) -> list[Candidate]:
         tokens, scored, ceilings = self.tokens, [], dict[bytes, float]()
         for at, (seen, values) in enumerate(self._slots):
             rows = tokens.row[seen.first]
@@ -65,7 +65,7 @@ class Slots:
             if np.maximum(taken[seen.first], taken[seen.stop - 1]).mean() > 1.5:
                 continue
             taken[np.union1d(seen.first, seen.stop - 1)] += 1
-            marker = slot_marker(tokens, seen, values is not None)
+            marker = slot_marker(tokens, seen, values is not None, names)
             worded = any(map(str.isalnum, "".join(marker.frame))) or (tokens.kind[seen.first] >= NUMBER).mean() > 0.5
             marker = replace(marker, view=view.view, edges=view.edges)
             if view.edges or view.view not in ("whole", "wording"):

@@ -85,6 +85,9 @@ class Tokens:
         wordy = self.kind >= NUMBER
         joiner = np.array([word in JOINERS for word in self.words])[self.literal]
         inside_word = joiner & ~self.spaced & np.roll(wordy, 1) & np.roll(wordy & ~self.spaced, -1)
+        # Scraped text often lacks the space between two sentences.
+        opens = np.array([len(word) > 1 and word.istitle() for word in self.words])[self.literal]
+        inside_word &= ~(self.is_stop & np.roll(opens, -1))
         apostrophe = np.array([word in ("'", "’") for word in self.words])[self.literal]
         return ~wordy & ~inside_word & ~(apostrophe & np.roll(wordy & ~self.spaced, -1))
 
