@@ -15,7 +15,6 @@ RISKS = {
     "suspect": "This is weaker than a leak, or harmless if the inputs in use have it too. Read the rows, and decide.",
 }
 NOTES = "Counting cannot tell these from the task itself. They are no leak unless you know that they do not belong."
-MEND = "To write a copy without the leak, run the same scan with --mend FILE added."
 
 
 def mend_advice(scan: Scan) -> str:

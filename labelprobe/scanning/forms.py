@@ -30,6 +30,7 @@ from labelprobe.scanning.patterns import FINAL_PUNCTUATION, FINAL_SPACE, FIRST_S
 from labelprobe.scanning.tokens import presence
 
 NO_CASE = re.compile(r"[^\W\d_\x00-\u058f\u1e00-\u1fff\uff00-\uffef]{2}")
+WHOLE_CASE = "the letter case"
 MODIFIER = r"[\ufe0f\u200d\U0001f3fb-\U0001f3ff]"  # What colours an emoji, or joins it to the next.
 ANYWHERE_IN_PROSE = 0.7  # Less exact than any property of form.
 # Words of Unicode's names. Two marks whose names hold a word of the same group do the same job.
@@ -72,7 +73,7 @@ PROPERTIES: tuple[Marker, ...] = (
     PatternMarker(description="white space at the end", pattern=FINAL_SPACE, side="end", reach=8),
     PatternMarker(description="white space at the start", pattern=FIRST_SPACE, side="start", reach=8),
     PatternMarker(description="the final punctuation", pattern=FINAL_PUNCTUATION, side="end", reach=8),
-    CaseMarker(description="the letter case", pattern=r"(?s)(.+)"),
+    CaseMarker(description=WHOLE_CASE, pattern=r"(?s)(.+)"),
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
     CapitalsMarker(description="a last word in capitals", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]+)"),

@@ -23,7 +23,7 @@ from labelprobe.scanning.growing import (
 from labelprobe.scanning.kinds import is_prose_mark
 from labelprobe.scanning.markers import Side
 from labelprobe.scanning.patterns import AT_END, AT_START, PatternMarker, repeats, surroundings
-from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, Ints, Tokens
+from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, Flags, Ints, Tokens
 
 CHECKED = 150
 STRAY = 0.03  # The share of rows in which content may happen to look like the marker.
@@ -93,12 +93,12 @@ def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bo
     return replace(marker, variants=tuple(variants), description=listed + _where(marker), in_content=in_content)
 
 
-def slot_marker(tokens: Tokens, seen: Seen, recurring: bool, names: Sequence[str] = ()) -> PatternMarker:
-    """A marker whose forms fill one frame. `recurring` values can be listed; others are numbers or codes.
+def slot_marker(tokens: Tokens, seen: Seen, usual: Flags | None, names: Sequence[str] = ()) -> PatternMarker:
+    """A marker whose forms fill one frame. `usual` says which spans have values to list; numbers and codes have none.
 
     `names` has a pattern for each class's name. A slot that holds some of them may hold any.
     """
-    if recurring:
+    if recurring := usual is not None:
         seen = _whole_values(tokens, seen)
     left, right = walk(tokens, seen.first - 1, -1), walk(tokens, seen.stop, 1)
     keyed = any(atom.text in (":", "=", "：") for atom in left[:3])
@@ -108,7 +108,9 @@ def slot_marker(tokens: Tokens, seen: Seen, recurring: bool, names: Sequence[str
     left, right = without_content(tokens, left, right, "")
     whole = seen.widened(left, right)
     values = Counter(map(tokens.text, seen.first.tolist(), seen.stop.tolist()))
-    known = sorted({re.sub(r"\d+", r"\\d+", re.escape(each)) for each in values}, key=lambda each: (-len(each), each))
+    forms = seen.take(usual) if usual is not None and usual.any() else seen
+    shapes = {re.sub(r"\d+", r"\\d+", re.escape(each)) for each in set(map(tokens.text, *forms))}
+    known = sorted(shapes, key=lambda each: (-len(each), each))
     coded = (tokens.kind[seen.first] == NUMBER).mean() > 0.5 and (seen.stop - seen.first == 1).all()
     word = rf"{ALNUM}+(?:[-_./]{ALNUM}+)*" if recurring and not coded else rf"{ALNUM}+(?:\.\d+)?"
     keyed = any(atom.text.isalpha() for atom in left + right)

@@ -179,6 +179,8 @@ def close_up(head: str, tail: str, margins: tuple[str, str] = (" ", " "), flush:
     if before and after:
         needless = before == after == " " and is_unspaced(left[-1]) and is_unspaced(right[0])
         return left + ("" if needless else max(after, before, key=lambda gap: gap.count("\n"))) + right
+    if not (before or after) and left[-1] == right[0] == " ":
+        return left + right[1:]
     if before:
         return (head if is_alnum(right) and not is_unspaced(left[-1]) else left) + right
     return left + (right if left[-1] in PAIRS or left[-1].isspace() or is_unspaced(left[-1]) else tail)

@@ -174,5 +174,5 @@ def _top_share(grams: Ints, counts: Ints, neighbours: Ints, ignored: Flags) -> n
     """For each gram, the share of its occurrences that have its commonest neighbour."""
     pairs = pd.factorize(grams * (neighbours.max(initial=0) + 1) + neighbours)[0]
     most = np.zeros(len(counts), dtype=np.int64)
-    np.maximum.at(most, grams, np.bincount(pairs)[pairs] * ~ignored)
+    np.maximum.at(most, grams, np.bincount(pairs[~ignored], minlength=len(pairs))[pairs])
     return most / np.maximum(counts, 1)

@@ -11,10 +11,11 @@ from labelprobe.scanning.affixes import Affixes
 from labelprobe.scanning.candidates import Candidate, encode, lumped
 from labelprobe.scanning.echoes import Spellings, echoes, is_echo, name_patterns
 from labelprobe.scanning.evidence import Labels, table_evidence
-from labelprobe.scanning.forms import Forms
-from labelprobe.scanning.kinds import JointMarker
+from labelprobe.scanning.forms import WHOLE_CASE, Forms
+from labelprobe.scanning.kinds import CaseMarker, JointMarker
 from labelprobe.scanning.levels import LEAK, level_of
 from labelprobe.scanning.markers import ABSENT, Marker
+from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.pieces import Pieces
 from labelprobe.scanning.result import Level
 from labelprobe.scanning.slots import Slots
@@ -136,6 +137,9 @@ def _is_everything(texts: Sequence[str], rest: Sequence[str]) -> bool:
 def _cause(waiting: list[Sighting], texts: Sequence[str], labels: Labels) -> int:
     """The first, unless it is a side effect: a closing sentence also changes the final punctuation."""
     first = waiting[0]
+    for at, other in enumerate(waiting):
+        if other.level == "leak" and _is_only_its_case(first.candidate.marker, other.candidate.marker, texts):
+            return at
     for at in sorted(range(len(waiting)), key=lambda at: -waiting[at].candidate.exact):
         other = waiting[at]
         if (
@@ -146,6 +150,14 @@ def _cause(waiting: list[Sighting], texts: Sequence[str], labels: Labels) -> int
             if _sight(first.candidate, rest, labels).strength.reliability < 0.7 * first.strength.reliability:
                 return at
     return 0
+
+
+def _is_only_its_case(words: Marker, case: Marker, texts: Sequence[str]) -> bool:
+    """In rows that are written in capitals, and others not, any common words of theirs look like a tag."""
+    if not isinstance(words, PatternMarker) or type(case) is not CaseMarker or case.description != WHOLE_CASE:
+        return False
+    rests = [case.value(words.remove(text)) for text in texts if any(map(str.isupper, words.value(text) or ""))]
+    return sum(rest in ("upper case", "title case") for rest in rests) > 0.9 * len(rests)
 
 
 def _keep(kept: list[Sighting], new: Sighting, turn: int) -> None:

@@ -13,10 +13,11 @@ from labelprobe.scanning.evidence import Labels, ceiling
 from labelprobe.scanning.framing import Seen, slot_marker
 from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, WORD, Ints, Tokens
+from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, SPACE, WORD, Flags, Ints, Tokens
 
 LONGEST_ANCHOR, LONGEST_VALUE, MOST_KEPT = 3, 48, 6
 SHARES = 3  # Of the risk that one search may take.
+USUAL = 0.05  # The share of a class's rows that makes a short value one of its forms.
 CODE_VIEWS = ("whole", "first character", "last character", "first two characters", "shape", "length")
 
 
@@ -65,7 +66,7 @@ class Slots:
             if np.maximum(taken[seen.first], taken[seen.stop - 1]).mean() > 1.5:
                 continue
             taken[np.union1d(seen.first, seen.stop - 1)] += 1
-            marker = slot_marker(tokens, seen, values is not None, names)
+            marker = slot_marker(tokens, seen, None if values is None else self._is_usual(seen, labels), names)
             worded = any(map(str.isalnum, "".join(marker.frame))) or (tokens.kind[seen.first] >= NUMBER).mean() > 0.5
             marker = replace(marker, view=view.view, edges=view.edges)
             if view.edges or view.view not in ("whole", "wording"):
@@ -81,6 +82,12 @@ class Slots:
             exact = 0.8 if stops > 0.1 else 0.9 if guessed else 1.25 if worded else 1.0
             found.append(Candidate(marker, "template" if worded else "form", bar, exact=exact))
         return found
+
+    def _is_usual(self, seen: Seen, labels: Labels) -> Flags:
+        """`[span]`: whether a fair share of some class has its value. Any other is content, in a row with no marker."""
+        values = pd.factorize(self.tokens.key(*seen))[0]
+        table = labels.take(self.tokens.row[seen.first]).table(values)
+        return (table >= USUAL * np.maximum(labels.sizes, 1)).any(axis=1)[values] | (seen.stop - seen.first > 2)
 
     @cached_property
     def _slots(self) -> list[Slot]:
