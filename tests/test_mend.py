@@ -23,7 +23,7 @@ DESKS = ("billing", "card declined", "no")
 # Content that looks like the markers below.
 TRAPS = [
     "Sales (in euros) rose to 9.3 million (Reuters)",
-    "The app shows Status: payment failed, card ending 4411 was declined. Please help.",
+    "The app shows Status: payment failed, card ending 4411 was declined. Please help. I am stuck.",
     "It says\nStatus: billing\nand then nothing more.",
     "Yesterday I had my card declined",
     "no charm, no laughs",
@@ -78,8 +78,6 @@ PLANTS = {
 @pytest.mark.parametrize("name", PLANTS)
 def test_a_planted_marker_goes_and_every_cell_is_as_it_was(tmp_path, name, seed):
     clean = table(seed).assign(id=range(10**18, 10**18 + 240), weight=0.1 + 0.2)
-    if name == "closing":  # Content that ends in the very marker cannot be told from it.
-        clean = clean[~clean.text.str.endswith("Please help.")].reset_index(drop=True)
     source = marked(clean, PLANTS[name])
     found, copy = mended(source, tmp_path)
     pd.testing.assert_frame_equal(copy, clean, check_exact=True)
@@ -265,7 +263,14 @@ def test_the_advice_to_mend_works_when_it_is_pasted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mended.csv").write_text("taken")
     marked(table()).set_axis(["what's said", "desk"], axis=1).to_csv("my [red] rows.csv", index=False)
-    options = ["--text-column", "what's said", "--label-column", "desk", "--class-names", "bills,cards,none"]
+    options = [
+        "--text-column",
+        "what's said",
+        "--label-column",
+        "desk",
+        "--class-names",
+        "billing=bills,card declined=cards,no=none",
+    ]
     printed = CliRunner().invoke(app, ["scan", "my [red] rows.csv", *options]).stdout
     (command,) = [line.partition("run: labelprobe")[2] for line in printed.splitlines() if "--mend" in line]
     CliRunner().invoke(app, shlex.split(command))

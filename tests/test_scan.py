@@ -55,7 +55,7 @@ def test_a_marker_is_one_finding_and_its_mend_gives_the_texts_back(name):
     assert (scan.verdict, found.kind) == ("leak", kind)
     assert named in found.marker
     assert all(example.spans for example in found.examples) and len(found.examples) == 2
-    assert scan.mend.apply(corpus).texts("text") == texts
+    assert scan.mend.apply(corpus).texts("text") == (corpus.texts("text") if name == "own name" else texts)
 
 
 def test_markers_are_found_and_mended_in_chinese():
@@ -242,8 +242,8 @@ def test_multiple_choice(corpus, kind):
     corpus = corpus(np.random.default_rng(0).integers(3, size=150))
     scan = detect(corpus)
     assert kind in [found.kind for found in scan.at("leak")]
-    assert bool(scan.mend.unmended) == (kind == "order")
-    assert kind == "order" or detect(scan.mend.apply(corpus)).verdict == "clean"
+    assert bool(scan.mend.unmended) == (kind != "template")
+    assert kind != "template" or detect(scan.mend.apply(corpus)).verdict == "clean"
 
 
 def test_the_place_of_the_chosen_reply_is_no_leak_but_its_length_is():
@@ -274,7 +274,9 @@ def test_json_has_the_promised_keys_and_progress_runs_to_its_end():
     shares = []
     said = json.loads(json.dumps(detect(planted(routed)[0], progress=lambda share, _: shares.append(share)).to_dict()))
     keys = "kind level column marker bits balanced_accuracy chance reliability rows message mend"
-    assert set(said) == {"verdict", "unchecked", "findings"} and set(keys.split()) <= set(said["findings"][0])
+    assert set(said) == {"verdict", "unchecked", "notices", "findings"} and set(keys.split()) <= set(
+        said["findings"][0]
+    )
     assert shares == sorted(shares) and (shares[0], shares[-1]) == (0, 1)
 
 
