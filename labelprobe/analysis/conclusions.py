@@ -197,13 +197,13 @@ def _mismatched(odd: Sequence[Placed]) -> Conclusion:
     worst = _worst(odd)
     variant = worst.variant
     if variant.train_only:
-        happened = f"The layout does not leak the label, but with {variant.plain_name} the model trains on "
+        happened = f"No leak of the label was found, but with {variant.plain_name} the model trains on "
         happened += f"{and_list(variant.train_only)}, which it does not get in use."
     elif variant.verdict == "mismatch":
-        happened = f"The layout does not leak the label, but with {variant.plain_name} the model trains on "
+        happened = f"The layout does not leak, but with {variant.plain_name} the model trains on "
         happened += "other input than it gets in use."
     else:
-        happened = f"The layout does not leak the label, yet the score falls with {variant.plain_name}."
+        happened = f"The layout does not leak, yet the score falls with {variant.plain_name}."
     return Conclusion("mismatch", happened, _scores(worst, False) + _reading(worst), f"{ALIKE}.", worst)
 
 
