@@ -30,12 +30,13 @@ def test_runs_with_the_tokens_of_format_1_are_kept_with_a_notice(model, task, tm
     assert 'runs of "case-5" whose inputs' in caplog.text
 
 
-def test_a_folder_keeps_the_split_that_it_was_begun_with(model, tmp_path, no_report, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_keeps_the_split_that_it_was_begun_with(model, tmp_path, no_report, monkeypatch, version):
     rows = tiny.frame((12, 0, 0)).drop(columns="split")
-    task = lp.load_task(pd.concat([rows, rows.assign(text=rows.text.str.upper())]))
-    assert task.earlier.fingerprint != task.fingerprint
+    task = lp.load_task(pd.concat([rows, rows.assign(text=rows.text.str.upper()), rows.assign(text=rows.text + "!")]))
+    assert len({own.fingerprint for own in task.versions}) == 3
     (begun,) = lp.perturb(
-        replace(task.earlier, earlier=None), model=model("gpt2"), cases=[], out=tmp_path, **SHORT
+        replace(task.versions[-version], earlier=None), model=model("gpt2"), cases=[], out=tmp_path, **SHORT
     ).runs
     monkeypatch.setattr(Fit, "run", lambda *_: pytest.fail("It trained again."))
     assert lp.perturb(task, model=model("gpt2"), cases=[], out=tmp_path, **SHORT).get().key == begun.key

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from labelprobe.data.copies import is_prose as is_prose
 from labelprobe.scanning.candidates import Candidate, best_view, views_of
 from labelprobe.scanning.characters import quoted, whole_word
 from labelprobe.scanning.evidence import FOLDS, Floats, Labels, presence_evidence, table_evidence
@@ -96,7 +95,7 @@ def alone(trial: Trial, tokens: Tokens) -> ScanFinding | None:
         strength.bits, strength.entropy, accuracy, chance,
         rows=int((trial.targets >= 0).sum()),
         message=f"Without the other text, {name} alone hints at {what}:"
-        f" {against_chance(accuracy, chance)}.{unused(trial.is_input)}",
+        f" {against_chance(accuracy, chance, trial.part, trial.splits)}.{unused(trial.is_input)}",
         mend=f"If the task needs all the texts, train on {name} alone, and score the rows that it misses apart.",
         classes=trial.names[1:] if trial.corpus.multi_label else (),
         is_input=trial.is_input,
