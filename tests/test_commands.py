@@ -90,6 +90,12 @@ def write_files(model):
     Path("rows.jsonl").write_text("".join(json.dumps({"input_ids": own, "labels": own}) + "\n" for own in ids))
 
 
+def overridden(words, options):
+    """`words` with these pairs of a flag and its value, in place of any that they have."""
+    gone = {at + step for at, word in enumerate(words) if word in options[::2] for step in (0, 1)}
+    return [word for at, word in enumerate(words) if at not in gone] + options
+
+
 def standing_in(name, words, model):
     def tiny_model(word):
         if "/" not in word or not word.startswith(("distilbert/", "google-bert/", "HuggingFaceTB/", "cross-encoder/")):
@@ -102,20 +108,16 @@ def standing_in(name, words, model):
     if name == "perturb" and "--dry-run" not in words:  # One model and one Case stand for all.
         while words.count("--model") > 1:
             del words[words.index("--model") : words.index("--model") + 2]
-        words += ["--cases", "1"] * ("--template" not in words)
+        words = overridden(words, ["--cases", "1"] * ("--template" not in words))
     if name == "run" and words[0].startswith("examples/"):  # These take hours at any model's size.
         words += ["--dry-run"]
-    words += ["--prove-tokens", "200"] * ("--prove" in words)
+    words = overridden(words, ["--prove-tokens", "200"] * ("--prove" in words) + SMALLER.get(name, "").split())
     runs = {
         word: [run for run in lp.load_study(word.partition("/runs")[0]).runs if run.spec.layout.shows_label]
         for word in words
         if word.endswith("/KEY")
     }
-    return [
-        name,
-        *(str(runs[word][-1].folder) if word in runs else word for word in words),
-        *SMALLER.get(name, "").split(),
-    ]
+    return [name, *(str(runs[word][-1].folder) if word in runs else word for word in words)]
 
 
 def test_every_command_runs(model, tmp_path, monkeypatch, no_report, blank_figures):
