@@ -68,7 +68,7 @@ class Variant:
     def measured_marker(self) -> str:
         """What its conditions and its swap are about, if they are about a marker."""
         marking = self.runs[0].record.marking
-        return and_list(marker["description"] for marker in marking["markers"]) if marking else ""
+        return and_list(dict.fromkeys(marker["description"] for marker in marking["markers"])) if marking else ""
 
     @property
     def keeps_marker(self) -> bool:
