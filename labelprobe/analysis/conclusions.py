@@ -203,7 +203,7 @@ def _mismatched(odd: Sequence[Placed]) -> Conclusion:
         happened = f"The layout does not leak, but with {variant.plain_name} the model trains on "
         happened += "other input than it gets in use."
     else:
-        happened = f"The layout does not leak, yet the score falls with {variant.plain_name}."
+        happened = f"The layout does not leak the label, yet the score falls with {variant.plain_name}."
     return Conclusion("mismatch", happened, _scores(worst, False) + _reading(worst), f"{ALIKE}.", worst)
 
 
