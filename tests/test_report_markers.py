@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from boxes import text_faults
 from forged import Forge
+from ticket_rows import tickets
 
 import labelprobe as lp
 from labelprobe.analysis.proof import Proof
@@ -122,6 +123,12 @@ def test_a_proof_says_which_rows_it_scored():
     page = made._repr_html_()
     assert "On 200 rows that were set aside from the training data" in made.summary and "200 set-aside texts" in page
     assert not re.search("test (set|texts)", page)
+
+
+@pytest.mark.parametrize("columns", [["text", "label"], ["text", "label", "split"]])
+def test_prove_speaks_of_a_test_set_only_if_the_data_has_one(model, columns):
+    proof = lp.prove(tickets()[columns], model=model("bert"), tokens=100, progress=False)
+    assert ("your test set" in proof.summary) == ("split" in columns)
 
 
 def test_a_proof_explains_a_mended_model_that_leans():
