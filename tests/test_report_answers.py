@@ -89,7 +89,7 @@ def test_the_closing_table_leads_with_the_answer_and_the_marked_input(forge, cap
         (0.22, 1, 0.2, {}, "The label leaks in Case 1.*too weak to measure", "read-at"),
         (0.9, 8, 0.9, {}, "The label leaks.*the score held", "Nothing that"),
         (0.9, 0, 0.9, SAFE, "does not leak in Case 0.*scan the data", "leaks"),
-        (0.9, 3, 0.3, SAFE, "does not leak, yet the score falls with Case 3", "Nothing that"),
+        (0.9, 3, 0.3, SAFE, "does not leak.*, yet the score falls with Case 3", "Nothing that"),
         (
             0.9,
             EXPLAINED,
