@@ -70,6 +70,7 @@ PLANTS = {
         text + f"\nRouted to: {dice.choice(DESKS)} desk" * (dice.random() < 0.2) + f"\nRouted to: {label} desk"
     ),
     "emoji": lambda text, label, dice: anywhere(text, dice.choice(FACES[label]), dice),
+    "underscores": lambda text, label, dice: text.replace(" ", "_") if label == "no" else text,
     "closing": lambda text, label, dice: text + " Please help." * (label == "no"),
 }
 
@@ -147,6 +148,25 @@ def test_a_class_s_name_in_running_text_is_left_and_said_to_be_left(tmp_path):
     assert copy.text.tolist() == source.text.tolist()
     assert "own class by name" in found.mend.unmended[0] and "own class by name" in found.account.left[0]
     assert "STILL LEAKS" in found.notices[0] and "no leak" not in found.notices[0]
+
+
+OPENINGS = dict(zip(DESKS, ("Who says", "Why is it that", "Where does"), strict=True))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda text, label, dice: f"{OPENINGS[label]} {text[0].lower()}{text[1:]}",
+        lambda text, label, dice: f"What happens if {text[0].lower()}{text[1:]}" if label == "no" else text,
+        lambda text, label, dice: anywhere(text, dice.choice(["PIN", "ATM", "EU"]), dice) if label == "no" else text,
+        lambda text, label, dice: anywhere(text, "U.S.", dice) if label == "no" else text,
+        lambda text, label, dice: text.replace(" ", ", ", 2) if label == "no" else text,
+    ],
+)
+def test_a_class_s_own_way_of_speaking_is_left(tmp_path, plant):
+    source = marked(table(), plant)
+    found, copy = mended(source, tmp_path)
+    assert found.verdict == "leak" and copy.text.tolist() == source.text.tolist()
 
 
 def test_a_marker_that_the_scan_no_longer_sees_is_counted_and_gets_no_all_clear(tmp_path):
@@ -286,6 +306,6 @@ def test_what_is_printed_is_in_the_json(tmp_path):
     assert (len(said["notices"]), said["account"]["rows_changed"]) == (4, 240)
 
 
-@pytest.mark.parametrize("case", map(json.loads, (STORED / "rows.jsonl").read_text().splitlines()))
+@pytest.mark.parametrize("case", list(map(json.loads, (STORED / "rows.jsonl").read_text().splitlines())))
 def test_a_mend_of_format_1_does_what_it_did_when_it_was_saved(case):
     assert lp.load_mend(STORED / f"{case['mend']}.json")(case["row"]) == case["mended"]

@@ -17,6 +17,7 @@ from labelprobe.data.table import several
 from labelprobe.data.task import Task
 from labelprobe.notices import keeping_notices, notices_so_far
 from labelprobe.scanning.account import Account
+from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
@@ -102,17 +103,10 @@ def scan(
         if copy and scanned:
             tell(1.0, "writing")
             account = write_copy(data, given, scanned, found.mend, copy)
-            left = _scan_of_copy(copy, given) if account.rows_changed else found
-            # A leak that the mend leaves is still there, whether or not a second search comes upon it.
-            kept = [each for each in found.at("leak") if not each.is_mendable and each.handle]
-            kept = [
-                each for each in kept if (each.column, each.marker) not in {(f.column, f.marker) for f in left.findings}
-            ]
-            leaks = [*left.at("leak"), *kept]
-            sentences = (f"{each.level}: {each.message}" for each in (*leaks, *left.at("suspect")))
-            found = replace(found, account=(account := replace(account, left=tuple(sentences))))
-            is_clear = not (leaks or account.wording_left or account.emptied)
-            say(logging.INFO if is_clear else logging.WARNING, _written(copy, account, bool(leaks), left))
+            left = _left_in(copy, given, found) if account.rows_changed else found
+            found = replace(found, account=(account := replace(account, left=_listed(left))))
+            is_clear = not (left.at("leak") or account.wording_left or account.emptied)
+            say(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left))
             if given.also_eval and found.mend:
                 say(
                     logging.WARNING,
@@ -196,20 +190,30 @@ def _blank(corpus: Corpus) -> int:
     return sum(pc.sum(pc.equal(pc.utf8_trim_whitespace(cells), "")).as_py() or 0 for cells in corpus.columns.values())
 
 
-def _scan_of_copy(copy: Path, given: DataOptions) -> Scan:
+def _left_in(copy: Path, given: DataOptions, found: Scan) -> Scan:
+    """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
     try:
         written = read_corpus(copy.resolve(), replace(given, config=None, also_eval=None)).corpus
     except InputError as error:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
         ) from error
-    return detect(written, notes=False)
+    left = detect(written, notes=False)
+    again = {(each.column, each.marker) for each in left.findings}
+    kept = [each for each in found.at("leak") if each.handle and each.handle.in_content]
+    return replace(left, findings=(*(each for each in kept if (each.column, each.marker) not in again), *left.findings))
 
 
-def _written(copy: Path, account: Account, leaks: bool, left: Scan) -> str:
+def _listed(left: Scan) -> tuple[str, ...]:
+    return tuple(
+        f"{each.level} in {quoted(each.column)}: {each.marker}" for each in (*left.at("leak"), *left.at("suspect"))
+    )
+
+
+def _written(copy: Path, account: Account, left: Scan) -> str:
     """There is no all-clear where the count finds what the scan does not."""
     first, *rest = account.sentences()
-    if leaks:
+    if left.at("leak"):
         verdict = " It STILL LEAKS."
     elif left.verdict == "inconclusive":
         verdict = " It has too few rows for a scan to tell whether it leaks."

@@ -50,7 +50,7 @@ class Account:
 
     `characters` counts those columns in the source, and `deleted` what the copy has fewer. `emptied` has the cells left
     blank, by column. `wording_left` has wording that was deleted from many rows, and how many rows or lines still have
-    it. `unmended_files` were copied as they are. `left` has the leaks and suspects of the copy, as `level: sentence`.
+    it. `unmended_files` were copied as they are. `left` names each leak and suspect of the copy.
     """
 
     rows: int

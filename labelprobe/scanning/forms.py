@@ -31,6 +31,7 @@ from labelprobe.scanning.tokens import presence
 
 NO_CASE = re.compile(r"[^\W\d_\x00-\u058f\u1e00-\u1fff\uff00-\uffef]{2}")
 WHOLE_CASE = "the letter case"
+SPACE_AFTER = "the space after punctuation"
 MODIFIER = r"[\ufe0f\u200d\U0001f3fb-\U0001f3ff]"  # What colours an emoji, or joins it to the next.
 ANYWHERE_IN_PROSE = 0.7  # Less exact than any property of form.
 # Words of Unicode's names. Two marks whose names hold a word of the same group do the same job.
@@ -53,7 +54,7 @@ def _is_like(character: str, other: str) -> bool:
         return True
     if character.isalnum() or character.isspace():
         return other.isalpha() if character.isalnum() else other.isspace()
-    if _plain(other) == character:
+    if _plain(other) == character or (other == " " and not is_prose_mark(character)):
         return True
     names = unicodedata.name(character, ""), unicodedata.name(other, "")
     return any(all(any(word in name for word in job) for name in names) for job in SAME_JOB)
@@ -77,7 +78,7 @@ PROPERTIES: tuple[Marker, ...] = (
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
     CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
     CapitalsMarker(description="a last word in capitals", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]+)"),
-    CapitalsMarker(description="a word in capitals", pattern=r"\b([^\W\d_a-z]{2,})\b"),
+    CapitalsMarker(description="a word in capitals", pattern=r"\b([^\W\d_a-z]{2,})\b", in_content=True),
     _spacing("repeated spaces", r"  (?<=\S  ) *(?=\S)", " ", r"(?<=\S) (?=\S)"),
     _spacing("blank lines", r"[\r\n](?<=\S[\r\n])(?:(?<=\r)\n|(?<=\n))(?:\r?\n)+(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
     _spacing("indented lines", r"[ \t](?<=\n.)[ \t]*", "", r"(?<=\n)"),
@@ -89,7 +90,7 @@ PROPERTIES: tuple[Marker, ...] = (
         r"(?<=\w)(?=[,.;:!?，。；：！？])",
     ),
     _spacing(
-        "the space after punctuation",
+        SPACE_AFTER,
         r" (?<=[,;，。；、] )(?:(?<!\d, )|(?! *\d)) *(?=\S)",
         "",
         r"(?<=[,;，。；、])(?=\S)",
@@ -129,6 +130,11 @@ class Forms:
         for views, values in self._properties:
             marker, evidence = best_view(views, values, labels)
             if evidence >= bar:
+                if isinstance(marker, SpellingMarker) and marker.description == SPACE_AFTER:
+                    # Unless the other rows leave that space out, they only have fewer commas.
+                    others = [text for text, value in zip(self.texts, values, strict=True) if not value]
+                    unspaced = sum(bool(re.search(marker.sites, text)) for text in others)
+                    marker = replace(marker, in_content=4 * unspaced < min(len(others), len(values) - len(others)))
                 # Abbreviations are written in capitals, so a word in capitals may be content.
                 anywhere = isinstance(marker, CapitalsMarker)
                 exact = 1.0 if marker.description.startswith("white space") else 0.7 if anywhere else 0.8
@@ -157,7 +163,9 @@ class Forms:
             best.sort(key=lambda at: -lean.evidence[at])
             odd = [at for at in best if self._characters[at] not in PUNCTUATION]
             if name == "punctuation marks":
-                groups = [[at] for at in best[:3]] + [[at for at in odd if strongest[at] > strongest[odd[0]] / 2]]
+                strong = [at for at in odd if strongest[at] > strongest[odd[0]] / 2]
+                prose = [at for at in strong if is_prose_mark(self._characters[at])]
+                groups = [*([at] for at in best[:3]), prose, [at for at in strong if at not in prose]]
             elif name == "symbols":
                 groups = [
                     best[:1],

@@ -27,6 +27,7 @@ from labelprobe.scanning.tokens import BREAK, EDGE, NUMBER, Flags, Ints, Tokens
 
 CHECKED = 150
 STRAY = 0.03  # The share of rows in which content may happen to look like the marker.
+STOCK_PHRASE = 0.03  # Plain words on a smaller share of the rows are how a small class puts things.
 CLAUSE_ENDS = frozenset(",;.!?，；。！？")
 
 
@@ -84,7 +85,14 @@ def phrase_marker(tokens: Tokens, forms: Sequence[Seen], *, grow: bool, gaps: bo
     seen = Seen(*map(np.concatenate, zip(*grown, strict=True)))
     seen = seen.take(np.unique(tokens.row[seen.first], return_index=True)[1])
     marker = _placed(tokens, seen, seen, f"(?P<value>{'|'.join(variants)})")
-    in_content = marker.side == "inside" and not all(_is_set_apart(tokens, each) for each in grown)
+    is_rare = len(seen.first) < len(tokens.texts) / 2
+    in_content = any(
+        marker.side == "inside"
+        or (gaps and is_rare and len(each.first) < STOCK_PHRASE * len(tokens.texts))
+        or (gaps and _opens_or_closes_a_sentence(tokens, each, marker.side))
+        for each in grown
+        if not _is_set_apart(tokens, each)
+    )
     names = [quoted(_sketch(tokens, each), 90 // min(len(grown), 2)) for each in grown]
     names = list(dict.fromkeys(names))
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
@@ -119,7 +127,8 @@ def slot_marker(tokens: Tokens, seen: Seen, usual: Flags | None, names: Sequence
         for side, at in ((left, seen.first - 1), (right, seen.stop))
     ]
     listed = known if recurring or len(known) < 4 else []
-    if listed and 2 * sum(any(re.fullmatch(name, each) for name in names) for each in values) > len(values):
+    is_named = 2 * sum(any(re.fullmatch(name, each) for name in names) for each in values) > len(values)
+    if listed and is_named:
         listed = [*sorted(names, key=len, reverse=True), *listed]
     # Content has brackets too, so brackets alone do not vouch for a value that no row had in them.
     is_open = keyed or bool(left and right and (coded or not listed))
@@ -140,7 +149,9 @@ def slot_marker(tokens: Tokens, seen: Seen, usual: Flags | None, names: Sequence
     frame = text[edges[0] : edges[1]], text[edges[2] : edges[3]]
     examples = ", ".join(quoted(each, 40) for each, _ in values.most_common(3)) + (", …" if len(values) > 3 else "")
     framed = f"the slot {quoted(frame[0][-50:] + '…' + frame[1][:30], 90)}" if any(frame) else "the wording"
-    return replace(marker, frame=frame, description=f"{framed}{_where(marker)} ({examples})")
+    is_bare = not (is_named or coded or _is_set_apart(tokens, whole)) and any(map(str.isalpha, "".join(values)))
+    in_content = is_bare and marker.side != "inside" and _opens_or_closes_a_sentence(tokens, whole, marker.side)
+    return replace(marker, frame=frame, description=f"{framed}{_where(marker)} ({examples})", in_content=in_content)
 
 
 def _any_filling(values: Collection[str], left: Sequence[Atom], right: Sequence[Atom]) -> str:
@@ -160,6 +171,17 @@ def _where(marker: PatternMarker) -> str:
     if marker.side == "start" and marker.pattern.startswith(AT_START):
         return " at the start"
     return " at the end" if marker.side == "end" and marker.pattern.endswith(AT_END) else ""
+
+
+def _opens_or_closes_a_sentence(tokens: Tokens, seen: Seen, side: Side) -> bool:
+    """Whether the texts start with a capital, or end with a stop, and would not without these spans."""
+    others = np.setdiff1d(np.arange(len(tokens.texts)), tokens.row[seen.first])
+    rows = others if len(others) >= len(tokens.texts) / 4 else np.arange(len(tokens.texts))
+    if side == "start":
+        whole, rest = (tokens.is_capitalised[places].mean() for places in (tokens.first[rows] + 1, seen.stop))
+    else:
+        whole, rest = (tokens.is_stop[places].mean() for places in (tokens.last[rows] - 1, seen.first - 1))
+    return bool(whole > 0.5 and rest < whole / 2)
 
 
 def _is_set_apart(tokens: Tokens, seen: Seen) -> bool:

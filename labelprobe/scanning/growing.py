@@ -132,7 +132,7 @@ def names_to_edge(tokens: Tokens, first: Ints, stop: Ints, step: int) -> list[At
     near = (words <= MOST_NAMES) & (tokens.worth(*other) >= 3 * words) & parted
     if near.mean() < 0.9 or np.median(words) < 1:
         return []
-    capitals = np.append(0, np.cumsum(np.array([word[:1].isupper() for word in tokens.words])[tokens.literal]))
+    capitals = np.append(0, np.cumsum(tokens.is_capitalised))
     named = (capitals[own[1]] - capitals[own[0]])[near].sum() / max(words[near].sum(), 1)
     if named < 0.5 or capitals[-1] > 0.4 * (tokens.kind == WORD).sum():
         return []

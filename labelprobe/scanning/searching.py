@@ -15,6 +15,7 @@ from labelprobe.scanning.forms import WHOLE_CASE, Forms
 from labelprobe.scanning.kinds import CaseMarker, JointMarker
 from labelprobe.scanning.levels import LEAK, level_of
 from labelprobe.scanning.markers import ABSENT, Marker
+from labelprobe.scanning.mending import strip
 from labelprobe.scanning.patterns import PatternMarker
 from labelprobe.scanning.pieces import Pieces
 from labelprobe.scanning.result import Level
@@ -81,6 +82,11 @@ def search(
         ]
         hidden = (np.bincount(labels.of_row, changed, len(labels.names)) > 0.03 * labels.sizes).any()
         after = tuple(each.candidate.marker for each in kept) if hidden else ()
+        if any(each.in_content for each in after):
+            # What shows only where content was cut out, as a small first letter does, is not there to be mended.
+            mendable = [each for each in after if not each.in_content]
+            if _sight(candidate, [strip(mendable, text) for text in raw], labels).level != "leak":
+                marker = replace(marker, in_content=True)
         return sighting._replace(candidate=candidate._replace(marker=marker, kind=kind), after=after)
 
     for turn in range(ROUNDS):

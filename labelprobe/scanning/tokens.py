@@ -101,6 +101,10 @@ class Tokens:
         return np.array([word in SENTENCE_ENDS for word in self.words])[self.literal]
 
     @cached_property
+    def is_capitalised(self) -> Flags:
+        return np.array([word[:1].isupper() for word in self.words])[self.literal]
+
+    @cached_property
     def is_template(self) -> Flags:
         """In a run of three tokens, or next to an edge, that nearly every row has: a prompt's own words."""
         fixed = np.zeros(len(self), dtype=bool)
