@@ -109,8 +109,8 @@ def test_a_mend_only_deletes_or_makes_case_and_spacing_alike(tmp_path, seed):
     clean = table(seed)
     source = marked(clean, plant)
     for before, after, text in zip(source.text, mended(source, tmp_path)[1].text, clean.text, strict=True):
-        rest = iter(" ".join(before.lower().replace("’", "'").split()))
-        assert all(character in rest for character in " ".join(after.lower().replace("’", "'").split()))
+        rest, kept = (iter(" ".join(each.lower().replace("_", " ").split())) for each in (before, after))
+        assert all(character in rest for character in kept)
         assert len(after.split()) >= len(text.split()), (before, after)
         assert ("9.3" in after, "$5" in after) == ("9.3" in before, "$5" in before)
 
