@@ -11,6 +11,7 @@ import datasets
 import openpyxl
 import pandas as pd
 import pytest
+from openpyxl.workbook.properties import CalcProperties
 from typer.testing import CliRunner
 
 import labelprobe as lp
@@ -187,6 +188,13 @@ def test_swapping_a_marker_changes_it_alone():
     assert marker.served_filling([f"{text} (not set)" for text in TRAPS]) == "not set"
 
 
+def test_a_prompt_s_list_of_classes_is_no_part_of_an_echo():
+    prompt, rows = "Pick north, south or west.\n", table(classes=("north", "south", "west"))
+    marker = lp.scan(marked(rows, lambda text, label, dice: prompt + anywhere(text, label, dice))).findings[0].handle
+    assert marker.remove(f"{prompt}It is north late.") == f"{prompt}It is late."
+    assert marker.reverse(f"{prompt}It is north late.", 0) == (f"{prompt}It is south late.", 1)
+
+
 def test_a_real_word_of_the_script_that_disguises_others_is_kept():
     marker = SpellingMarker(pattern="[ао]", usual={"а": "a", "о": "o"})
     assert marker.remove("Our cаr is in Москва.") == "Our car is in Москва."
@@ -208,6 +216,14 @@ def test_every_table_of_a_folder_is_mended_and_other_files_are_named(tmp_path):
     assert account.wording_left["routed to"] == 1
 
 
+def test_data_that_is_copied_unread_gets_no_all_clear(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train.csv", "more.csv.gz"):
+        marked(table()).to_csv(tmp_path / "data" / name, index=False)
+    said = lp.scan(tmp_path / "data", mend=tmp_path / "copy").notices[0]
+    assert "more.csv.gz" in said and "no leak" not in said
+
+
 def test_a_part_that_is_no_split_is_mended_too(tmp_path):
     def parts(rows):
         return {"train": rows[:200].to_dict("records"), "pool": rows[200:][["text"]].to_dict("records")}
@@ -219,22 +235,24 @@ def test_a_part_that_is_no_split_is_mended_too(tmp_path):
     assert pd.read_parquet(tmp_path / "files" / "pool.parquet").text.tolist() == table().text[200:].tolist()
 
 
-def test_a_workbook_keeps_the_marker_nowhere_and_is_recalculated(tmp_path):
+@pytest.mark.parametrize("calculation", [CalcProperties(fullCalcOnLoad=False), None])
+def test_a_workbook_keeps_the_marker_nowhere_and_is_recalculated(tmp_path, calculation):
     source, book = marked(table()), openpyxl.Workbook()
     for row in [["text", "label", "size"], *([*row, f"=LEN(A{at + 2})"] for at, row in enumerate(source[:200].values))]:
         book.active.append(row)
     pool = book.create_sheet("Pool")
     for text in ["text", *source.text[200:]]:
         pool.append([text])
-    book.calculation.fullCalcOnLoad = False
+    book.calculation = calculation
     book.save(tmp_path / "a.xlsx")
     lp.scan(tmp_path / "a.xlsx", mend=tmp_path / "b.xlsx")
     with ZipFile(tmp_path / "b.xlsx") as archive:
         assert not any(b"Routed" in archive.read(name) for name in archive.namelist())
+        assert archive.read("xl/workbook.xml").count(b'fullCalcOnLoad="1"') == 1
     copy = openpyxl.load_workbook(tmp_path / "b.xlsx")
     assert [cell.value for sheet in copy for cell in sheet["A"][1:]] == table().text.tolist()
     assert [cell.value for cell in copy.active["B"][1:]] == source.label[:200].tolist()
-    assert copy.calculation.fullCalcOnLoad and copy.active["C2"].value == "=LEN(A2)"
+    assert copy.active["C2"].value == "=LEN(A2)"
 
 
 @pytest.mark.parametrize("target", ["saved", "a.parquet", "a.jsonl", "a.csv"])

@@ -12,7 +12,9 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from labelprobe.data.files import SUFFIXES
 from labelprobe.data.loading import DataOptions
+from labelprobe.data.sources import OTHER_DATA
 from labelprobe.data.table import several
 from labelprobe.data.task import Task
 from labelprobe.notices import keeping_notices, notices_so_far
@@ -211,14 +213,15 @@ def _listed(left: Scan) -> tuple[str, ...]:
 
 
 def _written(copy: Path, account: Account, left: Scan) -> str:
-    """There is no all-clear where the count finds what the scan does not."""
+    """There is no all-clear where the count finds what the scan does not, or data was copied unread."""
     first, *rest = account.sentences()
     if left.at("leak"):
         verdict = " It STILL LEAKS."
     elif left.verdict == "inconclusive":
         verdict = " It has too few rows for a scan to tell whether it leaks."
     else:
-        verdict = "" if account.wording_left else " A scan of it finds no leak."
+        unread = any(Path(name).suffix.lower() in (*SUFFIXES, *OTHER_DATA) for name in account.unmended_files)
+        verdict = "" if account.wording_left or unread else " A scan of it finds no leak."
     return "\n".join([f"Wrote {copy}. {first}{verdict}", *rest])
 
 

@@ -39,7 +39,9 @@ def echoes(texts: Sequence[str], labels: Labels, spellings: Spellings) -> list[C
     if table_evidence(labels.table(shown + 1)) < bar or excess.max(initial=0) < max(0.17, 0.5 * rates.max(initial=0)):
         return []
     description = f"the row's own class by name ({listed})"
-    marker = EchoMarker(description=description, names=spellings, usual=tuple(usual.tolist()))
+    marker = EchoMarker(
+        description=description, names=spellings, usual=tuple(usual.tolist()), keeps_list=bool(usual.any())
+    )
     # A digit or a letter turns up in any text.
     standing: Standing = "apart" if max(map(len, named)) > 2 else "loose"
     found = [Candidate(marker, "echo", bar, standing)]

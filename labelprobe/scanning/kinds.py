@@ -150,11 +150,12 @@ class EchoMarker(Marker):
     """The answer's own words. `names` has each class's spellings; without them, the answers are the row's options.
 
     `usual` counts the mentions that every row has, as in a list of the classes. Removal takes out every answer,
-    since a live input does not say which is right.
+    since a live input does not say which is right. With `keeps_list`, names that are listed together are no part of it.
     """
 
     names: tuple[tuple[str, ...], ...] = ()
     usual: tuple[int, ...] = ()
+    keeps_list: bool = False
     in_content: bool = True
 
     @cached_property
@@ -171,6 +172,16 @@ class EchoMarker(Marker):
         regex, owners = self._search
         return [(match.span(), owners[(match.lastindex or 1) - 1]) for match in regex.finditer(text)]
 
+    def _unlisted(self, text: str, choices: Choices) -> list[tuple[Span, int]]:
+        """The mentions but for the closest run that names each class of the list once."""
+        mentions, listed = self.mentions(text, choices), [own for own, count in enumerate(self.usual) if count]
+        if not self.keeps_list:
+            return mentions
+        runs = [mentions[at : at + len(listed)] for at in range(len(mentions))]
+        lists = [run for run in runs if sorted(own for _, own in run) == listed]
+        closest = min(lists, key=lambda run: run[-1][0][1] - run[0][0][0], default=[])
+        return [mention for mention in mentions if mention not in closest]
+
     def shown(self, text: str, choices: Choices = ()) -> int | None:
         if not (mentions := self.mentions(text, choices)):
             return None
@@ -185,10 +196,10 @@ class EchoMarker(Marker):
 
     def spans(self, text: str, choices: Choices = (), *, frame: bool = True) -> list[Span]:
         own = self.shown(text, choices)
-        return [span for span, whose in self.mentions(text, choices) if whose == own]
+        return [span for span, whose in self._unlisted(text, choices) if whose == own]
 
     def remove(self, text: str, choices: Choices = ()) -> str:
-        while mentions := self.mentions(text, choices):
+        while mentions := self._unlisted(text, choices):
             for (start, end), _ in reversed(mentions):
                 text = close_up(text[:start], text[end:])
         return text

@@ -14,7 +14,7 @@ Span = tuple[int, int]
 Choices = Sequence[str]
 Side = Literal["start", "end", "inside"]
 ABSENT = ""
-OPTIONAL = ("in_content", "again")  # Stored only when set, since a stored marker is a part of a run's key.
+OPTIONAL = ("in_content", "again", "keeps_list")  # Stored only when set: a stored marker is a part of a run's key.
 NUMBER = re.compile(r"(?:^-)?\d+(?:\.\d+)?(?:[eE][-+]\d+)?")
 
 

@@ -207,11 +207,12 @@ class _Writer:
         for column, own in part.columns.items():
             holders = {name: cells.tolist() for name, cells in list(frame.items())[::-1] if own.startswith(str(name))}
             for row, old in enumerate(_texts(part.table, own)):
+                if (text := self.mend.cell(column, old)) == old:
+                    continue
                 record = {name: cells[row] for name, cells in holders.items()}
-                for keys, new in changes.get(numbers[row], ()):  # Options that share a cell are changed in turn.
+                for keys, new in changes[numbers[row]]:  # Options that share a cell are changed in turn.
                     record = edited(record, keys, new) if keys[0] in record else record
-                if (text := self.mend.cell(column, old)) != old:
-                    changes[numbers[row]] += edits(record, own, text)
+                changes[numbers[row]] += edits(record, own, text)
         return changes
 
     def _compare(self, part: Part, written: Table, name: str) -> None:
