@@ -89,7 +89,7 @@ class Account:
             counts = ", ".join(f"{quoted(wording)} in {count:,}" for wording, count in self.wording_left.items())
             yield f"Wording that was deleted elsewhere is still in some rows: {counts}. It may be content. Read them."
         if self.unmended_files:
-            yield f"These are no table with a column to mend, and are copied as they are: {', '.join(self.unmended_files)}."
+            yield f"Copied as they are, with no column found to mend: {', '.join(self.unmended_files)}."
         if self.left:
             yield "Left in the copy:"
         yield from (f"- {each}" for each in self.left)

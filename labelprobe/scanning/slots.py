@@ -87,7 +87,8 @@ class Slots:
         """`[span]`: whether a fair share of some class has its value. Any other is content, in a row with no marker."""
         values = pd.factorize(self.tokens.key(*seen))[0]
         table = labels.take(self.tokens.row[seen.first]).table(values)
-        return (table >= USUAL * np.maximum(labels.sizes, 1)).any(axis=1)[values] | (seen.stop - seen.first > 2)
+        shares = (table / np.maximum(labels.sizes, 1)).max(axis=1)
+        return (shares[values] >= USUAL) | (seen.stop - seen.first > 2)
 
     @cached_property
     def _slots(self) -> list[Slot]:
