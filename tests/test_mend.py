@@ -87,6 +87,28 @@ def test_a_planted_marker_goes_and_every_cell_is_as_it_was(tmp_path, name, seed)
     assert found.account.deleted == source.text.str.len().sum() - clean.text.str.len().sum()
 
 
+def test_content_that_only_a_live_input_has_is_kept():
+    plain = table()[lambda rows: rows.text.isin(TEXTS)]
+    for name in ("line", "slot at the end", "brackets", "name at the end", "name at the start"):
+        mend = lp.scan(marked(plain, PLANTS[name])).mend
+        assert [mend(PLANTS[name](trap, "no", None)) for trap in TRAPS] == TRAPS
+
+
+@pytest.mark.parametrize("name", ["name at the end", "name at the start"])
+def test_a_class_s_name_on_most_rows_goes_from_its_edge_alone(tmp_path, name):
+    def plant(text, label, dice):
+        return text if text in TEXTS and dice.random() < 0.15 else PLANTS[name](text, label, dice)
+
+    clean = table().assign(text=lambda rows: rows.text.str.removeprefix("No "))
+    assert mended(marked(clean, plant), tmp_path)[1].text.tolist() == clean.text.tolist()
+
+
+def test_an_emoji_does_not_become_what_other_rows_have_in_its_place(tmp_path):
+    dice = random.Random(2)
+    clean = table().assign(text=lambda rows: [anywhere(text, '"', dice) for text in rows.text])
+    assert mended(marked(clean, PLANTS["emoji"]), tmp_path)[1].text.tolist() == clean.text.tolist()
+
+
 FORMS = [
     lambda text, dice: text.upper(),
     lambda text, dice: text.rstrip(".?!") + "!",
