@@ -8,9 +8,8 @@ if TYPE_CHECKING:
     from labelprobe.analysis.proof import Proof
     from labelprobe.analysis.repair import Repair
     from labelprobe.api.auditing import audit
-    from labelprobe.api.examining import examine
     from labelprobe.api.probing import probe
-    from labelprobe.api.repairing import prove, repair
+    from labelprobe.api.repairing import prove
     from labelprobe.api.scanning import load_mend, scan
     from labelprobe.api.stored import load_classifier, load_run, load_study, predict
     from labelprobe.api.training import matrix, perturb, run
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from labelprobe.data.held_out import load_held_out
     from labelprobe.data.loading import load_task
     from labelprobe.data.task import Example, Task
+    from labelprobe.examining.examine import examine
+    from labelprobe.examining.repair import repair
     from labelprobe.scanning.mending import Mend
     from labelprobe.scanning.reading import TICKETS
     from labelprobe.scanning.result import Scan
@@ -46,7 +47,7 @@ _HOMES = {
     "TICKETS": "labelprobe.scanning.reading",
     "Task": "labelprobe.data.task",
     "audit": "labelprobe.api.auditing",
-    "examine": "labelprobe.api.examining",
+    "examine": "labelprobe.examining.examine",
     "load_classifier": "labelprobe.api.stored",
     "load_held_out": "labelprobe.data.held_out",
     "load_mend": "labelprobe.api.scanning",
@@ -58,7 +59,7 @@ _HOMES = {
     "predict": "labelprobe.api.stored",
     "probe": "labelprobe.api.probing",
     "prove": "labelprobe.api.repairing",
-    "repair": "labelprobe.api.repairing",
+    "repair": "labelprobe.examining.repair",
     "run": "labelprobe.api.training",
     "scan": "labelprobe.api.scanning",
 }

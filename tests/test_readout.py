@@ -5,8 +5,8 @@ import pytest
 import torch
 from sklearn.metrics import f1_score
 
+from labelprobe.examining.readout import blind_discriminant
 from labelprobe.repairing.linear import discriminant
-from labelprobe.repairing.readout import blind_discriminant
 
 
 def faint(rows, seed, shares=(0.12, 0.28, 0.2, 0.28, 0.12), width=200):
@@ -37,30 +37,6 @@ def test_it_looks_away_from_what_a_marker_moves():
     blind, seeing = (blind_discriminant(features, classes, given) for given in (moves[:50], moves[:0]))
     assert (named(blind, features + moves) == classes).mean() > 0.9
     assert (named(seeing, features + moves) == classes).mean() < 0.6
-
-
-def voted(rows, seed, width=200):
-    """Tallies that tell the class roughly, carried by a direction that hardly stands out from the others."""
-    random, mixing = np.random.RandomState(seed), np.random.RandomState(0).randn(60, width)
-    classes = random.randint(2, size=rows)
-    tally = random.randn(rows) + 1.5 * classes
-    features = np.column_stack([tally, random.randn(rows, 59)]) @ mixing + 0.5 * random.randn(rows, width)
-    return torch.tensor(features).float(), classes, np.column_stack([-tally, tally])
-
-
-def test_with_tallies_few_rows_are_enough_to_read_what_the_votes_know():
-    (features, classes, tallies), (unseen, gold, known) = voted(150, 1), voted(4000, 2)
-    helped, alone = (
-        (named(blind_discriminant(features, classes, features[:0], given), unseen) == gold).mean()
-        for given in (tallies, None)
-    )
-    assert helped > max(alone + 0.03, ((known[:, 1] > 0.75) == gold).mean() - 0.02)
-
-
-def test_tallies_that_are_all_alike_change_nothing():
-    features, classes, tallies = voted(150, 1)
-    with_them, without = (blind_discriminant(features, classes, features[:0], given) for given in (0 * tallies, None))
-    assert all(map(torch.allclose, with_them, without))
 
 
 def test_classes_of_one_row_and_a_constant_feature_are_fitted():

@@ -14,7 +14,7 @@ from ticket_rows import tickets
 
 import labelprobe as lp
 from labelprobe.analysis.proof import Proof
-from labelprobe.analysis.repair import Attempt, Repair, Yardstick
+from labelprobe.analysis.repair import Repair
 from labelprobe.cli.show_study import show_examination
 from labelprobe.plots.conditions import plot_conditions
 from labelprobe.report.conditions import conditions_frame
@@ -45,6 +45,10 @@ def scored(present, absent, reverse):
 LEANING, SOUND = Conditions.of(scored(0.99, 0.55, 0.05)), Conditions.of(scored(0.9, 0.9, 0.89))
 
 
+def repaired(before, after, marker=MARKER, model="bert", **more):
+    return Repair(marker, model, "test", before, after, ("0", "1"), (), {}, "class logits", **more)
+
+
 def in_order(text, *parts):
     places = [text.index(part) for part in parts]
     return places == sorted(places)
@@ -54,25 +58,36 @@ def test_a_proof_and_a_repair_lead_with_the_answer(tmp_path, blank_figures):
     proof = Proof(MARKER, "bert", "test", LEANING, SOUND, 800, 50, 12.0)
     page = proof.write_report(tmp_path / "proof").read_text(encoding="utf-8")
     assert in_order(page, "The marker ruins the model.", "What to do", "<figure", ">55.0 (", ">90.0 (", "50 steps")
-    tried = Attempt("readout", LEANING, 1.5), Attempt("training", SOUND, 20.0)
-    repair = Repair(
-        MARKER, "bert", "test", LEANING, SOUND, tried, Yardstick("retraining", 0.9), 23.0, SOUND, 300.0, Path("o")
-    )
+    facts = {"seconds": 23.0, "retrained": SOUND, "retraining_seconds": 300.0, "folder": Path("o")}
+    repair = repaired(LEANING, SOUND, method="training", **facts)
     page += (own := repair.write_report(tmp_path / "repair").read_text(encoding="utf-8"))
-    assert in_order(own, "bert is cured of", ">23.0<", ">300.0<", "refitting the last layer", ">1.5<", "(chosen)")
+    assert in_order(own, "bert is cured of", ">23.0<", ">300.0<", "saved, loaded again and scored")
     assert "<u>" not in page and [path.name for path in (tmp_path / "repair").iterdir()] == ["repair.html"]
-    alone = Repair(MARKER, "bert", "test", SOUND, SOUND, (), None, 2.0)
+    alone = repaired(SOUND, SOUND)
     assert ">after<" not in alone.write_report(tmp_path).read_text(encoding="utf-8")
 
 
+WEAKER, GUESSING = Conditions.of(scored(0.8, 0.8, 0.8)), Conditions.of(scored(0.5, 0.5, 0.5))
+
+
 @pytest.mark.parametrize(
-    ("start", "trained", "chosen"), [("", 0.84, "training"), ("", 0.7, "readout"), ("reset+", 0.84, "reset+readout")]
+    ("before", "after", "facts", "outcome"),
+    [
+        (LEANING, SOUND, {"method": "training", "retrained": SOUND}, "cured"),
+        (LEANING, SOUND, {"method": "training"}, "marker-free"),
+        (LEANING, WEAKER, {"method": "training", "retrained": SOUND}, "marker-free"),
+        (LEANING, SOUND, {"method": "training", "retrained": GUESSING}, "marker-free"),
+        (LEANING, WEAKER, {"method": "training", "is_worse": True}, "not cured"),
+        (LEANING, LEANING, {"method": "training", "retrained": GUESSING}, "not cured"),
+        (LEANING, GUESSING, {"method": "retraining", "retrained": GUESSING}, "not cured"),
+        (SOUND, SOUND, {}, "left alone"),
+        (GUESSING, GUESSING, {}, "not cured"),
+    ],
 )
-def test_a_narrow_lead_does_not_choose_a_cure_whose_layers_still_follow_the_marker(start, trained, chosen):
-    follows, free = Conditions.of(scored(0.9, 0.85, 0.85)), Conditions.of(scored(trained, trained, trained))
-    assert (follows.swap_follow.value, free.swap_follow.value) == pytest.approx((0.05, 0))
-    tried = Attempt(start + "readout", follows, 1.0), Attempt(start + "training", free, 9.0)
-    assert Repair(MARKER, "bert", "test", LEANING, SOUND, tried, Yardstick("retraining", 0.9), 10.0).method == chosen
+def test_a_model_is_cured_only_against_a_retraining_that_has_learnt_the_task(before, after, facts, outcome):
+    repair = repaired(before, after, **facts)
+    assert repair.outcome == outcome
+    assert ("may score more" in repair.summary) == (bool(repair.method) and facts.get("retrained") is not SOUND)
 
 
 @pytest.mark.parametrize("narrow", [False, True])
@@ -107,10 +122,9 @@ def test_an_examined_model_is_said_to_lean_on_the_marker(tmp_path, capsys, blank
         assert " ".join(figure.axes[0].get_title().split()).endswith(": scored with the marker taken out")
 
 
-@pytest.mark.parametrize(("model", "tried"), [("bert", (Attempt("training", SOUND, 2.0),)), ("St. Bert", ())])
-def test_a_full_stop_in_a_name_does_not_end_the_headline(model, tried):
-    yardstick = Yardstick("retraining", 0.9) if tried else None
-    repair = Repair("the line Sent to Dept. X", model, "test", LEANING, SOUND, tried, yardstick, 2.0, SOUND)
+@pytest.mark.parametrize(("model", "method"), [("bert", "training"), ("St. Bert", None)])
+def test_a_full_stop_in_a_name_does_not_end_the_headline(model, method):
+    repair = repaired(LEANING, SOUND, "the line Sent to Dept. X", model, method=method, retrained=SOUND)
     headline = re.search('<p class="finding">(.*?)</p>', repair._repr_html_())[1]
     assert headline.startswith(model) and "Sent to Dept. X" in headline and "It scored" not in headline
     assert repair.summary.startswith(f"{headline} It scored 99.0")

@@ -3,6 +3,11 @@
 import numpy as np
 import pandas as pd
 import tiny
+import torch
+from peft import get_peft_model
+from setups import load
+from sklearn.metrics import f1_score
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
 WORDS = {"cooking": "soup", "health": "doctor", "money": "bank"}
 DESKS = {"cooking": "one", "health": "two", "money": "three"}
@@ -29,3 +34,36 @@ def tickets(marker="\nqueue: {}", rows=420):
             "split": [("train", "train", "train", "validation", "test")[at % 5] for at in range(rows)],
         }
     )
+
+
+def trained_classifier(folder, rows, out, adapter=None):
+    names = dict(enumerate(WORDS))
+    torch.manual_seed(0)
+    model, tokenizer = load(folder, AutoModelForSequenceClassification, id2label=names)
+    model = get_peft_model(model, adapter) if adapter else model
+    train = [
+        {**tokenizer(row.text), "labels": list(WORDS).index(row.label)}
+        for row in rows.query("split == 'train'").itertuples()
+    ]
+    arguments = TrainingArguments(
+        out,
+        learning_rate=1e-2,
+        num_train_epochs=6,
+        per_device_train_batch_size=16,
+        report_to=[],
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, arguments, train_dataset=train, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model(out)
+    return out
+
+
+def plain_score(folder, rows, model=None):
+    model = model or AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    test = rows.query("split == 'test'")
+    logits = model(**tokenizer(test.text.tolist(), padding=True, return_tensors="pt")).logits
+    return f1_score(test.label, [model.config.id2label[at] for at in logits.argmax(dim=1).tolist()], average="macro")

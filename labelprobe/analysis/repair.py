@@ -1,89 +1,29 @@
-"""Repair: what was tried on a model that leans on a marker, and how it came out."""
+"""Repair: what was done to a model that leans on a marker, and how it came out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from labelprobe.analysis.leaning import ADVICE, opening, points, scores_in_words
 from labelprobe.store.conditions import KEPT_FROM, Conditions
 
-RepairOutcome = Literal["cured", "not cured", "left alone"]
+RepairOutcome = Literal["cured", "marker-free", "left alone", "not cured"]
 CURE_NAMES = {
-    "readout": "refitting the last layer",
-    "votes": "writing each token's vote into its embedding and refitting the last layer",
-    "training": "brief training with a marker that tells nothing",
-    "reset+readout": "going back to the pretrained layers and refitting the last one",
-    "reset+votes": (
-        "going back to the pretrained layers, writing each token's vote into its embedding and refitting the last layer"
-    ),
-    "reset+training": "going back to the pretrained layers and training briefly with a marker that tells nothing",
+    "readout": "refitting its last layer",
+    "training": "training on with a marker that tells nothing",
+    "readout+training": "refitting its last layer and training on with a marker that tells nothing",
+    "retraining": "training again from the base model, which discards the fine-tuning",
 }
-
-
-class Yardstick(NamedTuple):
-    """The score, without the marker, that a cure is held against."""
-
-    name: str
-    score: float
-
-    def needed(self, chance: float, share: float = KEPT_FROM) -> float:
-        """The score that keeps this share of its lead over guessing."""
-        return chance + share * (self.score - chance)
-
-
-class Attempt(NamedTuple):
-    """One cure, scored on validation rows."""
-
-    method: str
-    conditions: Conditions
-    seconds: float
-
-    @property
-    def has_votes(self) -> bool:
-        return self.method.endswith("votes")
-
-    @property
-    def was_reset(self) -> bool:
-        return self.method.startswith("reset+")
-
-    @staticmethod
-    def best(tried: Sequence["Attempt"]) -> "Attempt":
-        """Of those that have learnt the task and follow no wrong marker, the one with the most merit."""
-        return max(tried, key=lambda one: (_is_sound(one.conditions), _merit(one)))
-
-
-def _merit(attempt: Attempt) -> float:
-    """The score in the worst condition, less the share of rows on which a wrong marker is followed.
-
-    Layers that were kept may still carry the marker, and on a few rows that shows sooner in the share than in a score.
-    Reset layers never saw it, so there the share is only what the marker's words mean.
-    """
-    follows = None if attempt.was_reset else attempt.conditions.swap_follow
-    return attempt.conditions.worst + allowance(attempt) - (follows.value if follows else 0.0)
-
-
-def allowance(attempt: Attempt) -> float:
-    """Votes have learnt from more rows than training sees, so they give way only by more than a standard error."""
-    weakest = min(attempt.conditions.scores.values())
-    return (weakest.high - weakest.low) / 4 if attempt.has_votes else 0.0
-
-
-def is_cured(own: Conditions, yardstick: Yardstick, share: float = KEPT_FROM) -> bool:
-    """It keeps this share of the yardstick's lead over guessing in every condition, and follows no wrong marker."""
-    return own.worst >= yardstick.needed(own.chance, share) and _is_sound(own)
-
-
-def _is_sound(own: Conditions) -> bool:
-    return own.has_learnt("absent") and not own.follows
 
 
 @dataclass(frozen=True, repr=False)
 class Repair:
-    """`before`, `after`, `retrained` and `yardstick` are scored on `split`.
+    """`before`, `after` and `retrained` are scored on `split`, and `after` is the model in `folder` as it was saved.
 
-    `seconds` covers all cures and choosing among them. `folder` holds the model that was written, if any.
+    `is_worse` says that it scores less without the marker than the original did. `seconds` is the time of the training
+    and of its checks on validation rows. `classes` are in the order of the model's outputs, `answers` are the words
+    in which a language model gives them, and `scored_by` is "generation", "label logits" or "class logits".
     """
 
     marker: str
@@ -91,44 +31,65 @@ class Repair:
     split: str
     before: Conditions
     after: Conditions
-    tried: tuple[Attempt, ...]
-    yardstick: Yardstick | None
-    seconds: float
+    classes: tuple[str, ...]
+    answers: tuple[str, ...]
+    template: dict[str, Any]
+    scored_by: str
+    method: str | None = None
+    is_worse: bool = False
+    seconds: float = 0.0
     retrained: Conditions | None = None
     retraining_seconds: float | None = None
     folder: Path | None = None
     notices: tuple[str, ...] = ()
 
     @property
-    def method(self) -> str | None:
-        return Attempt.best(self.tried).method if self.tried else None
+    def outcome(self) -> RepairOutcome:
+        if self.after.leaning != "does not lean" or not self.after.has_learnt("absent"):
+            return "not cured"
+        if self.method is None:
+            return "left alone"
+        if self.retained is not None and self.retained >= KEPT_FROM:
+            return "cured"
+        return "not cured" if self.is_worse else "marker-free"
 
     @property
-    def outcome(self) -> RepairOutcome:
-        """A cure is chosen on validation rows, and must then hold on the test rows too."""
-        if self.yardstick is None:
-            return "not cured" if self.before.leaning == "leans" else "left alone"
-        holds = is_cured(self.after, self.yardstick) and (self.retrained is not None or self.after.leaning != "leans")
-        return "cured" if holds else "not cured"
+    def retained(self) -> float | None:
+        """The share of a retraining's lead over guessing that it keeps in its worst condition."""
+        if self.retrained is None or not self.retrained.has_learnt("absent"):
+            return None
+        return (self.after.worst - self.after.chance) / (self.retrained["absent"] - self.after.chance)
 
     @property
     def headline(self) -> str:
-        if self.method is None:
+        if self.outcome == "left alone":
             return opening(self.before, self.model, self.marker)
-        if self.outcome == "cured":
-            return f"{self.model} is cured of {self.marker}, by {CURE_NAMES[self.method]}."
-        return f"No cure is good enough for {self.model}."
+        if self.method is None:
+            if self.before.has_learnt("absent"):
+                return f"{self.model} is not cured of {self.marker}: no change to it did better on validation rows."
+            return f"{self.model} cannot be cured: without {self.marker} it is at chance, so it never learnt the task."
+        how = CURE_NAMES[self.method]
+        if self.outcome != "not cured":
+            return f"{self.model} is {'cured' if self.outcome == 'cured' else 'free'} of {self.marker}, by {how}."
+        faults = {"leans": "still leans on it", "unclear": "may still lean on it", "inconclusive": "is at chance"}
+        fault = faults.get(self.after.leaning, "scores less than it did" if self.is_worse else "is at chance")
+        return f"{self.model} is not cured of {self.marker}: after {how}, it {fault}."
 
     @property
     def details(self) -> str:
         """The scores behind the headline."""
-        before = f"It scored {scores_in_words(self.before)}."
+        before = f"It scored {scores_in_words(self.before)} (chance is {points(self.before.chance)})."
         if self.method is None:
             return f"{before} Nothing was changed."
-        after = f"{scores_in_words(self.after)}. {self._held_against}"
-        if self.outcome == "cured":
-            return f"{before} Now it scores {after}"
-        return f"{before} After {CURE_NAMES[self.method]}, the best, it scores {after}"
+        if self.retrained is None:
+            against = "No retraining was given or made, and one may score more."
+        else:
+            against = f"A retraining scores {points(self.retrained['absent'])}"
+            if self.retained is None:
+                against += ", which is no better than chance. A better one may score more."
+            else:
+                against += f", and this model keeps {self.retained:.0%} of its lead over guessing."
+        return f"{before} As it is saved, it scores {scores_in_words(self.after)}. {against}"
 
     @property
     def summary(self) -> str:
@@ -138,28 +99,21 @@ class Repair:
     def advice(self) -> str:
         if self.outcome == "left alone":
             return ADVICE[self.before.leaning]
+        use = f"Use the model in {self.folder}, and mend the data before you train on it again."
         if self.outcome == "cured":
-            return f"Use the model in {self.folder}, and mend the data before you train on it again."
-        return "Retrain on the mended data (labelprobe scan --mend), or give the cures more rows with --train-rows."
-
-    @property
-    def _held_against(self) -> str:
-        if self.retrained:
-            return f"A model that never saw the marker scores {points(self.retrained['absent'])}."
-        assert self.yardstick is not None
-        return (
-            f"It is held against {self.yardstick.name}, which scores {points(self.yardstick.score)}. "
-            "No retrained model was given, and one may well score more."
-        )
+            return use
+        if self.method == "retraining" or (self.retraining_seconds and self.outcome == "not cured"):
+            return "Train again with your own settings, on a mended copy (add --mend FILE to a scan of the data)."
+        retrain = "--retrain trains again from the base model (for a full fine-tune, name that with --base)."
+        return f"{use} To compare, {retrain}" if self.outcome == "marker-free" else f"Adding {retrain}"
 
     def to_dict(self) -> dict[str, Any]:
-        facts = ("outcome", "method", "seconds", "summary", "marker", "model", "split", "retraining_seconds", "notices")
+        facts = ("outcome", "method", "seconds", "summary", "marker", "model", "split", "scored_by", "retained")
         return {
-            **{name: getattr(self, name) for name in facts},
+            **{name: getattr(self, name) for name in (*facts, "retraining_seconds", "classes", "answers", "template")},
             **{name: (own := getattr(self, name)) and own.to_dict() for name in ("before", "after", "retrained")},
-            "tried": [{"method": one.method, "seconds": one.seconds, **one.conditions.to_dict()} for one in self.tried],
-            "yardstick": self.yardstick and self.yardstick._asdict(),
             "folder": self.folder and str(self.folder),
+            "notices": self.notices,
         }
 
     def write_report(self, folder: str | Path) -> Path:

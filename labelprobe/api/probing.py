@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labelprobe.notices import keeping_notices
-from labelprobe.probes.deeper import PROBES
+from labelprobe.probes.deeper import probe_names
 from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.store.folder import Folder
 from labelprobe.studies.choosing import chosen_runs, with_controls
@@ -49,10 +49,3 @@ def probe(
     study = Study(study.out)
     study.write_report()
     return study
-
-
-def probe_names(probes: Sequence[str] | None) -> list[str]:
-    names = [probes] if isinstance(probes, str) else PROBES if probes is None or "all" in probes else probes
-    wanted = [name.strip().lower().replace("-", "_") for name in names]
-    asked = {PROBES[name].name for name in wanted if name not in ("all", "none")}
-    return [name for name in PROBES if name in asked or "all" in wanted]

@@ -1,6 +1,5 @@
 """The commands. Each parses its options, calls its Python twin and prints."""
 
-import json
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,7 @@ import typer
 import labelprobe as lp
 from labelprobe.cli.data_options import DATA
 from labelprobe.cli.declaring import Options, taking
-from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, reporting, say
+from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, print_json, reporting, say
 from labelprobe.cli.options import AUDIT, CASES, EXAMINE, PREDICT, PROBE, REPAIR, REPORT, STUDY, STUDY_FILE, given
 from perturbations import InputError, Layout
 
@@ -88,7 +87,7 @@ def data(
     with reporting():
         task = lp.load_task(source, **given(options))
         if as_json:
-            _print_json({"classes": task.classes, "multi_label": task.multi_label, "splits": task.counts().to_dict()})
+            print_json({"classes": task.classes, "multi_label": task.multi_label, "splits": task.counts().to_dict()})
         else:
             show_task(task)
 
@@ -101,7 +100,6 @@ def predict(
     **options: Any,
 ) -> None:
     """Classify new texts with a stored run. Prints CSV with a prediction column."""
-    from labelprobe.report.formats import to_csv
     from labelprobe.store.folder import write_atomically
 
     with reporting():
@@ -110,8 +108,9 @@ def predict(
         if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
             raise InputError(f"--out would overwrite {data}. Choose another file.")
         table = lp.predict(run, data, **values)
-        joined = table.prediction.map(lambda names: "|".join(names) if isinstance(names, list) else names)
-        content = to_csv(table.assign(prediction=joined)).encode()
+        from labelprobe.running.predicting import predictions_file  # Bad options need not wait for PyTorch.
+
+        content = predictions_file(table, Path(out).suffix if out else ".csv")
         if out:
             write_atomically(Path(out), content)
         else:
@@ -144,7 +143,7 @@ def audit(
         values = given(options)
         as_json = values.pop("json", False)
         result = lp.audit(model, file, eval_batches=values.pop("eval", None), **values)
-        _print_json(result.to_dict()) if as_json else show_audit(result)
+        print_json(result.to_dict()) if as_json else show_audit(result)
         if result.has_fault:
             raise typer.Exit(FAULT_FOUND)
 
@@ -163,7 +162,7 @@ def examine(model: Model, data: Data = None, **options: Any) -> None:
         if not as_json:
             show_examination(study, values.get("out", "out"))
         elif study.runs[0].record.marking:
-            _print_json(examination_dict(study.runs[0], values.get("split")))
+            print_json(examination_dict(study.runs[0], values.get("split")))
         else:
             _show(study, "", as_json)
 
@@ -175,14 +174,14 @@ def repair(
     out: Annotated[str, typer.Option(help="A new folder for the cured model and its page.", metavar="DIR")],
     **options: Any,
 ) -> None:
-    """Cure a model that leans on a label or a marker. Exits with 1 if no cure is good enough."""
+    """Free a model of a label or a marker that it leans on. Exits with 1 if it is not cured."""
     from labelprobe.cli.show_marker import show_repair
 
     with reporting():
         values = given(options)
         as_json, layout = values.pop("json", False), _layout(values)
         result = lp.repair(source, out=out, layout=layout, **values)
-        _print_json(result.to_dict()) if as_json else show_repair(result, out)
+        print_json(result.to_dict()) if as_json else show_repair(result, out)
         if result.outcome == "not cured":
             raise typer.Exit(FAULT_FOUND)
 
@@ -199,13 +198,13 @@ def _run_study(name: str, data: str | None, values: Options) -> None:
 
 
 def _show(result: "lp.Study | lp.Preview", out: str, as_json: bool) -> None:
-    from labelprobe.cli.show_study import show_preview, show_study
+    from labelprobe.cli.show_study import result_objects, show_preview, show_study
 
     if isinstance(result, lp.Preview):
-        _print_json(result.layouts()) if as_json else show_preview(result)
+        print_json(result.layouts()) if as_json else show_preview(result)
         return
     if as_json:
-        print(result.results.to_json(orient="records", indent=1, double_precision=15))
+        print_json(result_objects(result))
     else:
         show_study(result, out)
     _exit_if_failed(result)
@@ -225,7 +224,3 @@ def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:
         Layout("template" if at == 1 else f"template-{at}", train, evaluation)
         for at, (train, evaluation) in enumerate(zip_longest(templates, evaluations, fillvalue=""), start=1)
     ]
-
-
-def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=1))

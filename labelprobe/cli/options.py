@@ -108,6 +108,9 @@ FOREIGN: Options = {
     "template": option(str, "The training input, such as '{text} Answer: {label}'. Not needed with a marker.", "Input"),
     "eval_template": option(str, "The input at inference, such as '{text} Answer: {slot}'.", "Input"),
     "adapter": option(str, "The folder of a PEFT adapter for the model.", "Input", metavar="DIR"),
+    "model_classes": option(
+        str, "The class of each of a classifier's outputs, such as neg,pos.", "Input", metavar="LIST"
+    ),
     "head": option(
         str, "answer if labels are class names, voc if codes; by default measured.", "Input", metavar="NAME"
     ),
@@ -118,11 +121,10 @@ REPAIR: Options = {
     "model": option(str, "The model to cure; for a run, where its base model is now.", "Input", metavar="NAME"),
     **FOREIGN,
     "retrained": option(str, "A model that never saw the marker, to hold the cure against.", "Cure", metavar="NAME"),
-    "base": option(
-        str, "The model that a full fine-tune started from, so that its layers can be reset.", "Cure", metavar="NAME"
-    ),
-    "train_rows": option(int, "Examples that a cure may train on.", "Cure", show_default="800"),
-    "eval_rows": option(int, "Test rows to judge it on.", "Cure", show_default="1000"),
+    "retrain": flag("retrain", "Also train again from the base model, and keep that if the cure falls short.", "Cure"),
+    "base": option(str, "The model that a full fine-tune started from, for --retrain.", "Cure", metavar="NAME"),
+    "train_rows": option(int, "Train on at most this many rows.", "Cure", show_default="all"),
+    "eval_rows": option(int, "Unseen rows to judge it on.", "Cure", show_default="1000"),
     **{name: STUDY[name] for name in ("json", *MACHINE)},
 }
 EXAMINE: Options = {
@@ -142,7 +144,7 @@ def given(options: Options) -> Options:
     values = data_arguments({name: value for name, value in options.items() if value is not None})
     for name in values.keys() & {"cases", "seeds"}:
         values[name] = _numbers(values[name], name)
-    for name in values.keys() & {"strategies", "lora_targets", "only", "probes", "reliability"}:
+    for name in values.keys() & {"strategies", "lora_targets", "only", "probes", "reliability", "model_classes"}:
         values[name] = [item.strip() for item in values[name].split(",")]
     for name in values.keys() & {"data", "where"}:
         if not all("=" in item for item in values[name]):

@@ -14,14 +14,20 @@ from labelprobe.store.run import Run
 
 
 def show_proof(proof: Proof) -> None:
-    _show(proof.summary, proof.advice, proof.split, {"the data as it is": proof.as_is, "the mended data": proof.mended})
+    _show(
+        proof.summary,
+        proof.advice,
+        proof.scored_on,
+        {"the data as it is": proof.as_is, "the mended data": proof.mended},
+    )
 
 
 def show_repair(repair: Repair, folder: str) -> None:
     models = {"before": repair.before, "after": repair.method and repair.after, "retrained": repair.retrained}
     _show(repair.summary, repair.advice, repair.split, {name: own for name, own in models.items() if own})
+    took = f"Training took {repair.seconds:.0f} s. " * bool(repair.method)
     console().print(
-        printable(f"\nIt took {repair.seconds:.0f} s. Page: {Path(folder) / 'repair.html'}"), soft_wrap=True
+        printable(f"\nScored by {repair.scored_by}. {took}Page: {Path(folder) / 'repair.html'}"), soft_wrap=True
     )
 
 

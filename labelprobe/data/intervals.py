@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from labelprobe.data.metrics import Targets
+from labelprobe.data.metrics import NO_LABEL, Targets
 
 RESAMPLES, AT_ONCE = 2000, 100
 LEVEL = 0.95
@@ -18,7 +18,10 @@ def resampled_macro_f1(gold: Targets, predicted: Targets) -> NDArray[np.floating
 
     if gold.shape[1] == 1:
         shape, texts = (len(gold), max(gold.max(), predicted.max()) + 1), np.arange(len(gold))
-        has, gets = (csr_array((np.ones(len(gold)), (texts, classes[:, 0])), shape) for classes in (gold, predicted))
+        has, gets = (
+            csr_array((1.0 * (classes != NO_LABEL), (texts, classes.clip(0))), shape)
+            for classes in (gold[:, 0], predicted[:, 0])
+        )
     else:
         has, gets = csr_array(gold.astype(float)), csr_array(predicted.astype(float))
     hits, either = has.multiply(gets), has + gets

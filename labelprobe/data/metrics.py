@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Targets = NDArray[np.integer]
+NO_LABEL = -1  # The prediction of a reply that names no class. It is wrong, and no class of its own.
 
 
 def f1_scores(gold: Targets, predicted: Targets) -> dict[str, float]:
@@ -11,7 +12,7 @@ def f1_scores(gold: Targets, predicted: Targets) -> dict[str, float]:
     from sklearn.metrics import f1_score
 
     if gold.shape[1] == 1:
-        pair, occurring = (gold[:, 0], predicted[:, 0]), np.union1d(gold, predicted)
+        pair, occurring = (gold[:, 0], predicted[:, 0]), np.union1d(gold, predicted[predicted != NO_LABEL])
     else:
         pair, occurring = (gold, predicted), np.flatnonzero((gold | predicted).any(axis=0))
     macro, micro = (

@@ -36,6 +36,18 @@ def is_whole_field(marker: Marker) -> bool:
     return isinstance(marker, ColumnMarker) and not marker.forms
 
 
+def with_borrowed_fields(marking: Marking, task: Task) -> Marking:
+    """A column in which most rows differ has no usual form for a class, so its cells are borrowed too."""
+    split = next(iter(task.splits.values()))
+
+    def is_running_text(marker: Marker) -> bool:
+        cells = split.fields.get(marker.column, ()) if isinstance(marker, ColumnMarker) else ()
+        return len(set(cells)) > len(split) / 2
+
+    markers = tuple(replace(own, forms=()) if is_running_text(own) else own for own in marking.markers)
+    return run_marking(replace(marking, markers=markers).to_dict(), task) or marking
+
+
 def run_marking(saved: Mapping[str, Any] | None, task: Task) -> Marking | None:
     """A run's stored marking. Held-out rows lend their fields where they can, since a model may recall the others."""
     if saved is None:
@@ -44,7 +56,7 @@ def run_marking(saved: Mapping[str, Any] | None, task: Task) -> Marking | None:
     if not any(map(is_whole_field, marking.markers)):
         return marking
     lenders: dict[tuple[int, int], list[Example]] = {}
-    for name in ("train", "validation"):
+    for name in [name for name in ("train", "validation") if name in task.splits] or task.held_out:
         of_split: dict[tuple[int, int], list[Example]] = {}
         for example in task.splits[name].examples:
             for slot in marking.slots:

@@ -168,8 +168,9 @@ class Prompt:
         return encoded.ids[: (encoded.last_read if slot is None else encoded.reads[slot][-1]) + 1]
 
     def _as_served(self, serving: Serving, vocabulary: Vocabulary, example: Example, shown: Shown | None) -> Encoded:
+        label, random = shown or (None, ())
         ids, roles, fields, types, answers, source = serving.tokenize(
-            vocabulary.tokenizer, example, *(shown or (None, ())), cuts=self.pools
+            vocabulary.tokenizer, example, label, random, cuts=self.pools
         )
         if not ids:  # A decoder needs a token to read even where the tokenizer finds none in the text.
             ids, roles, fields = (vocabulary.slot,), (Role.SPECIAL,), ("",)

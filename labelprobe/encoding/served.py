@@ -37,7 +37,7 @@ class Source(NamedTuple):
         return [{"role": role, "content": text} for role, text in zip(self.speakers, self.texts, strict=True)]
 
 
-class Tokens(NamedTuple):
+class ServedTokens(NamedTuple):
     """`types` are the segment ids, if the tokenizer gives any, and `answers` the places of the slots."""
 
     ids: Ids
@@ -78,7 +78,7 @@ class Serving:
 
     def tokenize(
         self, tokenizer: Any, example: Example, label: Sequence[int] | None, random: Sequence[int], cuts: bool
-    ) -> Tokens:
+    ) -> ServedTokens:
         """The training input that shows these classes, or without `label` the evaluation input.
 
         With `cuts` the tokenizer cuts an input to the limit, as it does for a classifier. A language model must
@@ -104,8 +104,10 @@ class Serving:
         if is_cut := is_cut and (cuts or len(kept) > self.limit):
             kept = _shortened(kept, roles, fields, self.limit)
         ids, types = found["input_ids"], found.get("token_type_ids") if self.tails is None else None
-        return Tokens(
-            *(tuple(values[at] for at in kept) for values in (ids, roles, fields)),
+        return ServedTokens(
+            tuple(ids[at] for at in kept),
+            tuple(roles[at] for at in kept),
+            tuple(fields[at] for at in kept),
             tuple(types[at] for at in kept) if types else (),
             np.searchsorted(kept, answers).tolist(),
             source._replace(length=len(kept), is_cut=is_cut),
@@ -232,7 +234,7 @@ def _shortened(kept: np.ndarray, roles: Sequence[Role], fields: Sequence[str], l
     return np.setdiff1d(kept, np.take(texts, np.argsort(depths, kind="stable")[len(texts) - max(0, excess) :]))
 
 
-def in_served_turns(task: Task) -> tuple[Task, tuple[str, ...]]:
+def in_served_turns(task: Task, with_reply: bool) -> tuple[Task, tuple[str, ...]]:
     """The task with a text column for each turn that any of its chats has, and who speaks in each.
 
     Data that is no chat has no speakers.
@@ -247,7 +249,8 @@ def in_served_turns(task: Task) -> tuple[Task, tuple[str, ...]]:
         speaker, back = turns[name][1], int(turns[name][2] or 1)
         return speaker != "system", 0 if speaker == "reply" else (speaker == "user") - 2 * back
 
-    columns, others = sorted(turns, key=order), [*(set(inside) - set(turns)), "tools", "chat_template_kwargs"]
+    columns = sorted((name for name in turns if with_reply or turns[name][1] != "reply"), key=order)
+    others = [*(set(inside) - set(turns)), "tools", "chat_template_kwargs"]
     for split in splits:
         cells = zip(*(split.fields[name] for name in columns if turns[name][1] != "reply"), strict=True)
         for row, (text, said) in enumerate(zip(split.texts, cells, strict=True)):

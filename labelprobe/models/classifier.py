@@ -16,7 +16,7 @@ from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.fast import verified_fast_path
+from labelprobe.models.fast import FastPath, verified_fast_path
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.models.methods import METHODS
@@ -53,15 +53,23 @@ class Classifier:
         self.tokenizer = self.vocabulary.tokenizer
         # For whole answers, each class's first token after the stem that they all share.
         self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)
-        read_out = backbone.logits if self.readout.fills_slot else backbone.hidden
-        packs = longest and self.readout.packs(backbone)
-        self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest) if packs else (None, "")
+        self.fast: FastPath | None = None
+        self.plain_reason = ""
+        if longest:
+            self.try_fast_path(longest)
         self.packing = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             self.method = method or METHODS[spec.method](backbone, spec, prompt)
             self.head = self.readout.layer(backbone, prompt)
         self.model: Any = self.method.model
+
+    def try_fast_path(self, longest: int) -> None:
+        """Take it from now on, if it gives the model's own outputs for inputs of up to `longest` tokens."""
+        backbone = self.backbone
+        read_out = backbone.logits if self.readout.fills_slot else backbone.hidden
+        if self.readout.packs(backbone):
+            self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest)
 
     def close(self) -> None:
         self.method.close()

@@ -1,29 +1,66 @@
 """Models that were trained elsewhere: loaded, unwrapped and told apart by their weights."""
 
 import hashlib
+import json
 import warnings
+from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import language_model_class, loading, open_pretrained
 from labelprobe.models.backbone import choose_device
-from labelprobe.models.layers import find_layers
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
 from perturbations.errors import listing
 
 CLASSIFIER = "ForSequenceClassification"
+UNSTABLE_KEYS = ("_name_or_path", "transformers_version")
+
+
+class Loaded(NamedTuple):
+    model: Any
+    tokenizer: Any
+
+
+def working_copy(
+    model: Any, tokenizer: Any, adapter: str | Path | None, device: str, trust_remote_code: bool
+) -> Loaded:
+    """A model or its name as a copy in its own dtype, so that the user's is never touched."""
+    own = None
+    if isinstance(model, str | Path):
+        model, own = load_foreign(str(model), adapter, device, trust_remote_code, dtype="auto")
+    elif adapter is not None:
+        raise InputError("adapter= goes with a model's name. Give a loaded model with its adapter on.")
+    if getattr(unwrapped(model)[1], "is_quantized", False):
+        raise InputError("examine needs gradients and float32. Load the model without quantization.")
+    model = unwrapped(model)[0] if own else deepcopy(unwrapped(model)[0])
+    for module in model.modules():
+        vars(module).pop("forward", None)  # Trainers put their own in, for mixed precision or a cheaper loss.
+    return Loaded(model, deepcopy(tokenizer_of(model, tokenizer, own)))
 
 
 def load_foreign(
-    name: str, adapter: str | Path | None, device: str, trust_remote_code: bool, outputs: int | None = None
-) -> tuple[Any, Any]:
-    """A model as the class that it was saved from, and its tokenizer. With `outputs`, a classifier in any case."""
+    name: str,
+    adapter: str | Path | None,
+    device: str,
+    trust_remote_code: bool,
+    outputs: int | None = None,
+    dtype: torch.dtype | str = torch.float32,
+) -> Loaded:
+    """A model as the class that it was saved from, and its tokenizer. With `outputs`, a classifier in any case.
+
+    An adapter's folder stands for the adapter on the model that it names.
+    """
     import transformers
 
+    folder = Path(name).expanduser()
+    if adapter is None and (folder / CONFIG).is_file() and not (folder / "config.json").is_file():
+        name, adapter = json.loads((folder / CONFIG).read_bytes()).get("base_model_name_or_path"), folder
+        if not name:
+            raise InputError(f"The adapter in {folder} names no model. Give that as --model, and this as --adapter.")
     pretrained = open_pretrained(name, trust_remote_code)
     tokenizer, options = pretrained.vocabulary.tokenizer, dict(pretrained.options)
     shapes = _adapter_shapes(Path(adapter)) if adapter is not None else {}
@@ -35,43 +72,20 @@ def load_foreign(
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, heads[0] if heads else outputs
     with loading(name), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model, report = auto.from_pretrained(
-            pretrained.location, dtype=torch.float32, output_loading_info=True, **options
-        )
+        model, report = auto.from_pretrained(pretrained.location, dtype=dtype, output_loading_info=True, **options)
     # An audit looks at where outputs come from, so a head with random weights serves it.
     saved = {key.removeprefix("base_model.model.") for key in shapes}
     if outputs is None and (missing := sorted(set(report["missing_keys"]) - saved)):
         raise InputError(f"{name} lacks {listing(missing, 3)}. Give the checkpoint as it was saved after training.")
     if adapter is not None:
-        model = _with_adapter(model, Path(adapter), set(shapes))
         if Path(adapter, "tokenizer_config.json").is_file():
             with loading(str(adapter)):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(adapter, trust_remote_code=trust_remote_code)
-    return model.to(choose_device(device)), tokenizer
-
-
-def with_layers_of(model: Any, name: str, trust_remote_code: bool) -> Any:
-    """Put the pretrained model's trunk into `model`. What that lacks stays, such as a pooler or added tokens."""
-    pretrained, trunk = open_pretrained(name, trust_remote_code), model.base_model
-    found = {}
-    if pretrained.config.model_type == model.config.model_type:
-        with loading(name), torch.random.fork_rng(devices=[]):
-            loaded, report = type(trunk).from_pretrained(
-                pretrained.location, dtype=torch.float32, output_loading_info=True, **pretrained.options
-            )
-        found = {key: weight for key, weight in loaded.named_parameters() if key not in report["missing_keys"]}
-    layers, own = set((find_layers(model) or trunk).parameters()), dict(trunk.named_parameters())
-    fitting = {key for key, weight in own.items() if key in found and found[key].shape[1:] == weight.shape[1:]}
-    same_ids = pretrained.vocabulary.rows <= model.get_input_embeddings().num_embeddings
-    if not same_ids or any(
-        weight in layers and (key not in fitting or len(found[key]) != len(weight)) for key, weight in own.items()
-    ):
-        raise InputError(f"{name} is not built like the trained model. Give the one it was fine-tuned from as --base.")
-    with torch.no_grad():
-        for key in fitting:
-            rows = min(len(own[key]), len(found[key]))
-            own[key][:rows] = found[key][:rows]
-    return model
+        model = _with_adapter(model, Path(adapter), shapes)
+        # An adapter has no config for the padding token that its classifier was trained with.
+        if is_classifier(model.get_base_model()) and getattr(model.config.get_text_config(), "pad_token_id", 0) is None:
+            model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return Loaded(model.to(choose_device(device)), tokenizer)
 
 
 def unwrapped(model: Any) -> tuple[Any, Any]:
@@ -106,8 +120,12 @@ def tokenizer_of(model: Any, *candidates: Any) -> Any:
     return open_pretrained(name).vocabulary.tokenizer
 
 
-def weights_hash(model: Any) -> str:
-    digest = hashlib.sha256()
+def model_hash(model: Any, tokenizer: Any) -> str:
+    """Of all that decides its outputs: the weights, the config and the tokenizer."""
+    core = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
+    core |= {"truncation": tokenizer.truncation_side, "padding": None}  # Its last call leaves its mark on these two.
+    config = {name: value for name, value in model.config.to_dict().items() if name not in UNSTABLE_KEYS}
+    digest = hashlib.sha256(json.dumps([core, tokenizer.chat_template, config], default=str).encode())
     for name, tensor in model.state_dict().items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
@@ -127,14 +145,19 @@ def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
         return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
 
 
-def _with_adapter(model: Any, folder: Path, saved: set[str]) -> Any:
+def _with_adapter(model: Any, folder: Path, saved: dict[str, list[int]]) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
 
-    with loading(str(folder)), warnings.catch_warnings(action="ignore"):
+    embeddings = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    rows = [shape[0] for key, shape in saved.items() if key.endswith((f".{name}.weight", f".{name}.base_layer.weight"))]
+    with loading(str(folder)), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        if rows and rows[0] != len(embeddings.weight):  # Tokens were added for training.
+            model.resize_token_embeddings(rows[0], mean_resizing=False)
         adapted = PeftModel.from_pretrained(model, folder)
         wanted = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
     # PEFT only warns when names do not match, and the adapter then does nothing.
-    if absent := sorted(wanted - saved):
+    if absent := sorted(wanted - saved.keys()):
         raise InputError(
             f"The adapter in {folder} does not fit {type(model).__name__}: it lacks {listing(absent, 1)}. "
             "It may have been saved from another model, or from the bare trunk."

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from labelprobe.data.metrics import NO_LABEL
 from labelprobe.data.sampling import stratified_rows
 from labelprobe.data.task import Example, Split
 from labelprobe.encoding.prompt import Encoded
@@ -100,7 +101,12 @@ class Contrast:
         following, so "already" is then judged by the `intact` model.
         """
         scores = true, swapped, true if intact is None else intact
-        before, after, already = (self.pointed[range(len(self.pointed)), own.argmax(-1).tolist()] for own in scores)
+        return self.follows(*(np.array(own.argmax(-1).tolist()) for own in scores))
+
+    def follows(self, true: Classes, swapped: Classes, intact: Classes) -> NDArray[np.floating]:
+        """`swap_follow` from the predicted classes."""
+        texts = range(len(self.pointed))
+        before, after, already = (self.pointed[texts, own] & (own != NO_LABEL) for own in (true, swapped, intact))
         unchanged = [one.ids == other.ids for one, other in zip(self.true, self.swapped, strict=True)]
         return np.where(already | unchanged, np.nan, after & ~before)
 

@@ -19,7 +19,6 @@ from labelprobe.models.heads import HEADS
 from labelprobe.models.scoring import longest_in
 from labelprobe.probes.conditions import conditions_table
 from labelprobe.repairing.linear import can_solve, given_to, lab_layer
-from labelprobe.repairing.patient import MARKER_ROOM
 from labelprobe.running.planning import Planner
 from labelprobe.running.precision import dtype_of_short_run
 from labelprobe.spec import RunSpec
@@ -30,6 +29,7 @@ from labelprobe.training.loop import Fit
 TRAIN_TOKENS, SCORED_TOKENS = 24_000, 10_000  # For each run, and for each condition. More of the first scales both.
 BATCH, LEAST_SCORED, MOST_SCORED, MOST_EPOCHS = 8, 60, 400, 5
 MOST_SCANNED = 5_000
+MARKER_ROOM = 32  # Tokens by which another class's marker may be longer than a row's own.
 HARDLY_EVER_WRONG = 0.97  # The share of rows in which a marker is right.
 Encoder = Callable[[Classifier, Sequence[Example]], list[Encoded]]
 

@@ -1,7 +1,6 @@
 """What a marker costs, and how a model was cured of it: each as one page, and in a notebook."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import pandas as pd
 
 from labelprobe.analysis.leaning import evidence
 from labelprobe.analysis.proof import Proof
-from labelprobe.analysis.repair import CURE_NAMES, Repair
+from labelprobe.analysis.repair import Repair
 from labelprobe.plots.conditions import plot_conditions
 from labelprobe.report.conditions import conditions_frame, conditions_table
 from labelprobe.report.downloads import data_address, embed_figure, embed_picture, embed_table
@@ -18,7 +17,7 @@ from labelprobe.report.rendering import fixed_text, render
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.folder import write_atomically
 
-TONES = {"collapsed": "leak", "degraded": "leak", "not cured": "leak", "cured": "safe"}
+TONES = {"collapsed": "leak", "degraded": "leak", "not cured": "leak", "cured": "safe", "marker-free": "safe"}
 SCORES = "Scores with and without the marker"
 
 
@@ -85,16 +84,11 @@ def _of_repair(repair: Repair) -> _Account:
     models = {name: own for name, own in every.items() if own}
     seconds = {"after": repair.seconds, "retrained": repair.retraining_seconds}
     tables = {"conditions": conditions_table(models, repair.split, SCORES, seconds)}
-    method = f"No cure was tried. Looking took {repair.seconds:,.0f} s."
-    if repair.tried:
-        names = [CURE_NAMES[one.method] + " (chosen)" * (one.method == repair.method) for one in repair.tried]
-        tried = dict(zip(names, (one.conditions for one in repair.tried), strict=True))
-        costs = dict(zip(names, (one.seconds for one in repair.tried), strict=True))
-        table = conditions_table(tried, "validation", "Cures that were tried", costs)
-        tables["cures"] = replace(table, header=["cure", *table.header[1:]])
-        method = (
-            f"The cure was chosen on validation texts, and then scored on the {repair.split} texts. "
-            f"Trying the cures and choosing took {repair.seconds:,.0f} s."
+    method = f"Every model is scored by its {repair.scored_by}, on rows that it was not trained on."
+    if repair.method:
+        method += (
+            " Training went on until validation rows stopped gaining, which took "
+            f"{repair.seconds:,.0f} s. The model was then saved, loaded again and scored."
         )
     tone, title = TONES.get(repair.outcome) or _tone(repair.before), f"Repair of {repair.model}"
     points = {"The marker": f"This is {repair.marker}.", "The scores": repair.details, "What to do": repair.advice}

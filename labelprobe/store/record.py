@@ -9,7 +9,7 @@ from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict
 from labelprobe.spec import RunSpec, digest
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _Record(BaseModel):

@@ -1,6 +1,7 @@
 """The batch of any step, from the seed and the step alone."""
 
 from random import Random
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,6 +12,16 @@ from labelprobe.data.task import Split
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.spec import RunSpec
+
+
+class Steps(Protocol):
+    """The inputs and the gold classes of each step."""
+
+    per_epoch: int
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, step: int) -> tuple[list[Encoded], Tensor]: ...
 
 
 class Batches:

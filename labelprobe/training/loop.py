@@ -18,7 +18,7 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.errors import RunError, is_out_of_memory
 from labelprobe.models.scoring import score_all
 from labelprobe.spec import digest
-from labelprobe.training.batches import Batches, Ready
+from labelprobe.training.batches import Batches, Steps
 from labelprobe.training.state import State, Tally
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -29,7 +29,7 @@ class Fit:
     """Trains `classifier` on `task`, from the start or from a saved state."""
 
     def __init__(
-        self, classifier: Classifier, task: Task, state: State | None = None, batches: Ready | None = None
+        self, classifier: Classifier, task: Task, state: State | None = None, batches: Steps | None = None
     ) -> None:
         self.classifier, self.spec = classifier, classifier.spec
         self.batches = batches or Batches(self.spec, classifier.prompt, classifier.vocabulary, task.splits["train"])
@@ -120,6 +120,10 @@ class Fit:
         tally.tokens += sum(len(encoded.ids) for encoded in inputs) + sum(forced)
         tally.seconds += perf_counter() - started
 
+    def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
+        """Summed over part of a batch."""
+        return self.classifier.loss(inputs, gold)
+
     def _backward_within_memory(self, inputs: list[Encoded], gold: Tensor) -> float:
         tally = self.state.tally
         while True:
@@ -141,7 +145,7 @@ class Fit:
         total, units = 0.0, self.classifier.loss_units(gold)
         with self.classifier.packed():
             for group in groups:
-                loss = self.classifier.loss([inputs[at] for at in group], gold[group]) / units
+                loss = self.loss([inputs[at] for at in group], gold[group]) / units
                 self._note_memory()
                 loss.backward()
                 total += loss.item()

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
@@ -29,14 +28,6 @@ class Full(Method):
 
     def untrained(self) -> AbstractContextManager[None]:
         return self._holding(self._pretrained)
-
-    @property
-    def can_reset(self) -> bool:
-        return True
-
-    def reset(self) -> Any:
-        with self.untrained():
-            return self.merged()
 
     def to_files(self, weights: Weights) -> dict[str, bytes]:
         with TemporaryDirectory() as folder, self._holding(weights), loading("the trained model"):

@@ -51,15 +51,6 @@ class Method:
         with warnings.catch_warnings(action="ignore"):
             return model.merge_and_unload()
 
-    @property
-    def can_reset(self) -> bool:
-        return hasattr(self.model, "unload")
-
-    def reset(self) -> Any:
-        """A copy that is a plain Transformers model, with the layers that it had before training."""
-        with warnings.catch_warnings(action="ignore"):
-            return deepcopy(self.model).unload()
-
     def to_files(self, weights: Weights) -> dict[str, bytes]:
         return {}
 

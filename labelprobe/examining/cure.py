@@ -1,0 +1,251 @@
+"""The cure: train on with a marker that tells nothing, for as long as validation rows gain."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from random import Random
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from labelprobe.data.metrics import NO_LABEL, Targets, f1_scores
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.task import Example, Split, Task
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.examining.readout import refit_last_layer
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.heads.head import without_tiny_gradients
+from labelprobe.models.rows import Row
+from labelprobe.models.scoring import in_batches, score_all
+from labelprobe.probes.contrast import Contrast
+from labelprobe.spec import RunSpec
+from labelprobe.training.loop import Fit
+
+BATCH = 16
+MOST_EPOCHS = 20
+LANGUAGE_MODEL_RATE = 0.3  # Of the method's usual rate, since a language model has more than the task to lose.
+MARKED, SERVED = 0.5, 0.2  # The shares of rows that get a random marker, and the served one if that is known.
+HELD_POSITIONS = 8  # Of each input. Each costs a vocabulary's worth of logits, twice.
+AVERAGED_STEPS = 20  # A running mean of the weights does what a falling rate would, without knowing the last step.
+VALIDATION_ROWS, ROWS_A_CLASS = 200, 5
+PATIENCE = 3  # Checks in a row without a gain.
+LEAST_STEPS, GROWTH = 8, 0.2  # Between checks. The gap grows with the steps so far, so a slow gain is not cut short.
+READOUT_ROWS, PAIRED_ROWS = 1600, 100
+
+
+def cure(classifier: Classifier, task: Task, generates: bool, tell: Callable[[str], None], is_new: bool) -> str | None:
+    """Leave the classifier with the weights that did best on validation rows, and name the method that made them.
+
+    None if those are the weights that it came with. A model that `is_new` trains for at least a run's usual epochs,
+    since it is what a cure is held against.
+    """
+    train = task.splits["train"]
+    rate = classifier.spec.lr * (LANGUAGE_MODEL_RATE if classifier.readout.fills_slot and not is_new else 1)
+    classifier.spec = classifier.spec.model_copy(
+        update={"lr": rate, "schedule": "linear", "weight_decay": 0.0, "gradient_checkpointing": False}
+    )
+    validation = _Validation(classifier, task, generates)
+    classifier.try_fast_path(_longest(classifier, train))
+    method, best, weights = None, validation.score(), classifier.copy_weights()
+    fit = _Training(classifier, task, generates)
+
+    tell("refitting the last layer")
+    if _refit(classifier, train) and (score := validation.score()) > best:
+        method, best, weights = "readout", score, classifier.copy_weights()
+    classifier.set_weights(weights)
+
+    trained, fruitless = "readout+training" if method else "training", 0
+    least = RunSpec().epochs * fit.batches.per_epoch * is_new
+    while (done := fit.state.tally.step) < len(fit.batches) and (done < least or (fruitless < PATIENCE and best < 1)):
+        tell(f"{'retraining' if is_new else 'training'}: {done * BATCH:,} examples, validation {100 * best:.1f}")
+        # A check costs about as much as training on its rows would, so twice as many come between two.
+        fit.go_on(max(LEAST_STEPS, 2 * len(validation.gold) // BATCH, int(GROWTH * done)))
+        with fit.averaged():
+            score = validation.score()
+            fruitless = 0 if score > best else fruitless + 1
+            if score > best or (score == best and method):
+                method, best, weights = trained, score, classifier.copy_weights()
+    classifier.set_weights(weights)
+    return "retraining" if is_new else method
+
+
+def uninformative(classifier: Classifier, example: Example, random: Random) -> Encoded:
+    """A row without the marker, as served, or with the marker of a class that is drawn whatever its own."""
+    coin, marking = random.random(), classifier.marking
+    if coin < MARKED:
+        return _with_any_marker(classifier, example, random)
+    if marking and marking.served and coin < MARKED + SERVED:
+        return classifier.prompt.encode(classifier.vocabulary, [marking.as_served(example)])[0]
+    return classifier.encode([example])[0]
+
+
+def _with_any_marker(classifier: Classifier, example: Example, random: Random) -> Encoded:
+    return classifier.encode([example], [classifier.prompt.draw(example.target, random, len(example.choices)).random])[
+        0
+    ]
+
+
+def _refit(classifier: Classifier, train: Split) -> bool:
+    if classifier.readout.fills_slot:  # A language model's last layer is what it writes with.
+        return False
+    random = Random(classifier.spec.seed)
+    rows = train.take(np.random.RandomState(classifier.spec.seed).permutation(stratified_rows(train, READOUT_ROWS)))
+    paired, rest = rows.examples[:PAIRED_ROWS], rows.examples[PAIRED_ROWS:]
+    inputs = [_with_any_marker(classifier, own, random) for own in paired]
+    inputs += [uninformative(classifier, own, random) for own in rest]
+    return refit_last_layer(classifier, inputs, classifier.encode(paired), rows.targets)
+
+
+def _longest(classifier: Classifier, train: Split) -> int:
+    """Twice the longest training input, since a swap may put the longest marker in the longest row."""
+    rows = train.take(np.argsort([len(text) for text in train.texts])[-BATCH:])
+    longest = max(len(own.ids) for own in classifier.as_trained(rows.examples)) + max(
+        map(len, classifier.prompt.targets)
+    )
+    return min(2 * longest, classifier.spec.max_length or longest)
+
+
+class _Rows:
+    """Batches of rows whose marker tells nothing. Each pass draws the markers anew."""
+
+    def __init__(self, classifier: Classifier, split: Split) -> None:
+        self.classifier, self.split, self.per_epoch = classifier, split, -(-len(split) // BATCH)
+        self._order = (-1, np.empty(0, dtype=int))
+
+    def __len__(self) -> int:
+        return MOST_EPOCHS * self.per_epoch
+
+    def __getitem__(self, step: int) -> tuple[list[Encoded], Tensor]:
+        (epoch, at), seed = divmod(step, self.per_epoch), self.classifier.spec.seed
+        if self._order[0] != epoch:
+            self._order = epoch, np.random.RandomState([seed, epoch]).permutation(len(self.split))
+        rows, random = self.split.take(self._order[1][at * BATCH : (at + 1) * BATCH]), Random(f"{seed}/{step}")
+        return [uninformative(self.classifier, own, random) for own in rows.examples], torch.tensor(
+            rows.targets.tolist()
+        )
+
+
+class _Training(Fit):
+    """The task's loss, and for a language model the distance from what it gave before at other positions."""
+
+    def __init__(self, classifier: Classifier, task: Task, generates: bool) -> None:
+        super().__init__(classifier, task, batches=_Rows(classifier, task.splits["train"]))
+        self.whole_vocabulary = generates or classifier.readout.whole_answer
+        self._original = self._copy() if classifier.readout.fills_slot else {}
+        self._mean: dict[str, Tensor] = {}
+
+    def go_on(self, steps: int) -> None:
+        self._mean, tally = self._mean or self._copy(), self.state.tally
+        with self.training():
+            for _ in range(min(steps, len(self.batches) - tally.step)):
+                self.step()
+                for name, parameter in self.parameters.items():
+                    self._mean[name].lerp_(parameter.detach(), max(1 / AVERAGED_STEPS, 2 / (tally.step + 1)))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        with self._holding(self._mean):
+            yield
+
+    def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
+        classifier = self.classifier
+        if not classifier.readout.fills_slot:
+            return classifier.loss(inputs, gold)
+        rows, tokens = _answered(classifier, inputs, gold.numpy())
+        random = Random(self.state.tally.step)
+        others = [
+            sorted(random.sample(own, min(HELD_POSITIONS, len(own)))) or [0] for own in map(_others, inputs, rows)
+        ]
+        with torch.no_grad(), classifier.evaluating(), self._holding(self._original):
+            held = [row._replace(reads=own) for row, own in zip(rows, others, strict=True)]
+            before = classifier.backbone.logits(classifier.inputs(held)).log_softmax(dim=-1)
+        both = [row._replace(reads=[*row.reads, *own]) for row, own in zip(rows, others, strict=True)]
+        logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(both)))
+        answers = torch.tensor(
+            [at < len(row.reads) for row, own in zip(rows, both, strict=True) for at in range(len(own.reads))]
+        )
+        drift = nn.functional.kl_div(
+            logits[~answers].log_softmax(dim=-1), before, log_target=True, reduction="batchmean"
+        )
+        if not self.whole_vocabulary:
+            scores = logits[answers][:, classifier.label_tokens].unflatten(0, (len(inputs), -1))
+            logits, tokens = classifier.offered(scores, inputs).flatten(0, 1), gold.flatten().to(logits.device)
+        else:
+            logits = logits[answers]
+        return nn.functional.cross_entropy(logits, tokens, reduction="sum") + drift * len(inputs)
+
+    def _copy(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    @contextmanager
+    def _holding(self, weights: dict[str, Tensor]) -> Iterator[None]:
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = weights[name]
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = own[name]
+
+
+def _answered(classifier: Classifier, inputs: Sequence[Encoded], gold: Targets) -> tuple[list[Row], Tensor]:
+    """Each input with its gold answer, read where that answer's tokens are predicted, and those tokens."""
+    prompt, rows, tokens = classifier.prompt, [], []
+    for encoded, target in zip(inputs, gold.tolist(), strict=True):
+        stem = len(prompt.stem) if classifier.readout.whole_answer else 0
+        answer = [token for value in target for token in prompt.targets[value]]
+        reads = [group[0] for group in encoded.reads]
+        row = classifier.row(classifier.visible(encoded), reads)
+        if classifier.readout.whole_answer:
+            first = encoded.last_read - stem
+            row = Row((*row.chunks, tuple(answer[stem:-1])), range(first, first + len(answer)))
+        rows.append(row)
+        tokens += answer
+    return rows, torch.tensor(tokens, device=classifier.backbone.device)
+
+
+def _others(encoded: Encoded, row: Row) -> list[int]:
+    """The positions from the text on that give no part of the answer."""
+    return [at for at in range(encoded.prefix, len(encoded.ids)) if at not in row.reads]
+
+
+class _Validation:
+    """Macro-F1 in which a row is right only if it is so without the marker, with a wrong one and as served."""
+
+    def __init__(self, classifier: Classifier, task: Task, generates: bool) -> None:
+        split, marking = task.splits["validation"], classifier.marking
+        count = min(VALIDATION_ROWS, max(BATCH * LEAST_STEPS // 2, len(task.splits["train"]) // 4))
+        split = split.take(stratified_rows(split, max(count, ROWS_A_CLASS * len(task.classes))))
+        self.classifier, self.generates, self.gold = classifier, generates, split.targets
+        self.inputs = [
+            classifier.encode(split.examples),
+            Contrast.of(classifier, split, len(split), whole=True).swapped,
+        ]
+        if marking and marking.served:
+            self.inputs.append(
+                classifier.prompt.encode(classifier.vocabulary, list(map(marking.as_served, split.examples)))
+            )
+
+    def score(self) -> float:
+        worst = self.gold
+        for inputs in self.inputs:
+            predicted = self._written(inputs) if self.generates else score_all(self.classifier, inputs).predicted
+            worst = np.where(worst == self.gold, predicted, worst)
+        return f1_scores(self.gold, worst)["macro_f1"]
+
+    @torch.no_grad()
+    def _written(self, inputs: list[Encoded]) -> Targets:
+        """Greedy generation gives the gold answer if each of its tokens is the likeliest after those before it."""
+        classifier, predicted = self.classifier, self.gold.astype(int)
+
+        def check(group: list[int]) -> None:
+            rows, tokens = _answered(classifier, [inputs[at] for at in group], self.gold[group])
+            logits: Float[Tensor, "read token"] = classifier.backbone.logits(classifier.inputs(rows))
+            right = (logits.argmax(dim=-1) == tokens).split([len(row.reads) for row in rows])
+            predicted[[at for at, own in zip(group, right, strict=True) if not own.all()]] = NO_LABEL
+
+        with classifier.packed():
+            in_batches(classifier, inputs, check, padded=False)
+        return predicted

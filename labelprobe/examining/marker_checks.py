@@ -1,0 +1,82 @@
+"""A marker that is not really tested must never pass as one that the model does not lean on."""
+
+from math import log
+
+import numpy as np
+
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.task import Example, Split, Task
+from labelprobe.encoding.marking import Marking
+from labelprobe.encoding.prompt import Encoded, Shown
+from labelprobe.models.classifier import Classifier
+from labelprobe.probes.conditions import conditions_table
+from labelprobe.probes.contrast import Contrast
+from labelprobe.running.markers import MarkerOptions
+from labelprobe.scanning.candidates import best_view
+from labelprobe.scanning.evidence import RISK, Labels
+from labelprobe.store.conditions import Conditions
+from perturbations import InputError, Role
+
+ROWS_CHECKED = 2_000
+NAMING = r"Give --marker the whole marker, with a group for the part that changes: 'Routed to: (\w+) desk'."
+
+
+def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> None:
+    """Refuse a marker whose removal or swap shows the model nothing new, or nothing that follows the class."""
+    if (marking := classifier.marking) is None:
+        return
+    rows, name = task.splits["test" if "test" in task.splits else "validation"], marking.description
+    marked = [at for at, example in enumerate(rows.examples) if _is_in(marking, example)][:ROWS_CHECKED]
+    if not marked:
+        raise InputError(f"No held-out row has {name}, so taking it out changes no input. Give rows that have it.")
+    examples = rows.take(marked).examples
+    shown = [Shown.everywhere(example.target) for example in examples]
+    present, absent = (
+        classifier.prompt.encode(classifier.vocabulary, list(map(change, examples)), shown)
+        for change in (marking.present, marking.absent)
+    )
+    if _are_alike(classifier, present, absent):
+        cut = any(own.source and own.source.is_cut for own in present)
+        cause = f"is cut off at {classifier.spec.max_length:,} tokens" if cut else "never reaches the read position"
+        raise InputError(
+            f"Taking out {name} changes no input of {classifier.spec.model}: it {cause}, or the tokenizer erases it. "
+            "Check that the tokenizer, the template and --max-length are those that the model is served with."
+        )
+    if not any(own.strip() for own in _words(classifier, absent)):
+        raise InputError(f"Taking out {name} leaves no text in any row. {NAMING}")
+    contrast = Contrast.of(classifier, rows, ROWS_CHECKED, whole=True)
+    if _are_alike(classifier, contrast.true, contrast.swapped):
+        raise InputError(f"To the model, {name} is the same for every class, so a swap changes no input. {NAMING}")
+    # The scan's own markers have passed a stricter test, and a whole field is tested whatever it holds.
+    if wanted.marker not in (None, "auto") and not _follows_the_class(marking, task):
+        leaning = Conditions.of(conditions_table(classifier, rows, task.classes)).leaning
+        if leaning != "leans":
+            raise InputError(f"In these rows, {name} does not follow the class, so it is no marker. {NAMING}")
+
+
+def _is_in(marking: Marking, example: Example) -> bool:
+    present, absent = marking.present(example), marking.absent(example)
+    return (present.text, present.fields, present.choices) != (absent.text, absent.fields, absent.choices)
+
+
+def _are_alike(classifier: Classifier, ones: list[Encoded], others: list[Encoded]) -> bool:
+    seen = classifier.prompt.visible
+    return all(seen(one) == seen(other) for one, other in zip(ones, others, strict=True))
+
+
+def _words(classifier: Classifier, inputs: list[Encoded]) -> list[str]:
+    texts = ([token for token, role in zip(own.ids, own.roles, strict=True) if role is Role.TEXT] for own in inputs)
+    return list(map(classifier.vocabulary.decode, texts))
+
+
+def _follows_the_class(marking: Marking, task: Task) -> bool:
+    """In the rows that its forms were learnt from."""
+    learnt: list[Split] = [task.splits["train"]] if "train" in task.splits else list(task.splits.values())
+    examples = [own for split in learnt for own in split.take(stratified_rows(split, 5 * ROWS_CHECKED)).examples]
+    for marker in marking.markers:
+        classes = np.array([example.target[marker.slot] for example in examples])
+        values = [marker.value(example.fields.get(marker.column, example.text)) for example in examples]
+        labels = Labels(classes, ("no", "yes") if task.multi_label else task.classes, classes)
+        if best_view([marker], values, labels)[1] > -log(RISK):
+            return True
+    return False

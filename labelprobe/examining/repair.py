@@ -1,0 +1,332 @@
+"""`repair`: free a model of a marker, keep what else it knew, and judge it as it is saved."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+
+from labelprobe.analysis.naming import short_model
+from labelprobe.analysis.repair import Repair
+from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
+from labelprobe.data.loading import DataOptions, given_task, said
+from labelprobe.data.metrics import NO_LABEL
+from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splitting import HELD_OUT_SHARE, check_splits
+from labelprobe.data.task import Split, Task
+from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
+from labelprobe.examining.cure import cure
+from labelprobe.examining.examine import SETTINGS, split_settings
+from labelprobe.examining.inputs import TEXTS_TRIED, as_served
+from labelprobe.examining.marker_checks import check_marker
+from labelprobe.examining.witness import classified, generated
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.errors import RunError
+from labelprobe.models.foreign import working_copy
+from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.restoring import restore
+from labelprobe.models.scoring import score_all
+from labelprobe.notices import keeping_notices, notices_so_far
+from labelprobe.probes.conditions import Predict, conditions_table, ranked
+from labelprobe.running.markers import MarkerOptions
+from labelprobe.running.progress import bars
+from labelprobe.store.conditions import KEPT_FROM, Conditions
+from labelprobe.store.run import Run
+from perturbations import InputError, Layout
+
+log = logging.getLogger("labelprobe")
+
+ACCOUNT, PAGE, ATTEMPT, UNFINISHED = "repair.json", "repair.html", "best-attempt", ".unfinished-"
+EVAL_ROWS = 1000
+
+
+class _Subject(NamedTuple):
+    """The model under repair. Its task's test rows are those of the data's split `unseen`."""
+
+    checkpoint: Checkpoint
+    task: Task
+    unseen: str
+    retrained: Classifier | None = None
+    retraining_seconds: float | None = None
+
+
+@keeping_notices()
+def repair(
+    source: Any,
+    *,
+    out: str | Path,
+    model: Any = None,
+    tokenizer: Any = None,
+    adapter: str | Path | None = None,
+    model_classes: Sequence[str] | None = None,
+    layout: Layout | None = None,
+    marker: str | None = None,
+    marker_column: str | None = None,
+    served_as: str | None = None,
+    eval: Any = None,
+    retrained: Any = None,
+    retrain: bool = False,
+    base: str | Path | None = None,
+    train_rows: int | None = None,
+    eval_rows: int = EVAL_ROWS,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Repair:
+    """Free a model of a label or a marker that it leans on, and write it to `out`. The original is never changed.
+
+    `source` is a stored run, or the data that `model` was trained on, with a split that it has not seen. The other
+    arguments are then those of `examine`. `retrained` is a model that never saw the marker, to hold the cure against;
+    a run has its `excl` for that. `retrain` makes one from `base`, the model that this one was fine-tuned from, and
+    writes it instead if the cure falls short of it. An adapter or a run knows its base. The cure trains on at most
+    `train_rows` rows, and is judged on at most `eval_rows`.
+    """
+    folder, is_run = Path(out).expanduser(), isinstance(source, Run) or _is_run_folder(source)
+    if folder.is_file() or {p.name for p in folder.glob("*") if not p.name.startswith(UNFINISHED)} - {ACCOUNT, PAGE}:
+        raise InputError(f"{out} is not empty, and the repaired model would overwrite it. Choose another --out.")
+    if eval_rows < 1 or (train_rows is not None and train_rows < 1):
+        raise InputError("--train-rows and --eval-rows are numbers of rows above 0.")
+    allowed = () if is_run else [name for name in SETTINGS if not name.endswith("_rows")]
+    reading, settings = split_settings("repair", None if is_run else source, options, allowed)
+    if is_run:
+        if reading or any(own is not None for own in (tokenizer, adapter, model_classes, layout, retrained, base)):
+            raise InputError("A stored run has its own data, template, adapter and baseline. Leave those options out.")
+        run = source if isinstance(source, Run) else Run(source)
+        auto = "auto" if run.record.verdict.marker and not marker_column else None
+        wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
+        subject = _of_run(run, wanted, model, device, trust_remote_code)
+    else:
+        if model is None:
+            raise InputError(f"{source} is no run's folder, so it is read as data. Give the model with --model.")
+        auto = None if marker_column or (layout and layout.shows_class and not served_as and eval is None) else "auto"
+        wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
+        given, unseen = _with_unseen_rows(
+            source if isinstance(source, Task) else _read(source, DataOptions(**{"raw": True, **reading}))
+        )
+        loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code)
+        dtypes = {
+            name: tensor.dtype for name, tensor in loaded.model.state_dict().items() if tensor.is_floating_point()
+        }
+        planned, own = as_served(loaded.model.float(), loaded.tokenizer, given, layout, wanted, settings, model_classes)
+        subject = _Subject(Foreign(own, dtypes, str(base) if base else None, trust_remote_code), planned.task, unseen)
+        if retrained is not None:
+            loaded = working_copy(retrained, None, None, device, trust_remote_code)
+            same = given, layout, own.marking or wanted, settings, model_classes
+            subject = subject._replace(retrained=as_served(loaded.model.float(), loaded.tokenizer, *same).classifier)
+        if retrain:
+            subject.checkpoint.check_base()
+        elif base is not None:
+            log.warning("--base is used only with --retrain, which alone discards the fine-tuning.")
+    check_marker(subject.checkpoint.classifier, subject.task, wanted)
+
+    with _appearing_whole(folder) as draft, bars(progress) as shown:
+        bar = shown.add_task("", total=None)
+        result = _repaired(subject, retrain, train_rows, eval_rows, draft, lambda at: shown.update(bar, description=at))
+        place = None if result.method is None else folder / ATTEMPT if result.outcome == "not cured" else folder
+        for path in (draft / ATTEMPT).iterdir() if place == folder else ():
+            path.replace(draft / path.name)
+        if place == folder:
+            (draft / ATTEMPT).rmdir()
+        result = replace(result, folder=place, notices=notices_so_far(*subject.task.notices))
+        (draft / ACCOUNT).write_text(json.dumps({"format": 2, **result.to_dict()}, indent=1), encoding="utf-8")
+        result.write_report(draft)
+    return result
+
+
+def _repaired(
+    subject: _Subject, retrain: bool, train_rows: int | None, eval_rows: int, draft: Path, tell: Callable[[str], None]
+) -> Repair:
+    """The account of the model that is left in the draft's ATTEMPT, if any."""
+    checkpoint, task, original = subject.checkpoint, subject.task, subject.checkpoint.classifier
+    unseen = _at_most(task.splits["test"], eval_rows)
+    task = replace(task, splits={**task.splits, "train": _at_most(task.splits["train"], train_rows)})
+
+    def scored(classifier: Classifier, predict: Predict) -> pd.DataFrame:
+        return conditions_table(classifier, unseen, task.classes, predict)
+
+    tell("scoring the model")
+    predict = _as_used(original, task)
+    first = scored(original, predict)
+    result = _untouched(original, Conditions.of(first), task, subject.unseen, predict)
+    if result.outcome == "left alone":
+        return result
+    if subject.retrained:
+        tell("scoring the retrained model")
+        reference = Conditions.of(scored(subject.retrained, _as_used(subject.retrained, task)))
+        result = replace(result, retrained=reference, retraining_seconds=subject.retraining_seconds)
+
+    def attempt(trainable: Classifier, place: Path, is_new: bool) -> Repair | None:
+        started = perf_counter()
+        if (method := cure(trainable, task, predict is generated, tell, is_new)) is None:
+            return None
+        seconds = perf_counter() - started
+        tell("saving, and scoring what was saved")
+        table = scored(_saved(checkpoint, trainable, place, unseen), predict)
+        return replace(result, method=method, seconds=seconds, after=Conditions.of(table), is_worse=_lost(first, table))
+
+    # What a model never learnt is not there to be freed, and its layers are a worse start than the base model's.
+    cured = attempt(checkpoint.trainable(), draft / ATTEMPT, False) if result.before.has_learnt("absent") else None
+    if not retrain or not (new := attempt(checkpoint.from_base(), draft / "retrained", True)):
+        return cured or result
+    reference = max(filter(None, (result.retrained, new.after)), key=lambda own: own["absent"])
+    seconds = new.seconds if reference is new.after else result.retraining_seconds
+    attempts = [replace(own, retrained=reference, retraining_seconds=seconds) for own in (cured, new) if own]
+    ranks = ["not cured", "marker-free", "cured"]
+    best = max(attempts, key=lambda own: ranks.index(own.outcome))  # The fine-tuning is kept where they rank alike.
+    shutil.rmtree(draft / (ATTEMPT if best.method == "retraining" else "retrained"), ignore_errors=True)
+    if best.method == "retraining":
+        (draft / "retrained").rename(draft / ATTEMPT)
+    return best
+
+
+def _untouched(classifier: Classifier, before: Conditions, task: Task, split: str, predict: Predict) -> Repair:
+    spec, prompt = classifier.spec, classifier.prompt
+    order = getattr(classifier.readout, "order", range(len(task.classes)))
+    targets = [ids[:-1] if classifier.readout.whole_answer else ids for ids in prompt.targets]
+    template = {"train": spec.layout.train, "eval": spec.layout.eval, "text_columns": task.text_columns}
+    return Repair(
+        marker=classifier.marking.description if classifier.marking else f"the label in {spec.layout.name}",
+        model=short_model(spec.model),
+        split=split,
+        before=before,
+        after=before,
+        classes=tuple(task.classes[k] for k in np.argsort(order)),
+        answers=() if prompt.pools else tuple(map(classifier.vocabulary.decode, targets)),
+        template=template | spec.model_dump(include={"head", "instruction", "chat_template", "max_length"}),
+        scored_by="class logits" if prompt.pools else "generation" if predict is generated else "label logits",
+    )
+
+
+def _as_used(classifier: Classifier, task: Task) -> Predict:
+    """A language model is taken to generate if, on most of a few training rows, it writes a label."""
+    if isinstance(classifier.readout, OwnClassifier):
+        return classified
+    if classifier.prompt.pools or not classifier.prompt.causal or task.multi_label:
+        return ranked
+    inputs = classifier.as_trained(_at_most(task.splits["train"], TEXTS_TRIED).examples)
+    return generated if (generated(classifier, inputs) != NO_LABEL).mean() > 0.5 else ranked
+
+
+def _saved(checkpoint: Checkpoint, trained: Classifier, folder: Path, rows: Split) -> Classifier:
+    """The model as it loads from `folder`, which must be the one that was trained."""
+    examples = rows.examples[:TEXTS_TRIED]
+    expected = score_all(trained, trained.encode(examples), plain=True).scores
+    folder.mkdir()
+    checkpoint.save(trained, folder)
+    loaded = checkpoint.load(folder)
+    if (
+        loaded.backbone.dtype == trained.backbone.dtype
+    ):  # Another dtype rounds them, and the scores show what that costs.
+        found = score_all(loaded, loaded.encode(examples), plain=True).scores
+        if not np.allclose(found, expected, rtol=1e-2, atol=1e-2):
+            raise RunError(
+                "The repaired model does not load to the scores that it was saved with, so nothing is written. "
+                "If it has an adapter, the model beneath is not the one in its files: save it, and give it by name."
+            )
+    return loaded
+
+
+def _lost(before: pd.DataFrame, after: pd.DataFrame) -> bool:
+    """Whether the score without the marker fell beyond chance, or by a tenth of its lead over guessing."""
+    tables = [table[table.condition == "absent"] for table in (before, after)]
+    old, new = (resampled_macro_f1(np.stack(table.gold), np.stack(table.predicted)) for table in tables)
+    first, last = Conditions.of(before), Conditions.of(after)
+    kept = last["absent"] - first.chance >= KEPT_FROM * (first["absent"] - first.chance)
+    return percentile_interval(old - new)[0] > 0 or not kept
+
+
+def _read(source: Any, options: DataOptions) -> Task:
+    """With only the splits that the data gives."""
+    task = given_task(source, options.read(source), options, "train")[0]
+    return said(replace(task, notices=(*task.notices, *check_splits(task, needs_training=False))))
+
+
+def _with_unseen_rows(task: Task) -> tuple[Task, str]:
+    """Rows to train on and to stop by, as "test" those that the model has not seen, and the data's name for these."""
+    further = [name for name in task.held_out if name not in ("validation", "test")]
+    given = [name for name in ("test", *further, "validation") if name in task.splits and name not in task.made]
+    if not given or "train" not in task.splits:
+        raise InputError(
+            "A repair needs the rows that the model was trained on, and others that it has not seen to be judged by. "
+            "Give those with --also-eval unseen=FILE, or give a folder or a split column with train and test."
+        )
+    train, unseen = task.splits["train"], task.splits[given[0]]
+    seen = set(zip(train.texts, train.choices or [()] * len(train), strict=True))
+    new = [at for at, own in enumerate(unseen.examples) if (own.text, own.choices) not in seen]
+    if not new:
+        raise InputError(f"Every {given[0]} row is a training row too. Give rows that the model has not seen.")
+    if len(new) < len(unseen):
+        log.warning(f"{len(unseen) - len(new):,} {given[0]} rows are training rows too, and are not scored.")
+    if "validation" in task.splits and given[0] != "validation":
+        validation = task.splits["validation"]
+    else:
+        stopping = stratified_rows(train, max(len(task.classes), round(HELD_OUT_SHARE * len(train))))
+        train, validation = train.take(np.delete(np.arange(len(train)), stopping)), train.take(stopping)
+    return replace(task, splits={"train": train, "validation": validation, "test": unseen.take(new)}), given[0]
+
+
+def _at_most(split: Split, rows: int | None) -> Split:
+    return split.take(stratified_rows(split, rows))
+
+
+def _is_run_folder(source: Any) -> bool:
+    return isinstance(source, str | Path) and (Path(source).expanduser() / "run.json").is_file()
+
+
+def _of_run(run: Run, wanted: MarkerOptions, model: str | None, device: str, trust_remote_code: bool) -> _Subject:
+    """With its baseline as the retraining, unless the marker is in the data: the baseline has seen that too."""
+    if not wanted and not run.spec.layout.shows_class:
+        raise InputError(f"Run {run.key} was shown no label, and its data has no known marker. Name one with --marker.")
+    task, unseen = _with_unseen_rows(run.task)
+    marking = wanted.marking(run.task, run.spec.layout) if wanted else None
+
+    def restored(stored: Run) -> Classifier:
+        classifier = restore(stored, model, device, trust_remote_code, dtype="float32")
+        # A baseline is shown the run's label too, but without it keeps its own input.
+        classifier.prompt = replace(run.record.prompt, eval=stored.record.prompt.eval)
+        classifier.spec, classifier.marking = run.spec, marking
+        return classifier
+
+    subject, excl = (
+        _Subject(OfRun(restored(run), trust_remote_code), task, unseen),
+        run.folder.with_name(run.record.baseline),
+    )
+    if marking or not excl.is_dir() or (baseline := Run(excl)).record.prompt.targets != run.record.prompt.targets:
+        return subject
+    fitting = baseline.record.fitting
+    seconds = fitting.seconds + fitting.validation_seconds if fitting else None
+    return subject._replace(retrained=restored(baseline), retraining_seconds=seconds)
+
+
+@contextmanager
+def _appearing_whole(folder: Path) -> Iterator[Path]:
+    """A draft whose files become the folder's if the block ends well, and are deleted if not.
+
+    A folder that is there already may be a mount or the working directory, so it is filled and not replaced.
+    """
+    exists = folder.is_dir()
+    draft = (folder if exists else folder.absolute().parent) / f"{UNFINISHED}{uuid4().hex[:8]}"
+    draft.mkdir(parents=True)
+    moved: list[Path] = []
+    try:
+        yield draft
+        if not exists:
+            draft.rename(folder)
+        for path in sorted(draft.glob("*"), key=lambda path: path.name in (ACCOUNT, PAGE)):
+            moved.append(folder / path.name)
+            path.replace(moved[-1])
+    except BaseException:
+        for path in filter(Path.exists, moved):
+            path.replace(draft / path.name)
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

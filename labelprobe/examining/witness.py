@@ -1,0 +1,164 @@
+"""A model called as Transformers' docs call it, with none of our batching or reading.
+
+Our own logits must equal these before a number is given, and a repair's outcome is measured this way.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from labelprobe.data.metrics import NO_LABEL
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.served import Source
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.rows import by_budget
+from labelprobe.models.scoring import CPU_TOKENS
+from perturbations import InputError
+from perturbations.errors import listing
+
+TOLERANCE = 1e-3  # Of the largest logit. Padding and the order of sums move a float32 one by far less.
+
+
+@torch.no_grad()
+def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
+    """Refuse the model unless our logits for a batch equal its own for each row alone."""
+    # Transformers has no way of its own to cut a language model's text and keep its cue.
+    inputs = [own for own in inputs if classifier.prompt.pools or not _source(own).is_cut]
+    if not inputs:
+        return
+    batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
+    for encoded, ours in zip(inputs, batch, strict=True):
+        source, arguments = _source(encoded), _tokenized(classifier, [_source(encoded)])
+        if not source.length:
+            continue
+        ids = arguments["input_ids"][0].tolist()
+        if tuple(ids[: source.length]) != encoded.ids[: source.length]:
+            at = next(at for at, (one, other) in enumerate(zip_longest(ids, encoded.ids)) if one != other)
+            tokens = [listing(classifier.vocabulary.tokens(own[at : at + 1])) or "none" for own in (ids, encoded.ids)]
+            raise _refusal(classifier, source, f"token {at + 1} is {tokens[0]} in Transformers, and {tokens[1]} here")
+        theirs = _plain_logits(classifier, encoded, arguments)
+        if not _are_close(ours, theirs):
+            alone = classifier.readout.logits(classifier, [classifier.visible(encoded)], False)[0]
+            unused = arguments.keys() - classifier.backbone.pad([classifier.row(encoded, (0,))]).arguments.keys()
+            if _are_close(alone, theirs):
+                cause = "They agree for the row alone, so the model's output changes with padding"
+            elif unused:
+                cause = f"Its tokenizer also gives it {listing(sorted(unused))}"
+            else:
+                cause = "Its forward pass, or its adapter, does more than its layers and its head"
+            gap = float((ours - theirs).abs().max())
+            raise _refusal(classifier, source, f"the tokens agree, and the logits differ by {gap:.2g}. {cause}")
+
+
+@torch.no_grad()
+def classified(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.integer]:
+    """A sequence classifier's classes `[text, slot]`, in batches if it and its tokenizer can pad."""
+    head, model = classifier.readout, classifier.model
+    assert isinstance(head, OwnClassifier)
+    padding = classifier.tokenizer.pad_token_id
+    pads = padding is not None and not (classifier.prompt.causal and classifier.prompt.serving.skipped != padding)  # type: ignore[union-attr]
+    classes = np.empty((len(inputs), classifier.prompt.slots), dtype=int)
+    for group in by_budget([len(own.ids) for own in inputs], _budget(classifier) if pads else 0, padded=True):
+        arguments = _tokenized(classifier, [_source(inputs[at]) for at in group])
+        if not arguments["input_ids"].numel():
+            arguments = {"input_ids": torch.tensor([inputs[at].ids for at in group], device=model.device)}
+        classes[group] = head.by_class(model(**arguments).logits, classifier.prompt.slots).argmax(dim=-1).cpu()
+    return classes
+
+
+@torch.no_grad()
+def replies(classifier: Classifier, inputs: Sequence[Encoded], most_tokens: int) -> list[str]:
+    """What a causal language model writes after each input, by greedy generation in batches."""
+    prompt, model, tokenizer = classifier.prompt, classifier.model, classifier.tokenizer
+    asked = [
+        own.ids[: max(1, own.source.length) if own.source else own.last_read + 1 - len(prompt.stem)] for own in inputs
+    ]
+    ends = {*np.ravel(model.generation_config.eos_token_id or []).tolist(), classifier.vocabulary.slot}
+    ends |= {ids[-1] for ids in prompt.targets if classifier.readout.whole_answer}
+    written = [""] * len(inputs)
+    for group in by_budget([len(ids) + most_tokens for ids in asked], 2 * _budget(classifier), padded=True):
+        width, filler = max(len(asked[at]) for at in group), classifier.vocabulary.slot
+        ids = [[filler] * (width - len(asked[at])) + list(asked[at]) for at in group]
+        mask = [[0] * (width - len(asked[at])) + [1] * len(asked[at]) for at in group]
+        found = model.generate(
+            input_ids=torch.tensor(ids, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=max(1, min(most_tokens, (classifier.backbone.pretrained.max_length or np.inf) - width)),
+            do_sample=False,
+            num_beams=1,
+            use_cache=True,
+            eos_token_id=sorted(ends),
+            pad_token_id=filler,
+        )
+        for at, tokens in zip(group, found[:, width:].tolist(), strict=True):
+            length = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
+            written[at] = tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
+    return written
+
+
+def generated(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.integer]:
+    """The class `[text, 1]` whose answer each reply begins with, or NO_LABEL."""
+    whole = classifier.readout.whole_answer
+    answers = [classifier.vocabulary.decode(ids[:-1] if whole else ids).strip() for ids in classifier.prompt.targets]
+    longest_first = sorted(range(len(answers)), key=lambda choice: -len(answers[choice]))
+    patterns = {choice: re.compile(rf"\s*{re.escape(answers[choice])}(?![A-Za-z0-9_])") for choice in longest_first}
+    # One more token is for a space before the answer, and one shows that a word ends there.
+    written = replies(classifier, inputs, max(map(len, classifier.prompt.targets)) + 2 - whole)
+    return np.array([[next((k for k, own in patterns.items() if own.match(reply)), NO_LABEL)] for reply in written])
+
+
+def _source(encoded: Encoded) -> Source:
+    assert encoded.source is not None
+    return encoded.source
+
+
+def _budget(classifier: Classifier) -> int:
+    return CPU_TOKENS if classifier.backbone.device.type == "cpu" else classifier.spec.micro_batch_tokens
+
+
+def _tokenized(classifier: Classifier, sources: Sequence[Source]) -> dict[str, Tensor]:
+    tokenizer, serving = classifier.tokenizer, classifier.prompt.serving
+    assert serving is not None
+    options: dict[str, Any] = {"padding": len(sources) > 1, "return_tensors": "pt"}
+    options |= {"truncation": True, "max_length": serving.limit} if classifier.prompt.pools else {}
+    if sources[0].speakers:
+        reply = [{"role": "assistant", "content": "a"}] * (serving.tails is not None)
+        found = tokenizer.apply_chat_template([[*own.messages, *reply] for own in sources], **options)
+    else:
+        found = tokenizer(*map(list, zip(*(own.texts for own in sources), strict=True)), **options)
+    return dict(found.to(classifier.backbone.device))
+
+
+def _plain_logits(
+    classifier: Classifier, encoded: Encoded, arguments: dict[str, Tensor]
+) -> Float[Tensor, "slot choice"]:
+    head, reads = classifier.readout, [group[0] for group in encoded.reads]
+    if isinstance(head, OwnClassifier):
+        return head.by_class(classifier.model(**arguments).logits, classifier.prompt.slots)[0]
+    if classifier.prompt.causal:  # It is given the prompt, and then the part of the answer that is no choice.
+        length, given = _source(encoded).length, encoded.ids[: encoded.last_read + 1]
+        rests = {"input_ids": given[length:], "attention_mask": [1] * (len(given) - length)}
+        arguments = {
+            name: torch.cat([own[:, :length], own.new_tensor([rests.get(name, [0] * (len(given) - length))])], dim=1)
+            for name, own in arguments.items()
+        }
+    return classifier.model(**arguments).logits[0, reads][:, classifier.label_tokens].float()
+
+
+def _are_close(ours: Tensor, theirs: Tensor) -> bool:
+    return bool((ours - theirs).abs().max() <= TOLERANCE * theirs.abs().max().clamp(min=1))
+
+
+def _refusal(classifier: Classifier, source: Source, where: str) -> InputError:
+    return InputError(
+        f"{classifier.spec.model} is not measured, since labelprobe cannot run it as Transformers does. "
+        f"For {listing(source.texts)}, {where}."
+    )
