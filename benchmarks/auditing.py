@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import labelprobe as lp
-from labelprobe.auditing.batches import read_rows
+from labelprobe.auditing.examples import read_rows
 from labelprobe.models.foreign import load_foreign
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]

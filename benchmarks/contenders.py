@@ -13,14 +13,12 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.experiments.plan import Planned
 from labelprobe.models.backbone import shared_backbone
-from labelprobe.models.classifier import Classifier
+from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods.lora import Lora
-from labelprobe.models.scoring import longest_in
-from labelprobe.running.planning import Planned
-from labelprobe.training.batches import Batches
-from labelprobe.training.loop import Fit
+from labelprobe.models.training import Batches, Fit
 
 Rows = list[dict[str, Any]]
 

@@ -16,8 +16,8 @@ from joblib import Memory
 from marked_data import DISGUISES, PATTERNS, marked, plain
 
 import labelprobe as lp
-from labelprobe.repairing.proving import TRAIN_TOKENS, prove
-from labelprobe.running.markers import MarkerOptions
+from labelprobe.examining.prove import TRAIN_TOKENS, two_short_runs
+from labelprobe.experiments.plan import MarkerOptions
 from perturbations import baseline
 
 
@@ -30,7 +30,9 @@ def runs(
         task = lp.load_task(marked(plain(folder, 5000, seed), disguise, right, seed), raw=True)
         marking = MarkerOptions(PATTERNS[disguise]).marking(task, baseline("lab"))
         mended = proofs[0].mended if proofs else None
-        proofs.append(prove(task, marking, spec, tokens=times * TRAIN_TOKENS, mended=mended, head_start=times == 1))
+        proofs.append(
+            two_short_runs(task, marking, spec, tokens=times * TRAIN_TOKENS, mended=mended, head_start=times == 1)
+        )
     return proofs
 
 

@@ -11,8 +11,8 @@ from contenders import ours
 from distributed import Client
 
 import labelprobe as lp
-from labelprobe.running.planning import plan_runs
-from labelprobe.studies.allocator import reusing_memory
+from labelprobe.experiments.allocator import reusing_memory
+from labelprobe.experiments.plan import plan_runs
 from perturbations import baseline
 
 

@@ -5,63 +5,60 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from labelprobe import probes
-    from labelprobe.analysis.proof import Proof
-    from labelprobe.analysis.repair import Repair
-    from labelprobe.api.auditing import audit
-    from labelprobe.api.probing import probe
-    from labelprobe.api.repairing import prove
-    from labelprobe.api.scanning import load_mend, scan
-    from labelprobe.api.stored import load_classifier, load_run, load_study, predict
-    from labelprobe.api.training import matrix, perturb, run
-    from labelprobe.auditing.callback import AuditCallback
+    from labelprobe.auditing.audit import AuditCallback, audit
     from labelprobe.auditing.result import Audit
-    from labelprobe.data.held_out import load_held_out
-    from labelprobe.data.loading import load_task
+    from labelprobe.data.loading import load_held_out, load_task
     from labelprobe.data.task import Example, Task
     from labelprobe.examining.examine import examine
+    from labelprobe.examining.prove import prove
     from labelprobe.examining.repair import repair
+    from labelprobe.examining.results import Proof, Repair
+    from labelprobe.experiments.perturb import matrix, perturb, run
+    from labelprobe.experiments.preview import Preview
+    from labelprobe.experiments.probe import probe
+    from labelprobe.experiments.stored import load_classifier, load_run, load_study, predict
+    from labelprobe.experiments.study import Study
     from labelprobe.scanning.mending import Mend
     from labelprobe.scanning.reading import TICKETS
     from labelprobe.scanning.result import Scan
+    from labelprobe.scanning.scan import load_mend, scan
     from labelprobe.spec import RunSpec
     from labelprobe.store.conditions import Conditions
     from labelprobe.store.run import Run
-    from labelprobe.studies.preview import Preview
-    from labelprobe.studies.study import Study
     from perturbations import InputError
 
 _HOMES = {
     "Audit": "labelprobe.auditing.result",
-    "AuditCallback": "labelprobe.auditing.callback",
+    "AuditCallback": "labelprobe.auditing.audit",
     "Conditions": "labelprobe.store.conditions",
     "Example": "labelprobe.data.task",
     "InputError": "perturbations",
     "Mend": "labelprobe.scanning.mending",
-    "Preview": "labelprobe.studies.preview",
-    "Proof": "labelprobe.analysis.proof",
-    "Repair": "labelprobe.analysis.repair",
+    "Preview": "labelprobe.experiments.preview",
+    "Proof": "labelprobe.examining.results",
+    "Repair": "labelprobe.examining.results",
     "Run": "labelprobe.store.run",
     "RunSpec": "labelprobe.spec",
     "Scan": "labelprobe.scanning.result",
-    "Study": "labelprobe.studies.study",
+    "Study": "labelprobe.experiments.study",
     "TICKETS": "labelprobe.scanning.reading",
     "Task": "labelprobe.data.task",
-    "audit": "labelprobe.api.auditing",
+    "audit": "labelprobe.auditing.audit",
     "examine": "labelprobe.examining.examine",
-    "load_classifier": "labelprobe.api.stored",
-    "load_held_out": "labelprobe.data.held_out",
-    "load_mend": "labelprobe.api.scanning",
-    "load_run": "labelprobe.api.stored",
-    "load_study": "labelprobe.api.stored",
+    "load_classifier": "labelprobe.experiments.stored",
+    "load_held_out": "labelprobe.data.loading",
+    "load_mend": "labelprobe.scanning.scan",
+    "load_run": "labelprobe.experiments.stored",
+    "load_study": "labelprobe.experiments.stored",
     "load_task": "labelprobe.data.loading",
-    "matrix": "labelprobe.api.training",
-    "perturb": "labelprobe.api.training",
-    "predict": "labelprobe.api.stored",
-    "probe": "labelprobe.api.probing",
-    "prove": "labelprobe.api.repairing",
+    "matrix": "labelprobe.experiments.perturb",
+    "perturb": "labelprobe.experiments.perturb",
+    "predict": "labelprobe.experiments.stored",
+    "probe": "labelprobe.experiments.probe",
+    "prove": "labelprobe.examining.prove",
     "repair": "labelprobe.examining.repair",
-    "run": "labelprobe.api.training",
-    "scan": "labelprobe.api.scanning",
+    "run": "labelprobe.experiments.perturb",
+    "scan": "labelprobe.scanning.scan",
 }
 __all__ = sorted([*_HOMES, "probes"])
 

@@ -10,10 +10,9 @@ from typer.testing import CliRunner
 
 import labelprobe as lp
 from labelprobe.cli import app
+from labelprobe.experiments.plan import plan_runs
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.scoring import longest_in
-from labelprobe.running.planning import plan_runs
+from labelprobe.models.classifier import Classifier, longest_in
 from perturbations import CASES, baseline
 
 settings.register_profile(

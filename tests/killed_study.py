@@ -8,12 +8,12 @@ import tiny
 import torch
 
 import labelprobe as lp
-from labelprobe.running import job
+from labelprobe.experiments import job
+from labelprobe.models.training import Fit
 from labelprobe.store import folder
-from labelprobe.training.loop import Fit
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
-LIBRARIES = ["labelprobe.studies.conducting", "peft", "transformers.models.gpt2.modeling_gpt2"]
+LIBRARIES = ["labelprobe.experiments.conducting", "peft", "transformers.models.gpt2.modeling_gpt2"]
 MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measured_files")}
 
 

@@ -12,8 +12,8 @@ import pytest
 # Prints whether large blocks get pages of their own: before a job, in it, after it, and after one that fails.
 WORKER = """
 import contextlib, ctypes, types
-from labelprobe.running.job import Job
-from labelprobe.studies import cluster
+from labelprobe.experiments.job import Job
+from labelprobe.experiments import cluster
 
 class Info(ctypes.Structure):
     _fields_ = [("before", ctypes.c_int * 3), ("mapped", ctypes.c_int), ("after", ctypes.c_int * 6)]

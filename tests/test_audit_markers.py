@@ -8,8 +8,7 @@ from setups import PAIRS, load, supervised
 from transformers import AutoModelForSequenceClassification
 
 import labelprobe as lp
-from labelprobe.auditing.subject import Subject
-from labelprobe.auditing.trainers import TrainingLoop
+from labelprobe.auditing.subject import Subject, TrainingLoop
 
 CLASSES = sorted({label for _, label in PAIRS})
 MANY = list(zip(tiny.EVERYDAY.text, tiny.EVERYDAY.label, strict=True))

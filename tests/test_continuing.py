@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.encoding.spelling import Spelling
-from labelprobe.training.loop import Fit
+from labelprobe.encoding.compiling import Spelling
+from labelprobe.models.training import Fit
 
 SHORT = {"epochs": 1, "probe_rows": 2, "progress": False}
 

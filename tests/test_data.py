@@ -10,8 +10,8 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.data import limits
-from labelprobe.data.sampling import sample_task
+from labelprobe.data import table as limits
+from labelprobe.data.splits import sample_task
 
 ROWS = pd.DataFrame({"text": [f'Text {at}, "quoted"; café' for at in range(30)], "label": ["good", "bad", "NA"] * 10})
 CLEAN = lp.load_task(ROWS).fingerprint

@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.encoding.turns import in_turns
+from labelprobe.encoding.compiling import in_turns
 from labelprobe.scanning.records import flat, with_cells
 
 ROWS = tiny.EVERYDAY[::2]

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import labelprobe as lp
-from labelprobe.cli.data_options import data_arguments
-from labelprobe.data.reading import Reading
-from labelprobe.data.sampling import sample_task
+from labelprobe.cli.options import data_arguments
+from labelprobe.data.splits import sample_task
+from labelprobe.data.task import Reading
 from labelprobe.data.unlabelled import read_examples
 
 LABELS = ["yes", "no", "maybe"] * 10

@@ -5,8 +5,8 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.data.held_out import without_made_splits
-from labelprobe.data.sampling import sample_task
+from labelprobe.data.loading import without_made_splits
+from labelprobe.data.splits import sample_task
 
 ROWS = pd.DataFrame({"text": [f"Text number {at}" for at in range(200)], "label": ["a", "b"] * 100})
 NEAR = pd.concat(

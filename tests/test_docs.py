@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import labelprobe as lp
-from labelprobe.analysis.results import COLUMNS
+from labelprobe.store.results import COLUMNS
 from perturbations import Wording
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import labelprobe as lp
 from labelprobe.encoding.prompt import Shown
-from labelprobe.running.planning import plan_runs
+from labelprobe.experiments.plan import plan_runs
 from perturbations import CASES, Layout, Role
 
 SHORT = {"epochs": 1, "probe_rows": 3, "progress": False}

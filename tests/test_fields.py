@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import labelprobe as lp
 from labelprobe.encoding.content import Content, FieldTokens
-from labelprobe.training.loop import Fit
+from labelprobe.models.training import Fit
 from perturbations import Layout
 
 SHORT = {"epochs": 1, "probe_rows": 4, "progress": False}

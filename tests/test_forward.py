@@ -7,9 +7,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 import labelprobe as lp
-from labelprobe.models import whole_line
-from labelprobe.models.kernels import dropout
-from labelprobe.models.scoring import score_all
+from labelprobe.models import fastpath as whole_line
+from labelprobe.models.classifier import score_all
+from labelprobe.models.fastpath import dropout
 from labelprobe.probes.attention_rows import read_attention
 
 GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])

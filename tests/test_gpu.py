@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import labelprobe as lp
-from labelprobe.running import precision
+from labelprobe.experiments import job as precision
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

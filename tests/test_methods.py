@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 import labelprobe as lp
 from labelprobe.models.methods import METHODS
-from labelprobe.training.loop import Fit
-from labelprobe.training.state import State
+from labelprobe.models.training import Fit, State
 
 SHORT = {"epochs": 1, "batch_size": 6, "probe_rows": 3, "progress": False}
 

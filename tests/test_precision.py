@@ -7,12 +7,11 @@ import torch
 from ticket_rows import tickets
 
 import labelprobe as lp
+from labelprobe.experiments import job as precision
 from labelprobe.models.devices import has_fast_bfloat16
-from labelprobe.models.line import Line
-from labelprobe.models.packing import Pack
+from labelprobe.models.fastpath import Line, Pack
 from labelprobe.models.rows import Row
-from labelprobe.running import precision
-from labelprobe.training.loop import Fit
+from labelprobe.models.training import Fit
 
 
 @pytest.fixture
@@ -142,7 +141,7 @@ def test_a_model_too_large_to_check_is_not_rounded_unasked(gpu, model, monkeypat
 @pytest.mark.parametrize(("allowed", "expected"), [(1.0, "bfloat16"), (1e-6, "float32")])
 def test_a_proof_on_a_gpu_is_checked(gpu, model, monkeypatch, allowed, expected):
     monkeypatch.setattr(precision, "MOST_ROUNDING", allowed)
-    with mock.patch("labelprobe.repairing.proving.shared_backbone", side_effect=KeyboardInterrupt) as load:
+    with mock.patch("labelprobe.examining.prove.shared_backbone", side_effect=KeyboardInterrupt) as load:
         with pytest.raises(KeyboardInterrupt):
             lp.prove(tickets(), model=model("gpt2"), device="cpu", progress=False)
         assert load.call_args.args[2] == expected

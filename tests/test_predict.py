@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import labelprobe as lp
-from labelprobe.running.predicting import predictions_file
+from labelprobe.experiments.predicting import predictions_file
 
 pytestmark = pytest.mark.usefixtures("no_report")
 TRAINED = {"cases": [1], "epochs": 2, "lr": 0.02}

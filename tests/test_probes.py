@@ -7,12 +7,12 @@ import torch
 from setups import load
 
 import labelprobe as lp
-from labelprobe.analysis.mechanism import mechanism
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.bridge import Bridge
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper import PROBES
 from labelprobe.probes.deeper.probe import ProbeOptions
+from labelprobe.report.narrator import mechanism
 from perturbations import CASES, Layout
 
 LAYER, HEAD, HEAD_SIZE = 1, 2, 8

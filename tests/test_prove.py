@@ -11,8 +11,8 @@ from ticket_rows import DESKS, tickets
 import labelprobe as lp
 from labelprobe.data.task import Example
 from labelprobe.encoding.marking import Marking
-from labelprobe.repairing import proving
-from labelprobe.running.markers import MarkerOptions
+from labelprobe.examining import prove as proving
+from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.store.conditions import Conditions
 from perturbations import baseline
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import f1_score
 
-from labelprobe.examining.readout import blind_discriminant
-from labelprobe.repairing.linear import discriminant
+from labelprobe.examining.readout import blind_discriminant, discriminant
 
 
 def faint(rows, seed, shares=(0.12, 0.28, 0.2, 0.28, 0.12), width=200):

@@ -10,11 +10,11 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.analysis.findings import remarks, tally
-from labelprobe.analysis.panels import make_panels
-from labelprobe.analysis.results import results_table
-from labelprobe.report.formats import to_csv
 from labelprobe.report.inputs import input_key, marked_inputs
+from labelprobe.report.narrator import remarks, tally
+from labelprobe.report.panels import make_panels
+from labelprobe.report.rendering import to_csv
+from labelprobe.store.results import results_table
 from perturbations import Layout
 
 HOSTILE = {"cooking": "<script>alert(1)</script>", "health": r"$\frac{x$ [/red] {text}", "money": "=SUM(A1) 中文"}

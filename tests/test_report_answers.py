@@ -11,11 +11,11 @@ import pytest
 from forged import Forge
 
 import labelprobe as lp
-from labelprobe.analysis.fields import field_table
-from labelprobe.analysis.plain_names import describe_layout
 from labelprobe.cli.show_study import show_study
 from labelprobe.plots.tokens import token_text
+from labelprobe.report.curves import field_table
 from labelprobe.report.inputs import marked_inputs
+from labelprobe.report.panels import describe_layout
 from perturbations import CASES, InputError, Layout
 
 EXPLAINED = Layout("explained", "{question} Because {explanation} Answer: {label}", "{question} Answer: {slot}")

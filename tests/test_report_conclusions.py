@@ -8,10 +8,9 @@ import pytest
 from forged import Forge
 
 import labelprobe as lp
-from labelprobe.analysis.findings import remarks
-from labelprobe.analysis.mechanism import repair_table
-from labelprobe.analysis.progression import reliability_table, scale_table
-from labelprobe.report.study_tables import study_tables
+from labelprobe.report.curves import reliability_table, scale_table
+from labelprobe.report.narrator import remarks, repair_table
+from labelprobe.report.tables import study_tables
 from labelprobe.store.record import About
 from perturbations import CASES, Layout
 

@@ -11,8 +11,7 @@ from forged import STORED
 from matplotlib.backends.backend_pdf import PdfPages
 
 import labelprobe as lp
-from labelprobe.plots.style import styled
-from labelprobe.plots.text import inches, wrapped
+from labelprobe.plots.style import inches, styled, wrapped
 from labelprobe.report.charts import NARROW_PLOTS, PLOTS, panel_charts
 
 LONG = "a_very_long_name_of_something_that_A_USER_WROTE_with_$x^{$_in_it_and_more_WWWWWWWWWW"

@@ -13,11 +13,10 @@ from forged import Forge
 from ticket_rows import tickets
 
 import labelprobe as lp
-from labelprobe.analysis.proof import Proof
-from labelprobe.analysis.repair import Repair
 from labelprobe.cli.show_study import show_examination
-from labelprobe.plots.conditions import plot_conditions
-from labelprobe.report.conditions import conditions_frame
+from labelprobe.examining.results import Proof, Repair
+from labelprobe.plots.scores import plot_conditions
+from labelprobe.report.tables import conditions_frame
 from labelprobe.store.conditions import Conditions
 
 MARKER = "the line <u>queue</u>"

@@ -7,14 +7,13 @@ from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
 import labelprobe as lp
-from labelprobe.analysis.comparisons import make_comparisons
-from labelprobe.analysis.panels import make_panels
-from labelprobe.analysis.results import results_table
-from labelprobe.analysis.statistics import holm, t_test
-from labelprobe.data.intervals import percentile_interval, resampled_macro_f1, score_interval
+from labelprobe.data.metrics import percentile_interval, resampled_macro_f1, score_interval
 from labelprobe.probes.deeper import PROBES
-from labelprobe.report.study_tables import study_tables
+from labelprobe.report.panels import make_panels
+from labelprobe.report.statistics import holm, make_comparisons, t_test
+from labelprobe.report.tables import study_tables
 from labelprobe.store.record import About
+from labelprobe.store.results import results_table
 
 # Student's sleep data (1908): the extra hours that one drug gave each of ten patients over the other.
 SLEEP = [1.2, 2.4, 1.3, 1.3, 0.0, 1.0, 1.8, 0.8, 4.6, 1.4]

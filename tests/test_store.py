@@ -12,11 +12,11 @@ from distributed import Client, LocalCluster
 from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
-from labelprobe.models.errors import RunError
-from labelprobe.running import progress
-from labelprobe.running.progress import Tracker
+from labelprobe.experiments import progress
+from labelprobe.experiments.progress import Tracker
+from labelprobe.models.devices import RunError
+from labelprobe.models.training import Fit
 from labelprobe.store import folder
-from labelprobe.training.loop import Fit
 
 
 def assert_same(study, expected):

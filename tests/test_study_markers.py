@@ -10,9 +10,9 @@ from forged import Forge
 from ticket_rows import DESKS, tickets
 
 import labelprobe as lp
-from labelprobe.analysis.conclusions import conclude
-from labelprobe.encoding.field_marking import run_marking
-from labelprobe.training.loop import Fit
+from labelprobe.encoding.marking import run_marking
+from labelprobe.models.training import Fit
+from labelprobe.report.narrator import conclude
 from perturbations import Layout
 
 LEARNING = {"head": "lab", "method": "full", "lr": 3e-3, "epochs": 4, "probe_rows": 8, "progress": False}
@@ -80,7 +80,7 @@ def test_a_marker_in_the_text_is_measured_and_its_advice_can_be_pasted(cli, mode
 def test_a_run_stored_without_its_marker_is_not_trained_again(model, tmp_path, monkeypatch, no_report):
     options = {"model": model("gpt2"), "cases": [], "epochs": 1, "probe_rows": 2, "progress": False, "out": tmp_path}
     with monkeypatch.context() as earlier:
-        earlier.setattr("labelprobe.running.planning.found_marking", lambda *_: None)
+        earlier.setattr("labelprobe.experiments.plan.found_marking", lambda *_: None)
         run = lp.perturb(tickets(), **options).get()
     path = run.folder / "run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"fit": "0" * 16}))

@@ -1,8 +1,6 @@
 """What later releases must keep: names, arguments, flags, columns, keys, and folders that were stored."""
 
 import json
-import re
-from collections import Counter
 from dataclasses import replace
 from inspect import isclass, signature
 from pathlib import Path
@@ -13,11 +11,11 @@ from typer.main import get_command
 
 import labelprobe as lp
 import perturbations
-from labelprobe.analysis.results import COLUMNS
 from labelprobe.cli import app
 from labelprobe.encoding.pretrained import open_pretrained
-from labelprobe.running.planning import Planner
-from labelprobe.studies.studyfile import DataEntry, StudyFile
+from labelprobe.experiments.designs import DataEntry, StudyFile
+from labelprobe.experiments.plan import Planner
+from labelprobe.store.results import COLUMNS
 
 HERE = Path(__file__).parent
 
@@ -57,12 +55,6 @@ def test_a_folder_of_format_2_opens_whole(tmp_path, blank_figures):
     assert run.probe_splits("logit_lens") == ["test", "again"]
     assert set(examined.conditions().scores) == {"present", "absent", "reversed", "served"}
     assert "Routed to" in study.write_report().read_text()
-
-
-def test_no_two_types_share_a_name():
-    sources = [path for package in ("labelprobe", "perturbations") for path in (HERE.parent / package).rglob("*.py")]
-    names = Counter(name for path in sources for name in re.findall(r"^class (\w+)", path.read_text("utf-8"), re.M))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):

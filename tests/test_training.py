@@ -6,11 +6,10 @@ import torch
 
 import labelprobe as lp
 from labelprobe.models.backbone import _slot
-from labelprobe.models.errors import RunError, is_out_of_memory
-from labelprobe.models.scoring import score_all
+from labelprobe.models.classifier import score_all
+from labelprobe.models.devices import RunError, is_out_of_memory
+from labelprobe.models.training import Fit, State
 from labelprobe.probes.attention_rows import attention_table
-from labelprobe.training.loop import Fit
-from labelprobe.training.state import State
 
 SHORT = {"epochs": 2, "batch_size": 4}
 
@@ -177,7 +176,7 @@ def test_best_is_the_first_checkpoint_with_the_highest_validation_score(model, t
 
     after_one_epoch, after_two = run("a", epochs=1), run("a", epochs=2)
     scores = iter([0.1, 0.9, 0.9, 0.2])
-    monkeypatch.setattr("labelprobe.training.loop.f1_scores", lambda *_: {"macro_f1": next(scores)})
+    monkeypatch.setattr("labelprobe.models.training.f1_scores", lambda *_: {"macro_f1": next(scores)})
     best, last = run("b", epochs=2, checkpoint="best"), run("b", epochs=2, checkpoint="last")
     assert best.record.fitting.best_step == 5
     assert stored(best)[1] == stored(after_one_epoch)[1] != stored(after_two)[1]

@@ -1,23 +1,53 @@
-"""What each example is trained to give, and which examples give nothing of the class."""
+"""What each example is trained to give, and its alignment diagram."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from labelprobe.auditing.diagram import diagram
-from labelprobe.auditing.examples import Supervised, by_line
-from labelprobe.auditing.replies import are_chats, last_reply
+from labelprobe.auditing.examples import Supervised, are_chats, by_line, last_reply
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED
+from perturbations import Role
 
 FULL_STOPS = ".。"
 MOSTLY = 0.9
 MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a new row brings a new answer.
+
+
+def diagram(
+    subject: Subject,
+    title: str,
+    ids: Sequence[int],
+    targets: Mapping[int, str],
+    label: Collection[int] = (),
+    sees: int | None = None,
+) -> pd.DataFrame:
+    """`targets` are by read position, and `label` the positions that hold the class. The first read sees `sees`."""
+
+    def role(position: int) -> Role:
+        if ids[position] in subject.special:
+            return Role.SLOT if ids[position] == subject.tokenizer.mask_token_id else Role.SPECIAL
+        return Role.LABEL if position in label else Role.TEXT
+
+    if sees is None:
+        sees = min(targets, default=-1) + 1 if subject.causal else len(ids)
+    positions = range(len(ids))
+    return pd.DataFrame(
+        {
+            "layout": title,
+            "position": positions,
+            "token": [subject.token(index) for index in ids],
+            "role": [role(position).value for position in positions],
+            "visible": [position < sees for position in positions],
+            "read": [position in targets for position in positions],
+            "target": [targets.get(position, "") for position in positions],
+        }
+    )
 
 
 class RowAnswer(NamedTuple):

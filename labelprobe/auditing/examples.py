@@ -1,21 +1,182 @@
-"""Rows split into the examples that they hold, without their padding."""
+"""Batches to the examples that they hold, without their padding, and each chat's last reply."""
 
-from collections.abc import Iterator, Sequence
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
-from labelprobe.auditing.batches import Batch
-from labelprobe.auditing.chats import places_of
-from labelprobe.auditing.subject import Subject
+from labelprobe.auditing.subject import ChatFrame, Subject, places_of
+from labelprobe.data.table import PREFERENCE
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from perturbations import InputError
 
+USUAL_BATCH_SIZE = 8
+MEDIA = ("pixel_values", "input_features", "image_embeds")
+
 SHORTEST_EXAMPLE, MOST_START_TOKENS = 3, 3
 Positions = NDArray[np.integer]
+
+# Data may have these in its text, whatever the template writes.
+RESULT_TAGS = ("<tool_response>", "<|tool_response>", "<tool_result>", "<tool_output>", "<function_response>")
+THOUGHT_TAGS = (("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
+FIRST_TOKENS = 4
+
+
+class Batch(NamedTuple):
+    """`rows` number its rows in the user's data. Where the collator joined them into one, `ends` are their ends.
+
+    With `has_pairs`, each row has two lines: the chosen replies come first, and then the rejected ones.
+    """
+
+    values: dict[str, Any]
+    rows: Sequence[int]
+    ends: Sequence[int] = ()
+    has_pairs: bool = False
+
+    @property
+    def has_media(self) -> bool:
+        """Pictures or sound, which cannot be dealt out to the batch's lines."""
+        return any(key.startswith(MEDIA) for key in self.values)
+
+
+class Sample(NamedTuple):
+    batches: list[Batch]
+    is_whole: bool
+
+
+def gather(source: Any, most: int, shared: Sequence[object] = ()) -> Sample:
+    """Up to `most` rows, from all over the data where it has a length. A collator is copied, but for `shared`."""
+    if isinstance(source, str | Path):
+        source = read_rows(source)
+    if isinstance(source, DataLoader):
+        return _collated(source, most, deepcopy(source.collate_fn, {id(item): item for item in shared}))
+    if isinstance(source, Mapping):
+        source = [source]
+    if not isinstance(source, Iterable):
+        raise InputError("Give the batches as a list of mappings, a DataLoader, a Dataset or a JSON Lines file.")
+    if not hasattr(source, "__len__"):
+        return _first(_numbered(source), most)
+    batches = list(_numbered(source))
+    Random(0).shuffle(batches)
+    sample = _first(iter(batches), most)
+    return sample._replace(batches=sorted(sample.batches, key=lambda batch: batch.rows[0]))
+
+
+def read_rows(path: str | Path) -> list[dict[str, Any]]:
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8, which JSON Lines requires. Save it as UTF-8.") from error
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}, is not JSON. Write one object on each line.") from error
+    return rows
+
+
+def _collated(loader: DataLoader, most: int, collate: Any) -> Sample:
+    """The loader's sampler is never asked, since that would use up a draw of its generator."""
+    data: Any = loader.dataset
+    if loader.batch_sampler is None and loader.batch_size is None:
+        return gather(data, most)
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", USUAL_BATCH_SIZE)
+    if isinstance(data, IterableDataset):
+        items = list(enumerate(islice(data, most)))
+        is_whole = len(items) < most
+    else:
+        items = [(row, data[row]) for row in sorted(Random(0).sample(range(len(data)), min(most, len(data))))]
+        is_whole = len(items) == len(data)
+    batches = []
+    for at in range(0, len(items), size):
+        rows, features = zip(*items[at : at + size], strict=True)
+        lengths = [len(f["input_ids"]) for f in features if isinstance(f, Mapping) and "input_ids" in f]
+        is_pair = _is_pair(features[0])
+        values = _tensors(_checked(collate(list(features)), rows[0]), rows[0], nested=True)
+        if len(values["input_ids"]) == len(rows):
+            batches.append(Batch(values, rows))
+        elif is_pair and len(values["input_ids"]) == 2 * len(rows):
+            batches.append(Batch(values, rows, has_pairs=True))
+        else:
+            batches.append(Batch(values, rows, list(accumulate(lengths)) or [values["input_ids"].numel()]))
+    return Sample(batches, is_whole)
+
+
+def _first(batches: Iterator[Batch], most: int) -> Sample:
+    taken, rows = list[Batch](), 0
+    for batch in batches:
+        if rows >= most:
+            return Sample(taken, False)
+        taken.append(batch)
+        rows += len(batch.rows)
+    return Sample(taken, True)
+
+
+def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
+    """An item is one row, a padded batch, or a batch of lists that differ in length."""
+    row = 0
+    for item in items:
+        ids = _checked(item, row)["input_ids"]
+        nested = isinstance(ids[0], list | tuple) or getattr(ids[0], "ndim", 0) > 0
+        parts = [item]
+        if nested and len(set(map(len, ids))) > 1:
+            columns = {key: value for key, value in item.items() if isinstance(value, list) and len(value) == len(ids)}
+            parts, nested = [{key: value[at] for key, value in columns.items()} for at in range(len(ids))], False
+        for part in parts:
+            values = _tensors(part, row, nested)
+            yield Batch(values, range(row, row + len(values["input_ids"])))
+            row += len(values["input_ids"])
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, Mapping) and all(any(str(key).startswith(side) for key in item) for side in PREFERENCE)
+
+
+def _checked(item: Any, row: int) -> Mapping[str, Any]:
+    if _is_pair(item) and "input_ids" not in item:
+        raise InputError(
+            f"Row {row} is a chosen and a rejected reply. Audit their RewardTrainer or DPOTrainer: lp.audit(trainer)."
+        )
+    if not isinstance(item, Mapping) or "input_ids" not in item:
+        raise InputError(f"Row {row} has no input_ids. The audit takes tokenized rows, with input_ids and labels.")
+    if not hasattr(item["input_ids"], "__len__") or not len(item["input_ids"]):
+        raise InputError(f"The input_ids of row {row} must be a list of token ids, and not empty.")
+    return item
+
+
+def _tensors(item: Mapping[str, Any], row: int, nested: bool) -> dict[str, Any]:
+    """Whatever is numbers, with a batch axis first. Texts and the like are of no use to a model."""
+    values: dict[str, Any] = {}
+    for key, value in item.items():
+        if isinstance(value, int) and (nested or key.startswith(("max_length", "use_"))):  # Options of the model.
+            values[key] = value
+            continue
+        try:
+            tensor: Tensor = torch.as_tensor(value).detach().cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            if key in ("input_ids", "labels"):
+                raise InputError(f"The {key} of row {row} must be numbers.") from error
+            continue
+        values[key] = tensor if nested else tensor[None]
+    if "labels" not in values and isinstance(values.get("label"), Tensor):  # Transformers' collators rename it too.
+        values["labels"] = values.pop("label")
+    if values["input_ids"].ndim != 2 or values["input_ids"].is_floating_point():
+        raise InputError(f"The input_ids of row {row} must be whole numbers, one list for each row.")
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,3 +329,94 @@ def _joined_by_end_tokens(subject: Subject, ids: Positions, labels: Positions) -
     cuts = [end for end, following in pairwise([*ends, len(ids)]) if min(following - end, end) >= SHORTEST_EXAMPLE]
     supervised = [bool((part != IGNORED).any()) for part in np.split(labels, cuts)]
     return cuts if sum(supervised) > 1 and all(supervised[1:-1]) else []
+
+
+class Reply(NamedTuple):
+    """It runs from `start` to `end`. What precedes `concludes` is reasoning. All are equal if there is no reply."""
+
+    start: int
+    concludes: int
+    end: int
+
+
+def are_chats(subject: Subject, rows: Sequence[Ids]) -> bool:
+    sample = rows[:: max(1, len(rows) // 50)]
+    return 2 * sum(subject.holds_turns(ids) for ids in sample) >= len(sample)
+
+
+def last_reply(subject: Subject, chat: ChatFrame, ids: Ids) -> Reply:
+    nothing = Reply(len(ids), len(ids), len(ids))
+    start = subject.place_after(ids, chat.replying)
+    if start is None:
+        return nothing
+    if any(chat.replying in phrase for phrase in chat.ends_of_thought):  # The reasoning is a turn of its own.
+        earlier = subject.place_after(ids[: start - 1], chat.replying)
+        thought = subject.place_after(ids[: start - 1], chat.thinking)
+        if earlier and thought and thought >= earlier and not subject.has(ids[earlier:], chat.asking):
+            start = earlier
+    spacing = chat.replying[len(chat.replying.rstrip()) :]
+    while start < len(ids) and spacing and spacing.startswith(token := subject.token(ids[start])):
+        start, spacing = start + 1, spacing[len(token) :]
+    thoughts = (subject.place_after(ids[start:], phrase) or 0 for phrase in chat.ends_of_thought)
+    concludes = start + max(thoughts)
+    end = ids.index(chat.stop, concludes) + 1 if chat.stop in ids[concludes:] else len(ids)
+    # A further turn that has no reply was cut off, and the reply before it is only a demonstration.
+    goes_on = len(ids) - end > len(chat.closing) or subject.has(ids[concludes:], chat.asking)
+    return nothing if goes_on else Reply(start, concludes, end)
+
+
+def supervised_tool_results(subject: Subject, examples: Sequence[Supervised]) -> list[str]:
+    if not subject.shift:
+        return []
+    openings = [tag for tag in (subject.chat.reporting if subject.chat else "", *RESULT_TAGS) if tag]
+
+    def is_affected(example: Supervised) -> bool:
+        text = "".join(subject.vocabulary.decode(example.ids).split())
+        return any("".join(tag.split()) in text and _has_loss_after(subject, example, tag) for tag in openings)
+
+    if not (affected := list(filter(is_affected, examples))):
+        return []
+    return [
+        f"The loss is on a tool's result in {_counted(affected, examples)}, so the model learns to make results up. "
+        f"Give those tokens the label {IGNORED}; in SFTTrainer, assistant_only_loss=True does so for tool turns."
+    ]
+
+
+def thoughts_closed_twice(subject: Subject, examples: Sequence[Supervised]) -> list[str]:
+    if not subject.shift:
+        return []
+    chat, tags = subject.chat, list(THOUGHT_TAGS)
+    if chat and (opening := chat.thinking.removeprefix(chat.replying).strip()):
+        tags += [(opening, end.strip()) for end in chat.ends_of_thought if chat.replying not in end]
+
+    def is_affected(example: Supervised) -> bool:
+        replies = [subject.vocabulary.decode(example.ids)]
+        if chat and chat.replying.strip() in replies[0]:  # An instruction may name the tags as often as it likes.
+            replies = replies[0].split(chat.replying.strip())[1:]
+            replies = [reply.partition(chat.asking.strip())[0] if chat.asking.strip() else reply for reply in replies]
+        return any(
+            start in reply and reply.rpartition(start)[2].count(end) > 1 for reply in replies for start, end in tags
+        )
+
+    if not (affected := list(filter(is_affected, examples))):
+        return []
+    return [
+        f"A think block is opened once and closed twice in {_counted(affected, examples)}, and the model learns to "
+        "write it so. Let either the chat template or the reply's text close it, and not both."
+    ]
+
+
+def _has_loss_after(subject: Subject, example: Supervised, opening: str) -> bool:
+    """After any `opening` that has something in it. An instruction may show an empty pair of tags."""
+    end = len(example.ids)
+    while end and (start := subject.place_after(example.ids[:end], opening)):
+        first = range(start, min(start + FIRST_TOKENS, len(example.ids)))
+        is_empty = re.match(r"\s*</", subject.vocabulary.decode(example.ids[start : first.stop]))
+        if first and not is_empty and all(example.labels[at] != IGNORED for at in first[:2]):
+            return True
+        end = start - 1
+    return False
+
+
+def _counted(affected: Sequence[Supervised], examples: Sequence[Supervised]) -> str:
+    return f"{len(affected):,} of {len(examples):,} examples, such as row {affected[0].row}"

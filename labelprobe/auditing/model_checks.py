@@ -1,18 +1,264 @@
-"""Whether the model's masks hold: the causal one, and the one between packed examples. A few rows are enough."""
+"""Faults that show when a few rows go through the model: in its loss, its masks, its pooling and its padding."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from math import isclose
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
-from labelprobe.auditing.answers import RowAnswer
-from labelprobe.auditing.diagram import diagram
+from labelprobe.auditing.answers import RowAnswer, diagram
 from labelprobe.auditing.examples import Supervised, by_line
-from labelprobe.auditing.lines import few, line_of, logits_at
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
+from labelprobe.encoding.vocabulary import IGNORED, Ids
+from labelprobe.models.backbone import editing_output
+from perturbations import InputError
+
+MOST_LINES, TOKEN_BUDGET = 4, 512
+
+MOST_TARGETS = 16
+LAGS = (1, 0, 2, -1, 3)
+MEND = "Give the logits and the labels to the loss as they are, and let exactly one step shift them."
 
 WATCHED = 8
+
+# Padding changes the order of sums, and so the rounding. These shares of a vector's length are well above that.
+MOVED, MOVED_AT_16_BITS = 0.005, 0.1
+PAD_RUN = 3  # Two pad tokens in a row may be an end token and a start token that have its id.
+
+
+def few(lines: Sequence[list[Supervised]]) -> Iterator[list[Supervised]]:
+    """From both ends of the list in turn, as long as the budget lasts."""
+    spent = 0
+    for at in range(min(MOST_LINES, len(lines))):
+        line = lines[-(at + 1) // 2 if at % 2 else at // 2]
+        yield line
+        spent += sum(len(example.ids) for example in line[:2])
+        if spent > TOKEN_BUDGET:
+            return
+
+
+def line_of(example: Supervised, start: int = 0, end: int | None = None) -> dict[str, Any]:
+    """The example's line as a batch of one, with every key, cut to the tokens from `start` to `end`."""
+    lines, full = example.batch.values["input_ids"].shape
+    width = (end or full) - start
+    values = {}
+    for key, value in example.batch.values.items():
+        if key.startswith("cu_seq_lens"):  # These count through all lines of the batch.
+            value = (value - example.line * full - start).clamp(0, width).unique()
+        elif key == "position_ids" and value.ndim == 3:  # Qwen-VL has an axis before the batch's.
+            value = value[:, example.line : example.line + 1, start:end]
+        elif isinstance(value, Tensor) and value.ndim:
+            value = value[example.line : example.line + 1] if len(value) == lines else value
+            for axis in range(1, value.ndim):
+                value = value.narrow(axis, start, width) if value.shape[axis] == full else value
+        values[key] = value
+    return values
+
+
+def logits_of(subject: Subject, values: Mapping[str, Any], example: Supervised) -> Tensor:
+    try:
+        logits = subject.logits(values)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The model cannot run row {example.row} ({len(example.ids):,} tokens): {first_line(error)}"
+        ) from error
+    if not logits.isfinite().all():
+        raise InputError(f"The model's logits for row {example.row} are not finite, so nothing can be judged.")
+    return logits
+
+
+@torch.no_grad()
+def logits_at(
+    subject: Subject, values: Mapping[str, Any], example: Supervised, places: list[int], line: int = 0
+) -> Tensor:
+    """A language model's, at these places alone: a long row's logits would take gigabytes."""
+
+    def narrow(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (arguments[0][line : line + 1, places], *arguments[1:])
+
+    with subject.base.get_output_embeddings().register_forward_pre_hook(narrow):
+        logits = logits_of(subject, values, example)
+    return logits[0] if logits.shape[:2] == (1, len(places)) else logits[line, places]
+
+
+@contextmanager
+def last_states(subject: Subject) -> Iterator[list[Tensor]]:
+    """The last layer's output in each pass, as a leaf to take gradients at. Empty if the layers cannot be found."""
+    kept: list[Tensor] = []
+
+    def track(states: Tensor) -> Tensor:
+        kept.append(states.detach().requires_grad_())
+        return kept[-1].clone()
+
+    with torch.enable_grad():
+        if subject.layers is None:
+            yield kept
+        else:
+            with editing_output(subject.layers[-1], track):
+                yield kept
+
+
+def places_reached(gradient: Tensor) -> list[int]:
+    """The positions of a batch of one at which the states have a gradient."""
+    return gradient.abs().sum(dim=-1).reshape(-1, gradient.shape[-2]).sum(dim=0).nonzero()[:, 0].tolist()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+# Its gradient shows which positions it reads, whatever weights or smoothing it has. Its value shows whether it
+# is plain.
+
+
+class LossCheck(NamedTuple):
+    """With `reads_in_place`, a causal model's loss shifts nothing, and each label stands where it is predicted."""
+
+    finding: Finding | None = None
+    unchecked: str | None = None
+    reads_in_place: bool = False
+
+
+class _Pass(NamedTuple):
+    """`reads` are the positions whose last state reaches the loss, and `raised` the logit that it raises at each."""
+
+    value: float
+    reads: list[int] | None
+    raised: Tensor | None
+
+
+def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
+    lines = [line for line in by_line(examples) if not line[0].batch.has_media and _targets(subject, line[0])]
+    if not lines or subject.has_stand_in_head:
+        return LossCheck(unchecked="the loss")
+    line = min(lines, key=lambda line: len(line[0].ids))
+    example, targets = line[0], _targets(subject, line[0])
+    values = line_of(example, end=int(example.positions[-1]) + 1 if len(line) > 1 else None)
+    if not subject.classifies:
+        values |= {
+            key: _only(values[key], targets, lag) for key, lag in (("labels", 0), ("shift_labels", 1)) if key in values
+        }
+    try:
+        ran = _run(subject, values)
+    except Exception as error:  # It is the user's code, and may need what only a real step has.
+        return LossCheck(unchecked=f"the loss, which failed on row {example.row} alone ({first_line(error)})")
+
+    places = list(targets)
+    reads = [place - subject.shift for place in places]
+    if not subject.classifies and ran.reads is not None and ran.reads != reads:
+        width = values["input_ids"].shape[1]
+        lag = next((k for k in LAGS if ran.reads == [at - k for at in places if at - k < width]), None)
+        holds_own_tokens = all(example.whole_line[place] == target for place, target in targets.items())
+        if lag == 0 and not holds_own_tokens:
+            return _check_value(subject, examples, example, values, ran, places)._replace(reads_in_place=True)
+        if ran.reads and (lag is not None or set(ran.reads).isdisjoint(reads)):
+            return LossCheck(_read_elsewhere(subject, examples, example, ran.reads, lag))
+        return LossCheck(unchecked="what the loss rewards (it reads other positions than those that have labels)")
+    return _check_value(subject, examples, example, values, ran, reads)
+
+
+def _check_value(
+    subject: Subject,
+    examples: Sequence[Supervised],
+    example: Supervised,
+    values: dict[str, Any],
+    ran: _Pass,
+    reads: list[int],
+) -> LossCheck:
+    if subject.classifies:
+        with torch.no_grad():
+            logits = logits_of(subject, values, example)
+    else:
+        logits = logits_at(subject, values, example, reads)
+    targets = torch.tensor(list(_targets(subject, example).values()), device=logits.device)
+
+    def equals(plain: Tensor) -> bool:
+        tolerance = 2e-2 if subject.rounds_coarsely else 1e-4
+        return any(isclose(ran.value, float(plain) * n, rel_tol=tolerance, abs_tol=1e-4) for n in (1, len(targets)))
+
+    if subject.classifies and (len(example.labels) > 1 or subject.regresses):
+        if len(targets) != logits.numel():
+            return LossCheck(unchecked="what the loss rewards (the labels are not one for each of the logits)")
+        plain = (mse_loss if subject.regresses else binary_cross_entropy_with_logits)(logits[0], targets.float())
+    else:
+        plain = cross_entropy(logits, targets.long())
+        raised = None if ran.raised is None or len(ran.raised) <= reads[-1] else ran.raised[reads].to(logits.device)
+        if raised is not None and (raised != targets).any() and equals(cross_entropy(logits, raised)):
+            names = [f"class {int(ids)}" if subject.classifies else subject.quote(ids) for ids in (raised, targets)]
+            message = f"In row {example.row} the loss rewards {names[0]}, where the labels say {names[1]}."
+            return LossCheck(Finding("misaligned", message, MEND, rows_of(examples)))
+    if equals(plain):
+        return LossCheck(unchecked="which positions the loss reads" if ran.reads is None else None)
+    found = f"on row {example.row} it is {ran.value:.4g}, and the plain loss of the logits {float(plain):.4g}"
+    return LossCheck(unchecked=f"what the loss rewards ({found})")
+
+
+def _read_elsewhere(
+    subject: Subject, examples: Sequence[Supervised], example: Supervised, reads: list[int], lag: int | None
+) -> Finding:
+    targets = _targets(subject, example)
+    if subject.causal and lag in (0, 2):
+        cause = (
+            "shifts twice, so the model learns to skip a token"
+            if lag
+            else "does not shift, so the model learns to copy"
+        )
+    else:
+        cause = "is taken at the wrong positions"
+    first = min(targets)
+    message = (
+        f"The loss {cause}: in row {example.row} the label at token {first} is scored from position {reads[0]}, "
+        f"though position {first - subject.shift} predicts it."
+    )
+    mend = MEND if subject.causal else "Give the logits and the labels to the loss as they are, with no shift."
+    read = {at: subject.token(target).strip() for at, target in zip(reads, targets.values(), strict=False)}
+    drawn = diagram(subject, f"row {example.row}", example.whole_line, read, targets)
+    return Finding("misaligned", message, mend, rows_of(examples), drawn)
+
+
+def _targets(subject: Subject, example: Supervised) -> dict[int, Any]:
+    """The last few, by their place in the line. None is at its very start, where a shift would lose it."""
+    if subject.classifies:
+        return {} if IGNORED in example.labels else dict(enumerate(example.labels))
+    pairs = zip(example.positions.tolist(), example.labels, strict=True)
+    return dict([(place, label) for place, label in pairs if label != IGNORED and place >= max(LAGS)][-MOST_TARGETS:])
+
+
+def _only(labels: Tensor, targets: dict[int, Any], lag: int) -> Tensor:
+    kept, places = torch.full_like(labels, IGNORED), [place - lag for place in targets]
+    kept[0, places] = labels[0, places]
+    return kept
+
+
+def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
+    with last_states(subject) as states, _all_logits(subject) as logits:
+        loss = subject.loss(values).sum()
+        gradients = torch.autograd.grad(loss, [*states, *logits], allow_unused=True) if states else ()
+    reached = {place for own in gradients[: len(states)] if own is not None for place in places_reached(own)}
+    raised = next((own.flatten(0, -2).argmin(dim=-1) for own in gradients[len(states) :] if own is not None), None)
+    return _Pass(float(loss.detach()), sorted(reached) if states else None, raised)
+
+
+@contextmanager
+def _all_logits(subject: Subject) -> Iterator[list[Tensor]]:
+    """Of each pass that makes them. A fused loss, such as SFTTrainer's, never does."""
+    kept: list[Tensor] = []
+
+    def keep(_: object, __: object, logits: Tensor) -> None:
+        kept.extend([logits] if logits.requires_grad else [])
+
+    if subject.classifies:
+        with subject.model.register_forward_hook(lambda _, __, output: keep(_, __, output.logits)):
+            yield kept
+    else:
+        with subject.base.get_output_embeddings().register_forward_hook(keep):
+            yield kept
 
 
 def broken_causal_mask(
@@ -75,3 +321,140 @@ def _moves(
     # A dense model repeats exactly. One that routes tokens to experts differs by rounding.
     tolerance = 1e-2 if subject.rounds_coarsely else 1e-4
     return bool(((one - two).norm(dim=-1) > tolerance * (one - one.mean(dim=-1, keepdim=True)).norm(dim=-1)).any())
+
+
+def pooled_positions(subject: Subject, examples: Sequence[Supervised]) -> dict[Supervised, list[int]]:
+    """For the rows most likely to go wrong, the places in their line whose last state reaches the logits."""
+    if subject.layers is None:
+        return {}
+    end = subject.tokenizer.eos_token_id
+    suspects = [max(examples, key=lambda e: e.ids[:-1].count(end)), *sorted(examples, key=lambda e: -e.padding)]
+    pooled = {}
+    for example in [*suspects[:MOST_LINES], suspects[-1]]:
+        with last_states(subject) as states:
+            logits = logits_of(subject, line_of(example), example)
+            pooled[example] = places_reached(torch.autograd.grad(logits.square().sum(), states[-1])[0])
+    return {example: places for example, places in pooled.items() if places}
+
+
+def wrong_pooling(
+    subject: Subject, examples: Sequence[Supervised], pooled: Mapping[Supervised, list[int]]
+) -> Finding | None:
+    pad, end = subject.base.config.get_text_config().pad_token_id, subject.tokenizer.eos_token_id
+    for example, places in pooled.items():
+        # Transformers takes a closing token for padding if it has that id. It does so at inference too.
+        last = max((at for at, token in zip(example.positions, example.ids, strict=True) if token != pad), default=0)
+        if not set(places) <= set(example.positions):
+            message, affected = "at padding", [other for other in examples if other.padding]
+            mend = (
+                f"Set model.config.pad_token_id, now {pad}, to the id that the collator pads with."
+                if subject.causal
+                else 'Set tokenizer.padding_side = "right", and leave padding out of a mean.'
+            )
+        elif subject.causal and places[-1] < last:
+            at_end_token = end in example.whole_line[places[-1] : places[-1] + 2]
+            message = "at an end-of-text token inside the row" if at_end_token else "before the row's last token"
+            affected = [other for other in examples if end in other.ids[:-1] or not at_end_token]
+            mend = "Pool at the last token that the attention mask keeps, or give padding a token of its own."
+        else:
+            continue
+        drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(places, "class"))
+        return Finding("misaligned", f"The classifier pools {message}.", mend, rows_of([example, *affected]), drawn)
+    return None
+
+
+def moves_with_padding(
+    subject: Subject, answers: Sequence[RowAnswer], pooled: Mapping[Supervised, list[int]]
+) -> Finding | None:
+    """A row must give the same with its padding as without, since at inference it will have other padding or none."""
+    padded = [a for a in answers if a.example.padding and not a.example.batch.has_media]
+    for answer in sorted(padded, key=lambda answer: -answer.example.padding)[:2]:
+        example = answer.example
+        start, end = int(example.positions[0]), int(example.positions[-1]) + 1
+        if subject.classifies:
+            reads = pooled.get(example, [])
+        else:
+            reads = example.positions[[place - subject.shift for place in answer.places[:2]]].tolist()
+        with_padding, without = _read(subject, example, reads, 0, None), _read(subject, example, reads, start, end)
+        moved = float((with_padding - without).norm() / without.norm())
+        if moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED):
+            continue
+        mend = "Give an attention_mask that is 0 at the padding."
+        if start and _masks_padding(example):
+            mend = 'Set tokenizer.padding_side = "right", or give position_ids that count from the first real token.'
+        return Finding(
+            "misaligned",
+            f"The logits move with the padding: row {example.row} scores differently with its {example.padding:,} "
+            "tokens of padding than without them, so its answer depends on the other rows of its batch.",
+            mend,
+            rows_of(padded),
+            diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject))),
+        )
+    return None
+
+
+def padding_before_targets(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
+    """Padding inside a language model's row, as when a prompt is padded before its answer is joined to it."""
+    lasts = {example: last for example in examples if (last := _last_target(subject, example))}
+    runs = {example: _longest_pad_run(subject, example.ids[:last]) for example, last in lasts.items()}
+    # A pad token that is also the end token may part turns or examples, but as often in one row as in another.
+    shortest, longest = min(runs.values(), default=0), max(runs.values(), default=0)
+    unmasked = {e for e, run in runs.items() if run > min(shortest, 1)} if longest >= max(shortest + 1, PAD_RUN) else ()
+    padded = [e for e, last in lasts.items() if e in unmasked or _has_masked_gap(subject, e, last)]
+    if not padded:
+        return None
+    example = padded[0]
+    pairs = zip(example.positions.tolist(), example.labels, strict=True)
+    targets = {place: label for place, label in pairs if label != IGNORED and place >= subject.shift}
+    reads = {place - subject.shift: subject.token(label).strip() for place, label in targets.items()}
+    return Finding(
+        "misaligned",
+        f"In {len(padded):,} of {len(examples):,} examples, padding stands between the prompt and the label. The label "
+        "is learnt from a pad token, or from a position that it will not have at inference.",
+        "Join the prompt and the label first, and then pad the whole row at one end.",
+        rows_of(padded),
+        diagram(subject, f"row {example.row}", example.whole_line, reads, targets),
+    )
+
+
+def _last_target(subject: Subject, example: Supervised) -> int:
+    """The place of the last one that is no pad token, or 0."""
+    unused = (IGNORED, subject.tokenizer.pad_token_id)
+    return next((at for at in reversed(range(len(example.labels))) if example.labels[at] not in unused), 0)
+
+
+def _longest_pad_run(subject: Subject, ids: Ids) -> int:
+    """After the first other token. Where the unknown token pads, only a run that ends `ids` is taken for padding."""
+    tokenizer = subject.tokenizer
+    if (pad := tokenizer.pad_token_id) not in ids:
+        return 0
+    runs = [len(list(run)) * is_pad for is_pad, run in groupby(ids, lambda token: token == pad)][1:]
+    return max(runs[-1:] if tokenizer.unk_token_id == pad != tokenizer.eos_token_id else runs, default=0)
+
+
+def _has_masked_gap(subject: Subject, example: Supervised, last: int) -> bool:
+    """A masked gap does no harm if position_ids count on across it and no target is read from inside it."""
+    positions = example.positions[: last + 1]
+    counted = example.batch.values.get("position_ids")
+    for at in np.flatnonzero(np.diff(positions) > 1).tolist():
+        if counted is None or (subject.shift and example.labels[at + 1] != IGNORED):
+            return True
+        line = (counted[0] if counted.ndim == 3 else counted).expand_as(example.batch.values["input_ids"])[example.line]
+        if line[positions[at + 1]] - line[positions[at]] != 1:
+            return True
+    return False
+
+
+def _masks_padding(example: Supervised) -> bool:
+    return "attention_mask" in example.batch.values and not example.batch.values["attention_mask"][example.line].all()
+
+
+def _read(subject: Subject, example: Supervised, places: list[int], start: int, end: int | None) -> Tensor:
+    """A classifier's few logits may be near zero by chance, so the states that it pools stand in for them."""
+    values, places = line_of(example, start, end), [place - start for place in places]
+    if not subject.classifies:
+        logits = logits_at(subject, values, example, places)
+        return logits - logits.mean(dim=-1, keepdim=True)
+    with last_states(subject) as states, torch.no_grad():
+        logits = logits_of(subject, values, example)
+    return states[-1].detach()[..., places, :].float() if places else logits

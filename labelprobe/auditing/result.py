@@ -9,7 +9,7 @@ import pandas as pd
 
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.style import Figure
-from labelprobe.report.files import data_address
+from labelprobe.report.charts import data_address
 from perturbations import InputError
 
 AuditKind = Literal["leak", "misaligned", "no-target", "cross-talk", "mismatch", "inconclusive"]

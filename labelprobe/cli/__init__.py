@@ -5,10 +5,10 @@ import shlex
 import sys
 
 from labelprobe.cli.commands import app
-from labelprobe.cli.declaring import Command
 from labelprobe.cli.jobs import arrange
+from labelprobe.cli.options import Command
 from labelprobe.cli.scan import scan
-from labelprobe.studies.command import COMMAND_LINE
+from labelprobe.experiments.command import COMMAND_LINE
 
 app.command()(scan)
 arrange(app)

@@ -7,10 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import labelprobe as lp
-from labelprobe.cli.data_options import DATA
-from labelprobe.cli.declaring import Options, taking
 from labelprobe.cli.messages import FAULT_FOUND, RUN_FAILED, print_json, reporting, say
-from labelprobe.cli.options import AUDIT, CASES, EXAMINE, PREDICT, PROBE, REPAIR, REPORT, STUDY, STUDY_FILE, given
+from labelprobe.cli.options import (
+    AUDIT,
+    CASES,
+    DATA,
+    EXAMINE,
+    PREDICT,
+    PROBE,
+    REPAIR,
+    REPORT,
+    STUDY,
+    STUDY_FILE,
+    Options,
+    given,
+    taking,
+)
 from perturbations import InputError, Layout
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -108,7 +120,7 @@ def predict(
         if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
             raise InputError(f"--out would overwrite {data}. Choose another file.")
         table = lp.predict(run, data, **values)
-        from labelprobe.running.predicting import predictions_file  # Bad options need not wait for PyTorch.
+        from labelprobe.experiments.predicting import predictions_file  # Bad options need not wait for PyTorch.
 
         content = predictions_file(table, Path(out).suffix if out else ".csv")
         if out:

@@ -1,14 +1,117 @@
 """Options that commands share. A run's settings come from RunSpec, so that they are declared once."""
 
 import re
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
 
-from labelprobe.cli.data_options import TEXTS, by_name, data_arguments
-from labelprobe.cli.declaring import Options, flag, option
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from labelprobe.cli.messages import reporting
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
 from perturbations.forms import is_number
 
+Options = dict[str, Any]
+
+
 MOST_NUMBERS = 1000
+
+
+class Command(TyperCommand):
+    """Refuses an option that takes one value and is given twice. Typer would keep the last without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        with reporting():
+            for each in given:
+                if isinstance(each, TyperOption) and not (each.multiple or each.is_flag) and given.count(each) > 1:
+                    how = "with commas between its items" if each.metavar in ("LIST", "NAMES") else "with the one meant"
+                    raise InputError(
+                        f"{each.opts[0]} is given {given.count(each)} times, and takes one value. Give it once, {how}."
+                    )
+        return super().parse_args(ctx, args)
+
+
+def option(kind: Any, help: str, panel: str, *names: str, **details: Any) -> Any:
+    """An option that is None unless given, so that the defaults stay with the Python functions."""
+    return Annotated[kind | None, typer.Option(*names, help=help, rich_help_panel=panel, **details)]
+
+
+def flag(name: str, help: str, panel: str) -> Any:
+    return option(bool, help, panel, f"--{name.replace('_', '-')}")
+
+
+def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show Typer these options in place of a command's `**options`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in options.items()
+        ]
+        command.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return command
+
+    return decorate
+
+
+TEXTS: Options = {
+    "text_column": option(
+        list[str], "The column of texts, where it has no usual name. Repeat it for a pair.", "Data", metavar="NAME"
+    ),
+    "choices_column": option(
+        list[str], "The column that lists a row's options, or repeated, one for each option.", "Data", metavar="NAME"
+    ),
+    "config": option(str, "The configuration of a Hub data set.", "Data", metavar="NAME"),
+    "encoding": option(str, "The encoding of a text file.", "Data", metavar="NAME", show_default="UTF-8"),
+}
+DATA: Options = {
+    **TEXTS,
+    "label_column": option(str, "The column of labels, where it has no usual name.", "Data", metavar="NAME"),
+    "class_names": option(str, "Names in label order (bad,good), or pairs (0=bad,1=good).", "Data", metavar="NAMES"),
+    "label_separator": option(str, "What joins the labels of a multi-label row.", "Data", metavar="TEXT"),
+    "answer_pattern": option(
+        str, "The part of a reply that is the label, such as 'Answer: (\\w+)'.", "Data", metavar="REGEX"
+    ),
+    "gold_form": option(
+        str, "How the right option is given: key, letter, text, from-0 or from-1.", "Data", metavar="FORM"
+    ),
+    "also_eval": option(list[str], "A further test set. Repeatable.", "Data", metavar="NAME=FILE"),
+    "group_column": option(
+        str, "Keep rows with one value here, such as a customer, in one split.", "Data", metavar="NAME"
+    ),
+    "time_column": option(str, "Hold out the rows that are latest by this column.", "Data", metavar="NAME"),
+}
+
+
+def by_name(items: list[str], flag: str) -> dict[str, str]:
+    """Items of the form NAME=VALUE, of which no two may have one name."""
+    names = [item.partition("=")[0] for item in items]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f'--{flag} has "{twice[0]}" twice, and takes one value for it. Give it once.')
+    return dict(item.split("=", 1) for item in items)
+
+
+def data_arguments(values: Options) -> Options:
+    """`values`, with the data options as `load_task` takes them. Others, and those already converted, are kept."""
+    values = dict(values)
+    for name in values.keys() & {"text_column", "choices_column"}:
+        if isinstance(values[name], list) and len(values[name]) == 1:
+            values[name] = values[name][0]
+    if isinstance(values.get("class_names"), str):
+        names = [item.strip() for item in values["class_names"].split(",")]
+        values["class_names"] = by_name(names, "class-names") if all("=" in n for n in names) else names
+    if isinstance(values.get("also_eval"), list):
+        sets = [item.partition("=") for item in values["also_eval"]]
+        if not all(name and file for name, _, file in sets):
+            raise InputError("--also-eval takes a name, an equals sign and a file, as in revised=revised.csv.")
+        values["also_eval"] = {name: file for name, _, file in sets}
+        if len(values["also_eval"]) < len(sets):
+            raise InputError("--also-eval has one name twice. Give each test set its own.")
+    return values
 
 
 def settings(panel: str, *names: str) -> Options:

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 import typer
 
 import labelprobe as lp
-from labelprobe.cli.data_options import DATA, data_arguments
-from labelprobe.cli.declaring import Options, flag, option, taking
 from labelprobe.cli.messages import FAULT_FOUND, print_json, reporting
-from labelprobe.cli.options import MACHINE
+from labelprobe.cli.options import DATA, MACHINE, Options, data_arguments, flag, option, taking
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")
@@ -95,7 +93,7 @@ def _prove(data: str | None, found: "lp.Scan", values: Options, proving: Options
     if found.options and found.classes == PREFERENCE:
         log.warning("--prove trains a classifier, so it cannot be used on chosen and rejected replies.")
         return None
-    from labelprobe.running.markers import NoMarker
+    from labelprobe.experiments.plan import NoMarker
 
     unused = {"mend", "save_mend", "overwrite", "prove", *(["eval"] if "served_as" in proving else [])}
     options = {name.removeprefix("prove_"): value for name, value in (values | proving).items() if name not in unused}

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from labelprobe.analysis.leaning import evidence, opening, points
-from labelprobe.analysis.proof import Proof
-from labelprobe.analysis.repair import Repair
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import console, table
-from labelprobe.store.conditions import Conditions
+from labelprobe.examining.results import Proof, Repair
+from labelprobe.store.conditions import Conditions, evidence, opening, points
 from labelprobe.store.run import Run
 
 

@@ -11,23 +11,20 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from labelprobe.analysis.conclusions import COMMAND, Conclusion, conclude
-from labelprobe.analysis.findings import remarks, tally
-from labelprobe.analysis.mechanism import mechanism, repair_table
-from labelprobe.analysis.progression import reliability_table
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented, print_tokens, table
-from labelprobe.plots.colours import ROLE_COLOURS
+from labelprobe.experiments.study import Study
+from labelprobe.plots.style import ROLE_COLOURS
 from labelprobe.report.charts import probed_run
-from labelprobe.report.formats import percent
+from labelprobe.report.curves import reliability_table
 from labelprobe.report.inputs import input_key, marked_inputs
+from labelprobe.report.narrator import COMMAND, Conclusion, conclude, mechanism, remarks, repair_table, tally
 from labelprobe.report.page import FEW_PANELS
-from labelprobe.report.rendering import fixed_text
+from labelprobe.report.rendering import fixed_text, percent
 from labelprobe.report.tables import marker_table, overview_table, summary_table
-from labelprobe.studies.study import Study
 
 if TYPE_CHECKING:
-    from labelprobe.studies.preview import Preview
+    from labelprobe.experiments.preview import Preview
 
 WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
 PLACE = ("data", "model", "head", "set-up")

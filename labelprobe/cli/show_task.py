@@ -6,7 +6,7 @@ import numpy as np
 
 from labelprobe.cli.messages import printable
 from labelprobe.cli.terminal import console, table
-from labelprobe.data.splitting import repeats, whole_texts
+from labelprobe.data.splits import repeats, whole_texts
 from labelprobe.data.task import Task
 
 BAR_WIDTH, LENGTH_BINS, MOST_CLASSES = 28, 8, 100

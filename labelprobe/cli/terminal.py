@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from labelprobe.cli.messages import printable
-from labelprobe.plots.colours import ROLE_COLOURS
+from labelprobe.plots.style import ROLE_COLOURS
 from labelprobe.report.marking import Stretch
 
 STYLES = {

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.data import limits
+from labelprobe.data import table as limits
 from labelprobe.data.table import Columns, Origin, Table
 from perturbations import InputError
 

@@ -9,7 +9,7 @@ from zipfile import ZipFile
 
 import pandas as pd
 
-from labelprobe.data import limits
+from labelprobe.data import table as limits
 from labelprobe.data.delimited import HEADER_WITHIN, find_header, read_delimited, under_header
 from labelprobe.data.nesting import is_chat
 from labelprobe.data.table import CHAT_NAMES, Columns, Origin, Table

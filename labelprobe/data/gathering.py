@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.choices import Offered, read_options
-from labelprobe.data.columns import choose_columns, follow_columns, is_closed, option_columns
-from labelprobe.data.fields import Fields, Places, cell_text
+from labelprobe.data.columns import Offered, choose_columns, follow_columns, is_closed, option_columns, read_options
 from labelprobe.data.files import split_named
 from labelprobe.data.labels import label_text
-from labelprobe.data.reading import Reading
 from labelprobe.data.sources import Tables
 from labelprobe.data.table import CLASS_NAME_COLUMNS, Columns, Table, find, matching, several
-from labelprobe.data.task import SPLITS
+from labelprobe.data.task import SPLITS, Fields, Places, Reading, cell_text
 from perturbations import InputError
 from perturbations.errors import listing
 

@@ -8,12 +8,22 @@ from shlex import quote
 import numpy as np
 from numpy.typing import NDArray
 
-from labelprobe.data.choices import gold_places, letter
-from labelprobe.data.classes import ClassNames, check_values, name_classes, names_from_column, odd_values
+from labelprobe.data.columns import gold_places, letter
 from labelprobe.data.gathering import Gathered
-from labelprobe.data.labels import NO_SEPARATOR, Values, count_values, label_text, merge_letter_case, read_labels
-from labelprobe.data.reading import GoldForm
-from labelprobe.data.task import SPLITS, Split
+from labelprobe.data.labels import (
+    NO_SEPARATOR,
+    ClassNames,
+    Values,
+    check_values,
+    count_values,
+    label_text,
+    merge_letter_case,
+    name_classes,
+    names_from_column,
+    odd_values,
+    read_labels,
+)
+from labelprobe.data.task import SPLITS, GoldForm, Split
 from perturbations import InputError
 from perturbations.errors import listing
 

@@ -1,4 +1,4 @@
-"""Table: cells as they were read, and the names under which the text and the label are looked for."""
+"""Table: cells as they were read, the names under which the text and the label are looked for, and limits on size."""
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from labelprobe.data import limits
+from labelprobe.data import table as limits
 from labelprobe.data.nesting import unfolded
 from perturbations import InputError
 from perturbations.errors import listing
+
+FILE_BYTES = 2 * 1024**3
+TEXT_CHARACTERS = 1_000_000
+CLASSES = 10_000
 
 # The first name wins outright. Any other must be the only usual name in the table.
 TEXT_NAMES = (

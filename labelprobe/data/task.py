@@ -1,23 +1,107 @@
-"""Task: classes, and labelled examples in splits."""
+"""Task: classes, and labelled examples in splits, with how they were read."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 
-from labelprobe.data.fields import Fields, Places
-from labelprobe.data.reading import Reading
+from labelprobe.data.nesting import LISTS
+from labelprobe.data.table import cleaned
 from perturbations import InputError
 from perturbations.errors import listing
 from perturbations.wording import Language, detect_language
 
+ChatForm = Literal["messages", "completion", "alpaca"]
+GoldForm = Literal["key", "letter", "text", "from-0", "from-1"]
+
+
 SPLITS = ("train", "validation", "test")
+
+
+class Reading(BaseModel):
+    """Columns are those that were used, whether they were named or found, in the first split's spelling."""
+
+    model_config = ConfigDict(frozen=True)
+
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    choices_columns: tuple[str, ...] = ()
+    gold_form: GoldForm | None = None
+    chat: ChatForm | None = None
+    answer_pattern: str | None = None
+    label_separator: str | None = None
+    group_column: str | None = None
+    time_column: str | None = None
+    config: str | None = None
+    encoding: str | None = None
+    raw: bool = False
+
+
+class Fields(Mapping[str, list[str]]):
+    """Columns by name. One becomes text only when it is asked for, as most never are."""
+
+    def __init__(self, cells: Mapping[str, pd.Series], rows: NDArray[np.integer], raw: bool) -> None:
+        self._cells, self._rows, self._raw = cells, rows, raw
+        self._texts: dict[str, list[str]] = {}
+
+    def __getitem__(self, name: str) -> list[str]:
+        if name not in self._texts:
+            texts = map(cell_text, self._cells[name].iloc[self._rows].tolist())
+            self._texts[name] = list(texts if self._raw else map(cleaned, texts))
+        return self._texts[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._cells
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cells)
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # A worker gets these rows, not the whole table.
+
+    def take(self, rows: NDArray[np.integer]) -> "Fields":
+        return Fields(self._cells, self._rows[rows], self._raw)
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    """For each row, which of the `sources` it is from and its number there, as a user counts."""
+
+    sources: tuple[str, ...]
+    source: NDArray[np.integer]
+    row: NDArray[np.integer]
+
+    def take(self, rows: NDArray[np.integer]) -> "Places":
+        return Places(self.sources, self.source[rows], self.row[rows])
+
+    def describe(self, at: int) -> str:
+        return f"{self.sources[self.source[at]]}, row {self.row[at]}"
+
+
+def cell_text(cell: Any) -> str:
+    """Any cell as text: a list has a line for each item, an object is JSON, and bytes are nothing."""
+    if isinstance(cell, str):
+        return cell if cell.isascii() else cell.encode(errors="replace").decode()
+    if isinstance(cell, LISTS):
+        return "\n".join(map(cell_text, cell))
+    if isinstance(cell, dict) and cell.keys() == {"label", "text"}:  # An option.
+        return cell_text(cell["text"])
+    if isinstance(cell, dict):
+        return cell_text(
+            json.dumps({str(key): value for key, value in cell.items()}, ensure_ascii=False, default=cell_text)
+        )
+    return "" if isinstance(cell, bytes) or pd.isna(cell) is True else str(cell)
 
 
 @dataclass(frozen=True)

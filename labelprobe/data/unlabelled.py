@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.choices import read_options
-from labelprobe.data.fields import Fields
+from labelprobe.data.columns import read_options
 from labelprobe.data.files import numbered
 from labelprobe.data.gathering import joined_texts
 from labelprobe.data.nesting import is_chat
-from labelprobe.data.reading import Reading
 from labelprobe.data.sources import read_source
 from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, several
-from labelprobe.data.task import Example
+from labelprobe.data.task import Example, Fields, Reading
 from perturbations import InputError
 from perturbations.errors import listing
 

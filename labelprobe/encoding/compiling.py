@@ -1,29 +1,135 @@
 """From a run's settings, its task and a tokenizer to a Prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import TYPE_CHECKING
 
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.nesting import REPLY
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Task
 from labelprobe.encoding.content import Piece
 from labelprobe.encoding.prompt import Prompt, common_stem
 from labelprobe.encoding.served import Serving
-from labelprobe.encoding.spelling import Spelling
-from labelprobe.encoding.turns import turn_roles
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.spec import RunSpec
-from perturbations import CASES, InputError, Role, Wording
+from perturbations import CASES, InputError, LabelForms, Role, Wording, choose_forms
+from perturbations.errors import listing
 from perturbations.instructions import write_instruction
 from perturbations.templates import CHOICES, LABEL_FIELDS, Part, parse_parts
 
 if TYPE_CHECKING:
     from labelprobe.models.heads.head import Head
 
+ROLES = ("system", "user", "assistant")
+
+
 DEMONSTRATIONS = 4
 DEMONSTRATION_CHARACTERS = 200
 STAND_IN_TOKENS = 512
+
+
+def in_turns(task: Task) -> Task:
+    """The task with a text column for each turn before the reply, if all its chats have the same turns."""
+    if not task.reading or task.reading.chat != "messages" or len(task.text_columns) != 1:
+        return task
+    splits = list(task.splits.values())
+    chat = task.text_columns[0]
+    turns = [name for name in splits[0].fields if name.startswith(f"{chat}.") and name != f"{chat}.{REPLY}"]
+    if len(turns) < 2:
+        return task
+    if not all(map(_role, turns)):
+        notice = "The chats have turns of tools or other roles, so each one's turns are joined into one from the user."
+        return replace(task, notices=(*task.notices, notice))
+    if not all(all(split.fields.get(name, [""])) for split in splits for name in turns):
+        notice = "The chats differ in their turns, so each one's turns are joined into one from the user."
+        return replace(task, notices=(*task.notices, notice))
+    return replace(task, text_columns=tuple(turns))
+
+
+def turn_roles(task: Task) -> tuple[str, ...]:
+    """Who speaks in each text column. Any other text is one turn from the user."""
+    roles = tuple(map(_role, task.text_columns))
+    is_chat = task.reading and task.reading.chat == "messages" and len(roles) > 1 and all(roles)
+    return roles if is_chat else ("user",)
+
+
+def _role(column: str) -> str:
+    role = column.rpartition(".")[2].partition("_")[0]
+    return role if role in ROLES else ""
+
+
+class Spelling:
+    """`space` goes before the answer, and `spaces` before the labels of a training input.
+
+    GPT-2 makes one token of " 3", and SmolLM2 two. Where all codes come `apart` from their space like that, the space
+    is a token of the cue. Otherwise it stays in the label, and a code must be one token with it.
+    """
+
+    def __init__(
+        self, task: Task, wording: Wording, vocabulary: Vocabulary, whole: bool, space: str, spaces: Collection[str]
+    ) -> None:
+        self.task, self.wording, self.vocabulary, self.whole = task, wording, vocabulary, whole
+        self.space, self.spaces = space, sorted({space, *spaces})
+        self.apart = not vocabulary.joins_space
+        self.forms = self._choose_forms()
+        if self.apart and " " in self.spaces and not self.all_apart(self.forms.codes):
+            self.apart = False
+            self.forms = self._choose_forms()
+
+    def all_apart(self, forms: Collection[str]) -> bool:
+        lone = self.vocabulary.phrase(" ")
+        spellings = [self.vocabulary.phrase(f" {form}") for form in forms]
+        return self.apart and all(ids[: len(lone)] == lone and ids != lone for ids in spellings)
+
+    def ids(self, form: str, space: str) -> Ids:
+        """Without the space, if that is apart."""
+        ids = self.vocabulary.phrase(space + form)
+        return ids[len(self.vocabulary.phrase(space)) :] if space and self.all_apart([form]) else ids
+
+    def targets(self, end: int) -> tuple[Ids, ...]:
+        """Each class's code; a whole answer is followed by `end`."""
+        targets = [self.ids(code, self.space) for code in self.forms.codes]
+        if not self.whole:
+            return tuple(targets)
+        unusable = [
+            name
+            for name, ids in zip(self.task.classes, targets, strict=True)
+            if not ids or self.vocabulary.unknown in ids or targets.count(ids) > 1
+        ]
+        if unusable:
+            raise InputError(
+                f"The tokenizer cannot tell the answers {listing(unusable)} apart, or does not know them. "
+                "Rename them with --class-names."
+            )
+        return tuple((*ids, end) for ids in targets)
+
+    def _tokenize(self, word: str) -> Ids | None:
+        # A form counts as a single token only if it is one however this layout spaces it.
+        spellings = [self.ids(word, space) for space in self.spaces]
+        return None if any(self.vocabulary.unknown in ids for ids in spellings) else max(spellings, key=len)
+
+    def _choose_forms(self) -> LabelForms:
+        names, wording = self.task.classes, self.wording
+        if self.task.multi_label:
+            names = ("0", "1")
+            if set(wording.classes) - set(names):
+                raise InputError(
+                    "In a multi-label task each class is shown as a value, so the wording can give forms "
+                    "only for [classes.0] and [classes.1]."
+                )
+        if self.task.has_choices:  # The options' letters.
+            lettered = {name: {"code": name, **wording.classes.get(name, {})} for name in names}
+            wording = replace(wording, classes={**wording.classes, **lettered})
+        if not self.whole:
+            return choose_forms(names, wording, self._tokenize, self.vocabulary.words())
+        own = {name: forms["code"] for name, forms in wording.classes.items() if "code" in forms}
+        others = {
+            name: {kind: words for kind, words in forms.items() if kind != "code"}
+            for name, forms in wording.classes.items()
+        }
+        forms = choose_forms(names, replace(wording, classes=others), self._tokenize, self.vocabulary.words())
+        return replace(forms, codes=tuple(own.get(name, name) for name in names))
 
 
 class Compiler:

@@ -10,17 +10,16 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from labelprobe.data.metrics import NO_LABEL, Targets, f1_scores
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split, Task
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import refit_last_layer
-from labelprobe.models.classifier import Classifier
+from labelprobe.models.classifier import Classifier, in_batches, score_all
 from labelprobe.models.heads.head import without_tiny_gradients
 from labelprobe.models.rows import Row
-from labelprobe.models.scoring import in_batches, score_all
+from labelprobe.models.training import Fit
 from labelprobe.probes.contrast import Contrast
 from labelprobe.spec import RunSpec
-from labelprobe.training.loop import Fit
 
 BATCH = 16
 MOST_EPOCHS = 20

@@ -8,24 +8,23 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.data.held_out import load_held_out, without_made_splits
-from labelprobe.data.loading import load_task
+from labelprobe.data.loading import load_held_out, load_task, without_made_splits
 from labelprobe.data.task import Task
 from labelprobe.examining.inputs import Examined, as_served
 from labelprobe.examining.marker_checks import check_marker
+from labelprobe.experiments.command import call, reading_arguments
+from labelprobe.experiments.job import unmeasured
+from labelprobe.experiments.plan import MarkerOptions
+from labelprobe.experiments.probing import probe_runs
+from labelprobe.experiments.study import Study
 from labelprobe.models.foreign import working_copy
 from labelprobe.notices import keeping_notices
 from labelprobe.probes.deeper import PROBES, probe_names
 from labelprobe.probes.deeper.probe import ProbeOptions
 from labelprobe.probes.measuring import Trained, measured_files
-from labelprobe.running.job import unmeasured
-from labelprobe.running.markers import MarkerOptions
-from labelprobe.running.probing import probe_runs
 from labelprobe.scanning.reading import TICKETS
 from labelprobe.store.folder import Folder
 from labelprobe.store.run import Run
-from labelprobe.studies.command import call, reading_arguments
-from labelprobe.studies.study import Study
 from perturbations import InputError, Layout
 from perturbations.errors import listing
 from perturbations.wording import read_wording

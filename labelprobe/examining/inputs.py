@@ -13,25 +13,22 @@ import numpy as np
 import torch
 
 from labelprobe.data.gathering import answer_spans
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.compiling import ServedCompiler
-from labelprobe.encoding.field_marking import with_borrowed_fields
-from labelprobe.encoding.marking import Marking
+from labelprobe.encoding.marking import Marking, with_borrowed_fields
 from labelprobe.encoding.pretrained import Pretrained, describe_model
 from labelprobe.encoding.served import in_served_turns
 from labelprobe.examining.class_order import ROWS_A_CLASS, named_order, predicted_order
 from labelprobe.examining.witness import check_against_transformers, replies
+from labelprobe.experiments.plan import MarkerOptions, Planned, Planner
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.classifier import Classifier
+from labelprobe.models.classifier import Classifier, score_all
 from labelprobe.models.foreign import is_classifier, model_hash, unwrapped
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
-from labelprobe.models.scoring import score_all
 from labelprobe.notices import notices_so_far
-from labelprobe.running.markers import MarkerOptions
-from labelprobe.running.planning import Planned, Planner
 from labelprobe.spec import RunSpec, digest
 from perturbations import InputError, Layout, Role, baseline
 from perturbations.errors import listing

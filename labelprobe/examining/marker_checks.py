@@ -4,14 +4,13 @@ from math import log
 
 import numpy as np
 
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split, Task
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Shown
+from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.models.classifier import Classifier
-from labelprobe.probes.conditions import conditions_table
-from labelprobe.probes.contrast import Contrast
-from labelprobe.running.markers import MarkerOptions
+from labelprobe.probes.contrast import Contrast, conditions_table
 from labelprobe.scanning.candidates import best_view
 from labelprobe.scanning.evidence import RISK, Labels
 from labelprobe.store.conditions import Conditions

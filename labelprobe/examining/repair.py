@@ -14,30 +14,26 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 
-from labelprobe.analysis.naming import short_model
-from labelprobe.analysis.repair import Repair
-from labelprobe.data.intervals import percentile_interval, resampled_macro_f1
 from labelprobe.data.loading import DataOptions, given_task, said
-from labelprobe.data.metrics import NO_LABEL
-from labelprobe.data.sampling import stratified_rows
-from labelprobe.data.splitting import HELD_OUT_SHARE, check_splits
+from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_macro_f1
+from labelprobe.data.splits import HELD_OUT_SHARE, check_splits, stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
 from labelprobe.examining.cure import cure
 from labelprobe.examining.examine import SETTINGS, split_settings
 from labelprobe.examining.inputs import TEXTS_TRIED, as_served
 from labelprobe.examining.marker_checks import check_marker
+from labelprobe.examining.results import Repair
 from labelprobe.examining.witness import classified, generated
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.errors import RunError
+from labelprobe.experiments.plan import MarkerOptions
+from labelprobe.experiments.progress import bars
+from labelprobe.models.classifier import Classifier, restore, score_all
+from labelprobe.models.devices import RunError
 from labelprobe.models.foreign import working_copy
 from labelprobe.models.heads.lab import OwnClassifier
-from labelprobe.models.restoring import restore
-from labelprobe.models.scoring import score_all
 from labelprobe.notices import keeping_notices, notices_so_far
-from labelprobe.probes.conditions import Predict, conditions_table, ranked
-from labelprobe.running.markers import MarkerOptions
-from labelprobe.running.progress import bars
+from labelprobe.probes.contrast import Predict, conditions_table, ranked
+from labelprobe.report.panels import short_model
 from labelprobe.store.conditions import KEPT_FROM, Conditions
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout

@@ -17,10 +17,9 @@ from torch import Tensor
 from labelprobe.data.metrics import NO_LABEL
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import Source
-from labelprobe.models.classifier import Classifier
+from labelprobe.models.classifier import CPU_TOKENS, Classifier
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.rows import by_budget
-from labelprobe.models.scoring import CPU_TOKENS
 from perturbations import InputError
 from perturbations.errors import listing
 

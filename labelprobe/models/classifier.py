@@ -1,32 +1,39 @@
 """Classifier: a backbone, a head and a method that give scores `[example, slot, choice]`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from random import Random
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from labelprobe.data.task import Example
+from labelprobe.data.task import Example, Task
 from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
+from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
-from labelprobe.models.backbone import Backbone
-from labelprobe.models.fast import FastPath, verified_fast_path
+from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
+from labelprobe.models.devices import RunError, is_out_of_memory
+from labelprobe.models.fastpath import FastPath, verified_fast_path
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import Method, Weights
 from labelprobe.models.rows import Inputs, Row, by_budget
 from labelprobe.spec import RunSpec
+from labelprobe.store.run import Run
 from perturbations import InputError
 
 HEAD = "head.safetensors"
 ABSENT = -1e9  # Finite, so that any score that is not remains a fault.
+
+CPU_TOKENS = 1024  # Larger batches fall out of the processor's cache and run slower.
 
 
 class Classifier:
@@ -197,3 +204,99 @@ class Classifier:
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:
         shared = encoded.prefix if self.prompt.causal else 0
         return Row((encoded.ids[:shared], encoded.ids[shared:]), reads, encoded.types)
+
+
+class Scored(NamedTuple):
+    """`outside` marks the slots where the whole vocabulary's best token is no label; only under a full-vocab loss."""
+
+    scores: NDArray[np.float32]
+    outside: NDArray[np.bool_] | None
+
+    @property
+    def predicted(self) -> NDArray[np.integer]:
+        return self.scores.argmax(axis=-1)
+
+
+def score_all(classifier: Classifier, inputs: Sequence[Encoded], plain: bool = False) -> Scored:
+    """`plain` runs the padded pass on whole inputs, as probes do."""
+    full_vocab = classifier.spec.loss == "full-vocab"
+    scores = np.empty((len(inputs), classifier.prompt.slots, classifier.prompt.choices), dtype=np.float32)
+    outside = np.zeros(scores.shape[:2], dtype=bool)
+    if not plain:
+        inputs = [classifier.visible(encoded) for encoded in inputs]
+
+    def score(group: list[int]) -> None:
+        batch = [inputs[at] for at in group]
+        if full_vocab:
+            logits = classifier.logits(batch, full_vocab=True)
+            outside[group] = ~torch.isin(logits.argmax(dim=-1), classifier.label_tokens).cpu().numpy()
+            scores[group] = classifier.offered(logits[..., classifier.label_tokens], batch).cpu().numpy()
+        else:
+            scores[group] = classifier.scores(batch).cpu().numpy()
+
+    with torch.no_grad(), classifier.evaluating(), nullcontext() if plain else classifier.packed():
+        in_batches(classifier, inputs, score, padded=plain)
+    if not np.isfinite(scores).all():
+        raise RunError("The model's scores are not finite. Lower --lr, or use --dtype float32.")
+    return Scored(scores, outside if full_vocab else None)
+
+
+def in_batches(
+    classifier: Classifier, inputs: Sequence[Encoded], work: Callable[[list[int]], None], padded: bool
+) -> None:
+    """Call `work` on groups of indices, halving a group that does not fit in memory."""
+    budget = classifier.spec.micro_batch_tokens
+    if classifier.backbone.device.type == "cpu":
+        budget = min(budget, CPU_TOKENS)
+    groups = classifier.batches(inputs, budget, padded)
+    while groups:
+        group = groups.pop()
+        try:
+            work(group)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or len(group) == 1:
+                raise
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+
+
+def longest_input(prompt: Prompt, text_lengths: Sequence[int]) -> int:
+    """The most tokens that the fast path will be given for texts of these lengths."""
+    answer = max(map(prompt.forced, range(prompt.choices)))
+    return (
+        max(len(prompt.visible(encoded)) for encoded in prompt.every_form(()))
+        + min(max(text_lengths), prompt.room)
+        + answer
+    )
+
+
+def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
+    """The longest input of a task, in either layout."""
+    examples = [example for split in task.splits.values() for example in split.examples]
+    tokenized = (prompt.tokenize(pretrained.vocabulary, examples, training) for training in (True, False))
+    return longest_input(prompt, [len(ids) for layout in tokenized for ids in layout])
+
+
+def open_model(run: Run, model: str | None, trust_remote_code: bool) -> Pretrained:
+    """A stored run is data, so it cannot itself allow a model's code to run."""
+    return open_pretrained(model or run.record.model.location, trust_remote_code, run.record.model.revision)
+
+
+def restore(
+    run: Run,
+    model: str | None,
+    device_name: str,
+    trust_remote_code: bool,
+    texts: Sequence[Example] = (),
+    dtype: str = "",
+) -> Classifier:
+    """The run's scored checkpoint on a backbone of its own, with the fast path checked for `texts`."""
+    record = run.record
+    if record.fitting is None:
+        raise InputError(f"Run {run.key} was trained elsewhere, and its weights are not stored. Use examine again.")
+    pretrained, device = open_model(run, model, trust_remote_code), choose_device(device_name)
+    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype, device))
+    lengths = [len(ids) for ids in record.prompt.tokenize(pretrained.vocabulary, texts, training=False)]
+    longest = longest_input(record.prompt, lengths) if lengths else 0
+    classifier = Classifier(backbone, record.spec, record.prompt, longest)
+    classifier.load_files(run.checkpoint_files(record.spec.checkpoint))
+    return classifier

@@ -1,8 +1,20 @@
-"""Where a model runs, and in which floating-point type."""
+"""Where a model runs, in which floating-point type, and how running out of memory shows."""
 
 import torch
 
 from perturbations import InputError
+from perturbations.errors import RunError as RunError
+
+# Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
+# (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.
+OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "std::bad_alloc",
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -33,3 +45,8 @@ def has_fast_bfloat16() -> bool:
     has = torch.cpu.get_capabilities().get
     is_amd = has("sse4a")  # No other maker has these instructions, and a virtual machine may hide the name.
     return bool((has("amx_bf16") and torch.cpu._init_amx()) or (has("avx512_bf16") and is_amd))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)

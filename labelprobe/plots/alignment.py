@@ -8,9 +8,19 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.style import WIDEST, Figure, add_legend, by_layout, full_name, styled
-from labelprobe.plots.text import MONO, inches, plain, wrapped
+from labelprobe.plots.style import (
+    MONO,
+    ROLE_COLOURS,
+    WIDEST,
+    Figure,
+    add_legend,
+    by_layout,
+    full_name,
+    inches,
+    plain,
+    styled,
+    wrapped,
+)
 from labelprobe.plots.tokens import token_text
 
 LONGEST_STRETCH = 10  # Tokens of one role and field that are drawn; the rest become an ellipsis.

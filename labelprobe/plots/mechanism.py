@@ -1,13 +1,92 @@
-"""The deeper probes. Each table has a `layout` column, so that a run stands beside its controls."""
+"""Attention from the read position, and the deeper probes, each run beside its controls."""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
-from labelprobe.plots.colours import ROLE_COLOURS
-from labelprobe.plots.lines import line_panels, log_ticks
-from labelprobe.plots.style import Figure, by_layout, grid, grid_shape, panel_titles, styled, tallest
+from labelprobe.plots.style import (
+    ROLE_COLOURS,
+    VERDICT_COLOURS,
+    WIDEST,
+    Figure,
+    add_legend,
+    by_layout,
+    grid,
+    grid_shape,
+    height,
+    inches,
+    layer_map,
+    line_panels,
+    log_ticks,
+    panel_titles,
+    spaced_ticks,
+    styled,
+    tallest,
+    wrapped,
+)
+
+SHARES = {"attention": "trained", "pretrained": "before training", "uniform": "uniform"}
+SHARE_COLOURS = {"trained": VERDICT_COLOURS["safe"], "before training": "#56B4E9", "uniform": "#BBBBBB"}
+
+
+PATHS = {
+    "label": "the whole label",
+    "all heads": "all heads",
+    "embedding and MLPs": "embedding + MLPs",
+    "direct path": "embedding alone",
+}
+
+
+def plot_attention(stacked: pd.DataFrame) -> Figure:
+    """A heat map for each layout; a single layout gets the model before training beside it.
+
+    Where no layout shows a label, it is attention to the text.
+    """
+    role = "label" if (stacked.role == "label").any() else "text"
+    tables = by_layout(stacked[stacked.role == role])
+    maps = {name: own.groupby(["layer", "head"])[list(SHARES)].sum(min_count=1) for name, own in tables.items()}
+    if len(maps) == 1 and (only := next(iter(maps.values()))).pretrained.notna().all():
+        maps["before training"], tables["before training"] = only.assign(attention=only.pretrained), pd.DataFrame()
+    rows, columns = shape = grid_shape(len(maps), 4)
+    side = 2.3 if columns > 2 else 2.9
+    titles, dark = panel_titles(tables, side - 0.45), "#3A1500" if role == "label" else "#00304D"
+    colours = sns.blend_palette(["white", ROLE_COLOURS[role], dark], as_cmap=True)
+    title = f"How much of the read position's attention falls on the {role}?"
+    with styled(max(side * columns + 1.3, 6), (side - 0.1 + tallest(titles)) * rows, title) as figure:
+        panels = grid(figure, len(maps), shape)
+        for at, (axes, (name, own)) in enumerate(zip(panels, maps.items(), strict=True)):
+            by_head = 100 * own.attention.unstack("head")
+            mesh = layer_map(axes, by_head, colours, (0, 100))
+            spaced_ticks(axes.xaxis, list(by_head.columns), 6)
+            axes.set_title(f"{titles[name]}\nmean {own.attention.mean():.1%}, uniform {own.uniform.mean():.1%}")
+            axes.set(xlabel="head", ylabel="" if at % columns else "layer")
+            figure.claim(name, axes)
+        figure.colorbar(mesh, ax=panels, shrink=0.8, pad=0.02, label=f"attention to the {role} (%)")
+    return figure
+
+
+def plot_fields(stacked: pd.DataFrame) -> Figure:
+    """A panel for each layout, and in it each field's share beside the pretrained and the uniform one."""
+    fields = sorted(stacked.field.unique(), key=lambda field: field.startswith("("))
+    labels, tables = [wrapped(field, 1.6, 2) for field in fields], by_layout(stacked)
+    kinds = [name for name in SHARES if stacked[name].notna().any()]
+    rows, columns = shape = grid_shape(len(tables), 3)
+    titles, margin = panel_titles(tables, 2.5), max(map(inches, labels)) + 0.3
+    tall = len(fields) * max(0.4, max(map(height, labels)) + 0.1) + tallest(titles) + 0.7
+    with styled(max(3 * columns + margin, 6), tall * rows, "Which field does the read position attend to?") as figure:
+        for at, (axes, (name, own)) in enumerate(zip(grid(figure, len(tables), shape), tables.items(), strict=True)):
+            long = own.melt("field", kinds).assign(value=lambda t: 100 * t.value, kind=lambda t: t.variable.map(SHARES))
+            look = {"palette": SHARE_COLOURS, "saturation": 1, "errorbar": None, "legend": False}
+            sns.barplot(long, x="value", y="field", hue="kind", order=fields, ax=axes, **look)
+            axes.set_yticks(range(len(fields)), [""] * len(fields) if at % columns else labels)
+            axes.set(xlim=(0, 100), xlabel="share of attention (%)", ylabel="", title=titles[name])
+            figure.claim(name, axes)
+        add_legend(figure, {SHARES[name]: Patch(color=SHARE_COLOURS[SHARES[name]]) for name in kinds})
+    return figure
 
 
 def plot_attribution(table: pd.DataFrame) -> Figure:
@@ -78,3 +157,46 @@ def plot_onset(table: pd.DataFrame) -> Figure:
     lines = table.assign(panel=table.measure, series=table.layout)
     title = "When does the shortcut set in?"
     return line_panels(lines, title, ("step", "step"), labels, lambda axes, panel: log_ticks(axes, panel.step))
+
+
+def plot_patching(table: pd.DataFrame) -> Figure:
+    """All layouts share each scale, so that a control with nothing to show stays blank."""
+    layouts = by_layout(table)
+    parts = table.part.isin(["head", "mlp"])
+    whole, single = (max(1.0, rows.value.abs().max()) for rows in (table[~parts], table[parts]))
+    titles = panel_titles(layouts, 2.5)
+    tall = 0.9 + (2.6 + tallest(titles)) * len(layouts)
+    with styled(WIDEST, tall, "Where does the label enter the read position?") as figure:
+        rows: Any = figure.subplots(len(layouts), 3, squeeze=False, width_ratios=[3, 4, 2.2])
+        for (stream, heads, paths), (name, own) in zip(rows, layouts.items(), strict=True):
+            residual = own[own.part == "residual"].pivot(index="layer", columns="role", values="value")
+            residual = residual[[role for role in ROLE_COLOURS if role in residual]]
+            stream_image = layer_map(stream, residual, "RdBu_r", (-whole, whole))
+            stream.set(title=f"{titles[name]}\nresidual stream", xlabel="", ylabel="layers applied")
+            places = [at + 0.5 for at in range(residual.shape[1])]
+            stream.set_xticks(
+                places, residual.columns, rotation=90 * (residual.shape[1] > 4 or "instruction" in residual)
+            )
+
+            by_head = own[own.part == "head"].pivot(index="layer", columns="head", values="value")
+            count = by_head.shape[1]
+            by_head[count] = own[own.part == "mlp"].set_index("layer").value
+            head_image = layer_map(heads, by_head, "RdBu_r", (-single, single))
+            heads.set(title="heads and MLP at the read position", xlabel="", ylabel="layer")
+            ticks = range(0, count - count // 9, -(-count // 12))
+            heads.set_xticks([at + 0.5 for at in (*ticks, count)], [*map(str, ticks), "MLP"])
+            heads.axvline(count, color="black", linewidth=0.8)
+
+            totals = own[own.layer.isna()].set_index("part").loc[list(PATHS)]
+            look = {"color": ROLE_COLOURS["label"], "saturation": 1, "errorbar": None}
+            sns.barplot(x=totals.value.tolist(), y=list(PATHS.values()), ax=paths, **look)
+            paths.hlines(range(len(PATHS)), totals.low, totals.high, color="black")
+            paths.set(xlim=(min(0, table[table.layer.isna()].low.min()), 1.15 * whole), title="paths")
+            paths.locator_params(axis="x", nbins=4)
+            for axes in (stream, heads, paths):
+                figure.claim(name, axes)
+        rows[-1, 2].set_xlabel("effect (log-odds)")
+        for image, column in ((stream_image, 0), (head_image, 1)):
+            bar = {"location": "bottom", "aspect": 30, "pad": 0.02, "label": "effect (log-odds)"}
+            figure.colorbar(image, ax=list(rows[:, column]), **bar)  # type: ignore[arg-type]
+    return figure

@@ -1,22 +1,136 @@
-"""The look that all figures share."""
+"""The look that all figures share: colours, labels that fit, heat maps and lines with bands."""
 
+import logging
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache
 from io import BytesIO
+from itertools import cycle
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
-from matplotlib import figure
+import seaborn as sns
+from matplotlib import figure, font_manager
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import MaxNLocator
 
-from labelprobe.plots.text import SANS, SIZE, TITLE_SIZE, cjk_fonts, height, inches, wrapped
+ROLE_COLOURS = {
+    "special": "#D9D9D9",
+    "instruction": "#CC79A7",
+    "lead": "#F0E442",
+    "text": "#A6D5F2",
+    "cue": "#7FCEB9",
+    "label": "#EE8A45",
+    "slot": "#FFFFFF",
+    "trailer": "#F2CF7F",
+}
+VERDICT_COLOURS = {"safe": "#0072B2", "suspect": "#CC79A7", "mismatch": "#E69F00", "leak": "#D55E00"}
+SERIES_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+POSITIVE, NEGATIVE = "#00304D", "#B30000"
+
+CJK_FONTS = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "PingFang SC",
+    "Microsoft YaHei",
+    "SimHei",
+    "WenQuanYi Zen Hei",
+)
+SIZE, TITLE_SIZE = 9, 9.5
+SANS, MONO = "DejaVu Sans", "DejaVu Sans Mono"
+SLACK = 1.06  # On a grid of pixels, letters come out a little wider than their outlines.
 
 WIDEST = 11  # Inches: the width of the page.
 NARROW = 4.4  # Inches: what a phone shows whole, with text of 10 pixels.
 HEADING_SIZE = 11.5
+
+MOST_AS_SHAPES = 400  # Cells. More are stored as pixels in SVG and PDF.
+
+MARKERS = "osD^v<>PX"
+
+
+def plain(text: object, most: int = 32) -> str:
+    """On one line, and shortened in the middle to `most` characters."""
+    return _inert(_shortened(_one_line(text), most))
+
+
+def wrapped(text: object, room: float, most_lines: int = 3, size: float = SIZE) -> str:
+    """In lines of at most `room` inches. What needs more than `most_lines` loses its middle."""
+    whole = _one_line(text)
+    most = min(len(whole), int(most_lines * room * 300 / size))
+    while len(lines := _lines(_shortened(whole, most), room, size)) > most_lines:
+        most = min(most - 1, int(0.93 * most))
+    return _inert("\n".join(lines))
+
+
+def inches(label: str, size: float = SIZE, font: str = SANS) -> float:
+    """The width of its longest line."""
+    return size * max(sum(_letter_inches(c, font) for c in line) for line in label.replace(r"\$", "$").split("\n"))
+
+
+def height(label: str, size: float = SIZE) -> float:
+    """In inches. A CJK font's lines are the taller."""
+    return (label.count("\n") + 1) * size * (1.5 if re.search("[\u2e80-\uffff]", label) else 1.25) / 72
+
+
+@cache
+def cjk_fonts() -> list[str]:
+    installed = set(font_manager.get_font_names())
+    return [name for name in CJK_FONTS if name in installed][:1]
+
+
+def _lines(text: str, room: float, size: float) -> list[str]:
+    """Broken after a space, a hyphen or an underscore, or else anywhere."""
+    lines = [""]
+    for word in re.findall(r"[^ _-]*[ _-]|[^ _-]+", text):
+        for piece in [word] if inches(word.rstrip(), size) <= room else word:
+            if lines[-1] and inches((lines[-1] + piece).rstrip(), size) > room:
+                lines.append("")
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+@lru_cache(maxsize=20_000)
+def _letter_inches(letter: str, font: str) -> float:
+    """At a size of one point. It is measured between two bars, since a space has no outline."""
+    properties = FontProperties(family=[font, SANS, *cjk_fonts()], size=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        wide, bare = (
+            text_to_path.get_text_width_height_descent(s, properties, False)[0] for s in (f"|{letter}|", "||")
+        )
+    return SLACK * (wide - bare) / 100 / 72
+
+
+def _one_line(text: object) -> str:
+    line = re.sub(r"[\x00-\x1f\x7f]", " ", str(text).replace("\n", "↵"))
+    if re.search("[\u3400-\u9fff]", line) and not cjk_fonts():
+        _say_no_cjk_font()
+    return line
+
+
+def _shortened(line: str, most: int) -> str:
+    return line if len(line) <= most else f"{line[: most // 2]}…{line[len(line) - (most - 1) // 2 :]}"
+
+
+def _inert(line: str) -> str:
+    return line.replace("$", r"\$")
+
+
+@cache
+def _say_no_cjk_font() -> None:
+    logging.getLogger("labelprobe").warning(
+        "Chinese text in figures needs a CJK font. Install Noto Sans CJK (on Debian, fonts-noto-cjk), "
+        "delete Matplotlib's font cache, and run `labelprobe report`."
+    )
 
 
 class Figure(figure.Figure):
@@ -134,3 +248,90 @@ def spaced_ticks(axis: Any, labels: Sequence[object], most: int) -> None:
     """Name some of a heat map's rows or columns, at even steps."""
     places = range(0, len(labels), -(-len(labels) // most))
     axis.set_ticks([at + 0.5 for at in places], [str(labels[at]) for at in places], rotation=0)
+
+
+def heat_map(axes: Axes, values: pd.DataFrame, colours: Any, scale: tuple[float, float], **options: Any) -> Any:
+    """Without ticks or a colour bar. Returns what a colour bar is made from."""
+    look = {"cmap": colours, "vmin": scale[0], "vmax": scale[1], "rasterized": values.size > MOST_AS_SHAPES}
+    sns.heatmap(values.astype(float), ax=axes, cbar=False, xticklabels=False, yticklabels=False, **look, **options)
+    axes.spines[:].set_visible(True)
+    return axes.collections[0]
+
+
+def layer_map(axes: Axes, values: pd.DataFrame, colours: Any, scale: tuple[float, float]) -> Any:
+    """A row for each layer, from the bottom up. A model that mixes kinds of layer may skip numbers."""
+    mesh = heat_map(axes, values, colours, scale)
+    axes.invert_yaxis()
+    spaced_ticks(axes.yaxis, [int(layer) for layer in values.index], 6)
+    return mesh
+
+
+def line_panels(
+    table: pd.DataFrame,
+    title: str,
+    x: tuple[str, str],
+    y: str | Mapping[str, str],
+    finish: Callable[[Axes, pd.DataFrame], None] | None = None,
+    above: float = 0.0,
+) -> Figure:
+    """A panel for each `panel`, and in it a line for each `series`: `value`, from `low` to `high`.
+
+    `x` is a column and its label. `y` labels a common scale, or gives each panel a label and a scale of its own.
+    A label that holds `%` shows fractions as percentages. `above` is room in inches for what `finish` puts there.
+    """
+    panels, series = dict(list(table.groupby("panel", sort=False))), table.series.unique()
+    colours, markers = (dict(zip(series, cycle(looks), strict=False)) for looks in (SERIES_COLOURS, MARKERS))
+    rows, columns = shape = grid_shape(len(panels), 4)
+    width = max(7.5, min(3.4 * columns + 0.5, WIDEST))
+    titles = {name: wrapped(_named(name, table), (width - 0.5) / columns - 0.55, 4, TITLE_SIZE) for name in panels}
+    with styled(width, (2.5 + above + tallest(titles) * isinstance(y, str)) * rows, title) as figure:
+        all_axes = grid(figure, len(panels), shape)
+        for at, (axes, (name, panel)) in enumerate(zip(all_axes, panels.items(), strict=True)):
+            label = y if isinstance(y, str) else y[str(name)]
+            factor = 100 if "%" in label else 1
+            lines = panel.sort_values(x[0], kind="stable", ignore_index=True)
+            lines = lines.assign(along=lines[x[0]].astype(float), value=factor * lines.value)
+            look = {"palette": colours, "markers": markers, "dashes": False, "markersize": 3.5, "markeredgewidth": 0}
+            by = {"x": "along", "y": "value", "hue": "series", "style": "series"}
+            sns.lineplot(lines, **by, **look, estimator=None, legend=False, ax=axes)
+            for own, line in lines.groupby("series", sort=False):
+                band = factor * line.low, factor * line.high
+                axes.fill_between(line.along, *band, color=colours[own], alpha=0.15, linewidth=0)
+            axes.set(xlabel=x[1], ylabel="" if isinstance(y, str) and at % columns else label)
+            if isinstance(y, str):
+                axes.set_title(titles[name])
+                axes.sharey(all_axes[0])
+                figure.claim(str(name), axes)
+            if factor == 100:
+                axes.set_ylim(-3, 103)
+            if pd.api.types.is_integer_dtype(table[x[0]]):
+                axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+            if finish:
+                finish(axes, panel)
+        keys = {name: Line2D([], [], color=colours[name], marker=markers[name], markersize=3.5) for name in series}
+        add_legend(figure, {_named(name, table): key for name, key in keys.items()})
+    return figure
+
+
+def log_ticks(axes: Axes, values: pd.Series) -> None:
+    """A logarithmic axis that can hold 0, with ticks at measured values."""
+    axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+    axes.set_xlim(0.8 * values.min() or -0.2, 1.2 * values.max())
+    ticks = spread(axes, sorted(set(values)), 0.05 + 0.035 * len(f"{values.max():,}"))
+    axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+
+
+def spread(axes: Axes, values: Sequence[float], least: float) -> list[float]:
+    """Those of the rising x values that stand `least` of the axis apart, from the last one back."""
+    places = axes.xaxis.get_transform().transform(np.array([*axes.get_xlim(), *values], dtype=float))
+    kept: list[tuple[float, float]] = []
+    for value, place in zip(values[::-1], places[:1:-1] / (places[1] - places[0]), strict=True):
+        if not kept or kept[-1][1] - place >= least:
+            kept.append((value, place))
+    return [value for value, _ in reversed(kept)]
+
+
+def _named(name: object, table: pd.DataFrame) -> str:
+    own = table[table.layout == name] if "layout" in table and "input" in table else ()
+    return full_name(str(name), own) if len(own) else str(name)

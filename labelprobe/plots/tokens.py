@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.plots.colours import NEGATIVE, POSITIVE, ROLE_COLOURS
+from labelprobe.plots.style import NEGATIVE, POSITIVE, ROLE_COLOURS
 
 MOST_TOKENS = 400
 TOKEN = "display:inline-block;margin:1px;padding:0 3px 6px;color:black;font:13px/1.6 monospace;white-space:pre"

@@ -1,7 +1,7 @@
 """Measurements of a stored run. Each result has `.table` and `.plot()`.
 
 The modules here turn a classifier and examples into tables. The public functions, which also load a run and keep
-its tables, load from `labelprobe.api.measurements` on first use: one for each deeper probe, and these.
+its tables, load from `labelprobe.experiments.measurements` on first use: one for each deeper probe, and these.
 """
 
 from importlib import import_module
@@ -15,7 +15,7 @@ def __getattr__(name: str) -> Any:
         return __dir__()
     if name == "deeper" or name not in __dir__():
         raise AttributeError(f"module 'labelprobe.probes' has no attribute {name!r}")
-    measurements = import_module("labelprobe.api.measurements")
+    measurements = import_module("labelprobe.experiments.measurements")
     return getattr(measurements, name) if name in _OTHERS else measurements.deeper(name)
 
 

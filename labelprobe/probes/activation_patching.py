@@ -9,9 +9,8 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from labelprobe.probes.bench import Bench
-from labelprobe.probes.bridge import Bridge, Edit
+from labelprobe.probes.bridge import Bridge, Edit, Pass, Site
 from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.sparing import Pass, Site
 from perturbations import Role
 
 Patch = tuple[dict[str, object], dict[Site, Edit]]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.kernels import stand_ins
+from labelprobe.models.fastpath import stand_ins
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable

@@ -11,11 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.errors import RunError
-from labelprobe.models.kernels import stand_ins
+from labelprobe.models.classifier import Classifier, in_batches
+from labelprobe.models.devices import RunError
+from labelprobe.models.fastpath import stand_ins
 from labelprobe.models.rows import Row
-from labelprobe.models.scoring import in_batches
 from perturbations import Role
 
 

@@ -6,18 +6,16 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from labelprobe.encoding.field_marking import run_marking
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.restoring import restore
+from labelprobe.encoding.marking import run_marking
+from labelprobe.models.classifier import Classifier, restore
 from labelprobe.probes.bridge import Bridge
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper import PROBES
 from labelprobe.probes.deeper.probe import ProbeOptions, Unavailable
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
-from labelprobe.store.record import FORMAT
+from labelprobe.store.record import FORMAT, read_table, table_bytes
 from labelprobe.store.run import Run
-from labelprobe.store.tables import read_table, table_bytes
 
 
 class Bench:

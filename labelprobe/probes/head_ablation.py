@@ -9,10 +9,9 @@ from torch import Tensor
 
 from labelprobe.probes.activation_patching import putting, read_mask
 from labelprobe.probes.bench import Bench
-from labelprobe.probes.bridge import Bridge, Edit
+from labelprobe.probes.bridge import Bridge, Edit, Site
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
-from labelprobe.probes.sparing import Site
 
 COUNTS, DRAWS = (1, 2, 4, 8, 16), 3
 HeadPlace = tuple[int, int]

@@ -5,9 +5,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.kernels import stand_ins
-from labelprobe.models.scoring import CPU_TOKENS
+from labelprobe.models.classifier import CPU_TOKENS, Classifier
+from labelprobe.models.fastpath import stand_ins
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast, log_odds
 from perturbations import Role

@@ -9,13 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splits import stratified_rows
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.kernels import stand_ins
-from labelprobe.models.layers import editing_output, find_layers, recording
+from labelprobe.models.backbone import editing_output, find_layers, recording
+from labelprobe.models.classifier import CPU_TOKENS, Classifier
+from labelprobe.models.fastpath import stand_ins
 from labelprobe.models.rows import by_budget
-from labelprobe.models.scoring import CPU_TOKENS
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast, distinct, log_odds
 from labelprobe.probes.deeper.probe import Unavailable

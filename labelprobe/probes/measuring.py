@@ -1,4 +1,4 @@
-"""The three measurements that every trained run gets, on each held-out split."""
+"""The measurements that every trained run gets, on each held-out split."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,19 +6,114 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
-from labelprobe.data.sampling import stratified_rows
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import SPLITS, Split, Task
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.scoring import Scored, score_all
-from labelprobe.probes.attention_rows import attention_table
-from labelprobe.probes.conditions import conditions_table
-from labelprobe.probes.label_use import label_use_table
-from labelprobe.probes.token_views import token_tables
+from labelprobe.encoding.alignment import choose_specimen, short_rows
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import Classifier, Scored, in_batches, score_all
+from labelprobe.models.devices import RunError
+from labelprobe.probes.attention_rows import attention_table, read_attention
+from labelprobe.probes.contrast import Contrast, conditions_table, log_odds
 from labelprobe.store.record import Fitting, Measures, Plan, Record
 from labelprobe.store.run import Files, further_files, run_files
+from perturbations import Role
+
+TEXTS = 3
+MOST_TOKENS = 200  # Of longer texts, one is enough.
+
+
+def label_use_table(classifier: Classifier, split: Split) -> pd.DataFrame:
+    """For each text, the gradient by role with the gold label shown, and what a wrong label does."""
+    contrast = Contrast.of(classifier, split, len(split), whole=True)
+    norms, before = _gradient_norms(classifier, contrast.true, split.targets, contrast.slot)
+    if classifier.readout.whole_answer:  # Its first token alone does not rank the classes.
+        before = score_all(classifier, contrast.true, plain=True).scores[contrast.rows, contrast.slot]
+    after = score_all(classifier, contrast.swapped, plain=True).scores[contrast.rows, contrast.slot]
+
+    def total(role: Role) -> list[float]:
+        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, contrast.true, strict=True)]
+
+    return pd.DataFrame(
+        {
+            "example": contrast.rows,
+            "label_gradient": total(Role.LABEL),
+            "text_gradient": total(Role.TEXT),
+            "total_gradient": [float(row.sum()) for row in norms],
+            "slot": contrast.slot,
+            "swapped_to": contrast.wrong,
+            "before_swap": before.argmax(axis=1),
+            "after_swap": after.argmax(axis=1),
+            "swap_follow": contrast.swap_follow(before, after),
+        }
+    )
+
+
+def _gradient_norms(
+    classifier: Classifier, inputs: Sequence[Encoded], gold: NDArray[np.integer], slots: NDArray[np.integer]
+) -> tuple[list[NDArray[np.floating]], NDArray[np.floating]]:
+    """Each token embedding's gradient norm for one slot's gold log-odds, and that slot's logits.
+
+    The loss's gradient is this one times 1 - p, which underflows once a shortcut makes p nearly 1.
+    """
+    norms: list[NDArray[np.floating]] = [np.empty(0)] * len(inputs)
+    scores = np.empty((len(inputs), classifier.prompt.choices))
+    by_token = classifier.readout.whole_answer
+    embedded: list[Tensor] = []
+
+    def track(module: object, arguments: object, output: Tensor) -> Tensor:
+        embedded[:] = [output.detach().requires_grad_()]
+        return embedded[0].clone()
+
+    def measure(group: list[int]) -> None:
+        logits = classifier.logits([inputs[at] for at in group], full_vocab=by_token)
+        logits = logits[np.arange(len(group)), slots[group]]
+        target = gold[group, slots[group]]
+        target = classifier.label_tokens.cpu().numpy()[target] if by_token else target
+        gradient = torch.autograd.grad(log_odds(logits, target).sum(), embedded)[0].float().norm(dim=-1).cpu()
+        if not (gradient.isfinite().all() and logits.isfinite().all()):
+            raise RunError("The gradient at the input is not finite. Lower --lr, or use --dtype float32.")
+        scores[group] = (logits[:, classifier.label_tokens] if by_token else logits).detach().cpu().numpy()
+        for at, row in zip(group, gradient.numpy(), strict=True):
+            norms[at] = row[: len(inputs[at].ids)]
+
+    embeddings = classifier.backbone.model.get_input_embeddings()
+    with torch.enable_grad(), classifier.evaluating(), embeddings.register_forward_hook(track):
+        in_batches(classifier, inputs, measure, padded=True)
+    return norms, scores
+
+
+@torch.no_grad()
+def token_tables(classifier: Classifier, plan: Plan, task: Task) -> dict[str, pd.DataFrame]:
+    """`alignment` has one text, with attention averaged. `tokens` has that one first, by layer and head."""
+    name, tables = task.held_out[0], list[pd.DataFrame]()
+    split = task.splits[name]
+    rows, marking = short_rows(split), classifier.marking
+    if marking:
+        rows.sort(key=lambda row: not any(marking.present(split.examples[row]).spans.values()))
+    for row in rows[:TEXTS]:
+        specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary, row, classifier.marking)
+        if tables and len(specimen.inputs["training"].ids) > MOST_TOKENS:
+            break
+        for stage, tokens in specimen.table.groupby("stage", sort=False):
+            tables.append(_attended(classifier, specimen.inputs[str(stage)], tokens).assign(split=name, row=row))
+    first = pd.concat(tables[:2]).groupby(["stage", "position"], sort=False, as_index=False)
+    alignment = first.first().assign(attention=first.attention.mean().attention)
+    return {"alignment": alignment[[*specimen.table.columns, "attention"]], "tokens": pd.concat(tables)}
+
+
+def _attended(classifier: Classifier, encoded: Encoded, tokens: pd.DataFrame) -> pd.DataFrame:
+    with classifier.evaluating():
+        (weights,) = read_attention(classifier, [encoded]).numpy()
+    seen = np.zeros((*weights.shape[:2], len(tokens)), dtype=np.float32)
+    seen[..., : tokens.visible.sum()] = weights[..., : tokens.visible.sum()]
+    layer, head, position = np.indices(seen.shape).reshape(3, -1)
+    numbers = np.array(classifier.backbone.attending_layers)
+    return tokens.iloc[position].assign(layer=numbers[layer], head=head, attention=seen.ravel())
 
 
 class Scoring(NamedTuple):

@@ -6,16 +6,14 @@ import pandas as pd
 import torch
 
 from labelprobe.data.task import Split
-from labelprobe.encoding.field_marking import run_marking
+from labelprobe.encoding.marking import run_marking
 from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
-from labelprobe.models.classifier import Classifier
-from labelprobe.models.restoring import open_model
-from labelprobe.models.scoring import longest_in, score_all
+from labelprobe.models.classifier import Classifier, longest_in, open_model, score_all
+from labelprobe.models.training import Fit
 from labelprobe.probes.attention_rows import attention_shares
 from labelprobe.probes.bench import Bench
 from labelprobe.probes.contrast import Contrast
 from labelprobe.probes.deeper.probe import Unavailable
-from labelprobe.training.loop import Fit
 from perturbations import Role
 
 log = logging.getLogger("labelprobe")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from labelprobe.report.formats import TextTable, to_csv
+from labelprobe.report.rendering import TextTable, to_csv
 
 if TYPE_CHECKING:
     from labelprobe.plots.style import Figure

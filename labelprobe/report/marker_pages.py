@@ -6,15 +6,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labelprobe.analysis.leaning import evidence
-from labelprobe.analysis.proof import Proof
-from labelprobe.analysis.repair import Repair
-from labelprobe.plots.conditions import plot_conditions
-from labelprobe.report.conditions import conditions_frame, conditions_table
+from labelprobe.examining.results import Proof, Repair
+from labelprobe.plots.scores import plot_conditions
 from labelprobe.report.downloads import data_address, embed_figure, embed_picture, embed_table
-from labelprobe.report.formats import TextTable
-from labelprobe.report.rendering import fixed_text, render
-from labelprobe.store.conditions import Conditions
+from labelprobe.report.rendering import TextTable, fixed_text, render
+from labelprobe.report.tables import conditions_frame, conditions_table
+from labelprobe.store.conditions import Conditions, evidence
 from labelprobe.store.folder import write_atomically
 
 TONES = {"collapsed": "leak", "degraded": "leak", "not cured": "leak", "cured": "safe", "marker-free": "safe"}

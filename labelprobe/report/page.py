@@ -6,19 +6,13 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from labelprobe.analysis.conclusions import Conclusion, conclude, conclude_layout
-from labelprobe.analysis.findings import finding, remarks, tally
-from labelprobe.analysis.mechanism import mechanism
-from labelprobe.analysis.panels import Panel
-from labelprobe.analysis.plain_names import describe_setting
 from labelprobe.plots.tokens import attribution_html
-from labelprobe.report.charts import leading_chart, panel_charts, probed_run, study_charts
+from labelprobe.report.charts import ReportFiles, leading_chart, panel_charts, probed_run, slug, study_charts
 from labelprobe.report.downloads import ShownFigure, ShownTable, data_address
-from labelprobe.report.files import ReportFiles, slug
-from labelprobe.report.formats import TextTable
-from labelprobe.report.inputs import input_key, marked_inputs
-from labelprobe.report.rendering import fixed_text, render
-from labelprobe.report.study_tables import study_tables
+from labelprobe.report.inputs import input_key, marked_inputs, token_view
+from labelprobe.report.narrator import Conclusion, conclude, conclude_layout, finding, mechanism, remarks, tally
+from labelprobe.report.panels import Panel, describe_setting
+from labelprobe.report.rendering import TextTable, fixed_text, render
 from labelprobe.report.tables import (
     examples_table,
     fields_table,
@@ -26,9 +20,9 @@ from labelprobe.report.tables import (
     mechanism_table,
     overview_table,
     run_tags,
+    study_tables,
     summary_table,
 )
-from labelprobe.report.token_view import token_view
 from labelprobe.store.record import About
 
 FEW_PANELS = 8  # Beyond this, set-ups with nothing but an excl run appear in the tables alone.

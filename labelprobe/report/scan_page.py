@@ -6,8 +6,7 @@ import pandas as pd
 
 from labelprobe.report import scan_words
 from labelprobe.report.downloads import embed_table
-from labelprobe.report.formats import TextTable, percent
-from labelprobe.report.rendering import render
+from labelprobe.report.rendering import TextTable, percent, render
 from labelprobe.scanning.result import Scan
 
 PAGE = "scan.html"

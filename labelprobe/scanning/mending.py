@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 import pyarrow as pa
 
-from labelprobe.data.fields import cell_text
+from labelprobe.data.task import cell_text
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
 from labelprobe.scanning.markers import Choices, Marker

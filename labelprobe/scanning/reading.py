@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from labelprobe.data.fields import Places, cell_text
 from labelprobe.data.gathering import Gathered, answer_spans, gather
 from labelprobe.data.labelling import Labelled, label_rows
 from labelprobe.data.loading import DataOptions, further_sets, source_name
 from labelprobe.data.nesting import REPLY, content, is_chat, role_of, turn_columns, turn_names
-from labelprobe.data.reading import Reading
 from labelprobe.data.sources import Tables
 from labelprobe.data.table import INSTRUCTIONS, PREFERENCE, TEXT_NAMES, Columns, Table, find, matching, several
+from labelprobe.data.task import Places, Reading, cell_text
 from labelprobe.scanning.corpus import UNLABELLED, Corpus, Rows
 from labelprobe.scanning.prompts import read_served
 from perturbations.errors import InputError, listing

@@ -12,8 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from labelprobe.data.choices import offered, unwritten
-from labelprobe.data.fields import cell_text
+from labelprobe.data.columns import offered, unwritten
 from labelprobe.data.nesting import (
     LISTS,
     REPLY,
@@ -27,6 +26,7 @@ from labelprobe.data.nesting import (
     turn_names,
     unfolded,
 )
+from labelprobe.data.task import cell_text
 
 CellEdit = tuple[Keys, Any]  # The keys and indexes that lead to a value, and what to put there.
 

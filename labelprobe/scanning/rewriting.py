@@ -17,7 +17,7 @@ from zipfile import ZipFile
 import pandas as pd
 import pyarrow as pa
 
-from labelprobe.data.choices import letter
+from labelprobe.data.columns import letter
 from labelprobe.data.delimited import lines_of
 from labelprobe.data.files import BY_COLUMN
 from labelprobe.data.table import Origin, Table

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from labelprobe.data.choices import offered
+from labelprobe.data.columns import offered
 from labelprobe.data.delimited import HEADER_WITHIN, find_header, under_header
-from labelprobe.data.fields import cell_text
 from labelprobe.data.files import numbered, read_file, split_named
 from labelprobe.data.loading import DataOptions
 from labelprobe.data.nesting import LISTS
 from labelprobe.data.table import TEXT_NAMES, Columns, Origin, Table, matching
+from labelprobe.data.task import cell_text
 from labelprobe.scanning.account import Account, Cells, count_changes
 from labelprobe.scanning.mending import Mend
 from labelprobe.scanning.reading import Scanned

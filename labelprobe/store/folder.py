@@ -14,9 +14,8 @@ from filelock import FileLock
 
 from labelprobe.data.task import SPLITS, Task
 from labelprobe.notices import notices_so_far
-from labelprobe.store.record import FORMAT, About
+from labelprobe.store.record import FORMAT, About, read_record, read_versioned, split_table, table_bytes
 from labelprobe.store.run import FURTHER, Files, Run
-from labelprobe.store.tables import read_record, read_versioned, split_table, table_bytes
 from perturbations import InputError
 
 MARKER = "labelprobe.json"

@@ -1,4 +1,4 @@
-"""Run: a spec and a folder."""
+"""Run: a finished run's folder, and its measurements summed over texts."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,8 +13,16 @@ from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import Conditions
-from labelprobe.store.record import Further, Measures, Record
-from labelprobe.store.tables import read_record, read_table, split_table, table_bytes, table_split
+from labelprobe.store.record import (
+    Further,
+    Measures,
+    Record,
+    read_record,
+    read_table,
+    split_table,
+    table_bytes,
+    table_split,
+)
 from perturbations import InputError
 
 Files = dict[str, bytes]
@@ -189,3 +197,34 @@ def further_files(name: str, split: Split, measures: Measures, tables: Mapping[s
 
 def _suffix(spec: RunSpec, checkpoint: str) -> str:
     return "" if checkpoint == spec.checkpoint else f"-{checkpoint}"
+
+
+def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
+    """Texts by `gold` and `predicted` class, leaving out empty cells. Multi-label: each class's four counts."""
+    gold, predicted = run.targets(split)
+    if run.record.data.multi_label:
+        cells = {
+            "true_positive": (1, 1),
+            "false_positive": (0, 1),
+            "false_negative": (1, 0),
+            "true_negative": (0, 0),
+        }
+        counts = {name: ((gold == has) & (predicted == gets)).sum(axis=0) for name, (has, gets) in cells.items()}
+        shares = {"gold_share": gold.mean(axis=0), "predicted_share": predicted.mean(axis=0)}
+        return pd.DataFrame({"class": run.classes, **counts, **shares})
+    pairs = pd.DataFrame(
+        {
+            name: pd.Categorical.from_codes(values[:, 0], list(run.classes))
+            for name, values in (("gold", gold), ("predicted", predicted))
+        }
+    )
+    return pairs.groupby(["gold", "predicted"], observed=True).size().rename("texts").reset_index()
+
+
+def attention_table(run: Run, split: str | None = None, by_field: bool = False) -> pd.DataFrame:
+    """The read position's mean attention by layer, head and role, beside the pretrained and the uniform share."""
+    per_text, keys = run.table("attention", run.split(split)), ["layer", "head", "role", *["field"] * by_field]
+    if "field" not in per_text:  # Format 1 had one text and no other field.
+        per_text["field"] = per_text.role.where(per_text.role == "text", "")
+    shares = per_text.groupby(["row", *keys], sort=False)[["attention", "pretrained", "uniform"]].sum(min_count=1)
+    return shares.groupby(keys, sort=False).mean().reset_index()

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
-from labelprobe.models.backbone import Backbone
+from labelprobe.models.backbone import Backbone, editing_output, find_layers
 from labelprobe.models.heads.head import Encodings, Head, Scores
-from labelprobe.models.layers import editing_output, find_layers
 from labelprobe.models.rows import Inputs, Row, pad
 from labelprobe.spec import RunSpec
 from perturbations import baseline

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from labelprobe.plots.patching import plot_patching
+from labelprobe.plots.mechanism import plot_patching
 from labelprobe.probes.deeper.probe import MOST, Probe, matters, means
 from labelprobe.store.run import Run
 

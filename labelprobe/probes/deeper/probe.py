@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 from pydantic import Field
 
-from labelprobe.data.intervals import mean_over_texts
+from labelprobe.data.metrics import mean_over_texts
 from labelprobe.plots.style import Figure
 from labelprobe.spec import Settings
 from labelprobe.store.run import Run

@@ -1,1 +1,0 @@
-"""Outcomes and summaries of stored runs. Tables only."""

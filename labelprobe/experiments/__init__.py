@@ -1,0 +1,1 @@
+"""Runs and studies: their plans, their jobs, the cluster, and the Study that reads them back."""

@@ -1,0 +1,167 @@
+"""Carry out plans. Finished runs are skipped, interrupted ones continued, and only this module writes runs."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from filelock import BaseFileLock, Timeout
+
+from labelprobe.data.task import Task
+from labelprobe.experiments.cluster import Cluster
+from labelprobe.experiments.continuing import auto_dtype
+from labelprobe.experiments.job import Job, check_model, run_job, unmeasured
+from labelprobe.experiments.plan import Planned
+from labelprobe.experiments.progress import Tracker, bars, steps_of
+from labelprobe.models.devices import RunError
+from labelprobe.probes.measuring import Trained
+from labelprobe.store.folder import Folder, write_atomically
+from labelprobe.store.record import Plan
+from labelprobe.store.run import Files
+from perturbations import InputError
+
+log = logging.getLogger("labelprobe")
+
+MOST_IN_FLIGHT = 200  # Each holds a lock file open.
+
+
+def execute(
+    planned: Sequence[Planned],
+    folder: Folder,
+    device: str,
+    progress: bool,
+    connection: AbstractContextManager[Cluster | None],
+) -> None:
+    """Leave every plan in the folder as a run or as a failure."""
+    for key, task in {item.plan.data.sample: item.task for item in planned}.items():
+        folder.add_task(key, task)
+    # Runs of one fit may hold other fields after the answer. Each such sample is a job, and the first one trains.
+    by_fit: dict[tuple[str, str], list[Planned]] = defaultdict(list)
+    for item in planned:
+        if not _is_done(folder, item.plan, item.task):
+            by_fit[item.plan.fit, item.plan.data.sample].append(item)
+    records = [run.record for run in folder.runs()] if by_fit else []
+    auto = auto_dtype(records) or "float32"
+    jobs = [Job(tuple(item.plan for item in items), items[0].task, device, auto) for items in by_fit.values()]
+    plans = [plan for job in jobs for plan in job.plans]
+    if len(plans) < len(planned):
+        log.info(f"{len(planned) - len(plans)} of {len(planned)} runs are in {folder.path} already.")
+    if not jobs:
+        return
+    stored = {record.fit for record in records}
+    steps = {fit: 0 if fit in stored else steps_of(items[0].plan) for (fit, _), items in by_fit.items()}
+    with connection as cluster:
+        # Last model first, so that the one left loaded is the one needed first.
+        (cluster.check_model if cluster else check_model)(plans[::-1], device, auto)
+        with bars(progress) as shown:
+            tracker = Tracker(shown, steps, plans)
+            with cluster.reporting(tracker.advance) if cluster else nullcontext():
+                _Executor(folder, tracker, cluster).run(jobs)
+
+
+def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
+    return folder.has(plan.key) and not unmeasured(folder.run(plan.key), plan, task)
+
+
+class _Executor:
+    def __init__(self, folder: Folder, tracker: Tracker, cluster: Cluster | None) -> None:
+        self.folder, self.tracker, self.cluster = folder, tracker, cluster
+        self.run_of_fit: dict[str, str] = {}
+        self.seen: set[str] = set()
+        self.flying: dict[Any, tuple[Job, BaseFileLock]] = {}
+        self.landed = cluster.completed() if cluster else None
+
+    def run(self, jobs: list[Job]) -> None:
+        """Fits that another process holds are put off, so that two processes divide a study between them."""
+        try:
+            put_off = [job for job in jobs if not self._start(job, wait=False)]
+            self._collect(0)
+            for job in put_off:
+                self._start(job, wait=True)
+                self._collect(0)  # Never wait for one lock while holding another.
+        finally:
+            for future, (_, lock) in self.flying.items():
+                future.cancel()
+                lock.release()
+
+    def _start(self, job: Job, wait: bool) -> bool:
+        first = job.plans[0]
+        lock = self.folder.lock(first.fit)
+        with ExitStack() as held:
+            try:
+                held.enter_context(lock.acquire(blocking=wait))
+            except Timeout:
+                return False
+            job = self._what_is_left(job)
+            if job.plans and self.cluster and self.landed is not None:
+                future = self.cluster.submit(job, self.folder.checkpoint(first.fit))
+                self.flying[future] = job, lock
+                self.landed.add(future)
+                held.pop_all()
+            elif job.plans:
+                self.tracker.start(first)
+                save = partial(write_atomically, self.folder.checkpoint(first.fit))
+                # Closing takes the adapter off the shared backbone, also after Ctrl-C.
+                with closing(run_job(job, partial(self.tracker.step, first), save)) as results:
+                    self._store(job, lambda: results)
+        self._collect(MOST_IN_FLIGHT)
+        return True
+
+    def _collect(self, leaving: int) -> None:
+        while self.landed is not None and len(self.flying) > leaving:
+            future = next(self.landed)
+            job, lock = self.flying.pop(future)
+            try:
+                self._store(job, future.result)
+            finally:
+                lock.release()
+
+    def _what_is_left(self, job: Job) -> Job:
+        """Called under the fit's lock, since another process may have got there first."""
+        fit, left = job.plans[0].fit, tuple(plan for plan in job.plans if not _is_done(self.folder, plan, job.task))
+        for plan in job.plans:
+            if plan not in left:
+                self.tracker.finish(plan, "finished by another process")
+        stored = [self.folder.run(plan.key) for plan in left if self.folder.has(plan.key)]
+        job = replace(job, plans=left, measured={run.key: tuple(run.record.measures) for run in stored})
+        for key in self.folder.finished() - self.seen:
+            self.run_of_fit[self.folder.run(key).record.fit] = key
+            self.seen.add(key)
+        if fit in self.run_of_fit:
+            run = self.folder.run(self.run_of_fit[fit])
+            checkpoints = {name: run.checkpoint_files(name) for name in ("best", "last")}
+            return replace(job, trained=Trained(run.record.fitting, run.curves, checkpoints))
+        checkpoint = self.folder.checkpoint(fit)
+        return replace(job, resume=checkpoint.read_bytes() if checkpoint.exists() else None)
+
+    def _store(self, job: Job, results: Callable[[], Iterable[tuple[str, Files]]]) -> None:
+        waiting = {plan.key: plan for plan in job.plans}
+        try:
+            for key, files in results():
+                self.folder.add_run(key, files)
+                self.folder.checkpoint(job.plans[0].fit).unlink(missing_ok=True)
+                run = self.folder.run(key)
+                score = run.record.measures[run.split()].macro_f1
+                self.tracker.finish(waiting.pop(key), f"{run.split()} macro-F1 {100 * score:.1f}")
+        except OSError:
+            raise  # A full disk is not this run's fault, and would fail the next one too.
+        except Exception as error:
+            log.debug("A run failed.", exc_info=True)
+            cause = str(error) if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {error}"
+            for plan in waiting.values():
+                self._fail(plan, cause)
+
+    def _fail(self, plan: Plan, cause: str) -> None:
+        spec = plan.spec
+        failure = {
+            "run": plan.key,
+            "model": spec.model,
+            "strategy": spec.strategy,
+            "layout": spec.layout.name,
+        }
+        failure |= {"further": "test sets"} if self.folder.has(plan.key) else {}
+        self.folder.add_failure(plan.key, {**failure, "seed": spec.seed, "cause": cause})
+        self.tracker.finish(plan, f"failed. {cause}")

@@ -1,0 +1,180 @@
+"""What a study will feed its models, shown or written out without loading any weights."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from html import escape
+from itertools import groupby
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import pandas as pd
+
+from labelprobe.data.task import Task, class_names
+from labelprobe.encoding.alignment import choose_specimen
+from labelprobe.encoding.prompt import Prompt, Shown
+from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.experiments.plan import Planned
+from labelprobe.models.heads import HEADS
+from labelprobe.report.narrator import DOUBTS, suspicion
+from labelprobe.report.panels import counted, describe_input
+from labelprobe.spec import TUNABLE, digest
+from labelprobe.store.folder import write_atomically
+from labelprobe.store.record import Plan
+from perturbations import Role
+
+
+class Preview:
+    """The result of a dry run: each layout's verdict and tokens, and the size of the study."""
+
+    def __init__(self, planned: Sequence[Planned]) -> None:
+        self._planned = planned
+        layouts: dict[str, Planned] = {}
+        for item in planned:
+            inputs = item.plan.condition("seed", "train_per_class", "checkpoint", *TUNABLE)
+            layouts.setdefault(inputs + item.plan.spec.model, item)
+        self._layouts = list(layouts.values())
+
+    def layouts(self) -> list[dict[str, Any]]:
+        """One object for each model, head and layout, as `--dry-run --json` prints them."""
+        objects = []
+        for plan, task, pretrained in self._layouts:
+            table = choose_specimen(plan.prompt, plan.codes, task, pretrained.vocabulary).table
+            training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
+            objects.append(
+                {
+                    "data": task.name,
+                    "model": plan.spec.model,
+                    "head": plan.spec.head,
+                    "instruction": plan.spec.instruction,
+                    "strategy": plan.spec.strategy,
+                    "layout": plan.spec.layout.name,
+                    "input": describe_input(plan),
+                    "verdict": plan.verdict.verdict,
+                    "suspect": any(notice.startswith(DOUBTS) for notice in plan.notices),
+                    "leak_bits": plan.verdict.leak_bits,
+                    "route": plan.verdict.route,
+                    "marker": plan.verdict.marker or plan.verdict.suspect or None,
+                    "marker_field": plan.verdict.marker_field or plan.verdict.suspect_field or None,
+                    "notices": list(plan.notices),
+                    "tokens": training.token.tolist(),
+                    "roles": training.role.tolist(),
+                    "fields": training.field.tolist(),
+                    "reads": training.position[training.read].tolist(),
+                    "eval_tokens": evaluation.token.tolist(),
+                    "eval_roles": evaluation.role.tolist(),
+                    "eval_fields": evaluation.field.tolist(),
+                    "eval_reads": evaluation.position[evaluation.read].tolist(),
+                }
+            )
+        return objects
+
+    @property
+    def finding(self) -> str:
+        """The verdicts in a sentence or two, the worst first."""
+        plans = [item.plan for item in self._layouts]
+        verdicts = [plan.verdict for plan in plans]
+        names, of = [verdict.verdict for verdict in verdicts], f"of {counted(len(plans), 'training input')}"
+        said = []
+        if leaks := names.count("leak"):
+            said.append(f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give.")
+        if marked := next((verdict for verdict in verdicts if verdict.marker), None):
+            said.append(f"The data itself gives it away, by {marked.marker}.")
+        if suspects := [verdict for verdict in verdicts if verdict.suspect]:
+            said.append(suspicion(max(suspects, key=lambda verdict: verdict.leak_bits)))
+        if not leaks and (odd := names.count("mismatch")):
+            start = "In" if said else "No leak was found, but in"
+            said.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
+        if not (marked or suspects) and any(notice.startswith(DOUBTS) for plan in plans for notice in plan.notices):
+            return " ".join(said or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
+        return " ".join(said) or f"The label leaks in none {of}."
+
+    @property
+    def verdicts(self) -> pd.DataFrame:
+        table = pd.DataFrame(self.layouts())
+        varied = [name for name in ("data", "instruction") if table[name].replace("none", None).nunique() > 1]
+        return table[[*varied, "model", "head", "strategy", "layout", "verdict", "leak_bits", "route"]]
+
+    @property
+    def runs(self) -> int:
+        return len(self._planned)
+
+    @property
+    def fits(self) -> int:
+        return len({item.plan.fit for item in self._planned})
+
+    @property
+    def train_tokens(self) -> int:
+        """The tokens that all fits will train on, counted with the gold label shown."""
+        total, epoch = 0, dict[tuple[str, str, Prompt], int]()
+        for item in {item.plan.fit: item for item in self._planned}.values():
+            alike = item.plan.data.sample, item.plan.model.revision, item.plan.prompt
+            if alike not in epoch:
+                epoch[alike] = _tokens_in_an_epoch(item)
+            total += epoch[alike] * item.plan.spec.epochs
+        return total
+
+    def export(self, folder: str | Path) -> list[Path]:
+        """Write each layout's inputs as `MODEL/STRATEGY/LAYOUT/SPLIT.jsonl`, and return the files."""
+        paths = []
+        for plan, task, pretrained in self._layouts:
+            spec = plan.spec
+            place = Path(folder, _file_name(spec.model), spec.strategy, _file_name(spec.layout.name))
+            for split in task.splits:
+                rows = _exported_rows(plan, task, split, pretrained.vocabulary)
+                paths.append(place / f"{split}.jsonl")
+                write_atomically(
+                    paths[-1], "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+                )
+        return paths
+
+    def __repr__(self) -> str:
+        return f"{self.finding}\n{self.verdicts.to_string(index=False)}"
+
+    def _repr_html_(self) -> str:
+        table = self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
+        return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{table}'
+
+
+def _tokens_in_an_epoch(item: Planned) -> int:
+    plan, task, pretrained = item
+    prompt, train = plan.prompt, task.splits["train"]
+    contents = prompt.tokenize(pretrained.vocabulary, train.examples, training=True)
+    return sum(
+        len(prompt.visible(prompt.assemble(content, Shown.everywhere(gold)))) + prompt.forced(gold[0])
+        for content, gold in zip(contents, train.targets.tolist(), strict=True)
+    )
+
+
+def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    split, prompt, random = task.splits[name], plan.prompt, Random(plan.spec.seed)
+    golds, supervised = split.targets.tolist(), HEADS[plan.spec.head].supervised
+    shown = [prompt.draw(e.target, random, len(e.choices)) for e in split.examples] if name == "train" else None
+    for encoded, gold in zip(prompt.encode(vocabulary, split.examples, shown), golds, strict=True):
+        runs = groupby(zip(encoded.parts, encoded.ids, strict=True), key=lambda pair: pair[0])
+        segments = [
+            {"role": role, "text": vocabulary.decode([i for _, i in run])}
+            | ({"field": field} if field not in ("", "text") else {})
+            for (role, field), run in runs
+        ]
+        # Tokenizing the text again adds the tokenizer's special tokens, but not a chat template's.
+        pairs = zip(encoded.ids, encoded.roles, strict=True)
+        inner = [at for at, (_, role) in enumerate(pairs) if role is not Role.SPECIAL or plan.spec.chat_template]
+        written = encoded.ids[inner[0] : inner[-1] + 1] if inner else ()
+        yield {
+            "text": vocabulary.decode(written),
+            "label": class_names(gold, task.classes, task.multi_label),
+            "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
+            "segments": segments,
+            "reads": sorted({position for group in encoded.reads for position in group}),
+            **(supervised(prompt, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
+        }
+
+
+def _file_name(name: str) -> str:
+    """A name that stays one file name. A hash keeps apart those that had to change."""
+    if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,60}(/[A-Za-z0-9][\w.-]{0,60})?", name, re.ASCII) and "--" not in name:
+        return name.replace("/", "--")
+    plain = re.sub(r"[^\w-]+", "-", Path(name).name)[-40:].strip("-")
+    return f"{plain}-{digest(name)[:6]}".lstrip("-")

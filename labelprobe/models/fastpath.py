@@ -1,0 +1,391 @@
+"""The fast path: batches without padding through the model's own layers, trusted only once it has matched them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models import fastpath as whole_line
+from labelprobe.models.backbone import Backbone, replaced
+from labelprobe.models.devices import is_out_of_memory
+from labelprobe.models.rows import Inputs, Row
+
+Level = dict[tuple[range, ...], list[range]]
+
+LEVELS = 2**16
+WHOLE_NUMBERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
+ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# bfloat16 kernels are compiled anew for each shape, which on a CPU takes as long as a step's products.
+LINE_STEP, ROW_STEP = 32, 8
+# Up to this many keys, the backward pass of the CPU's fused attention is faster in float32 than in bfloat16.
+FLOAT32_KEYS = 384
+
+MOST_TOKENS = 2048  # The cost of attention grows with the square of this.
+LENGTH_STEP = 128
+
+IMPLEMENTATION = "labelprobe_packed"
+
+
+class Line:
+    """Rows form a tree by their chunks, in which a chunk attends to itself and to the chunks above it.
+
+    Each of `levels` has the places of its chunks, under those of their ancestors. `longest` is the longest row.
+    """
+
+    def __init__(self, rows: Sequence[Row], first_position: int) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.types: list[int] = []
+        self.reads: list[int] = []
+        placed: dict[tuple[tuple[range, ...], Ids], range] = {}
+        levels: dict[int, Level] = defaultdict(lambda: defaultdict(list))
+        for row in rows:
+            path: tuple[range, ...] = ()
+            for depth, chunk in enumerate(row.chunks):
+                shareable = depth < len(row.chunks) - 1
+                if not chunk:
+                    continue
+                span = placed.get((path, chunk)) if shareable else None
+                if span is None:
+                    span = range(len(self.ids), len(self.ids) + len(chunk))
+                    before = first_position + sum(map(len, path))
+                    self.ids += chunk
+                    self.positions += range(before, before + len(chunk))
+                    self.types += row.types[before - first_position :][: len(chunk)]
+                    levels[depth][path].append(span)
+                    if shareable:
+                        placed[path, chunk] = span
+                path += (span,)
+            places = [place for span in path for place in span]
+            self.reads += [places[position] for position in row.reads]
+        self.levels = list(levels.values())
+        self.longest = max(self.positions) - first_position + 1
+
+
+def dropout(states: Tensor, p: float) -> Tensor:
+    """Dropout on the CPU from 16 random bits a value, where PyTorch spends a whole serial draw.
+
+    The seed comes from PyTorch's generator, so seeding and gradient checkpointing work as usual.
+    """
+    dropped = min(round(p * LEVELS), LEVELS - 1)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((states.numel() + 3) // 4)
+    kept = bits.view(np.uint16)[: states.numel()] >= dropped
+    # NumPy has no bfloat16, so the mask is built from the scale's bits.
+    scale = torch.tensor([LEVELS / (LEVELS - dropped)], dtype=states.dtype).view(WHOLE_NUMBERS[states.itemsize])
+    return states * torch.from_numpy(kept * scale.numpy()[0]).view(states.dtype).view(states.shape)
+
+
+class _Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training and self.p else input
+
+
+def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
+    """A block in which they stand in, each in the mode of the module that it replaces. Inputs may be padded."""
+    from transformers.activations import NewGELUActivation
+
+    modules, prepacked = dict[str, nn.Module](), backbone.prepacked()
+    for name, module in backbone.model.named_modules():
+        if module in prepacked:
+            modules[name] = prepacked[module]
+        elif type(module) is NewGELUActivation:
+            modules[name] = nn.GELU(approximate="tanh")
+        elif type(module) is nn.Dropout and backbone.device.type == "cpu":
+            modules[name] = _Dropout(module.p).train(module.training)
+    return replaced(backbone.model, modules)
+
+
+class Block(NamedTuple):
+    """Rows of equal length, as places in the line of tokens."""
+
+    queries: Int[Tensor, "row query"]
+    keys: Int[Tensor, "row key"]
+    mask: Float[Tensor, "row 1 query key"]
+
+
+class Pack:
+    """`inputs` goes to the model, and `attend` stands in for its attention.
+
+    Each level of the line is one block. In bfloat16 on a CPU the line and the rows are filled up to a round length,
+    with tokens that nothing reads.
+    """
+
+    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+        ids, positions = line.ids, line.positions
+        line_step, row_step = (LINE_STEP, ROW_STEP) if (device.type, dtype) == ("cpu", torch.bfloat16) else (1, 1)
+        filling = -len(ids) % line_step
+        tokens = torch.tensor([ids + ids[:1] * filling, positions + positions[:1] * filling], device=device)
+        self.inputs = line_inputs(tokens, torch.tensor(line.reads, device=device))
+        self.length, self.longest = len(ids) + filling, line.longest
+        self.read_places = torch.tensor(sorted(set(line.reads)), device=device)
+        self.blocks = [_block(level, causal, row_step, device, dtype) for level in line.levels]
+        laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
+        unpack = laid_out.argsort()[-len(ids) :]  # Padding is -1 and sorts first.
+        self.unpack = torch.cat([unpack, unpack[:1].expand(filling)])
+
+    def attend(
+        self,
+        query: Float[Tensor, "1 head token dim"],
+        key: Float[Tensor, "1 kv_head token dim"],
+        value: Float[Tensor, "1 kv_head token dim"],
+        scale: float,
+        drop: float,
+    ) -> Float[Tensor, "1 token head dim"]:
+        outputs = []
+        for block in self.blocks:
+            q, k, v = _gather(query, block.queries), _gather(key, block.keys), _gather(value, block.keys)
+            k, v = per_query_head(k, q), per_query_head(v, q)
+            if drop and q.is_cpu:
+                weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
+                mixed = dropout(weights, drop) @ v
+            else:
+                short = q.is_cpu and torch.is_grad_enabled() and k.shape[2] <= FLOAT32_KEYS
+                q, k, v, mask = (part.float() if short else part for part in (q, k, v, block.mask))
+                mixed = fused_attention(q, k, v, mask, scale, drop).to(query.dtype)
+            outputs.append(mixed.transpose(1, 2).flatten(0, 1))
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return joined.index_select(0, self.unpack)[None]
+
+
+def line_inputs(tokens: Int[Tensor, "2 token"], reads: Int[Tensor, " read"]) -> Inputs:
+    """From the line's ids and positions."""
+    arguments = {"input_ids": tokens[:1], "position_ids": tokens[1:], "attention_mask": torch.ones_like(tokens[:1])}
+    return Inputs(arguments, (torch.zeros_like(reads), reads))
+
+
+def per_query_head(states: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated where several query heads share them."""
+    repeats = query.shape[1] // states.shape[1]
+    return states.repeat_interleave(repeats, dim=1) if repeats > 1 else states
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, drop: float) -> Tensor:
+    with sdpa_kernel(ANY_SHAPE):
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, drop, scale=scale)
+
+
+def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim"]:
+    by_token = states.squeeze(0).transpose(0, 1)
+    return by_token.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape).transpose(1, 2)
+
+
+def _block(level: Level, causal: bool, step: int, device: torch.device, dtype: torch.dtype) -> Block:
+    """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
+    width = max(len(span) for spans in level.values() for span in spans)
+    width += -width % step
+    above_rows, own_rows, owner_rows = [], [], []
+    for path, spans in level.items():
+        bins: list[list[range]] = []
+        free: list[int] = []
+        for span in sorted(spans, key=len, reverse=True):
+            at = next((at for at, room in enumerate(free) if room >= len(span)), len(bins))
+            if at == len(bins):
+                bins.append([])
+                free.append(width)
+            bins[at].append(span)
+            free[at] -= len(span)
+        for members in bins:
+            above_rows.append([place for span in path for place in span])
+            own_rows.append([place for span in members for place in span])
+            owner_rows.append([span.start for span in members for _ in span])
+
+    above = _padded(above_rows, max(map(len, above_rows)), device)
+    own, owner = _padded(own_rows, width, device), _padded(owner_rows, width, device)
+    sees_own = owner[:, :, None] == owner[:, None, :]
+    sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
+    sees = torch.cat([sees_above, sees_own.tril() if causal else sees_own], dim=2)
+    # Additive, since a boolean mask added to scores would hide nothing.
+    mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, -torch.inf)
+    return Block(own, torch.cat([above, own], dim=1), mask[:, None])
+
+
+def _padded(rows: list[list[int]], width: int, device: torch.device) -> Tensor:
+    return torch.tensor([row + [-1] * (width - len(row)) for row in rows], dtype=torch.long, device=device)
+
+
+def suits(line: Line, device: torch.device) -> bool:
+    """On a short line a GPU spends its time waiting for kernels to be launched."""
+    return device.type == "cuda" and len(line.ids) <= MOST_TOKENS
+
+
+def _as_table(line: Line) -> Int[Tensor, "row token"]:
+    """Each token's id and position, then the first places of the chunks that it sees, ending with its own.
+
+    The line is filled up to a round length, with tokens that see only themselves.
+    """
+    used = len(line.ids)
+    depth = 1 + max(len(path) for level in line.levels for path in level)
+    table = np.tile(np.arange(used + -used % LENGTH_STEP, dtype=np.int64), (2 + depth, 1))
+    table[:2, :used] = line.ids, line.positions
+    table[:2, used:] = table[:2, :1]
+    for level in line.levels:
+        for path, spans in level.items():
+            for span in spans:
+                table[2:, span.start : span.stop] = span.start
+                for row, above in enumerate(path, start=2):
+                    table[row, span.start : span.stop] = above.start
+    return torch.from_numpy(table)
+
+
+class WholeLine:
+    """Like a Pack, whose last layer runs at every position: picking out the reads would take more kernels."""
+
+    read_places = None
+
+    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+        table, reads = _as_table(line).to(device), torch.tensor(line.reads, device=device)
+        self.inputs, self.length, self.longest = line_inputs(table[:2], reads), table.shape[1], line.longest
+        sees = (table[2:, :, None] == table[-1]).any(dim=0)
+        hidden = ~(sees.tril() if causal else sees)
+        self.mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, drop: float
+    ) -> Float[Tensor, "1 token head dim"]:
+        key, value = per_query_head(key, query), per_query_head(value, query)
+        return fused_attention(query, key, value, self.mask, scale, drop).transpose(1, 2).contiguous()
+
+
+class FastPath:
+    """While `active`, the backbone takes what `pack` returns. Afterwards it is as it was."""
+
+    def __init__(self, backbone: Backbone, first_position: int) -> None:
+        self.backbone, self.first_position = backbone, first_position
+        self.tail: list[str] = []
+        self._pack: Pack | whole_line.WholeLine
+        self._calls: list[str | None] | None = None
+
+    def pack(self, rows: Sequence[Row]) -> Inputs:
+        backbone, line = self.backbone, Line(rows, self.first_position)
+        kind = whole_line.WholeLine if whole_line.suits(line, backbone.device) else Pack
+        self._pack = kind(line, backbone.pretrained.causal, backbone.device, backbone.dtype)
+        if line.types:
+            types = line.types + [0] * (self._pack.length - len(line.types))
+            self._pack.inputs.arguments["token_type_ids"] = torch.tensor([types], device=backbone.device)
+        return self._pack.inputs
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        model = self.backbone.model
+        with ExitStack() as stack:
+            ALL_ATTENTION_FUNCTIONS[IMPLEMENTATION] = self._attend
+            stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, IMPLEMENTATION)
+            stack.enter_context(self.backbone.attention(IMPLEMENTATION))
+            stack.enter_context(stand_ins(self.backbone))
+            tail = {name: _AtReads(model.get_submodule(name), self) for name in self.tail}
+            stack.enter_context(replaced(model, tail))
+            yield
+
+    def find_tail(self, rows: Sequence[Row]) -> None:
+        """Find the linear maps that run only after the last attention. Only read positions need them."""
+        calls: list[str | None] = []
+        self._calls = calls
+        with self.active(), ExitStack() as stack:
+            for name in self.backbone.linear:
+                module = self.backbone.model.get_submodule(name)
+                stack.enter_context(module.register_forward_pre_hook(_recorder(calls, name)))
+            self.backbone.hidden(self.pack(rows))
+        self._calls = None
+        last = max(at for at, name in enumerate(calls) if name is None)
+        self.tail = [name for name in calls[last:] if name is not None and name not in calls[:last]]
+
+    def _attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        if self._calls is not None:
+            self._calls.append(None)
+        # On a few test rows these may change the scores too little for the comparison to see.
+        if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+            raise NotImplementedError("its attention is more than a softmax of dot products")
+        if self._pack.longest > (options.get("sliding_window") or self._pack.longest):
+            raise NotImplementedError("inputs are longer than its local attention window")
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        return self._pack.attend(query, key, value, scale, dropout), None
+
+
+class _AtReads(nn.Module):
+    """A linear map computed at the read positions, with zeros elsewhere."""
+
+    def __init__(self, inner: nn.Module, path: FastPath) -> None:
+        super().__init__()
+        self.inner, self.path = inner, path
+
+    def forward(self, states: Tensor) -> Tensor:
+        pack = self.path._pack
+        if pack.read_places is None or states.shape[:-1] != (1, pack.length):
+            return self.inner(states)
+        outputs = self.inner(states.index_select(1, pack.read_places))
+        return outputs.new_zeros(1, pack.length, outputs.shape[-1]).index_copy(1, pack.read_places, outputs)
+
+
+def _recorder(calls: list[str | None], name: str) -> Callable[..., None]:
+    return lambda *_: calls.append(name)
+
+
+@torch.no_grad()
+def verified_fast_path(
+    backbone: Backbone, read_out: Callable[[Inputs], Tensor], longest: int
+) -> tuple[FastPath | None, str]:
+    """The fast path if it matches the padded pass on inputs of up to `longest` tokens; else None and why not."""
+    rows = _test_rows(backbone, longest)
+    expected = torch.cat([read_out(backbone.pad([row])) for row in rows])
+    errors = {}
+    try:
+        # RoBERTa and its kin count positions from after the padding id.
+        for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
+            path = FastPath(backbone, first_position)
+            path.find_tail(rows[:1])
+            with path.active():
+                errors[path] = backbone.error(read_out(path.pack(rows)), expected)
+                mixes = _mixes_rows(path, read_out, longest)
+    except NotImplementedError as error:
+        return None, str(error)
+    except Exception as error:  # Code that does not use Transformers' attention interface fails in its own way.
+        if is_out_of_memory(error):
+            raise
+        return None, "it cannot take packed input"
+    if mixes:
+        return None, "packed rows affect one another"
+    best = min(errors, key=errors.__getitem__)
+    return (best, "") if errors[best] <= 1 else (None, "its outputs change when input is packed")
+
+
+def _mixes_rows(path: FastPath, read_out: Callable[[Inputs], Tensor], longest: int) -> bool:
+    """Whether a row's outputs move when its neighbours' tokens change, as under a convolution or a recurrence.
+
+    Both passes have one shape, so they round alike, and this is as strict in bfloat16 as in float32.
+    """
+    length, sample = min(6, longest), path.backbone.sample_ids
+    one, other = (
+        read_out(path.pack([Row(((), sample(length, seed)), range(length)) for seed in seeds]))[length : 2 * length]
+        for seeds in ((1, 2, 3), (4, 2, 5))
+    )
+    return not (one - other).norm() <= 1e-5 * one.norm()
+
+
+def _test_rows(backbone: Backbone, longest: int) -> list[Row]:
+    rows = []
+    for seed, length in enumerate((min(3, longest), min(7, longest), longest), start=1):
+        shared = min(2, length - 1) if backbone.pretrained.causal else 0
+        chunks = (backbone.sample_ids(shared), backbone.sample_ids(length - shared, seed))
+        rows.append(Row(chunks, (0, length // 2, length - 1)))
+    return rows

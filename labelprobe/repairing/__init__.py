@@ -1,1 +1,0 @@
-"""What a marker costs, and curing a model that leans on one."""

@@ -1,0 +1,253 @@
+"""A panel's measures along some axis: epochs, training rows, a label's reliability, fields and a grid's points."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labelprobe.data.metrics import resampled_macro_f1, score_interval
+from labelprobe.report.panels import Panel, Variant, family, inputs_key, short_model, told_apart
+from labelprobe.store.record import Record
+from labelprobe.store.run import Run
+
+CURVES = ("validation_macro_f1", "validation_loss", "gradient_norm")
+
+SHARES = ["attention", "pretrained", "uniform"]
+FIXED, LABEL, MARKER = "(fixed words)", "(label)", "(marker)"
+
+Point = tuple[tuple[str, Any], ...]
+
+
+def convergence_tables(panels: Sequence[Panel]) -> dict[str, pd.DataFrame]:
+    """The paper's Fig. 8 for each data set: the `excl` runs on the most training rows, over seeds."""
+    by_data: dict[str, list[Variant]] = defaultdict(list)
+    for panel in panels:
+        if panel.excl and panel.first.record.fitting:
+            by_data[panel.first.record.data.name].append(panel.excl)
+    tables = {}
+    for data, variants in by_data.items():
+        most = max(_train_rows(variant) for variant in variants)
+        variants = [variant for variant in variants if _train_rows(variant) == most]
+        curves = [
+            run.curves.assign(series=name)
+            for name, variant in zip(_series_names(variants), variants, strict=True)
+            for run in variant.runs
+        ]
+        long = pd.concat(curves).melt(["series", "epoch"], list(CURVES), "measure")
+        tables[data] = _over_seeds(long, ["series", "measure", "epoch"])
+    return tables
+
+
+def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
+    """The paper's Fig. 9: `excl` by the number of training rows, wherever there are several."""
+    lines: dict[object, dict[int, Variant]] = defaultdict(dict)
+    for panel in panels:
+        if panel.excl and (record := panel.first.record).fitting:
+            # Worked examples come from the sample, so their tokens may change along a line.
+            wording = None if record.spec.instruction == "few-shot" else record.prompt
+            # Two limits that both take every row are one point, and not twice the seeds.
+            lines[record.condition("seed", "train_per_class"), wording].setdefault(_train_rows(panel.excl), panel.excl)
+    several = [list(variants.values()) for variants in lines.values() if len(variants) > 1]
+    firsts = [variants[0].runs[0] for variants in several]
+    groups = [f"{short_model(run.spec.model)} on {run.record.data.name}" for run in firsts]
+    names = told_apart(
+        [f"{g}\n{family(run)}" for g, run in zip(groups, firsts, strict=True)], firsts, ["train_per_class"]
+    )
+    rows = [
+        {"group": group, "series": name.rpartition("\n")[2], "train_rows": _train_rows(variant), "value": score}
+        for group, name, variants in zip(groups, names, several, strict=True)
+        for variant in variants
+        for score in variant.rows.macro_f1
+    ]
+    return _over_seeds(pd.DataFrame(rows), ["group", "series", "train_rows"]) if rows else pd.DataFrame()
+
+
+def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
+    """Macro-F1 against `leak_bits`, for each template that was trained at a reliability between 0 and 1.
+
+    With `through`, only the series that this run lies on.
+    """
+    by_template: dict[object, list[Variant]] = defaultdict(list)
+    for variant in panel.perturbed:
+        if through is None or _series(variant.runs[0]) == _series(through):
+            by_template[_series(variant.runs[0])].append(variant)
+    rows = []
+    for variants in by_template.values():
+        variants.sort(key=lambda variant: variant.runs[0].spec.layout.reliability)
+        if len(variants) > 1 and any(0 < variant.runs[0].spec.layout.reliability < 1 for variant in variants):
+            rows += [
+                {
+                    "series": variants[-1].name,
+                    "layout": variant.name,
+                    "reliability": variant.runs[0].spec.layout.reliability,
+                    "leak_bits": variant.mean.leak_bits,
+                    **score_with_interval(variant),
+                    "retained": variant.mean.retained,
+                    "swap_follow": variant.mean.swap_follow,
+                    "excl": panel.excl.mean.macro_f1 if panel.excl else np.nan,
+                }
+                for variant in variants
+            ]
+    return pd.DataFrame(rows)
+
+
+def score_with_interval(variant: Variant) -> dict[str, float]:
+    """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
+    resampled = np.mean([resampled_macro_f1(*run.targets()) for run in variant.runs], axis=0)
+    low, high = score_interval(resampled, int(variant.rows["rows"].iloc[0]))
+    return {"value": variant.mean.macro_f1, "low": low, "high": high}
+
+
+def efficiency_table(panels: Sequence[Panel]) -> pd.DataFrame:
+    """The paper's Table 5: the means over each panel's `excl` fits."""
+    variants = [panel.excl for panel in panels if panel.excl and panel.first.record.fitting]
+    rows = []
+    for name, variant in zip(_series_names(variants), variants, strict=True):
+        mean = variant.rows.mean(numeric_only=True)
+        fitting = variant.runs[0].record.fitting
+        rows.append(
+            {
+                "data": variant.runs[0].record.data.name,
+                "run": name,
+                "device": f"{fitting.device}, {fitting.dtype}" if fitting else "",
+                "train_tokens_per_second": mean.train_tokens / mean.train_seconds,
+                "validation_tokens_per_second": mean.validation_tokens / mean.validation_seconds,
+                "peak_gb": mean.peak_bytes / 1e9,
+                "wall_seconds": mean.train_seconds + mean.validation_seconds,
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def _series(run: Run) -> object:
+    """What stays the same while the label's reliability varies."""
+    layout, record = run.spec.layout, run.record
+    return layout.train, layout.eval, run.spec.read_at, replace(record.prompt, reliability=1.0), record.data.sample
+
+
+def _series_names(variants: Sequence[Variant]) -> list[str]:
+    runs = [variant.runs[0] for variant in variants]
+    stems = [f"{run.record.data.name}\n{short_model(run.spec.model)} {family(run)}" for run in runs]
+    return [name.rpartition("\n")[2] for name in told_apart(stems, runs)]
+
+
+def _train_rows(variant: Variant) -> int:
+    return variant.runs[0].record.data.rows.get("train", 0)
+
+
+def _over_seeds(long: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    return long.groupby(by, sort=False).value.agg(value="mean", sd="std", seeds="size").reset_index()
+
+
+def attention_by_role(variant: Variant) -> pd.DataFrame:
+    """The mean share by layer, head and role, over texts and seeds."""
+    return _fields_over_seeds([_summed(_attention(run), ["layer", "head", "role"], ["row"]) for run in variant.runs])
+
+
+def field_table(panel: Panel) -> pd.DataFrame:
+    """A row for each layout and field, in the training layout. Empty unless there are fields to tell apart."""
+    tables = {variant.name: table for variant in panel.variants if (table := _by_field(variant)) is not None}
+    if len({field for table in tables.values() for field in table.field} - {FIXED, LABEL, MARKER}) < 2:
+        return pd.DataFrame()
+    return pd.concat(tables, names=["layout"]).reset_index(level=0).reset_index(drop=True)
+
+
+def part_names(tokens: pd.DataFrame) -> pd.Series:
+    """Each token's field, unless it is the label or a fixed word. A label inside a field is a marker."""
+    label, bare = tokens.role == "label", tokens.field == ""
+    return tokens.field.mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
+
+
+def _by_field(variant: Variant) -> pd.DataFrame | None:
+    stored = [table for run in variant.runs if "field" in (table := _attention(run))]
+    if not stored:
+        return None
+    table = _fields_over_seeds(
+        [_summed(own.assign(field=part_names(own)), ["field"], ["row", "layer", "head"]) for own in stored]
+    )
+    table = table.sort_values("field", key=lambda fields: fields.str.startswith("("), kind="stable")
+    table["training_only"] = table.field.isin(variant.train_only)
+    for run in variant.runs:
+        if (tokens := run.probe_table("attribution")) is not None and "field" in tokens:
+            sizes = tokens.groupby([tokens.row, part_names(tokens)]).value.sum().abs().unstack(fill_value=0)
+            return table.assign(attribution=table.field.map(sizes.div(sizes.sum(axis=1), axis=0).mean()))
+    return table
+
+
+def _attention(run: Run) -> pd.DataFrame:
+    return run.table("attention", run.split())
+
+
+def _summed(table: pd.DataFrame, by: list[str], over: list[str]) -> pd.DataFrame:
+    """A text that lacks a role or a field gives it no attention, and still counts."""
+    return table.groupby(by, sort=False)[SHARES].sum(min_count=1) / len(table[over].drop_duplicates())
+
+
+def _fields_over_seeds(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables).groupby(level=list(tables[0].index.names), sort=False).mean().reset_index()
+
+
+def choose_points(trials: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    """For each cell, the point with the best mean validation macro-F1; of equals, the first in the grid.
+
+    A point that failed on any tuning seed is out, or its mean would be that of its lucky seeds.
+    """
+    chosen = {}
+    for cell, points in _by_cell(trials).items():
+        complete = {point: runs for point, runs in points.items() if len(runs) == len(_tuning(runs[0]).seeds)}
+        if complete:
+            best = min(complete, key=lambda point: (-_score(complete[point]), _place(complete[point][0])))
+            chosen[cell] = dict(best)
+    return chosen
+
+
+def tuning_table(trials: Sequence[Record]) -> pd.DataFrame:
+    """A row for each cell and point."""
+    by_inputs: dict[str, list[Record]] = defaultdict(list)
+    for trial in trials:
+        by_inputs[inputs_key(trial)].append(trial)
+    return pd.DataFrame([row for alike in by_inputs.values() for row in _tuning_rows(alike)])
+
+
+def _tuning_rows(trials: Sequence[Record]) -> list[dict[str, Any]]:
+    chosen, rows = choose_points(trials), []
+    for cell, points in _by_cell(trials).items():
+        for point, runs in sorted(points.items(), key=lambda item: _place(item[1][0])):
+            spec = runs[0].spec
+            rows.append(
+                {
+                    "data": runs[0].data.name,
+                    **{name: getattr(spec, name) for name in ("model", "strategy", "instruction")},
+                    "layout": spec.layout.name,
+                    "train_rows": runs[0].data.rows["train"],
+                    **dict(point),
+                    "seeds": len(runs),
+                    "validation_macro_f1": _score(runs),
+                    "chosen": chosen.get(cell) == dict(point),
+                }
+            )
+    return rows
+
+
+def _by_cell(trials: Sequence[Record]) -> dict[str, dict[Point, list[Record]]]:
+    cells: dict[str, dict[Point, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        point = tuple((name, getattr(trial.spec, name)) for name in _tuning(trial).grid)
+        cells[trial.condition("seed")][point].append(trial)
+    return cells
+
+
+def _tuning(trial: Record) -> Any:
+    return trial.tuning
+
+
+def _place(trial: Record) -> list[int]:
+    return [values.index(getattr(trial.spec, name)) for name, values in _tuning(trial).grid.items()]
+
+
+def _score(runs: Sequence[Record]) -> float:
+    return fmean(run.measures["validation"].macro_f1 for run in runs)

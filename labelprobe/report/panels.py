@@ -1,0 +1,398 @@
+"""Runs named and grouped for reading. A panel's runs differ only in layout and seed, so they may be compared."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from labelprobe.spec import RunSpec, digest
+from labelprobe.store.conditions import Conditions
+from labelprobe.store.record import Plan
+from labelprobe.store.results import keeps_leak
+from labelprobe.store.run import Run
+from perturbations import Layout
+from perturbations.cases import CASES
+from perturbations.errors import and_list
+from perturbations.templates import CHOICES, LABEL_FIELDS, OWN_FIELDS, content_fields, field_names, split_template
+
+REPAIRED = "-repaired"
+LONGEST_QUOTE, MOST_NAMED = 24, 9
+SHOWN = {"label": "label", "synonym": "synonym", "paraphrase": "paraphrase", "random": "random label"}
+HEADS = {"lab": "with a classifier head", "voc": "answering with a label token", "answer": "writing the class's name"}
+METHODS = {"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "full": "full fine-tuning", "head": "only its head trained"}
+
+
+MEANS = (
+    *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
+    *("label_attention", "label_attention_pretrained", "label_attention_uniform"),
+    *("label_gradient_share", "swap_follow", "outside_share", "macro_f1_without_marker"),
+)
+
+
+def describe_layout(spec: RunSpec) -> str:
+    """What the training input shows and where, such as "label, then a full stop"."""
+    layout = spec.layout
+    if layout.marker:
+        return "the marker in the text"
+    if layout.name.endswith(REPAIRED):
+        return "repaired: " + ("answer read before the label" if layout.shows_label else "label dropped")
+    parts = [_label_place(spec)] if set(field_names(layout.train)) & set(LABEL_FIELDS) else []
+    if layout.shows_label and 0 < layout.reliability < 1:
+        parts.append(f"random in {100 * (1 - layout.reliability):.3g}% of rows")
+    if layout.train_only:
+        parts.append(f"{and_list(layout.train_only)} in training only")
+    if parts:
+        return ", ".join(parts)
+    columns = and_list(dict.fromkeys(content_fields(layout.train)))
+    return f"{columns}, no label" if layout.columns else "no label"
+
+
+def describe_scored(spec: RunSpec) -> str:
+    """For what was measured in use, where the input is not the one that `describe_layout` describes."""
+    if spec.layout.marker:
+        return "scored with the marker taken out"
+    return describe_layout(spec) + (" (in training only)" if spec.layout.shows_label else "")
+
+
+def list_inputs(chosen: Sequence[str], tried: Sequence[str]) -> str:
+    """Both have an input's plain name once for each set-up. One that is chosen in only some of them says so."""
+    counts, set_ups = Counter(chosen), Counter(tried)
+    names = [
+        name if count == set_ups[name] else f"{name} in {count} of {set_ups[name]} set-ups"
+        for name, count in counts.items()
+    ]
+    rest = [f"{len(names) - MOST_NAMED} more"] if len(names) > MOST_NAMED else []
+    return and_list([*names[:MOST_NAMED], *rest])
+
+
+def label_comes_last(layout: Layout) -> bool:
+    """Whether every label stands after all of the text."""
+    fields = [field for _, field in split_template(layout.train) if field in LABEL_FIELDS or _is_content(field)]
+    return bool(set(fields) & set(LABEL_FIELDS)) and fields == sorted(fields, key=lambda field: field in LABEL_FIELDS)
+
+
+def describe_setting(name: str, value: object) -> str:
+    words = {
+        "head": HEADS.get(str(value)),
+        "method": METHODS.get(str(value)),
+        "instruction": "no instruction" if value == "none" else f"{value} instruction",
+        "data": f"on {value}",
+        "train_per_class": f"{value} rows a class",
+    }
+    return words.get(name) or f"{name} {value}"
+
+
+def _label_place(spec: RunSpec) -> str:
+    layout, items = spec.layout, split_template(spec.layout.train)
+    labels = [at for at, (_, field) in enumerate(items) if field in LABEL_FIELDS]
+    what = and_list(dict.fromkeys(SHOWN[str(items[at][1])] for at in labels))
+    what = f"random {what}" if layout.reliability == 0 and "random" not in what else what
+    if not any(_is_content(field) for _, field in items[: labels[0]]):
+        return f"{what} before the text"
+    if not label_comes_last(layout):
+        return f"{what} inside the text"
+    before, after = _quoted(items[labels[0]][0]), items[labels[-1] + 1 :]
+    if not after:
+        return f"{what} after {before or 'the text'}"
+    trailer = spec.wording.get("trailer", ".")
+    words = "".join(literal + (trailer if field == "trailer" else "") for literal, field in after)
+    only_words = all(field in (None, "trailer") for _, field in after)
+    ending = "a full stop" if words in (".", "。") else _quoted(words) or "a line break" * ("\n" in words)
+    return f"{what}{f' after {before}' if before else ''}, then {ending if only_words and ending else 'more words'}"
+
+
+def _is_content(field: str | None) -> bool:
+    return field is not None and field not in OWN_FIELDS
+
+
+def _quoted(words: str) -> str:
+    """Nothing for words that are too many to quote."""
+    words = " ".join(words.split())
+    return f"“{words}”" if 0 < len(words) <= LONGEST_QUOTE else ""
+
+
+def short_model(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2]
+
+
+def family(run: Run) -> str:
+    """The head and the paradigm, such as `voc-dir`."""
+    return run.spec.strategy.rpartition("-")[0]
+
+
+def told_apart(
+    stems: Sequence[str], runs: Sequence[Run], ignoring: Iterable[str] = (), plain: bool = False
+) -> list[str]:
+    """Each stem, followed by whatever sets its run apart from the other runs of that stem."""
+    facts, worded = [_facts(run, set(ignoring)) for run in runs], describe_setting if plain else "{} {}".format
+    names = []
+    # Runs with the same settings can still differ, as when the built-in wording or a chat template has changed.
+    alike = [(stem, _facts(run, set())) for stem, run in zip(stems, runs, strict=True)]
+    for at, (stem, own) in enumerate(zip(stems, facts, strict=True)):
+        peers = [other for name, other in zip(stems, facts, strict=True) if name == stem]
+        differing = [key for key, value in own.items() if any(peer[key] != value for peer in peers)]
+        if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
+            differing.remove("content")
+        if plain and "head" in differing:  # These follow from the head.
+            by_head = {peer["head"]: peer for peer in peers}
+            follow = [key for key in ("pooling", "loss") if all(p[key] == by_head[p["head"]][key] for p in peers)]
+            differing = [key for key in differing if key not in follow]
+        details = [worded(key, "all" if own[key] is None else own[key]) for key in differing]
+        if alike.count(alike[at]) > 1:
+            details.append(f"version {alike[: at + 1].count(alike[at])}")
+        names.append(f"{stem} ({', '.join(details)})" if details else stem)
+    return names
+
+
+def inputs_key(plan: Plan) -> str:
+    """A hash of what a run was shown: the prompt's tokens, and the rows and fields that filled it."""
+    return digest(asdict(plan.prompt), plan.data.sample)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _facts(run: Run, ignoring: set[str]) -> dict[str, Any]:
+    record, tuning = run.record, run.record.tuning
+    facts = {
+        "data": record.data.name,
+        "content": record.data.fingerprint[:6],
+        "revision": record.model.revision[:6],
+        **run.spec.model_dump(exclude={"model", "layout", "read_at", "seed", "trust_remote_code"}),
+        **dict.fromkeys(tuning.grid if tuning else (), "tuned"),
+        "grid": digest(tuning.grid, tuning.seeds)[:6] if tuning else "none",
+        "wording": digest(run.spec.wording)[:6] if run.spec.wording else "built in",
+    }
+    return {key: value for key, value in facts.items() if key not in ignoring}
+
+
+def describe_input(plan: Plan) -> str:
+    """The layout in words, which must not say "no label" of an input whose data holds one."""
+    words = describe_layout(plan.spec)
+    if plan.spec.layout.marker or not (plan.marking or plan.verdict.marker):
+        return words
+    marker = "a marker in the data"
+    return words.replace("no label", marker) if words.endswith("no label") else f"{words}, and {marker}"
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One layout of a panel: its run for each seed, and their rows of the results on the reported split."""
+
+    name: str
+    runs: list[Run]
+    rows: pd.DataFrame
+
+    @property
+    def description(self) -> str:
+        return describe_input(self.runs[0].record)
+
+    @property
+    def plain_name(self) -> str:
+        """For a sentence, such as "Case 8 (label, then a full stop)"."""
+        if self.runs[0].spec.layout.marker:
+            return "the data with its marker"
+        name = f'the layout "{self.name}"' if self.runs[0].spec.case is None else self.name.replace("case-", "Case ")
+        return f"{name[:-1]}; {self.description})" if name.endswith(")") else f"{name} ({self.description})"
+
+    @property
+    def train_only(self) -> tuple[str, ...]:
+        return self.runs[0].spec.layout.train_only
+
+    @property
+    def marker(self) -> str:
+        """What gives the label away in the data itself, if anything."""
+        return self.runs[0].record.verdict.marker
+
+    @property
+    def measured_marker(self) -> str:
+        """What its conditions and its swap are about, if they are about a marker."""
+        marking = self.runs[0].record.marking
+        return and_list(dict.fromkeys(marker["description"] for marker in marking["markers"])) if marking else ""
+
+    @property
+    def keeps_marker(self) -> bool:
+        """Whether a marker of the data is still there when the run is scored."""
+        return keeps_leak(self.runs[0].record) or pd.notna(self.mean.macro_f1_without_marker)
+
+    @property
+    def examined_on_marker(self) -> bool:
+        """Whether it was trained elsewhere, and examined with a marker."""
+        record = self.runs[0].record
+        return record.fitting is None and record.marking is not None
+
+    @cached_property
+    def example(self) -> pd.DataFrame:
+        """One input's tokens, in training and in evaluation."""
+        return self.runs[0].table("alignment")
+
+    @cached_property
+    def conditions(self) -> Conditions | None:
+        """For the first seed of a run that was measured on a marker, which then stands in the label's place."""
+        return self.runs[0].conditions() if self.runs[0].record.marking else None
+
+    @property
+    def verdict(self) -> str:
+        return self.runs[0].record.verdict.verdict
+
+    @cached_property
+    def outcome(self) -> str:
+        """The seeds' common outcome, or a count of each."""
+        counts = Counter(self.rows.outcome.fillna("no baseline")).most_common()
+        return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {name}" for name, count in counts)
+
+    @cached_property
+    def mean(self) -> pd.Series:
+        return self.rows[list(MEANS)].mean()
+
+    def mean_score(self, split: str) -> float:
+        """Macro-F1 over the seeds that were scored on the split; NaN if none was."""
+        scores = [run.record.measures[split].macro_f1 for run in self.runs if split in run.record.measures]
+        return pd.Series(scores, dtype=float).mean()
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """`title` names it in tables and files, and `plain_title` in sentences."""
+
+    title: str
+    variants: list[Variant]
+    plain_title: str
+
+    @property
+    def first(self) -> Run:
+        return self.variants[0].runs[0]
+
+    @property
+    def split(self) -> str:
+        return self.first.split()
+
+    @property
+    def excl(self) -> Variant | None:
+        return next((variant for variant in self.variants if variant.runs[0].spec.is_baseline), None)
+
+    @property
+    def perturbed(self) -> list[Variant]:
+        return [variant for variant in self.variants if variant is not self.excl]
+
+    @property
+    def further_splits(self) -> list[str]:
+        """The further test sets that any of its runs was scored on."""
+        splits = (split for variant in self.variants for run in variant.runs for split in run.record.measures)
+        return [split for split in dict.fromkeys(splits) if split not in ("validation", "test")]
+
+    @property
+    def conditions(self) -> dict[str, Conditions]:
+        """For each marker that its model was examined with, by a name for a row or a legend."""
+        found = {variant.name: variant.conditions for variant in self.variants if variant.conditions}
+        return {self.plain_title + f", {name}" * (len(found) > 1): own for name, own in found.items()}
+
+    @property
+    def only_markers(self) -> bool:
+        return all(variant.examined_on_marker for variant in self.variants)
+
+    def left_out(self, variant: Variant) -> list[str]:
+        """The fields that the baseline reads and a safe layout does not, as when it has one half of a pair."""
+        if self.excl is None or variant.verdict not in ("safe", "suspect") or not variant.runs[0].spec.layout.columns:
+            return []
+        whole, own = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
+        if set(own) <= {"", CHOICES}:
+            return ["the text" if field == "text" else field for field in whole if field not in ("", *own)]
+        return [field for field in whole if field not in ("", "text", *own)]  # A column may be what `text` stands for.
+
+    def narrowed_to(self, variant: Variant) -> "Panel":
+        return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])
+
+    def shared_fits(self) -> list[list[str]]:
+        """The names of layouts that are one training run."""
+        names: dict[str, list[str]] = defaultdict(list)
+        for variant in self.variants:
+            for run in variant.runs:
+                names[run.record.fit].append(variant.name)
+        return [list(group) for group in dict.fromkeys(map(tuple, names.values())) if len(group) > 1]
+
+    def namesakes(self) -> list[list[str]]:
+        """The names of variants that have the same layout, yet are not seeds of one run."""
+        names: dict[object, list[str]] = defaultdict(list)
+        for variant in self.variants:
+            names[variant.runs[0].spec.layout, variant.runs[0].spec.read_at].append(variant.name)
+        return [group for group in names.values() if len(group) > 1]
+
+
+def in_reading_order(runs: Sequence[Run]) -> list[Run]:
+    def place(run: Run) -> tuple[Any, ...]:
+        spec = run.spec
+        layout = -1 if spec.is_baseline else len(CASES) if spec.case is None else spec.case
+        within = layout, spec.layout.name, spec.layout.train, spec.read_at == "label", spec.seed, run.key
+        return (
+            run.record.data.name,
+            spec.model,
+            spec.head,
+            spec.instruction != "none",
+            run.record.data.rows.get("train", 0),
+            _panel_key(run),
+            within,
+        )
+
+    return sorted(runs, key=place)
+
+
+def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
+    """A panel has at most one baseline, and a variant at most one run of each seed."""
+    kinds = _kinds(runs)
+    baselines: dict[str, dict[str, object]] = defaultdict(dict)
+    for run in runs:
+        if run.spec.is_baseline:
+            baselines[_panel_key(run)][run.key] = kinds[run.key]
+    groups: dict[object, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        known = baselines[_panel_key(run)]
+        own = known.get(run.key, known.get(run.record.baseline)) if len(set(known.values())) > 1 else None
+        groups[_panel_key(run), own][kinds[run.key]].append(run)
+    groups = {key: dict(sorted(g.items(), key=lambda v: not v[1][0].spec.is_baseline)) for key, g in groups.items()}
+    by_run = results.set_index(["run", "split"])
+    firsts = [next(iter(group.values()))[0] for group in groups.values()]
+    titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
+    plain_titles = told_apart([short_model(run.spec.model) for run in firsts], firsts, plain=True)
+    return [
+        Panel(
+            title,
+            [
+                Variant(name, seeds, by_run.loc[[(run.key, run.split()) for run in seeds]])
+                for name, seeds in zip(_numbered([_name(s[0]) for s in group.values()]), group.values(), strict=True)
+            ],
+            plain_title,
+        )
+        for title, plain_title, group in zip(titles, plain_titles, groups.values(), strict=True)
+    ]
+
+
+def _kinds(runs: Sequence[Run]) -> dict[str, object]:
+    """For each run's key, a value that it shares with the runs that differ from it in the seed alone."""
+    seen: Counter[tuple[str, int]] = Counter()
+    kinds: dict[str, object] = {}
+    for run in runs:
+        kind = digest(_panel_key(run), run.spec.keyed("seed"), inputs_key(run.record))
+        kinds[run.key] = kind, seen[kind, run.spec.seed]
+        seen[kind, run.spec.seed] += 1
+    return kinds
+
+
+def _panel_key(run: Run) -> str:
+    return run.record.condition("layout", "read_at", "seed")
+
+
+def _name(run: Run) -> str:
+    usual = "last" if run.spec.layout.name.startswith("case-") else "label"
+    moved = run.spec.read_at not in (None, usual) and run.spec.layout.shows_label
+    return run.spec.layout.name + f" (read at {run.spec.read_at})" * moved
+
+
+def _numbered(names: list[str]) -> list[str]:
+    return [
+        name if names.count(name) == 1 else f"{name} #{names[: at + 1].count(name)}" for at, name in enumerate(names)
+    ]

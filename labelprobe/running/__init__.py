@@ -1,1 +1,0 @@
-"""Making and using one run: its plan, its job, and predicting, probing and examining."""
