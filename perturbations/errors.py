@@ -1,9 +1,12 @@
 """The error for anything a user can put right, and help with its messages."""
 
+import shlex
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 
 
 class InputError(ValueError):
@@ -12,6 +15,17 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot give a trustworthy number."""
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as its user writes it: `--max-length 64` on the command line, and `max_length=64` in Python."""
+    if not ON_COMMAND_LINE.get():
+        return f"{name}=" if value is None else f"{name}={value!r}"
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is True:
+        return flag
+    word = shlex.quote(",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+    return f"{flag}={word}" if word.startswith("-") else f"{flag} {word}"
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

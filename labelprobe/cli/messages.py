@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from labelprobe.notices import keeping_notices, notices_so_far
-from perturbations.errors import InputError, RunError
+from perturbations.errors import ON_COMMAND_LINE, InputError, RunError
 
 RUN_FAILED, FAULT_FOUND, BAD_INPUT, INTERRUPTED = 1, 1, 2, 130
 KEPT = "Finished work is kept, and the same command continues from it."
@@ -49,6 +49,7 @@ def reporting() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    token = ON_COMMAND_LINE.set(True)
     try:
         with keeping_notices():
             yield
@@ -69,6 +70,7 @@ def reporting() -> Iterator[None]:
         say("error", f"{cause}. {KEPT}" if full else f"{cause}.")
         raise typer.Exit(RUN_FAILED if full else BAD_INPUT) from None
     finally:
+        ON_COMMAND_LINE.reset(token)
         log.removeHandler(handler)
         log.setLevel(level)
         log.propagate = propagate
