@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -27,6 +27,24 @@ from perturbations.errors import listing
 log = logging.getLogger("labelprobe")
 BUILT_IN = Path(__file__).with_name("everyday.csv")
 SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+
+
+class DataKeywords(TypedDict, total=False):
+    """How to read the data: the keywords of `load_task`, which every function that takes data has too."""
+
+    text_column: str | Sequence[str] | None
+    label_column: str | None
+    class_names: ClassNames | None
+    label_separator: str | None
+    config: str | None
+    encoding: str | None
+    choices_column: str | Sequence[str] | None
+    gold_form: GoldForm | None
+    answer_pattern: str | None
+    also_eval: Mapping[str, Any] | None
+    group_column: str | None
+    time_column: str | None
+    raw: bool
 
 
 @dataclass(frozen=True)
