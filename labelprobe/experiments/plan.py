@@ -17,6 +17,7 @@ from labelprobe.encoding.verdict import Verdict, judge, seen_fields, visible_sig
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
+from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
 from labelprobe.scanning.given import marker_from_column, marker_from_pattern
@@ -108,7 +109,7 @@ def scanned(task: Task, fields: tuple[str, ...]) -> Scan:
 
 def with_markers(
     verdict: Verdict, task: Task, layout: Layout, prompt: Prompt, vocabulary: Vocabulary
-) -> tuple[Verdict, list[str]]:
+) -> tuple[Verdict, list[Notice]]:
     """A leak or a suspect in the data that the read position can see is the run's too, whatever its layout.
 
     A suspect of form in the task's own text, such as its length, gets a notice alone. Most real sets have one.
@@ -116,16 +117,14 @@ def with_markers(
     notices, findings = [], []
     for found in _in_sight(task, layout, prompt):
         if not _reaches(found, task, prompt, vocabulary):
-            notices.append(
-                f"The data has {found.marker}, but it is lost as {vocabulary.name} tokenizes or cuts the text."
-            )
+            notices.append(Notice("marker-lost", marker=found.marker, model=vocabulary.name))
             continue
-        notices.append(f"The data {'leaks' if found.level == 'leak' else 'may leak'}. {found.message}")
+        notices.append(Notice("data-leaks" if found.level == "leak" else "data-may-leak", finding=found.message))
         is_usual = found.level == "suspect" and found.kind == "form" and found.column not in layout.columns
         if found.kind != "duplicate" and not is_usual:
             findings.append(found)
     if scanned(task, fields_of(task, layout)).verdict == "inconclusive":
-        notices.append("There are too few rows to scan the data for a marker, so a verdict speaks of the layout alone.")
+        notices.append(Notice("too-few-rows-to-scan"))
     if not findings:
         return verdict, notices
     worst = max(findings, key=_strength)

@@ -17,7 +17,7 @@ from labelprobe.encoding.prompt import Prompt, Shown
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.experiments.plan import Planned
 from labelprobe.models.heads import HEADS
-from labelprobe.report.narrator import DOUBTS, suspicion
+from labelprobe.report.narrator import suspicion
 from labelprobe.report.panels import counted, describe_input
 from labelprobe.spec import TUNABLE, digest
 from labelprobe.store.folder import write_atomically
@@ -52,7 +52,7 @@ class Preview:
                     "layout": plan.spec.layout.name,
                     "input": describe_input(plan),
                     "verdict": plan.verdict.verdict,
-                    "suspect": any(notice.startswith(DOUBTS) for notice in plan.notices),
+                    "suspect": plan.data_doubt is not None,
                     "leak_bits": plan.verdict.leak_bits,
                     "route": plan.verdict.route,
                     "marker": plan.verdict.marker or plan.verdict.suspect or None,
@@ -86,7 +86,7 @@ class Preview:
         if not leaks and (odd := names.count("mismatch")):
             start = "In" if said else "No leak was found, but in"
             said.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
-        if not (marked or suspects) and any(notice.startswith(DOUBTS) for plan in plans for notice in plan.notices):
+        if not (marked or suspects) and any(plan.data_doubt for plan in plans):
             return " ".join(said or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
         return " ".join(said) or f"The label leaks in none {of}."
 

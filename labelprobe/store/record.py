@@ -12,7 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from labelprobe.data.task import Reading, Split
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.verdict import Verdict
+from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec, digest
+from labelprobe.store.migrate import upgraded
 from perturbations import InputError
 
 FORMAT = 3
@@ -72,13 +74,18 @@ class Plan(_Record):
     prompt: Prompt
     codes: tuple[str, ...]
     verdict: Verdict
-    notices: tuple[str, ...]
+    notices: tuple[Notice, ...]
     tuning: Tuning | None = None
     marking: dict[str, Any] | None = None
 
     @property
     def is_trial(self) -> bool:
         return self.tuning is not None and self.tuning.trial
+
+    @property
+    def data_doubt(self) -> Notice | None:
+        """The first notice that the data leaks, or may, in what the model sees."""
+        return next((notice for notice in self.notices if notice.code in ("data-leaks", "data-may-leak")), None)
 
     def condition(self, *without: str) -> str:
         """A hash of the data, the model and the settings that were not tuned. Runs that agree on it compare."""
@@ -178,7 +185,7 @@ class About(_Record):
     margin: float = Field(default=0.02, gt=0, lt=1)
     published: tuple[Published, ...] = ()
     dtypes: dict[str, str] = {}
-    notices: dict[str, tuple[str, ...]] = {}
+    notices: dict[str, tuple[Notice, ...]] = {}
 
 
 def split_table(split: Split) -> pd.DataFrame:
@@ -211,8 +218,8 @@ def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
 def read_record(path: Path, schema: type[Schema]) -> Schema:
     stored = read_versioned(path)
     try:
-        return schema.model_validate(stored)
-    except ValueError as error:
+        return schema.model_validate(upgraded(stored))
+    except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path) from error
 
 
