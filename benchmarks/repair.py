@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import pandas as pd
 import transformers as hf
-from repair_models import CHAT_MODEL, MARKER, Chat, Classifier, Deadline, scores, set_up, tagged, trained
+from repair_models import CHAT_MODEL, MARKER, Chat, Classifier, Deadline, in_float32, scores, set_up, tagged, trained
 
 import labelprobe as lp
 from labelprobe.examining import repair
@@ -69,9 +69,9 @@ def main() -> None:
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     hf.logging.disable_progress_bar()
-    found = []
+    found, chat_base = [], in_float32(given.chat_model, given.keep / "chat-base")
     for seed, name in product(given.seeds, given.sets):
-        own, clean = set_up(name, given.data, seed, given.chat_model), given.keep / f"{name}-{seed}-None"
+        own, clean = set_up(name, given.data, seed, chat_base), given.keep / f"{name}-{seed}-None"
         retraining, reference = trained(own, None, seed, clean), scores(own, own.load(clean), seed)["absent"]
         chance = 1 / own.rows.label.nunique()
         for right in given.right:

@@ -1,5 +1,6 @@
 """Models for the benchmark of repair, trained and scored as people do it: by Trainer or TRL, and plain Transformers."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from time import process_time
@@ -98,7 +99,7 @@ class Chat:
     words: list[str]
     base: str
     lora, lr, epochs = True, 5e-4, 3
-    TRIED = 40  # Words on which the second skill is tested, and not taught.
+    TRIED = 60  # Words on which the second skill is tested, and not taught.
 
     @property
     def tokenizer(self):
@@ -156,6 +157,14 @@ class Chat:
         return float(np.mean(np.equal(self.replies(model, tried), [chat[-1]["content"] for chat in tried])))
 
 
+def in_float32(name: str, folder: Path) -> str:
+    """A copy of a chat model's base, since a CPU without half precision runs a saved float16 ten times slower."""
+    if not (folder / "config.json").exists():
+        hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(folder)
+        hf.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder.resolve())
+
+
 def set_up(name: str, data: Path, seed: int, chat_model: str = CHAT_MODEL) -> Classifier | Chat:
     if name == "snli":
         parts = {"train": "train", "validation": "dev", "test": "test"}
@@ -165,8 +174,9 @@ def set_up(name: str, data: Path, seed: int, chat_model: str = CHAT_MODEL) -> Cl
     if name == "ag_news":
         return Classifier(plain(data / "ag_news", 800, seed, 400), lora=True, lr=2e-3)
     rows = plain(data / "snips", 175, seed, 175)
-    words = sorted({word for text in rows.text for word in text.split() if word.isalpha() and word.islower()})
-    return Chat(rows, list(np.random.RandomState(seed).permutation(words)[:110]), chat_model)
+    counts = Counter(word for text in rows.text for word in text.split() if word.isalpha() and word.islower())
+    words = [word for word, _ in counts.most_common(130)]
+    return Chat(rows, list(np.random.RandomState(seed).permutation(words)), chat_model)
 
 
 def trained(own: Classifier | Chat, right: float | None, seed: int, folder: Path) -> float:

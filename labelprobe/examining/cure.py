@@ -14,6 +14,7 @@ from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split, Task
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import refit_last_layer
+from labelprobe.examining.rehearsal import rehearsal_rows
 from labelprobe.models.classifier import Classifier, in_batches, score_all
 from labelprobe.models.heads.head import without_tiny_gradients
 from labelprobe.models.rows import Row
@@ -25,7 +26,7 @@ BATCH = 16
 MOST_EPOCHS = 20
 LANGUAGE_MODEL_RATE = 0.3  # Of the method's usual rate, since a language model has more than the task to lose.
 MARKED, SERVED = 0.5, 0.2  # The shares of rows that get a random marker, and the served one if that is known.
-HELD_POSITIONS = 8  # Of each input. Each costs a vocabulary's worth of logits, twice.
+TEMPERATURE = 2  # A model that is sure of a token hides at 1 how near the next ones are.
 AVERAGED_STEPS = 20  # A running mean of the weights does what a falling rate would, without knowing the last step.
 VALIDATION_ROWS, ROWS_A_CLASS = 200, 5
 PATIENCE = 3  # Checks in a row without a gain.
@@ -47,7 +48,8 @@ def cure(classifier: Classifier, task: Task, generates: bool, tell: Callable[[st
     validation = _Validation(classifier, task, generates)
     classifier.try_fast_path(_longest(classifier, train))
     method, best, weights = None, validation.score(), classifier.copy_weights()
-    fit = _Training(classifier, task, generates)
+    rehearsed = rehearsal_rows(classifier, train) if classifier.readout.fills_slot and not is_new else []
+    fit = _Training(classifier, task, generates, rehearsed)
 
     tell("refitting the last layer")
     if _refit(classifier, train) and (score := validation.score()) > best:
@@ -126,12 +128,12 @@ class _Rows:
 
 
 class _Training(Fit):
-    """The task's loss, and for a language model the distance from what it gave before at other positions."""
+    """The task's loss, and the distance from what the model gave before on the rows that are `rehearsed`."""
 
-    def __init__(self, classifier: Classifier, task: Task, generates: bool) -> None:
+    def __init__(self, classifier: Classifier, task: Task, generates: bool, rehearsed: Sequence[Row]) -> None:
         super().__init__(classifier, task, batches=_Rows(classifier, task.splits["train"]))
-        self.whole_vocabulary = generates or classifier.readout.whole_answer
-        self._original = self._copy() if classifier.readout.fills_slot else {}
+        self.whole_vocabulary, self.rehearsed = generates, rehearsed
+        self._original = self._copy() if rehearsed else {}
         self._mean: dict[str, Tensor] = {}
 
     def go_on(self, steps: int) -> None:
@@ -149,30 +151,28 @@ class _Training(Fit):
 
     def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
         classifier = self.classifier
-        if not classifier.readout.fills_slot:
-            return classifier.loss(inputs, gold)
-        rows, tokens = _answered(classifier, inputs, gold.numpy())
-        random = Random(self.state.tally.step)
-        others = [
-            sorted(random.sample(own, min(HELD_POSITIONS, len(own)))) or [0] for own in map(_others, inputs, rows)
-        ]
-        with torch.no_grad(), classifier.evaluating(), self._holding(self._original):
-            held = [row._replace(reads=own) for row, own in zip(rows, others, strict=True)]
-            before = classifier.backbone.logits(classifier.inputs(held)).log_softmax(dim=-1)
-        both = [row._replace(reads=[*row.reads, *own]) for row, own in zip(rows, others, strict=True)]
-        logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(both)))
-        answers = torch.tensor(
-            [at < len(row.reads) for row, own in zip(rows, both, strict=True) for at in range(len(own.reads))]
-        )
-        drift = nn.functional.kl_div(
-            logits[~answers].log_softmax(dim=-1), before, log_target=True, reduction="batchmean"
-        )
-        if not self.whole_vocabulary:
-            scores = logits[answers][:, classifier.label_tokens].unflatten(0, (len(inputs), -1))
-            logits, tokens = classifier.offered(scores, inputs).flatten(0, 1), gold.flatten().to(logits.device)
+        if self.whole_vocabulary:
+            rows, tokens = _answered(classifier, inputs, gold.numpy())
+            logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(rows)))
+            task = nn.functional.cross_entropy(logits, tokens, reduction="sum")
         else:
-            logits = logits[answers]
-        return nn.functional.cross_entropy(logits, tokens, reduction="sum") + drift * len(inputs)
+            task = classifier.loss(inputs, gold)
+        if not self.rehearsed:
+            return task
+        picks = torch.randint(len(self.rehearsed), (-(-len(inputs) // 2),)).tolist()
+        return task + self._drift([self.rehearsed[at] for at in picks]) * classifier.loss_units(gold)
+
+    def _drift(self, rows: list[Row]) -> Tensor:
+        """KL divergence from the original over the whole vocabulary, softened as in distillation."""
+        classifier = self.classifier
+
+        def log_probabilities() -> Float[Tensor, "read token"]:
+            return (classifier.backbone.logits(classifier.inputs(rows)) / TEMPERATURE).log_softmax(dim=-1)
+
+        with torch.no_grad(), classifier.evaluating(), self._holding(self._original):
+            before = log_probabilities()
+        divergence = nn.functional.kl_div(log_probabilities(), before, log_target=True, reduction="batchmean")
+        return divergence * TEMPERATURE**2
 
     def _copy(self) -> dict[str, Tensor]:
         return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
@@ -203,11 +203,6 @@ def _answered(classifier: Classifier, inputs: Sequence[Encoded], gold: Targets) 
         rows.append(row)
         tokens += answer
     return rows, torch.tensor(tokens, device=classifier.backbone.device)
-
-
-def _others(encoded: Encoded, row: Row) -> list[int]:
-    """The positions from the text on that give no part of the answer."""
-    return [at for at in range(encoded.prefix, len(encoded.ids)) if at not in row.reads]
 
 
 class _Validation:

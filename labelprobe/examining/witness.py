@@ -5,7 +5,7 @@ Our own logits must equal these before a number is given, and a repair's outcome
 
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor
 from labelprobe.data.metrics import NO_LABEL
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import Source
+from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.classifier import CPU_TOKENS, Classifier
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.rows import by_budget
@@ -73,33 +74,42 @@ def classified(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.
     return classes
 
 
-@torch.no_grad()
 def replies(classifier: Classifier, inputs: Sequence[Encoded], most_tokens: int) -> list[str]:
-    """What a causal language model writes after each input, by greedy generation in batches."""
-    prompt, model, tokenizer = classifier.prompt, classifier.model, classifier.tokenizer
-    asked = [
-        own.ids[: max(1, own.source.length) if own.source else own.last_read + 1 - len(prompt.stem)] for own in inputs
-    ]
-    ends = {*np.ravel(model.generation_config.eos_token_id or []).tolist(), classifier.vocabulary.slot}
-    ends |= {ids[-1] for ids in prompt.targets if classifier.readout.whole_answer}
-    written = [""] * len(inputs)
-    for group in by_budget([len(ids) + most_tokens for ids in asked], 2 * _budget(classifier), padded=True):
-        width, filler = max(len(asked[at]) for at in group), classifier.vocabulary.slot
-        ids = [[filler] * (width - len(asked[at])) + list(asked[at]) for at in group]
-        mask = [[0] * (width - len(asked[at])) + [1] * len(asked[at]) for at in group]
+    """What a causal language model writes after each input, by greedy generation."""
+    prompts = [question(classifier, encoded) for encoded in inputs]
+    return list(map(classifier.vocabulary.decode, continuations(classifier, prompts, most_tokens)))
+
+
+def question(classifier: Classifier, encoded: Encoded) -> Ids:
+    """An input without any part of its answer."""
+    length = encoded.source.length if encoded.source else encoded.last_read + 1 - len(classifier.prompt.stem)
+    return encoded.ids[: max(1, length)]
+
+
+@torch.no_grad()
+def continuations(classifier: Classifier, prompts: Sequence[Ids], most_tokens: int, samples: bool = False) -> list[Ids]:
+    """The tokens that `generate` adds to each prompt before an end token, in batches."""
+    model, filler = classifier.model, classifier.vocabulary.slot
+    ends = {*np.ravel(model.generation_config.eos_token_id or []).tolist(), filler}
+    ends |= {ids[-1] for ids in classifier.prompt.targets if classifier.readout.whole_answer}
+    choosing = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0} if samples else {"do_sample": False}
+    written: list[Ids] = [()] * len(prompts)
+    for group in by_budget([len(ids) + most_tokens for ids in prompts], 2 * _budget(classifier), padded=True):
+        width = max(len(prompts[at]) for at in group)
+        ids = [[filler] * (width - len(prompts[at])) + list(prompts[at]) for at in group]
+        mask = [[0] * (width - len(prompts[at])) + [1] * len(prompts[at]) for at in group]
         found = model.generate(
             input_ids=torch.tensor(ids, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=max(1, min(most_tokens, (classifier.backbone.pretrained.max_length or np.inf) - width)),
-            do_sample=False,
             num_beams=1,
             use_cache=True,
             eos_token_id=sorted(ends),
             pad_token_id=filler,
+            **choosing,
         )
         for at, tokens in zip(group, found[:, width:].tolist(), strict=True):
-            length = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
-            written[at] = tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
+            written[at] = tuple(takewhile(lambda token: token not in ends, tokens))
     return written
 
 
