@@ -39,7 +39,7 @@ def public_tools(planned: Planned, steps: int, device: str, precision: str) -> d
     rows, grouped = examples(planned, steps), _length_grouped(planned, steps)
     scale, where = count_tokens(rows) / count_tokens(grouped), (device, precision)
     contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, *where)}
-    if planned.pretrained.causal and planned.plan.spec.head == "voc":
+    if planned.pretrained.architecture.generates and planned.plan.spec.head == "voc":
         contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, *where, packed=False)
         contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, *where, packed=True)
     else:
@@ -138,7 +138,7 @@ def _adapted(planned: Planned, device: str, precision: str) -> Any:
         auto, config.task_type = transformers.AutoModelForSequenceClassification, "SEQ_CLS"
         options["num_labels"] = len(task.classes)
     else:
-        auto = transformers.AutoModelForCausalLM if pretrained.causal else transformers.AutoModelForMaskedLM
+        auto = pretrained.language_model_class
     model = auto.from_pretrained(plan.spec.model, **options)
     model.config.use_cache = False
     return get_peft_model(model, config)

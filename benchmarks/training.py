@@ -66,7 +66,7 @@ def _race(
     others = {f"{name} ({precision})": run for name, run in public_tools(planned, steps, device, precision).items()}
     if dtype != "float32":
         others["our float32"] = partial(ours, _plan(task, model, head, dtype="float32"), steps, device)
-    instructed = planned.pretrained.causal and head == "voc"
+    instructed = planned.pretrained.architecture.generates and head == "voc"
     if instructed:
         others["inst"] = partial(ours, _plan(task, model, head, instruction="list", dtype=dtype), steps, device)
     backbone = shared_backbone(planned.pretrained, device, dtype)

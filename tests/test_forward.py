@@ -7,7 +7,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 import labelprobe as lp
-from labelprobe.models import fastpath as whole_line
+from labelprobe.models import fastpath
 from labelprobe.models.classifier import score_all
 from labelprobe.models.fastpath import dropout
 from labelprobe.probes.attention_rows import read_attention
@@ -18,7 +18,7 @@ GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.
 @pytest.fixture(params=["blocks", "whole line"])
 def attention(request, monkeypatch):
     """Either way to attend, on whichever device."""
-    monkeypatch.setattr(whole_line, "suits", lambda *_: request.param == "whole line")
+    monkeypatch.setattr(fastpath, "suits", lambda *_: request.param == "whole line")
 
 
 def close(found, expected):

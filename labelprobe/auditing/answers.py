@@ -35,7 +35,7 @@ def diagram(
         return Role.LABEL if position in label else Role.TEXT
 
     if sees is None:
-        sees = min(targets, default=-1) + 1 if subject.causal else len(ids)
+        sees = subject.architecture.horizon(min(targets, default=-1), len(ids))
     positions = range(len(ids))
     return pd.DataFrame(
         {
@@ -72,7 +72,7 @@ class RowAnswer(NamedTuple):
         """From the target `telling` on, which is the first that tells the classes apart."""
         ids = self.example.ids
         if subject.classifies:
-            targets = {len(ids) - 1 if subject.causal else 0: self.name(subject)}
+            targets = {subject.architecture.pooled_position(len(ids)): self.name(subject)}
         else:
             pairs = list(zip(self.places, self.value, strict=True))[telling:]
             targets = {place - subject.shift: subject.token(token).strip() or "␣" for place, token in pairs}
@@ -85,7 +85,7 @@ def find_answers(
     """The supervised tokens, from `after` on or in a chat's last reply. Labels that are `shifted` are put back."""
     if subject.classifies:
         return [RowAnswer(example, () if IGNORED in example.labels else example.labels) for example in examples]
-    labels = {e: (IGNORED, *e.labels) if subject.causal and e in shifted else e.labels for e in examples}
+    labels = {e: (IGNORED, *e.labels) if subject.shift and e in shifted else e.labels for e in examples}
     if after:
         starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
         answers = [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
@@ -94,7 +94,7 @@ def find_answers(
     else:
         answers = [supervised_from(subject, example, labels[example], 0) for example in examples]
     last_turns = list(map(_last_stretch, answers))
-    return last_turns if subject.causal and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
+    return last_turns if subject.shift and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
 
 
 def supervised_from(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> RowAnswer:
@@ -114,7 +114,7 @@ def are_class_sets(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
 
 def supervises_everything(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
     whole = sum(len(answer.places) >= len(answer.example.ids) - 2 > 0 for answer in answers)
-    return subject.causal and not subject.classifies and whole >= MOSTLY * len(answers)
+    return subject.shift > 0 and whole >= MOSTLY * len(answers)
 
 
 def sort_out(

@@ -195,7 +195,7 @@ def _check_model(
         said.unchecked.append(None if pooled else "where the classifier pools")
         return
     said.findings.append(padding_before_targets(subject, examples))
-    broken = broken_causal_mask(subject, examples, answers) if subject.causal else None
+    broken = None if subject.architecture.looks_ahead else broken_causal_mask(subject, examples, answers)
     crossed = cross_talk(subject, examples)
     packed = [line[0] for line in by_line(examples) if len(line) > 1 and "use_cache" not in line[0].batch.values]
     if packed and not crossed:

@@ -203,7 +203,7 @@ def _read_elsewhere(
     subject: Subject, examples: Sequence[Supervised], example: Supervised, reads: list[int], lag: int | None
 ) -> Finding:
     targets = _targets(subject, example)
-    if subject.causal and lag in (0, 2):
+    if subject.shift and lag in (0, 2):
         cause = (
             "shifts twice, so the model learns to skip a token"
             if lag
@@ -216,7 +216,7 @@ def _read_elsewhere(
         f"The loss {cause}: in row {example.row} the label at token {first} is scored from position {reads[0]}, "
         f"though position {first - subject.shift} predicts it."
     )
-    mend = MEND if subject.causal else "Give the logits and the labels to the loss as they are, with no shift."
+    mend = MEND if subject.shift else "Give the logits and the labels to the loss as they are, with no shift."
     read = {at: subject.token(target).strip() for at, target in zip(reads, targets.values(), strict=False)}
     drawn = diagram(subject, f"row {example.row}", example.whole_line, read, targets)
     return Finding("misaligned", message, mend, rows_of(examples), drawn)
@@ -341,6 +341,7 @@ def wrong_pooling(
     subject: Subject, examples: Sequence[Supervised], pooled: Mapping[Supervised, list[int]]
 ) -> Finding | None:
     pad, end = subject.base.config.get_text_config().pad_token_id, subject.tokenizer.eos_token_id
+    pools_last = subject.architecture.pooling == "last"
     for example, places in pooled.items():
         # Transformers takes a closing token for padding if it has that id. It does so at inference too.
         last = max((at for at, token in zip(example.positions, example.ids, strict=True) if token != pad), default=0)
@@ -348,10 +349,10 @@ def wrong_pooling(
             message, affected = "at padding", [other for other in examples if other.padding]
             mend = (
                 f"Set model.config.pad_token_id, now {pad}, to the id that the collator pads with."
-                if subject.causal
+                if pools_last
                 else 'Set tokenizer.padding_side = "right", and leave padding out of a mean.'
             )
-        elif subject.causal and places[-1] < last:
+        elif pools_last and places[-1] < last:
             at_end_token = end in example.whole_line[places[-1] : places[-1] + 2]
             message = "at an end-of-text token inside the row" if at_end_token else "before the row's last token"
             affected = [other for other in examples if end in other.ids[:-1] or not at_end_token]

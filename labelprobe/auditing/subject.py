@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labelprobe.encoding.pretrained import is_causal
+from labelprobe.encoding.architectures import architecture_of
 from labelprobe.encoding.vocabulary import IGNORED, Ids, Vocabulary
 from labelprobe.models.backbone import find_layers
 from labelprobe.models.foreign import is_classifier, unwrapped
@@ -216,9 +216,9 @@ class Subject:
         self._template = getattr(tokenizer, "chat_template", None)
         self.model, self.base = unwrapped(model)
         self.classifies = is_classifier(self.base)
-        self.causal = is_causal(type(self.base).__name__, self.base.config)
+        self.architecture = architecture_of(type(self.base).__name__, self.base.config)
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
-        self.vocabulary = Vocabulary(self.tokenizer, self.causal)
+        self.vocabulary = Vocabulary(self.tokenizer, self.architecture)
         self.special = self.vocabulary.special | {
             index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special
         }
@@ -227,7 +227,7 @@ class Subject:
     @property
     def shift(self) -> int:
         """How far before its target a language model's output is read."""
-        return int(self.causal and not self.classifies)
+        return 0 if self.classifies else self.architecture.shift
 
     @property
     def regresses(self) -> bool:
@@ -310,7 +310,7 @@ class Subject:
 
     def logits(self, values: Mapping[str, Any]) -> Tensor:
         # With a cache, Transformers no longer finds the borders of packed examples. See `caches`.
-        defaults = {"use_cache": False} if self.causal else {}
+        defaults = dict(self.architecture.forward_options)
         arguments = {key: value for key, value in self._arguments(values).items() if key not in TARGET_KEYS}
         with self._precision():
             return self.model(**defaults | arguments).logits.float()
@@ -330,7 +330,7 @@ class Subject:
     def caches(self, values: Mapping[str, Any]) -> bool | None:
         """Whether the model keeps a cache in training. None if that depends on a call that the audit cannot see."""
         checkpoints = any(getattr(module, "gradient_checkpointing", False) for module in self.base.modules())
-        if checkpoints or self.loop.checkpoints or not self.causal:
+        if checkpoints or self.loop.checkpoints or not self.architecture.generates:
             return False
         by_default = bool(getattr(self.base.config.get_text_config(), "use_cache", False))
         if not by_default or self.loop.loss is None:

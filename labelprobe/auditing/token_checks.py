@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 from math import isfinite
 
+import pandas as pd
+
 from labelprobe.auditing.answers import MOSTLY, RowAnswer, diagram, supervised_from
 from labelprobe.auditing.examples import Batch, Supervised, last_reply
 from labelprobe.auditing.result import Finding, rows_of
@@ -35,14 +37,14 @@ def shifted_already(subject: Subject, examples: Sequence[Supervised]) -> list[Su
     def is_shifted(example: Supervised) -> bool:
         ids = (*example.ids, None)
         targets = [(at, label) for at, label in enumerate(example.labels) if label != IGNORED]
-        if not subject.causal:
+        if not subject.shift:
             return all(ids[at] != mask and mask in (ids[at - 1], ids[at + 1]) for at, _ in targets)
         ahead = sum(label == ids[at + 1] != ids[at] for at, label in targets)
         return ahead > sum(label == ids[at] != ids[at + 1] for at, label in targets)
 
     def is_in_place(example: Supervised) -> bool:
         pairs = zip(example.ids, example.labels, strict=True)
-        return all(label == IGNORED or token == (label if subject.causal else mask) for token, label in pairs)
+        return all(label == IGNORED or token == (label if subject.shift else mask) for token, label in pairs)
 
     # Where labels are not the row's own tokens, a few stand before their like by chance.
     supervised = [example for example in examples if set(example.labels) != {IGNORED}]
@@ -53,7 +55,7 @@ def shifted_already(subject: Subject, examples: Sequence[Supervised]) -> list[Su
 def shifted_twice(subject: Subject, shifted: Sequence[Supervised]) -> Finding:
     message = (
         "Each label is the token after its own place. The model shifts labels itself, so it learns to skip a token."
-        if subject.causal
+        if subject.shift
         else "Each label stands next to the mask token, so the mask's own output is never trained."
     )
     example = supervised_from(subject, shifted[0], shifted[0].labels, 0).draw(subject)
@@ -147,7 +149,7 @@ def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Su
         "Build both with one function. Look for a start token that both the template and the tokenizer add, "
         "and for another system prompt.",
         rows_of(odd),
-        diagram(subject, f"inference row {odd[0].row}", ids, {len(ids) - 1: "answer"} if subject.causal else {}),
+        _prompt_diagram(subject, odd[0].row, ids),
     )
 
 
@@ -181,8 +183,13 @@ def _other_ending(
         "Build both with one function. Look for a trailing space, an added end token, a missing generation prompt, "
         "reasoning that is switched on in only one of them, and truncation.",
         rows_of(odd),
-        diagram(subject, f"inference row {odd[0].row}", ids, {len(ids) - 1: "answer"} if subject.causal else {}),
+        _prompt_diagram(subject, odd[0].row, ids),
     )
+
+
+def _prompt_diagram(subject: Subject, row: int, ids: Ids) -> pd.DataFrame:
+    targets = {len(ids) - 1: "answer"} if subject.architecture.generates else {}
+    return diagram(subject, f"inference row {row}", ids, targets)
 
 
 def _prompt(subject: Subject, example: Supervised) -> Ids:

@@ -140,7 +140,7 @@ class Compiler:
         self.wording = Wording.builtin(spec.language or task.language).updated(spec.wording)
         self.slots = len(task.classes) if task.multi_label else 1
         self.wrapping = vocabulary.wrapping(spec.chat_template, turn_roles(task))
-        self.read = head.read_rule(spec, vocabulary.causal)
+        self.read = head.read_rule(spec, vocabulary.architecture)
         space = next((part.text for part in self._parts(spec.layout.eval) if part.is_answer), " ")
         spaces = [part.text for part in self._parts(spec.layout.train) if part.role is Role.LABEL]
         self.spelling = Spelling(task, self.wording, vocabulary, head.whole_answer, space, spaces)
@@ -149,7 +149,7 @@ class Compiler:
         train, evaluation = self._pieces(spec.layout.train), self._pieces(spec.layout.eval)
         room, reliability = self._room(train, evaluation), spec.layout.reliability
         self.prompt = Prompt(
-            train, evaluation, self.read, vocabulary.causal, self.slots, self.targets, reliability, room
+            train, evaluation, self.read, vocabulary.architecture, self.slots, self.targets, reliability, room
         )
 
     @property
@@ -180,7 +180,7 @@ class Compiler:
         answers = [at for at, part in enumerate(parts) if part.is_answer]
         if self.head.fills_slot:
             text_at = next(at for at, part in enumerate(parts) if part.role is Role.TEXT)
-            if not answers or (self.vocabulary.causal and answers[0] < text_at):
+            if not answers or self.vocabulary.architecture.horizon(answers[0], len(parts)) <= text_at:
                 raise InputError(
                     f"The {self.spec.head} head needs a {{slot}} or a label after the text, "
                     f"and the template {template!r} has none. Add one, or use --head lab."
@@ -328,7 +328,7 @@ class ServedCompiler(Compiler):
         super().__init__(spec, head, task, vocabulary)
         train, evaluation = map(self._instructed, (spec.layout.train, spec.layout.eval))
         tails, limit, several = None, spec.max_length or 0, task.text_columns if len(task.text_columns) > 1 else ()
-        if vocabulary.causal and head.fills_slot:
+        if vocabulary.architecture.generates and head.fills_slot:
             (train, train_tail), (evaluation, evaluation_tail) = map(self._split_at_answer, (train, evaluation))
             tails = train_tail, evaluation_tail
             forced = max(map(self.prompt.forced, range(self.prompt.choices)))

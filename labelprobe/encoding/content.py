@@ -101,9 +101,9 @@ def tokenized(pieces: Sequence[Piece], vocabulary: Vocabulary, rows: Sequence[Ex
     examples = list(map(as_example, rows))
     columns = [(_options if piece.options else _field)(piece, vocabulary, examples) for piece in pieces]
     contents = [Content(parts, len(example.choices)) for example, *parts in zip(examples, *columns, strict=True)]
-    if not vocabulary.causal:
+    if vocabulary.architecture.closes_texts:
         return contents
-    # A decoder needs a token to read even where the tokenizer finds none in the text.
+    # There must be a token to read even where the tokenizer finds none in the text.
     return [own if len(own) else Content.stand_in(pieces, (vocabulary.slot,)) for own in contents]
 
 

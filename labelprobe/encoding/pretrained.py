@@ -11,6 +11,7 @@ from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
+from labelprobe.encoding.architectures import Architecture, architecture_of
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.spec import digest
 from perturbations import InputError
@@ -20,15 +21,23 @@ MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safete
 
 @dataclass(frozen=True, eq=False)
 class Pretrained:
-    """A masked or causal language model. `location` is a Hub id or an absolute path."""
+    """A language model. `location` is a Hub id or an absolute path."""
 
     location: str
     revision: str
-    causal: bool
+    architecture: Architecture
     max_length: int | None
     config: Any
     vocabulary: Vocabulary
     options: dict[str, Any]
+
+    @property
+    def causal(self) -> Any:  # TEMPORARY
+        return self.architecture
+
+    @property
+    def language_model_class(self) -> Any:
+        return self.architecture.language_model_class(self.config)
 
 
 def open_pretrained(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
@@ -86,49 +95,15 @@ def _open(location: str, revision: str, trust_remote_code: bool) -> Pretrained:
         options["revision"] = revision
     with loading(location):
         config = AutoConfig.from_pretrained(location, **options)
-        is_causal(location, config)  # Its refusal says more than a tokenizer's would.
+        architecture_of(location, config)  # Its refusal says more than a tokenizer's would.
         tokenizer = AutoTokenizer.from_pretrained(location, **options)
     return describe_model(location, revision, config, tokenizer, **options)
 
 
 def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Pretrained:
-    causal = is_causal(location, config)
-    vocabulary = Vocabulary(tokenizer, causal, getattr(config.get_text_config(), "vocab_size", None))
-    return Pretrained(location, revision, causal, _max_length(config, tokenizer), config, vocabulary, options)
-
-
-def is_causal(name: str, config: Any) -> bool:
-    from transformers.models.auto import modeling_auto as auto
-
-    way_out = "labelprobe needs a masked language model, such as BERT, or a causal one, such as GPT-2."
-    if getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{name} is an encoder-decoder. {way_out}")
-    custom = getattr(config, "auto_map", {})
-    masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in custom
-    causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in custom
-    causal = causal or _is_wrapper(config)
-    if not masked and not causal:
-        raise InputError(f"{name} is a {config.model_type} model, which has no language-model head. {way_out}")
-    return causal and (not masked or bool(getattr(config, "is_decoder", False)))
-
-
-def language_model_class(config: Any) -> Any:
-    """The Auto class that loads a model with its language-model head."""
-    import transformers
-
-    if _is_wrapper(config):
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM if is_causal("The model", config) else transformers.AutoModelForMaskedLM
-
-
-def _is_wrapper(config: Any) -> bool:
-    """A decoder inside a model that also takes images, such as Mistral 3 or Qwen-VL."""
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = config.model_type
-    return (
-        kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    )
+    architecture = architecture_of(location, config)
+    vocabulary = Vocabulary(tokenizer, architecture, getattr(config.get_text_config(), "vocab_size", None))
+    return Pretrained(location, revision, architecture, _max_length(config, tokenizer), config, vocabulary, options)
 
 
 def _max_length(config: Any, tokenizer: Any) -> int | None:

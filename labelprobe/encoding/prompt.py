@@ -5,15 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from random import Random
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import model_validator
 
 from labelprobe.data.task import Example
+from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.content import Content, Piece, as_example, tokenized
 from labelprobe.encoding.served import Serving, Source
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from perturbations import Role, draw_shown
-
-ReadRule = Literal["first", "last", "mean", "at-answer", "before-answer", "before-last"]
 
 
 class Shown(NamedTuple):
@@ -65,12 +66,23 @@ class Prompt:
     train: tuple[Piece, ...]
     eval: tuple[Piece, ...]
     read: ReadRule
-    causal: bool
+    architecture: Architecture
     slots: int
     targets: tuple[Ids, ...]
     reliability: float
     room: int
     serving: Serving | None = None
+
+    @property
+    def causal(self) -> bool:  # TEMPORARY
+        return self.architecture.generates
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_causal(cls, stored: Any) -> Any:  # TEMPORARY
+        if isinstance(stored, dict) and "causal" in stored:
+            return {"architecture": "decoder" if stored["causal"] else "encoder", **stored}
+        return stored
 
     @property
     def choices(self) -> int:
@@ -93,7 +105,9 @@ class Prompt:
     def keyed(self) -> dict[str, Any]:
         """What enters a key. A piece without a field leaves that entry out, as a setting at its default does."""
         unset = ("field", ""), ("serving", None)
-        return asdict(self, dict_factory=lambda items: dict(item for item in items if item not in unset))
+        fields = asdict(self, dict_factory=lambda items: dict(item for item in items if item not in unset))
+        fields["causal"] = fields.pop("architecture").generates  # TEMPORARY
+        return fields
 
     def filled(self, training: bool) -> list[Piece]:
         """The pieces that an example fills."""
@@ -163,24 +177,22 @@ class Prompt:
 
     def visible(self, encoded: Encoded, slot: int | None = None) -> Ids:
         """The tokens that one slot's read positions can see, or any slot's."""
-        if not self.causal:
-            return encoded.ids
-        return encoded.ids[: (encoded.last_read if slot is None else encoded.reads[slot][-1]) + 1]
+        read = encoded.last_read if slot is None else encoded.reads[slot][-1]
+        return encoded.ids[: self.architecture.horizon(read, len(encoded.ids))]
 
     def _as_served(self, serving: Serving, vocabulary: Vocabulary, example: Example, shown: Shown | None) -> Encoded:
         label, random = shown or (None, ())
         ids, roles, fields, types, answers, source = serving.tokenize(
             vocabulary.tokenizer, example, label, random, cuts=self.pools
         )
-        if not ids:  # A decoder needs a token to read even where the tokenizer finds none in the text.
+        if not ids:  # There must be a token to read even where the tokenizer finds none in the text.
             ids, roles, fields = (vocabulary.slot,), (Role.SPECIAL,), ("",)
         if serving.tails:
             tail = replace(self, train=serving.tails[0], eval=serving.tails[1]).assemble((), shown)
             reads = tuple(tuple(len(ids) + at for at in group) for group in tail.reads)
             ids, roles, fields = ids + tail.ids, roles + tail.roles, fields + tail.fields
-        elif self.read == "last" and self.causal:
-            pooled = max((at for at, token in enumerate(ids) if token != serving.skipped), default=0)
-            reads = self._reads(pooled + 1, answers)
+        elif self.read == "last":
+            reads = self._reads(self.architecture.last_token(ids, serving.skipped) + 1, answers)
         else:
             reads = self._reads(len(ids), answers)
         prefix = next((at for at, role in enumerate(roles) if role in (Role.TEXT, Role.LABEL)), 0)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from string import digits
 from typing import Any, NamedTuple
 
+from labelprobe.encoding.architectures import Architecture
 from perturbations import InputError
 
 Ids = tuple[int, ...]
@@ -38,10 +39,10 @@ class Vocabulary:
     `rows` is how many tokens the model has embeddings for.
     """
 
-    def __init__(self, tokenizer: Any, causal: bool, rows: int | None = None) -> None:
+    def __init__(self, tokenizer: Any, architecture: Architecture, rows: int | None = None) -> None:
         self.rows = min(rows or len(tokenizer), len(tokenizer))
         self.tokenizer = tokenizer
-        self.causal = causal
+        self.architecture = architecture
         self.name: str = tokenizer.name_or_path
         self.special = set(tokenizer.all_special_ids)
         # GPT-2 names its end-of-text token as the unknown one, though it has a token for every byte.
@@ -53,10 +54,9 @@ class Vocabulary:
 
     @cached_property
     def slot(self) -> int:
-        slot = self.tokenizer.eos_token_id if self.causal else self.tokenizer.mask_token_id
+        slot = getattr(self.tokenizer, f"{self.architecture.slot_token}_id")
         if slot is None:
-            kind = "end-of-text" if self.causal else "mask"
-            raise InputError(f"The tokenizer of {self.name} has no {kind} token to use as the slot.")
+            raise InputError(f"The tokenizer of {self.name} has no {self.architecture.slot_token} to use as the slot.")
         return slot
 
     @cached_property
@@ -66,8 +66,8 @@ class Vocabulary:
 
     @cached_property
     def pair_separator(self) -> Ids:
-        """What an encoder was pretrained to find between two texts."""
-        if self.causal:
+        """What the model was pretrained to find between two texts."""
+        if not self.architecture.closes_texts:
             return ()
         wrapping, pair = self.wrapping(False), self.tokenizer("a", "a")["input_ids"]
         inner = pair[len(wrapping.before) : len(pair) - len(wrapping.after)]
@@ -135,18 +135,16 @@ class Vocabulary:
         return [after[len(before) :] for before, after in pairwise(texts)]
 
     def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
-        """The tokenizer's own special tokens, or its chat template's for turns of these roles.
-
-        A decoder's input gets none at its end: they would move its last token.
-        """
+        """The tokenizer's own special tokens, or its chat template's for turns of these roles."""
         if chat:
             return self._chat_wrapping(roles)
         bare, wrapped = self.start("a"), tuple(self.tokenizer("a")["input_ids"])
         at = next(at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare)
-        return Wrapping(wrapped[:at], (), () if self.causal else wrapped[at + len(bare) :], self.slot)
+        closing = wrapped[at + len(bare) :] if self.architecture.closes_texts else ()
+        return Wrapping(wrapped[:at], (), closing, self.slot)
 
     def _chat_wrapping(self, roles: Sequence[str]) -> Wrapping:
-        if not self.causal or not self.tokenizer.chat_template:
+        if not self.architecture.generates or not self.tokenizer.chat_template:
             raise InputError(
                 f"{self.name} is not a decoder with a chat template. Use an instruction-tuned model, "
                 "or leave out --chat-template."

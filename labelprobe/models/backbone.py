@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from labelprobe.encoding.pretrained import Pretrained, language_model_class, loading
+from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.devices import choose_device, choose_dtype
 from labelprobe.models.prepacking import prepacked
@@ -59,6 +59,7 @@ class Backbone:
 
     def __init__(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
         self.pretrained, self.device, self.dtype = pretrained, device, dtype
+        self.architecture = pretrained.architecture
         model, self.missing = _load(pretrained, dtype) if model is None else (model, [])
         self.model: Any = model.to(device).eval().requires_grad_(False)
         self.pad_id: int = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
@@ -123,10 +124,10 @@ class Backbone:
 
     def forward(self, inputs: Inputs) -> Tensor:
         """The model's own logits."""
-        return self.model(**inputs.arguments, **self._no_cache).logits
+        return self.model(**inputs.arguments, **self.architecture.forward_options).logits
 
     def trunk(self, inputs: Inputs, **options: Any) -> Any:
-        return self.model.base_model(**inputs.arguments, **self._no_cache, **options)
+        return self.model.base_model(**inputs.arguments, **self.architecture.forward_options, **options)
 
     def hidden(self, inputs: Inputs) -> Float[Tensor, "read hidden"]:
         return self.trunk(inputs).last_hidden_state[inputs.reads].float()
@@ -148,10 +149,6 @@ class Backbone:
         """How far apart two outputs are, where up to 1 is rounding for this dtype."""
         tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
         return float(((found - expected).norm() / expected.norm() / tolerance).nan_to_num(torch.inf))
-
-    @property
-    def _no_cache(self) -> dict[str, bool]:
-        return {"use_cache": False} if self.pretrained.causal else {}
 
     def _own_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
         logits = self.forward(inputs)[inputs.reads].float()
@@ -179,7 +176,7 @@ class Backbone:
             one, other = (self.hidden(self.pad([Row((start, self.sample_ids(4, k)), range(4))])) for k in (1, 2))
             if not one.isfinite().all():
                 raise InputError(f"{name} gives outputs that are not finite before any training.")
-            if self.pretrained.causal and self.error(one, other) > 0.5:
+            if not self.architecture.looks_ahead and self.error(one, other) > 0.5:
                 raise InputError(
                     f"{name} is configured as a decoder, but later tokens change its earlier outputs. "
                     "Verdicts on it would be wrong, so it is refused."
@@ -199,9 +196,8 @@ class Backbone:
 
 def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack."""
-    auto = language_model_class(pretrained.config)
     with loading(pretrained.location), torch.random.fork_rng(devices=[]):
-        model, report = auto.from_pretrained(
+        model, report = pretrained.language_model_class.from_pretrained(
             pretrained.location, dtype=dtype, output_loading_info=True, **pretrained.options
         )
     return model, sorted(report["missing_keys"])

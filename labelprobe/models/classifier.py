@@ -202,7 +202,7 @@ class Classifier:
         return self.fast.pack(rows) if self.fast and self.packing else self.backbone.pad(rows)
 
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:
-        shared = encoded.prefix if self.prompt.causal else 0
+        shared = self.prompt.architecture.shareable(encoded.prefix)
         return Row((encoded.ids[:shared], encoded.ids[shared:]), reads, encoded.types)
 
 

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models import fastpath as whole_line
 from labelprobe.models.backbone import Backbone, replaced
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.rows import Inputs, Row
@@ -119,7 +119,7 @@ class Pack:
     with tokens that nothing reads.
     """
 
-    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, line: Line, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         ids, positions = line.ids, line.positions
         line_step, row_step = (LINE_STEP, ROW_STEP) if (device.type, dtype) == ("cpu", torch.bfloat16) else (1, 1)
         filling = -len(ids) % line_step
@@ -127,7 +127,7 @@ class Pack:
         self.inputs = line_inputs(tokens, torch.tensor(line.reads, device=device))
         self.length, self.longest = len(ids) + filling, line.longest
         self.read_places = torch.tensor(sorted(set(line.reads)), device=device)
-        self.blocks = [_block(level, causal, row_step, device, dtype) for level in line.levels]
+        self.blocks = [_block(level, architecture, row_step, device, dtype) for level in line.levels]
         laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
         unpack = laid_out.argsort()[-len(ids) :]  # Padding is -1 and sorts first.
         self.unpack = torch.cat([unpack, unpack[:1].expand(filling)])
@@ -178,7 +178,7 @@ def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim
     return by_token.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape).transpose(1, 2)
 
 
-def _block(level: Level, causal: bool, step: int, device: torch.device, dtype: torch.dtype) -> Block:
+def _block(level: Level, architecture: Architecture, step: int, device: torch.device, dtype: torch.dtype) -> Block:
     """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
     width = max(len(span) for spans in level.values() for span in spans)
     width += -width % step
@@ -202,7 +202,7 @@ def _block(level: Level, causal: bool, step: int, device: torch.device, dtype: t
     own, owner = _padded(own_rows, width, device), _padded(owner_rows, width, device)
     sees_own = owner[:, :, None] == owner[:, None, :]
     sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
-    sees = torch.cat([sees_above, sees_own.tril() if causal else sees_own], dim=2)
+    sees = torch.cat([sees_above, architecture.attention_mask(sees_own)], dim=2)
     # Additive, since a boolean mask added to scores would hide nothing.
     mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, -torch.inf)
     return Block(own, torch.cat([above, own], dim=1), mask[:, None])
@@ -241,11 +241,11 @@ class WholeLine:
 
     read_places = None
 
-    def __init__(self, line: Line, causal: bool, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, line: Line, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         table, reads = _as_table(line).to(device), torch.tensor(line.reads, device=device)
         self.inputs, self.length, self.longest = line_inputs(table[:2], reads), table.shape[1], line.longest
         sees = (table[2:, :, None] == table[-1]).any(dim=0)
-        hidden = ~(sees.tril() if causal else sees)
+        hidden = ~architecture.attention_mask(sees)
         self.mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]
 
     def attend(
@@ -261,13 +261,13 @@ class FastPath:
     def __init__(self, backbone: Backbone, first_position: int) -> None:
         self.backbone, self.first_position = backbone, first_position
         self.tail: list[str] = []
-        self._pack: Pack | whole_line.WholeLine
+        self._pack: Pack | WholeLine
         self._calls: list[str | None] | None = None
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
         backbone, line = self.backbone, Line(rows, self.first_position)
-        kind = whole_line.WholeLine if whole_line.suits(line, backbone.device) else Pack
-        self._pack = kind(line, backbone.pretrained.causal, backbone.device, backbone.dtype)
+        kind = WholeLine if suits(line, backbone.device) else Pack
+        self._pack = kind(line, backbone.architecture, backbone.device, backbone.dtype)
         if line.types:
             types = line.types + [0] * (self._pack.length - len(line.types))
             self._pack.inputs.arguments["token_type_ids"] = torch.tensor([types], device=backbone.device)
@@ -385,7 +385,7 @@ def _mixes_rows(path: FastPath, read_out: Callable[[Inputs], Tensor], longest: i
 def _test_rows(backbone: Backbone, longest: int) -> list[Row]:
     rows = []
     for seed, length in enumerate((min(3, longest), min(7, longest), longest), start=1):
-        shared = min(2, length - 1) if backbone.pretrained.causal else 0
+        shared = backbone.architecture.shareable(min(2, length - 1))
         chunks = (backbone.sample_ids(shared), backbone.sample_ids(length - shared, seed))
         rows.append(Row(chunks, (0, length // 2, length - 1)))
     return rows

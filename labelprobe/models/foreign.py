@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
-from labelprobe.encoding.pretrained import language_model_class, loading, open_pretrained
+from labelprobe.encoding.pretrained import loading, open_pretrained
 from labelprobe.models.backbone import choose_device
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
@@ -65,7 +65,7 @@ def load_foreign(
     tokenizer, options = pretrained.vocabulary.tokenizer, dict(pretrained.options)
     shapes = _adapter_shapes(Path(adapter)) if adapter is not None else {}
     heads = [shape[0] for key, shape in shapes.items() if key.endswith((".score.weight", ".classifier.weight"))]
-    auto = language_model_class(pretrained.config)
+    auto = pretrained.language_model_class
     if is_saved_classifier(pretrained.config):
         auto = transformers.AutoModelForSequenceClassification
     elif heads or outputs:

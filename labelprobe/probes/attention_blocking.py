@@ -46,8 +46,7 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
         torch.tensor([[test(role) for role in row] for row in roles], device=device)[:, None, None]
         for test in (lambda role: role is not None, lambda role: role is Role.LABEL)
     )
-    sees = real.expand(-1, -1, width, -1)
-    sees = sees.tril() if classifier.prompt.causal else sees
+    sees = classifier.prompt.architecture.attention_mask(real.expand(-1, -1, width, -1))
     without = sees & ~label
     # A label that opens a decoder's input has nothing else to attend to.
     without = torch.where(without.any(dim=-1, keepdim=True), without, sees)

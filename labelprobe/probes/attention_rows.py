@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import Classifier, in_batches
 from labelprobe.models.devices import RunError
@@ -28,8 +29,8 @@ def attention_table(classifier: Classifier, inputs: Sequence[Encoded]) -> pd.Dat
     if untrained := classifier.method.untrained():
         with untrained:
             pretrained = attention_shares(classifier, inputs, members)
-    causal = classifier.prompt.causal
-    uniform = np.array([_uniform_share(e, own.numpy(), causal) for e, own in zip(inputs, members, strict=True)])
+    architecture = classifier.prompt.architecture
+    uniform = np.array([_uniform_share(e, m.numpy(), architecture) for e, m in zip(inputs, members, strict=True)])
     example, layer, head, part = np.indices(trained.shape).reshape(4, -1)
     places = {"example": example, "layer": np.array(classifier.backbone.attending_layers)[layer], "head": head}
     role, field = np.array(parts, dtype=object)[part].T
@@ -90,8 +91,8 @@ def read_attention(classifier: Classifier, batch: Sequence[Encoded]) -> Float[Te
     return weights
 
 
-def _uniform_share(encoded: Encoded, members: np.ndarray, causal: bool) -> np.ndarray:
-    if not causal:
-        return members.mean(axis=0)
+def _uniform_share(encoded: Encoded, members: np.ndarray, architecture: Architecture) -> np.ndarray:
+    """What each part would get if the read positions attended alike to all that they see."""
     so_far = members.cumsum(axis=0) / np.arange(1, len(members) + 1)[:, None]
-    return np.mean([so_far[list(group)].mean(axis=0) for group in encoded.reads], axis=0)
+    last_seen = ([architecture.horizon(at, len(members)) - 1 for at in group] for group in encoded.reads)
+    return np.mean([so_far[places].mean(axis=0) for places in last_seen], axis=0)

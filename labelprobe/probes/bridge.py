@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from labelprobe.encoding.pretrained import language_model_class
+from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.backbone import find_layers, states_of
 from labelprobe.models.classifier import Classifier
@@ -133,7 +133,7 @@ class Bridge:
         twin.backbone = copy(classifier.backbone)
         # TransformerLens alters the model that it is given.
         twin.model = twin.backbone.model = model = classifier.method.merged().eval()
-        family = model.config.model_type
+        family, pretrained = model.config.model_type, classifier.backbone.pretrained
         try:
             # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
             # If that function moves, this fails, and so the probe is left out rather than anything installed.
@@ -141,8 +141,8 @@ class Bridge:
                 from transformer_lens.model_bridge import TransformerBridge
 
                 bridge = TransformerBridge.boot_transformers(
-                    classifier.backbone.pretrained.location,
-                    hf_model=_as_language_model(model) if is_classifier(model) else model,
+                    pretrained.location,
+                    hf_model=_as_language_model(model, pretrained) if is_classifier(model) else model,
                     tokenizer=deepcopy(classifier.tokenizer),
                     device=classifier.backbone.device,
                 )
@@ -224,10 +224,10 @@ class Bridge:
         return torch.allclose(found, expected, rtol=TOLERANCE / 100, atol=TOLERANCE / 10)
 
 
-def _as_language_model(classifier: Any) -> Any:
+def _as_language_model(classifier: Any, pretrained: Pretrained) -> Any:
     """TransformerLens knows no sequence classifiers. Hooks put into this model's trunk are in the classifier's too."""
     config = deepcopy(classifier.config)
-    model = language_model_class(config).from_config(config)
+    model = pretrained.language_model_class.from_config(config)
     model.config.architectures = [type(model).__name__]
     setattr(model, model.base_model_prefix, classifier.base_model)
     return model.to(classifier.device).eval()

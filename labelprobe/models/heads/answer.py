@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from labelprobe.data.task import Task
+from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.heads.head import Encodings, Gold, Scores, without_tiny_gradients
@@ -26,8 +27,8 @@ class Answer(Voc):
 
     name, whole_answer = "answer", True
 
-    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
-        if not causal:
+    def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
+        if not architecture.generates:
             raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
         if task.multi_label:
             raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")

@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
+from labelprobe.encoding.architectures import Architecture, ReadRule
+from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.models.backbone import Backbone
 from labelprobe.spec import RunSpec
 from perturbations import baseline
@@ -39,11 +40,11 @@ class Head(ABC):
     baseline = baseline("voc")
 
     @abstractmethod
-    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
+    def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
         """Which of `pooling`, `read_at` and `loss` apply, with their values. Refuses what the head cannot do."""
 
     @abstractmethod
-    def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule: ...
+    def read_rule(self, spec: RunSpec, architecture: Architecture) -> ReadRule: ...
 
     @abstractmethod
     def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores: ...

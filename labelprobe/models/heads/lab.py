@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
+from labelprobe.encoding.architectures import Architecture, ReadRule
+from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.models.backbone import Backbone, editing_output, find_layers
 from labelprobe.models.heads.head import Encodings, Head, Scores
 from labelprobe.models.rows import Inputs, Row, pad
@@ -22,10 +23,10 @@ if TYPE_CHECKING:
 class Lab(Head):
     name, fills_slot, baseline = "lab", False, baseline("lab")
 
-    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
-        return {"pooling": spec.pooling or ("last" if causal else "first")}
+    def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
+        return {"pooling": spec.pooling or architecture.pooling}
 
-    def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule:
+    def read_rule(self, spec: RunSpec, architecture: Architecture) -> ReadRule:
         return spec.pooling or "first"
 
     def layer(self, backbone: Backbone, prompt: Prompt) -> nn.Linear | None:
@@ -67,7 +68,7 @@ class OwnClassifier(Lab):
     @torch.no_grad()
     def packs(self, backbone: Backbone) -> bool:
         """Only a head that reads one position: an encoder's first, or a decoder's last."""
-        rows = [Row((backbone.sample_ids(n, n),), (n - 1 if backbone.pretrained.causal else 0,)) for n in (4, 6)]
+        rows = [Row((backbone.sample_ids(n, n),), (backbone.architecture.pooled_position(n),)) for n in (4, 6)]
         try:
             return backbone.error(_at_reads(backbone, backbone.pad(rows)), _pooled(backbone, rows)) <= 1
         except Exception:  # A head built another way fails in a way of its own.
@@ -77,7 +78,7 @@ class OwnClassifier(Lab):
 def _pooled(backbone: Backbone, rows: list[Row]) -> Float[Tensor, "example output"]:
     """The model's own forward pass. A decoder finds a row's end by the padding, so without any it is lent one."""
     config = backbone.model.config.get_text_config()
-    if not backbone.pretrained.causal or getattr(config, "pad_token_id", None) is not None:
+    if backbone.architecture.pooling != "last" or getattr(config, "pad_token_id", None) is not None:
         return backbone.forward(backbone.pad(rows))
     config.pad_token_id = min(set(range(len(rows) + 1)) - {row.ids[-1] for row in rows})
     try:
@@ -87,7 +88,7 @@ def _pooled(backbone: Backbone, rows: list[Row]) -> Float[Tensor, "example outpu
 
 
 def _at_reads(backbone: Backbone, inputs: Inputs) -> Float[Tensor, "read output"]:
-    if backbone.pretrained.causal:
+    if backbone.architecture.pooling == "last":  # Transformers gives all of these one linear layer.
         return backbone.model.score(backbone.hidden(inputs).to(backbone.dtype))
     layers = find_layers(backbone.model)
     assert layers is not None

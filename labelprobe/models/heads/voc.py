@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from labelprobe.data.task import Task
-from labelprobe.encoding.prompt import Encoded, Prompt, ReadRule
+from labelprobe.encoding.architectures import Architecture, ReadRule
+from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.heads.head import Encodings, Head, Scores
 from labelprobe.spec import RunSpec
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
 class Voc(Head):
     name = "voc"
 
-    def settings(self, spec: RunSpec, task: Task, causal: bool) -> dict[str, Any]:
+    def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
         read_at = spec.read_at or ("label" if spec.case is None else "last")
-        return {"loss": spec.loss, "read_at": read_at if causal and not spec.is_baseline else None}
+        return {"loss": spec.loss, "read_at": read_at if architecture.shift and not spec.is_baseline else None}
 
-    def read_rule(self, spec: RunSpec, causal: bool) -> ReadRule:
-        return "at-answer" if not causal else "before-last" if spec.read_at == "last" else "before-answer"
+    def read_rule(self, spec: RunSpec, architecture: Architecture) -> ReadRule:
+        return architecture.read_rule(spec.read_at)
 
     def logits(self, classifier: "Classifier", batch: Encodings, full_vocab: bool) -> Scores:
         inputs = classifier.inputs([classifier.row(e, [group[0] for group in e.reads]) for e in batch])
@@ -30,5 +31,5 @@ class Voc(Head):
     def supervised(self, prompt: Prompt, encoded: Encoded, gold: list[int]) -> dict[str, Any]:
         labels = [IGNORED] * len(encoded.ids)
         for (read,), value in zip(encoded.reads, gold, strict=True):
-            labels[read + prompt.causal] = prompt.targets[value][0]
+            labels[read + prompt.architecture.shift] = prompt.targets[value][0]
         return {"input_ids": encoded.ids, "labels": labels}

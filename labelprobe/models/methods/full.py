@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from labelprobe.encoding.pretrained import language_model_class, loading
+from labelprobe.encoding.pretrained import loading
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.methods.method import LORA_SETTINGS, Method, Weights
@@ -41,7 +41,7 @@ class Full(Method):
         with TemporaryDirectory() as folder, loading("the run's weights"), torch.random.fork_rng(devices=[]):
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
-            model, report = language_model_class(pretrained.config).from_pretrained(
+            model, report = pretrained.language_model_class.from_pretrained(
                 folder, output_loading_info=True, trust_remote_code=pretrained.options.get("trust_remote_code")
             )
             if report["missing_keys"]:
