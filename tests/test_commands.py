@@ -14,8 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
 import labelprobe as lp
-from labelprobe.cli import app
-from labelprobe.cli.jobs import JOBS
+from labelprobe.cli import JOBS, app
 
 SMALLER = {
     "perturb": "--train-per-class 2 --eval-rows 4 --probe-rows 1 --epochs 1 --max-length 96",
@@ -31,7 +30,7 @@ ORDER = ("scan", "data", "audit", "perturb", "matrix", "run", "probe", "predict"
 def commands():
     lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.replace("\\\n", "").split("\n")]
     manual = [words[1 : [*words, ">"].index(">")] for words in lines if words[:1] == ["labelprobe"]]
-    helps = [[name, *shlex.split(example)] for job in JOBS.values() for name, example in job.items()]
+    helps = [[run.__name__, *shlex.split(example)] for job in JOBS.values() for run, example in job.items()]
     demo = ["perturb", "--out", "out/demo"]
     return sorted(dict.fromkeys(map(tuple, [demo, *manual, *helps])), key=lambda words: ORDER.index(words[0]))
 

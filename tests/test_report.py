@@ -10,10 +10,10 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.report.inputs import input_key, marked_inputs
-from labelprobe.report.narrator import remarks, tally
+from labelprobe.pages.rendering import to_csv
+from labelprobe.report.narrator import conclude, remarks
+from labelprobe.report.page import input_key, marked_inputs
 from labelprobe.report.panels import make_panels
-from labelprobe.report.rendering import to_csv
 from labelprobe.store.results import results_table
 from perturbations import Layout
 
@@ -98,8 +98,10 @@ def test_the_finding_and_its_caveats_follow_the_numbers(study):
         )
         records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
     (panel,) = make_panels(runs, results_table(list(records.values()), records))
-    assert "Cases 0 and 6 held (88.0 to 90.0); Case 3 stayed undertrained (40.0)" in tally([panel])
-    assert "foretold 1 of 2 fits" in tally([panel])
+    assert conclude([panel]).tally == (
+        "Of 1 run that leaks, 1 kept the score. Of 2 runs that do not leak, 1 kept the score and 1 learnt too little "
+        "to tell. The verdict, given before training, foretold 1 of 2 fits with a clear outcome."
+    )
     disagreement, undertrained, shared = remarks(panel)
     assert disagreement.startswith("Case 6: the verdict is leak, yet the score held")
     assert undertrained.endswith("Train longer.")
@@ -116,7 +118,7 @@ def test_a_leak_scored_before_its_shortcut_is_not_told_to_train_longer(model, ta
         records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
     (panel,) = make_panels(study.runs, results_table(list(records.values()), records))
     (remark,) = remarks(panel)
-    assert remark.startswith("Case 8: low in the training layout") and remark.endswith("--checkpoint last.")
+    assert remark.startswith("Case 8: low in the training layout") and remark.endswith("checkpoint='last'.")
 
 
 def test_runs_with_other_settings_get_their_own_panel_and_baseline(model, multi_task, tmp_path, blank_figures):

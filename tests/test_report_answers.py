@@ -11,10 +11,10 @@ import pytest
 from forged import Forge
 
 import labelprobe as lp
-from labelprobe.cli.show_study import show_study
-from labelprobe.plots.tokens import token_text
+from labelprobe.cli.study import show_study
+from labelprobe.pages.text import token_text
 from labelprobe.report.curves import field_table
-from labelprobe.report.inputs import marked_inputs
+from labelprobe.report.page import marked_inputs
 from labelprobe.report.panels import describe_layout
 from perturbations import CASES, InputError, Layout
 
@@ -73,7 +73,7 @@ def test_the_closing_table_leads_with_the_answer_and_the_marked_input(forge, cap
         "The label leaks in Case 8 (label, then a full stop)",
         "100.0 on inputs like those it trained on, and 10.0 in use",
         "Trained with no label, it scores 90.0",
-        "--read-at label",
+        "read_at='label'",
         "(1 stands for health)",
         "As trained: The disease runs in our family. The predicted category is: »1«.",
         "As used: The disease runs in our family. The predicted category is: [answer]",
@@ -86,7 +86,7 @@ def test_the_closing_table_leads_with_the_answer_and_the_marked_input(forge, cap
 @pytest.mark.parametrize(
     ("clean", "layout", "score", "verdict", "said", "unsaid"),
     [
-        (0.22, 1, 0.2, {}, "The label leaks in Case 1.*too weak to measure", "read-at"),
+        (0.22, 1, 0.2, {}, "The label leaks in Case 1.*too weak to measure", "read_at"),
         (0.9, 8, 0.9, {}, "The label leaks.*the score held", "Nothing that"),
         (0.9, 0, 0.9, SAFE, "does not leak in Case 0.*scan the data", "leaks"),
         (0.9, 3, 0.3, SAFE, "does not leak.*, yet the score falls with Case 3", "Nothing that"),

@@ -8,8 +8,8 @@ import pytest
 from forged import Forge
 
 import labelprobe as lp
-from labelprobe.report.curves import reliability_table, scale_table
-from labelprobe.report.narrator import remarks, repair_table
+from labelprobe.report.curves import reliability_table, repair_table, scale_table
+from labelprobe.report.narrator import remarks
 from labelprobe.report.tables import study_tables
 from labelprobe.store.record import About
 from perturbations import CASES, Layout
@@ -114,7 +114,7 @@ def test_the_mark_the_word_the_interval_and_the_p_value_agree(forge, alpha):
 
 
 def test_fixed_text_claims_no_mechanism():
-    for template in (files("labelprobe.report") / "templates").iterdir():
+    for template in (files("labelprobe.pages") / "templates").iterdir():
         text = template.read_text(encoding="utf-8")
         for claim in ("through the residual stream", "marks a shortcut", "A blank map means"):
             assert claim not in text, template.name

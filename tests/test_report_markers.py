@@ -13,7 +13,7 @@ from forged import Forge
 from ticket_rows import tickets
 
 import labelprobe as lp
-from labelprobe.cli.show_study import show_examination
+from labelprobe.cli.study import show_study
 from labelprobe.examining.results import Proof, Repair
 from labelprobe.plots.scores import plot_conditions
 from labelprobe.report.tables import conditions_frame
@@ -109,12 +109,12 @@ def test_an_examined_model_is_said_to_lean_on_the_marker(tmp_path, capsys, blank
     (folder / "run.json").write_text(json.dumps(record | {"marking": {"served": None}, "fitting": None}))
     scored(0.99, 0.55, 0.05).assign(split="test").to_parquet(folder / "conditions.parquet")
     study = forge.study()
-    show_examination(study, "out")
+    show_study(study, "out", probes=True)
     printed, page = " ".join(capsys.readouterr().out.split()), study.write_report().read_text(encoding="utf-8")
     assert printed.startswith(f"distilgpt2 leans on {MARKER}.")
     for text in (printed, page):
         assert in_order(
-            text, "99.0 with the marker, 55.0 without it", "labelprobe repair", "Marked: the marker", "55.0 ("
+            text, "99.0 with the marker, 55.0 without it", "labelprobe.repair", "Marked: the marker", "55.0 ("
         )
     assert page.index("The marker&#39;s effect") < page.index("<nav") and "are given without it" in page
     for figure in (study.plot("confusion"), lp.probes.confusion(study.runs[0]).plot()):

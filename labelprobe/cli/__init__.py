@@ -1,19 +1,61 @@
-"""The command line. It imports nothing heavy until a command runs."""
+"""The command line. Each command parses its options, calls its Python twin and prints.
+
+So that --help is quick, the files here import what is heavy inside the functions that need it.
+"""
 
 import io
 import shlex
 import sys
+from collections.abc import Callable
+from typing import Annotated
 
-from labelprobe.cli.commands import app
-from labelprobe.cli.jobs import arrange
+import typer
+
+import labelprobe as lp
+from labelprobe.cli import data, examine, scan, study
 from labelprobe.cli.options import Command
-from labelprobe.cli.scan import scan
 from labelprobe.experiments.command import COMMAND_LINE
 
-app.command()(scan)
-arrange(app)
-for command in app.registered_commands:
-    command.cls = Command
+# The commands as --help lists them: by the job that they do, each with an example.
+JOBS: dict[str, dict[Callable[..., None], str]] = {
+    "I have data": {
+        scan.scan: "tickets.csv --mend mended.csv",
+        data.data: "pairs.csv --text-column premise --text-column hypothesis",
+        data.audit: "rows.jsonl --model distilbert/distilgpt2",
+    },
+    "I have a trained model": {
+        examine.examine: "tickets.csv --model my-model --marker auto",
+        examine.repair: "tickets.csv --model my-model --marker auto --out cured",
+    },
+    "I study how labels leak": {
+        study.perturb: "reviews.csv --cases 0,8 --out out/reviews",
+        study.matrix: "reviews.csv --seeds 42-44 --out out/reviews",
+        study.run: "study.toml --out out/study",
+        study.probe: "out/reviews --probes patching,ablation",
+        study.predict: "out/reviews/runs/KEY new.csv --out predictions.csv",
+        study.report: "out/reviews --margin 0.01",
+    },
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for job, examples in JOBS.items():
+    for command, example in examples.items():
+        app.command(cls=Command, rich_help_panel=job, epilog=f"Example: labelprobe {command.__name__} {example}")(
+            command
+        )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"labelprobe {lp.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find the label that got into your training inputs, see what it costs, and cure the model."""
 
 
 def main() -> None:

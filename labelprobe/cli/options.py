@@ -8,15 +8,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from labelprobe.cli.messages import reporting
+from labelprobe.cli.terminal import reporting
 from labelprobe.spec import DEFAULT_MODEL, RunSpec
 from perturbations import InputError
 from perturbations.forms import is_number
 
 Options = dict[str, Any]
 
-
 MOST_NUMBERS = 1000
+DATA_HELP = "A file, a folder of split files, a save_to_disk folder or a Hub id."
+Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="the built-in set")]
+Model = Annotated[str, typer.Option(help="A Hub id or a folder.", metavar="NAME")]
 
 
 class Command(TyperCommand):
@@ -47,12 +49,12 @@ def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., No
     """Show Typer these options in place of a command's `**options`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
+        declared = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
         added = [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in options.items()
         ]
-        command.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        command.__signature__ = Signature([*declared, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*declared, *added)}
         return command
 
     return decorate
@@ -130,11 +132,6 @@ MACHINE: Options = {
     "device": option(str, "auto, cpu, cuda or cuda:N.", "Machine", metavar="NAME", show_default="auto"),
     **settings("Machine", "trust_remote_code"),
 }
-CASES: Options = {
-    "cases": option(str, "Such as 0,4,6-8. All by default; none if --template is given.", "Study", metavar="LIST"),
-    "template": option(list[str], "A layout of your own, such as '{text} Answer: {label}'. Repeatable.", "Study"),
-    "eval_template": option(list[str], "The evaluation template of each --template.", "Study"),
-}
 STUDY: Options = {
     "model": option(
         list[str], "A Hub id or a folder. Repeatable.", "Study", metavar="NAME", show_default=DEFAULT_MODEL
@@ -160,85 +157,12 @@ STUDY: Options = {
     "workers": option(int, "Train in this many processes, on a local Dask cluster.", "Machine"),
     "scheduler": option(str, "Train on the Dask cluster at this address.", "Machine", metavar="ADDRESS"),
 }
-STUDY_FILE: Options = {
-    "model": option(list[str], "Use this model in place of the file's. Repeatable.", "Study", metavar="NAME"),
-    "data": option(list[str], "Where a data set of the file is. Repeatable.", "Study", metavar="NAME=PATH"),
-    "only": option(str, "Run only these data sets of the file.", "Study", metavar="LIST"),
-    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler")},
-}
-STORED_MODEL: Options = {
-    "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
-    **MACHINE,
-}
-PREDICT: Options = {
-    "out": option(
-        str, "Write here instead of printing: .jsonl, .json, .parquet, or else CSV.", "Output", metavar="FILE"
-    ),
-    **TEXTS,
-    **STORED_MODEL,
-}
 DEEPER: Options = {
     "probes": option(str, "all, none, or some such as patching,logit-lens.", "Probes", metavar="LIST"),
     "texts": option(int, "Held-out texts for each probe, in place of its own default.", "Probes"),
     "split": option(
         str, "validation, test, or a name given to --also-eval.", "Probes", metavar="NAME", show_default="test"
     ),
-}
-PROBE: Options = {
-    "cases": option(str, "Probe these Cases, such as 1,8.", "Runs", metavar="LIST"),
-    "where": option(list[str], "Only runs with this in results.csv. Repeatable.", "Runs", metavar="COLUMN=VALUE"),
-    **DEEPER,
-    "onset_steps": option(int, "Training steps that the onset probe takes again.", "Probes", show_default="32"),
-    "reliability": option(str, "Train with labels this reliable, such as 0,0.5,0.9,1.", "New runs", metavar="LIST"),
-    "repair": flag("repair", "Train the smallest change that the verdict clears.", "New runs"),
-    **STORED_MODEL,
-}
-AUDIT: Options = {
-    "eval": option(str, "JSON Lines of the prompts at inference, with input_ids.", "Rows", metavar="FILE"),
-    "answer_after": option(str, "The text before the answer, if the loss is on every token.", "Rows", metavar="TEXT"),
-    "max_rows": option(int, "Audit a sample of this many rows.", "Rows", show_default="5000"),
-    "json": STUDY["json"],
-    **MACHINE,
-}
-MARKER: Options = {
-    "marker": option(str, "auto for what the scan finds, or a regular expression.", "Marker", metavar="REGEX"),
-    "marker_column": option(str, "A whole field that is the marker, or that holds --marker.", "Marker", metavar="NAME"),
-    "served_as": option(str, "What a live system puts in the marker's frame.", "Marker", metavar="VALUE"),
-    "eval": option(str, "Unlabelled rows as they will be served, to learn that from.", "Marker", metavar="FILE"),
-}
-FOREIGN: Options = {
-    **MARKER,
-    "template": option(str, "The training input, such as '{text} Answer: {label}'. Not needed with a marker.", "Input"),
-    "eval_template": option(str, "The input at inference, such as '{text} Answer: {slot}'.", "Input"),
-    "adapter": option(str, "The folder of a PEFT adapter for the model.", "Input", metavar="DIR"),
-    "model_classes": option(
-        str, "The class of each of a classifier's outputs, such as neg,pos.", "Input", metavar="LIST"
-    ),
-    "head": option(
-        str, "answer if labels are class names, voc if codes; by default measured.", "Input", metavar="NAME"
-    ),
-    **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
-    "wording": STUDY["wording"],
-}
-REPAIR: Options = {
-    "model": option(str, "The model to cure; for a run, where its base model is now.", "Input", metavar="NAME"),
-    **FOREIGN,
-    "retrained": option(str, "A model that never saw the marker, to hold the cure against.", "Cure", metavar="NAME"),
-    "retrain": flag("retrain", "Also train again from the base model, and keep that if the cure falls short.", "Cure"),
-    "base": option(str, "The model that a full fine-tune started from, for --retrain.", "Cure", metavar="NAME"),
-    "train_rows": option(int, "Train on at most this many rows.", "Cure", show_default="all"),
-    "eval_rows": option(int, "Unseen rows to judge it on.", "Cure", show_default="1000"),
-    **{name: STUDY[name] for name in ("json", *MACHINE)},
-}
-EXAMINE: Options = {
-    **FOREIGN,
-    **settings("Probes", "eval_rows", "probe_rows"),
-    **DEEPER,
-    **{name: STUDY[name] for name in ("out", "json", *MACHINE)},
-}
-REPORT: Options = {
-    "alpha": option(float, "The level of the statistical tests.", "Statistics", show_default="0.005"),
-    "margin": option(float, "Macro-F1 that counts as equivalent, as a fraction.", "Statistics", show_default="0.02"),
 }
 
 

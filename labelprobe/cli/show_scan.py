@@ -3,9 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
-from labelprobe.cli.messages import printable
-from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented
-from labelprobe.report import scan_words as words
+from labelprobe.cli.terminal import STYLES, console, marked_line, print_indented, printable
+from labelprobe.pages import scan as words
 from labelprobe.scanning.result import Scan, ScanFinding
 
 
@@ -37,8 +36,8 @@ def _print_evidence(out: Console, found: ScanFinding, risk: str) -> None:
         print_indented(out, marked_line(stretches), 4)
     if found.examples:
         out.print()
-    if said := " ".join(filter(None, (words.strength(found), risk))):
-        print_indented(out, Text(printable(said)))
+    if sentences := " ".join(filter(None, (words.strength(found), risk))):
+        print_indented(out, Text(printable(sentences)))
     print_indented(out, Text.assemble(("What to do: ", "bold"), printable(found.mend)))
 
 

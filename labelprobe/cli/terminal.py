@@ -1,17 +1,32 @@
-"""Results on standard output, with users' text never read as markup."""
+"""Results on standard output, with users' text never read as markup; errors and notices on standard error."""
 
+import errno
+import json
+import logging
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from labelprobe.cli.messages import printable
-from labelprobe.plots.style import ROLE_COLOURS
-from labelprobe.report.marking import Stretch
+from labelprobe.notices import keeping_notices, log, notices_so_far
+from labelprobe.pages.text import ROLE_COLOURS, Stretch
+from perturbations.errors import ON_COMMAND_LINE, InputError, RunError
+
+if TYPE_CHECKING:
+    from labelprobe.pages.rendering import TextTable
+
+MODEL_WIDTH = 30
+RUN_FAILED, FAULT_FOUND, BAD_INPUT, INTERRUPTED = 1, 1, 2, 130
+KEPT = "Finished work is kept, and the same command continues from it."
 
 STYLES = {
     "leak": "red",
@@ -21,6 +36,64 @@ STYLES = {
     "degraded": "yellow",
     "undertrained": "yellow",
 }
+
+
+def printable(text: object) -> str:
+    """Control characters in users' text are spelt out, so that they cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+
+
+def print_message(kind: str, message: object) -> None:
+    print(f"{kind}: " + printable(message).replace("\n", "\n" + " " * (len(kind) + 2)), file=sys.stderr)
+
+
+def print_json(value: dict[str, Any] | list[dict[str, Any]]) -> None:
+    """The object, or each object of a list, has under `notices` its own and those printed for the whole command."""
+    objects = value if isinstance(value, list) else [value]
+    included = {notice for one in objects for notice in one.get("notices", ())}
+    general = [notice for notice in notices_so_far() if notice not in included]
+    objects = [one | {"notices": [*one.get("notices", ()), *general]} for one in objects]
+    print(json.dumps(objects if isinstance(value, list) else objects[0], indent=1))
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_message("note", record.getMessage())
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Print notices, and turn what a user can put right into a message and an exit status."""
+    handler = _Notices()
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    token = ON_COMMAND_LINE.set(True)
+    try:
+        with keeping_notices():
+            yield
+    except InputError as error:
+        print_message("error", error)
+        raise typer.Exit(BAD_INPUT) from None
+    except RunError as error:
+        print_message("error", error)
+        raise typer.Exit(RUN_FAILED) from None
+    except KeyboardInterrupt:
+        print_message("stopped", KEPT)
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        print_message("error", f"{cause}. {KEPT}" if full else f"{cause}.")
+        raise typer.Exit(RUN_FAILED if full else BAD_INPUT) from None
+    finally:
+        ON_COMMAND_LINE.reset(token)
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
 def console() -> Console:
@@ -43,6 +116,14 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], w
         ]
         drawn.add_row(*(Text(printable(cell), style) for cell, style in zip(row, styles, strict=True)))
     return drawn
+
+
+def print_conditions(out: Console, scores: "TextTable", unit: str) -> None:
+    """A `conditions_table`, with a column for each model, since their names are long and their figures wide."""
+    by_model = scores.frame.set_index("model")
+    rows = [[name, *cells] for name, cells in by_model.items()]
+    header = ["", *(fill(printable(name), MODEL_WIDTH) for name in by_model.index)]
+    out.print(table(f"{scores.title} ({unit})", header, rows, [""]))
 
 
 def marked_line(stretches: Iterable[Stretch]) -> Text:

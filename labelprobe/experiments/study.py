@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from labelprobe.pages.rendering import TextTable, to_csv
 from labelprobe.report import statistics as pairs
 from labelprobe.report.curves import tuning_table
 from labelprobe.report.narrator import conclude
 from labelprobe.report.panels import Panel, in_reading_order, make_panels
-from labelprobe.report.rendering import TextTable, to_csv
 from labelprobe.report.statistics import PairedTests
 from labelprobe.report.tables import study_tables
 from labelprobe.store.folder import Folder, write_atomically

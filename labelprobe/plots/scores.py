@@ -63,14 +63,14 @@ def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
         scored = "with the data's marker taken out" if without.notna().any() else "in use"
         table = table.assign(macro_f1=without.fillna(table.macro_f1))
     means = table.groupby("name", sort=False).agg(
-        score=("macro_f1", "mean"), own=("training_layout_f1", "mean"), verdict=("verdict", "first")
+        score=("macro_f1", "mean"), trained=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
     rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index, narrow)
     with bars_figure(labels, "Does the classifier still work once the label is gone?", narrow) as figure:
         axes = figure.add_subplot()
         handles = verdict_bars(axes, labels, means.score, means.verdict, narrow)
         diamond: Any = {"marker": "D", "color": "black", "markerfacecolor": "white", "markersize": 5, "linestyle": ""}
-        (handles["as in training"],) = axes.plot(100 * means.own, range(len(means)), **diamond, clip_on=False)
+        (handles["as in training"],) = axes.plot(100 * means.trained, range(len(means)), **diamond, clip_on=False)
         if len(table) > len(means):
             (handles["one seed"],) = axes.plot(100 * table.macro_f1, table["name"].map(rows), "k|")
         handles["guessing"] = axes.axvline(100 * table.chance.mean(), color="black", linestyle=":")
@@ -259,7 +259,7 @@ def _plot_shares(stacked: pd.DataFrame) -> Figure:
     rows, columns = shape = grid_shape(len(tables), 4)
     titles, tall = panel_titles(tables, 1.95), max(1.6, max(row, 0.24 if labels else 0.05) * len(classes))
     size = max(2.2 * columns + 0.5 + max(map(inches, labels or ["000"])), 5), (tall + tallest(titles) + 0.8) * rows
-    cut = f" (the first {MOST_DRAWN})" * (stacked["class"].nunique() > MOST_DRAWN)
+    cut = f" (the first {MOST_DRAWN})" if stacked["class"].nunique() > MOST_DRAWN else ""
     with styled(*size, f"In use, how often is each class predicted{cut}?") as figure:
         for at, (axes, (name, table)) in enumerate(zip(grid(figure, len(tables), shape), tables.items(), strict=True)):
             long = table.assign(place=np.arange(len(table)) + 0.5).melt("place", list(SHARES))

@@ -1,6 +1,5 @@
 """The look that all figures share: colours, labels that fit, heat maps and lines with bands."""
 
-import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,19 +21,10 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 
-ROLE_COLOURS = {
-    "special": "#D9D9D9",
-    "instruction": "#CC79A7",
-    "lead": "#F0E442",
-    "text": "#A6D5F2",
-    "cue": "#7FCEB9",
-    "label": "#EE8A45",
-    "slot": "#FFFFFF",
-    "trailer": "#F2CF7F",
-}
+from labelprobe.notices import Notice, log
+
 VERDICT_COLOURS = {"safe": "#0072B2", "suspect": "#CC79A7", "mismatch": "#E69F00", "leak": "#D55E00"}
 SERIES_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-POSITIVE, NEGATIVE = "#00304D", "#B30000"
 
 CJK_FONTS = (
     "Noto Sans CJK SC",
@@ -127,10 +117,7 @@ def _inert(line: str) -> str:
 
 @cache
 def _say_no_cjk_font() -> None:
-    logging.getLogger("labelprobe").warning(
-        "Chinese text in figures needs a CJK font. Install Noto Sans CJK (on Debian, fonts-noto-cjk), "
-        "delete Matplotlib's font cache, and run `labelprobe report`."
-    )
+    log.warning(Notice("no-cjk-font"))
 
 
 class Figure(figure.Figure):
@@ -294,9 +281,9 @@ def line_panels(
             look = {"palette": colours, "markers": markers, "dashes": False, "markersize": 3.5, "markeredgewidth": 0}
             by = {"x": "along", "y": "value", "hue": "series", "style": "series"}
             sns.lineplot(lines, **by, **look, estimator=None, legend=False, ax=axes)
-            for own, line in lines.groupby("series", sort=False):
+            for line_name, line in lines.groupby("series", sort=False):
                 band = factor * line.low, factor * line.high
-                axes.fill_between(line.along, *band, color=colours[own], alpha=0.15, linewidth=0)
+                axes.fill_between(line.along, *band, color=colours[line_name], alpha=0.15, linewidth=0)
             axes.set(xlabel=x[1], ylabel="" if isinstance(y, str) and at % columns else label)
             if isinstance(y, str):
                 axes.set_title(titles[name])
@@ -333,5 +320,5 @@ def spread(axes: Axes, values: Sequence[float], least: float) -> list[float]:
 
 
 def _named(name: object, table: pd.DataFrame) -> str:
-    own = table[table.layout == name] if "layout" in table and "input" in table else ()
-    return full_name(str(name), own) if len(own) else str(name)
+    rows = table[table.layout == name] if "layout" in table and "input" in table else ()
+    return full_name(str(name), rows) if len(rows) else str(name)

@@ -11,8 +11,22 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from labelprobe.plots.alignment import plot_alignment
-from labelprobe.plots.mechanism import plot_attention, plot_fields
+from labelprobe.pages.rendering import (
+    FIGURE_FORMATS,
+    Geometry,
+    Picture,
+    ShownFigure,
+    ShownTable,
+    TextTable,
+    data_address,
+    embed_table,
+    figure_files,
+    fixed_text,
+    stored_figure,
+    table_files,
+    to_csv,
+)
+from labelprobe.plots.mechanism import plot_alignment, plot_attention, plot_fields
 from labelprobe.plots.scores import (
     plot_conditions,
     plot_confusion,
@@ -24,22 +38,15 @@ from labelprobe.plots.scores import (
 )
 from labelprobe.plots.style import Figure, cjk_fonts
 from labelprobe.probes.deeper import PROBES
-from labelprobe.report.curves import attention_by_role, convergence_tables, field_table, reliability_table, scale_table
-from labelprobe.report.downloads import (
-    FIGURE_FORMATS,
-    Geometry,
-    Picture,
-    ShownFigure,
-    ShownTable,
-    data_address,
-    embed_table,
-    figure_files,
-    stored_figure,
-    table_files,
+from labelprobe.report.curves import (
+    attention_by_role,
+    convergence_tables,
+    field_table,
+    reliability_table,
+    repair_table,
+    scale_table,
 )
-from labelprobe.report.narrator import repair_table
 from labelprobe.report.panels import Panel, Variant, describe_scored
-from labelprobe.report.rendering import TextTable, fixed_text, to_csv
 from labelprobe.report.tables import conditions_frame
 from labelprobe.spec import digest
 from labelprobe.store.run import Run, confusion_table
@@ -59,8 +66,6 @@ PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
 }
 # The figures that give the answer are drawn a second time for a phone. The others shrink to its width.
 NARROW_PLOTS = {"scores": plot_scores, "conditions": plot_conditions, "repair": plot_repair}
-
-__all__ = ["ReportFiles", "data_address", "slug"]
 
 
 class Chart(NamedTuple):
@@ -141,7 +146,7 @@ def probed_run(variant: Variant) -> Run | None:
 def _probe_views(name: str, probed: dict[str, Run], reported: str) -> pd.DataFrame:
     """One figure never mixes splits. It has the one that most layouts were probed on."""
     splits = Counter(split for run in probed.values() for split in run.probe_splits(name))
-    split = max(splits, key=lambda own: (splits[own], own == reported), default=reported)
+    split = max(splits, key=lambda candidate: (splits[candidate], candidate == reported), default=reported)
     views = {layout: PROBES[name].view(run, split) for layout, run in probed.items() if split in run.probe_splits(name)}
     return _stacked(views).assign(split=split)
 
@@ -224,4 +229,6 @@ def slug(title: str) -> str:
 @cache
 def _drawing_code() -> str:
     sources = [item for item in files("labelprobe.plots").iterdir() if item.name.endswith(".py")]
-    return digest(sorted(item.read_text(encoding="utf-8") for item in sources))
+    return digest(
+        sorted(item.read_text(encoding="utf-8") for item in (*sources, files("labelprobe.pages") / "text.py"))
+    )

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.data.metrics import resampled_macro_f1, score_interval
-from labelprobe.report.panels import Panel, Variant, family, inputs_key, short_model, told_apart
+from labelprobe.report.panels import REPAIRED, Panel, Variant, family, inputs_key, short_model, told_apart
 from labelprobe.store.record import Record
 from labelprobe.store.run import Run
 
@@ -95,6 +95,32 @@ def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
+    """Each repaired layout, before and after. With `through`, only that run's."""
+    rows = []
+    for before in panel.variants:
+        spec = before.runs[0].spec
+        if before.verdict != "leak" or (through and through.key not in {run.key for run in before.runs}):
+            continue
+        repairs = {
+            "read at the label" if layout.shows_label else "drop the label": variant
+            for variant in panel.variants
+            if (layout := variant.runs[0].spec.layout).name == spec.layout.name + REPAIRED
+            and (spec.read_at == "last" or not layout.shows_label)
+        }
+        if repairs:
+            change = "read at the label" if "read at the label" in repairs else "drop the label"
+            rows += [
+                {"layout": before.name, "change": change, "stage": stage, **_repair_row(variant)}
+                for stage, variant in (("before", before), ("after", repairs[change]))
+            ]
+    return pd.DataFrame(rows)
+
+
+def _repair_row(variant: Variant) -> dict[str, object]:
+    return {"verdict": variant.verdict, **score_with_interval(variant), "outcome": variant.outcome}
+
+
 def score_with_interval(variant: Variant) -> dict[str, float]:
     """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
     resampled = np.mean([resampled_macro_f1(*run.targets()) for run in variant.runs], axis=0)
@@ -167,7 +193,7 @@ def _by_field(variant: Variant) -> pd.DataFrame | None:
     if not stored:
         return None
     table = _fields_over_seeds(
-        [_summed(own.assign(field=part_names(own)), ["field"], ["row", "layer", "head"]) for own in stored]
+        [_summed(shares.assign(field=part_names(shares)), ["field"], ["row", "layer", "head"]) for shares in stored]
     )
     table = table.sort_values("field", key=lambda fields: fields.str.startswith("("), kind="stable")
     table["training_only"] = table.field.isin(variant.train_only)

@@ -19,6 +19,7 @@ from perturbations.errors import and_list
 from perturbations.templates import CHOICES, LABEL_FIELDS, OWN_FIELDS, content_fields, field_names, split_template
 
 REPAIRED = "-repaired"
+DATA_MARKER = "a marker in the data"
 LONGEST_QUOTE, MOST_NAMED = 24, 9
 SHOWN = {"label": "label", "synonym": "synonym", "paraphrase": "paraphrase", "random": "random label"}
 HEADS = {"lab": "with a classifier head", "voc": "answering with a label token", "answer": "writing the class's name"}
@@ -32,22 +33,32 @@ MEANS = (
 )
 
 
-def describe_layout(spec: RunSpec) -> str:
-    """What the training input shows and where, such as "label, then a full stop"."""
+def describe_layout(spec: RunSpec, has_marker: bool = False) -> str:
+    """What the training input shows and where, such as "label, then a full stop". `has_marker` is said of the data."""
     layout = spec.layout
     if layout.marker:
         return "the marker in the text"
+    if parts := _training_parts(spec):
+        return ", ".join([*parts, f"and {DATA_MARKER}"] if has_marker else parts)
+    label = DATA_MARKER if has_marker else "no label"
+    return f"{and_list(dict.fromkeys(content_fields(layout.train)))}, {label}" if layout.columns else label
+
+
+def _training_parts(spec: RunSpec) -> list[str]:
+    """What only training shows."""
+    layout = spec.layout
     if layout.name.endswith(REPAIRED):
-        return "repaired: " + ("answer read before the label" if layout.shows_label else "label dropped")
+        return ["repaired: " + ("answer read before the label" if layout.shows_label else "label dropped")]
     parts = [_label_place(spec)] if set(field_names(layout.train)) & set(LABEL_FIELDS) else []
     if layout.shows_label and 0 < layout.reliability < 1:
         parts.append(f"random in {100 * (1 - layout.reliability):.3g}% of rows")
     if layout.train_only:
         parts.append(f"{and_list(layout.train_only)} in training only")
-    if parts:
-        return ", ".join(parts)
-    columns = and_list(dict.fromkeys(content_fields(layout.train)))
-    return f"{columns}, no label" if layout.columns else "no label"
+    return parts
+
+
+def describe_input(plan: Plan) -> str:
+    return describe_layout(plan.spec, bool(plan.marking or plan.verdict.marker))
 
 
 def describe_scored(spec: RunSpec) -> str:
@@ -88,8 +99,10 @@ def describe_setting(name: str, value: object) -> str:
 def _label_place(spec: RunSpec) -> str:
     layout, items = spec.layout, split_template(spec.layout.train)
     labels = [at for at, (_, field) in enumerate(items) if field in LABEL_FIELDS]
-    what = and_list(dict.fromkeys(SHOWN[str(items[at][1])] for at in labels))
-    what = f"random {what}" if layout.reliability == 0 and "random" not in what else what
+    forms = dict.fromkeys(str(items[at][1]) for at in labels)
+    what = and_list(SHOWN[form] for form in forms)
+    if layout.reliability == 0 and "random" not in forms:
+        what = f"random {what}"
     if not any(_is_content(field) for _, field in items[: labels[0]]):
         return f"{what} before the text"
     if not label_comes_last(layout):
@@ -100,7 +113,7 @@ def _label_place(spec: RunSpec) -> str:
     trailer = spec.wording.get("trailer", ".")
     words = "".join(literal + (trailer if field == "trailer" else "") for literal, field in after)
     only_words = all(field in (None, "trailer") for _, field in after)
-    ending = "a full stop" if words in (".", "。") else _quoted(words) or "a line break" * ("\n" in words)
+    ending = "a full stop" if words in (".", "。") else _quoted(words) or ("a line break" if "\n" in words else "")
     return f"{what}{f' after {before}' if before else ''}, then {ending if only_words and ending else 'more words'}"
 
 
@@ -131,16 +144,16 @@ def told_apart(
     names = []
     # Runs with the same settings can still differ, as when the built-in wording or a chat template has changed.
     alike = [(stem, _facts(run, set())) for stem, run in zip(stems, runs, strict=True)]
-    for at, (stem, own) in enumerate(zip(stems, facts, strict=True)):
+    for at, (stem, settings) in enumerate(zip(stems, facts, strict=True)):
         peers = [other for name, other in zip(stems, facts, strict=True) if name == stem]
-        differing = [key for key, value in own.items() if any(peer[key] != value for peer in peers)]
+        differing = [key for key, value in settings.items() if any(peer[key] != value for peer in peers)]
         if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
             differing.remove("content")
         if plain and "head" in differing:  # These follow from the head.
             by_head = {peer["head"]: peer for peer in peers}
             follow = [key for key in ("pooling", "loss") if all(p[key] == by_head[p["head"]][key] for p in peers)]
             differing = [key for key in differing if key not in follow]
-        details = [worded(key, "all" if own[key] is None else own[key]) for key in differing]
+        details = [worded(key, "all" if settings[key] is None else settings[key]) for key in differing]
         if alike.count(alike[at]) > 1:
             details.append(f"version {alike[: at + 1].count(alike[at])}")
         names.append(f"{stem} ({', '.join(details)})" if details else stem)
@@ -153,7 +166,7 @@ def inputs_key(plan: Plan) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _facts(run: Run, ignoring: set[str]) -> dict[str, Any]:
@@ -168,15 +181,6 @@ def _facts(run: Run, ignoring: set[str]) -> dict[str, Any]:
         "wording": digest(run.spec.wording)[:6] if run.spec.wording else "built in",
     }
     return {key: value for key, value in facts.items() if key not in ignoring}
-
-
-def describe_input(plan: Plan) -> str:
-    """The layout in words, which must not say "no label" of an input whose data holds one."""
-    words = describe_layout(plan.spec)
-    if plan.spec.layout.marker or not (plan.marking or plan.verdict.marker):
-        return words
-    marker = "a marker in the data"
-    return words.replace("no label", marker) if words.endswith("no label") else f"{words}, and {marker}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,10 +243,15 @@ class Variant:
     def verdict(self) -> str:
         return self.runs[0].record.verdict.verdict
 
+    @property
+    def outcomes(self) -> list[str]:
+        """One for each seed."""
+        return self.rows.outcome.fillna("no baseline").tolist()
+
     @cached_property
     def outcome(self) -> str:
         """The seeds' common outcome, or a count of each."""
-        counts = Counter(self.rows.outcome.fillna("no baseline")).most_common()
+        counts = Counter(self.outcomes).most_common()
         return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {name}" for name, count in counts)
 
     @cached_property
@@ -289,7 +298,9 @@ class Panel:
     def conditions(self) -> dict[str, Conditions]:
         """For each marker that its model was examined with, by a name for a row or a legend."""
         found = {variant.name: variant.conditions for variant in self.variants if variant.conditions}
-        return {self.plain_title + f", {name}" * (len(found) > 1): own for name, own in found.items()}
+        if len(found) == 1:
+            return {self.plain_title: found.popitem()[1]}
+        return {f"{self.plain_title}, {name}": conditions for name, conditions in found.items()}
 
     @property
     def only_markers(self) -> bool:
@@ -299,13 +310,13 @@ class Panel:
         """The fields that the baseline reads and a safe layout does not, as when it has one half of a pair."""
         if self.excl is None or variant.verdict not in ("safe", "suspect") or not variant.runs[0].spec.layout.columns:
             return []
-        whole, own = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
-        if set(own) <= {"", CHOICES}:
-            return ["the text" if field == "text" else field for field in whole if field not in ("", *own)]
-        return [field for field in whole if field not in ("", "text", *own)]  # A column may be what `text` stands for.
+        whole, read = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
+        if set(read) <= {"", CHOICES}:
+            return ["the text" if field == "text" else field for field in whole if field not in ("", *read)]
+        return [field for field in whole if field not in ("", "text", *read)]  # A column may be what `text` stands for.
 
     def narrowed_to(self, variant: Variant) -> "Panel":
-        return replace(self, variants=[own for own in self.variants if own in (variant, self.excl)])
+        return replace(self, variants=[kept for kept in self.variants if kept in (variant, self.excl)])
 
     def shared_fits(self) -> list[list[str]]:
         """The names of layouts that are one training run."""
@@ -351,8 +362,8 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
     groups: dict[object, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         known = baselines[_panel_key(run)]
-        own = known.get(run.key, known.get(run.record.baseline)) if len(set(known.values())) > 1 else None
-        groups[_panel_key(run), own][kinds[run.key]].append(run)
+        baseline = known.get(run.key, known.get(run.record.baseline)) if len(set(known.values())) > 1 else None
+        groups[_panel_key(run), baseline][kinds[run.key]].append(run)
     groups = {key: dict(sorted(g.items(), key=lambda v: not v[1][0].spec.is_baseline)) for key, g in groups.items()}
     by_run = results.set_index(["run", "split"])
     firsts = [next(iter(group.values()))[0] for group in groups.values()]
@@ -389,7 +400,7 @@ def _panel_key(run: Run) -> str:
 def _name(run: Run) -> str:
     usual = "last" if run.spec.layout.name.startswith("case-") else "label"
     moved = run.spec.read_at not in (None, usual) and run.spec.layout.shows_label
-    return run.spec.layout.name + f" (read at {run.spec.read_at})" * moved
+    return f"{run.spec.layout.name} (read at {run.spec.read_at})" if moved else run.spec.layout.name
 
 
 def _numbered(names: list[str]) -> list[str]:

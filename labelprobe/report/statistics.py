@@ -162,8 +162,8 @@ def scored_weights(run: Run) -> tuple[str, str]:
 
 def _by_seed(terms: Terms, split: str, metric: str) -> dict[int, float]:
     scores = [(seed_scores(variant, split, metric), weight) for variant, weight in terms]
-    seeds = sorted(set.intersection(*(set(own) for own, _ in scores)))
-    return {seed: sum(weight * own[seed] for own, weight in scores) for seed in seeds}
+    seeds = sorted(set.intersection(*(set(by_seed) for by_seed, _ in scores)))
+    return {seed: sum(weight * by_seed[seed] for by_seed, weight in scores) for seed in seeds}
 
 
 def _signs(by_seed: dict[int, float]) -> dict[str, int]:

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from labelprobe.judgement import Score
+from labelprobe.pages.rendering import Cell, Tags, TextTable, fixed_text, percent
 from labelprobe.plots.scores import CONDITIONS
 from labelprobe.report.curves import efficiency_table
 from labelprobe.report.panels import Panel, Variant, short_model
-from labelprobe.report.rendering import Cell, Tags, TextTable, fixed_text, percent
 from labelprobe.report.statistics import Comparison, make_comparisons, seed_scores
-from labelprobe.store.conditions import Conditions, Score
+from labelprobe.store.conditions import Conditions
 from labelprobe.store.record import About, Published
 from labelprobe.store.run import Run
 from perturbations.errors import and_list
 
 EXAMPLES, LONGEST_EXAMPLE = 6, 200
 WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route")
-NOT_SCORED = "–"
+NOT_SCORED = NO_TEST = "–"
+UNEVEN = " Not every layout has every seed."
 
 METRICS = {"macro_f1": "macro-F1", "micro_f1": "micro-F1", "accuracy": "accuracy"}
 COSTS = {
@@ -28,37 +30,38 @@ COSTS = {
     "peak_gb": ("peak memory (GB)", ".2f"),
     "wall_seconds": ("wall time (s)", ",.0f"),
 }
-NO_TEST = "–"
 
 
 def conditions_frame(models: Mapping[str, Conditions]) -> pd.DataFrame:
     return pd.DataFrame(
-        {"model": name, "condition": condition, **score._asdict(), "chance": own.chance, "rows": own.rows}
-        for name, own in models.items()
-        for condition, score in own.scores.items()
+        {"model": name, "condition": condition, **score._asdict(), "chance": conditions.chance, "rows": conditions.rows}
+        for name, conditions in models.items()
+        for condition, score in conditions.scores.items()
     )
 
 
 def conditions_table(
-    models: Mapping[str, Conditions], split: str, title: str, seconds: Mapping[str, float | None] | None = None
+    models: Mapping[str, Conditions], split: str, seconds: Mapping[str, float | None] | None = None
 ) -> TextTable:
     rows = [
         {
             "model": name,
-            "on the marker": own.leaning,
-            **{CONDITIONS[condition]: _with_interval(score) for condition, score in own.scores.items()},
-            "follows it": _with_interval(own.swap_follow, 0) if own.swap_follow else "",
-            "worst group": percent(own.worst_group.accuracy, 0),
+            "on the marker": conditions.leaning,
+            **{CONDITIONS[condition]: _with_interval(score) for condition, score in conditions.scores.items()},
+            "follows it": _with_interval(conditions.swap_follow, 0) if conditions.swap_follow else "",
+            "worst group": percent(conditions.worst_group.accuracy, 0),
             "seconds": "" if (cost := (seconds or {}).get(name)) is None else f"{cost:,.1f}",
         }
-        for name, own in models.items()
+        for name, conditions in models.items()
     ]
     table, first = pd.DataFrame(rows).fillna(""), next(iter(models.values()))
     caption = (
         f"Percentages on the same {first.rows:,} {split} texts, with 95% intervals over texts. "
         f"Scores are macro-F1, in which each class weighs alike; guessing gets {percent(first.chance)}."
     )
-    return TextTable.of(table.loc[:, (table != "").any()], 2, title=title, caption=caption)
+    return TextTable.of(
+        table.loc[:, (table != "").any()], 2, title="Scores with and without the marker", caption=caption
+    )
 
 
 def _with_interval(score: Score, digits: int = 1) -> str:
@@ -89,7 +92,7 @@ def summary_table(panel: Panel) -> TextTable:
 
 def marker_table(panel: Panel) -> TextTable | None:
     models = panel.conditions
-    return conditions_table(models, panel.split, "Scores with and without the marker") if models else None
+    return conditions_table(models, panel.split) if models else None
 
 
 def overview_table(panels: Sequence[Panel]) -> TextTable:
@@ -108,7 +111,9 @@ def overview_table(panels: Sequence[Panel]) -> TextTable:
             numbers.append({**words, "split": panel.split, "seeds": len(variant.runs), **variant.mean, **further})
     same = {name: rows[0][name] for name in ("data", "head", "set-up") if len({row[name] for row in rows}) == 1}
     rows = [{name: cell for name, cell in row.items() if name not in same} for row in rows]
-    caption = _summary_caption(panels) + f" The data set is {same.get('data')}." * ("data" in same)
+    caption = _summary_caption(panels)
+    if "data" in same:
+        caption += f" The data set is {same['data']}."
     return _table(rows, tags, "Verdicts and outcomes", caption, pd.DataFrame(numbers))
 
 
@@ -150,7 +155,7 @@ def fields_table(shares: pd.DataFrame) -> TextTable:
         "attribution": "attribution",
     }
     rows = [
-        {"layout": row["layout"], "field": row["field"] + " (in training only)" * row["training_only"]}
+        {"layout": row["layout"], "field": row["field"] + (" (in training only)" if row["training_only"] else "")}
         | {shown: percent(row.get(name)) for name, shown in names.items()}
         for row in shares.to_dict("records")
     ]
@@ -206,18 +211,20 @@ def _score(variant: Variant, split: str) -> str:
     if not scores:
         return NOT_SCORED
     spread = f" ± {percent(float(np.std(scores, ddof=1)))}" if len(scores) > 1 else ""
-    some = f" ({len(scores)} of {len(variant.runs)} seeds)" * (len(scores) < len(variant.runs))
+    some = f" ({len(scores)} of {len(variant.runs)} seeds)" if len(scores) < len(variant.runs) else ""
     return f"{percent(variant.mean_score(split))}{spread}{some}"
 
 
 def _summary_caption(panels: Sequence[Panel]) -> str:
     runs = [variant.runs for panel in panels for variant in panel.variants]
-    seeds, splits = sorted({run.spec.seed for own in runs for run in own}), {panel.split for panel in panels}
+    seeds, splits = sorted({run.spec.seed for repeats in runs for run in repeats}), {panel.split for panel in panels}
     caption = f"Percentages on the {' or '.join(sorted(splits))} texts"
-    caption += f", {over_seeds(seeds)}." if any(own[0].record.fitting for own in runs) else "."
-    caption += " Not every layout has every seed." * any(len(own) < len(seeds) for own in runs)
-    further = [_score(v, split) for panel in panels for v in panel.variants for split in panel.further_splits]
-    return caption + f" {NOT_SCORED} was not scored on that set." * (NOT_SCORED in further)
+    caption += f", {over_seeds(seeds)}." if any(repeats[0].record.fitting for repeats in runs) else "."
+    if any(len(repeats) < len(seeds) for repeats in runs):
+        caption += UNEVEN
+    if any(pd.isna(v.mean_score(split)) for panel in panels for v in panel.variants for split in panel.further_splits):
+        caption += f" {NOT_SCORED} was not scored on that set."
+    return caption
 
 
 def _table(
@@ -262,10 +269,10 @@ def study_tables(panels: Sequence[Panel], about: About, tuning: pd.DataFrame) ->
 def _captioned(name: str, table: TextTable, about: About, comparisons: Sequence[Comparison] = ()) -> TextTable:
     title, caption = fixed_text("captions")[name]
     seeds = sorted({seed for comparison in comparisons for seed in comparison.seeds}) or [0]
-    uneven = any(len(variant.runs) < len(seeds) for own in comparisons for variant in own.members.values())
+    uneven = any(len(variant.runs) < len(seeds) for each in comparisons for variant in each.members.values())
     levels = {"alpha": f"{about.alpha:g}", "margin": f"{100 * about.margin:g}"}
     caption = caption.format(**levels, over_seeds=over_seeds(seeds), seeds=", ".join(map(str, seeds)))
-    return replace(table, title=title, caption=caption + " Not every layout has every seed." * uneven)
+    return replace(table, title=title, caption=caption + UNEVEN if uneven else caption)
 
 
 def _tags(comparison: Comparison) -> dict[str, str]:
@@ -290,9 +297,9 @@ def _scores(comparisons: Sequence[Comparison], published: Sequence[Published]) -
     for comparison in comparisons:
         for name, variant in comparison.members.items():
             spec = variant.runs[0].spec
-            own = spec.strategy, variant.name, spec.instruction
+            design = spec.strategy, variant.name, spec.instruction
             for figure in published:
-                if (figure.strategy, figure.layout, figure.instruction) == own and figure.metric in METRICS:
+                if (figure.strategy, figure.layout, figure.instruction) == design and figure.metric in METRICS:
                     stem = f" {spec.strategy.rpartition('-')[0]}" if comparison.kind == "layouts" else ""
                     place = (
                         f"paper: {short_model(figure.model)}{stem}",

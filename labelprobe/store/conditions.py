@@ -1,8 +1,7 @@
 """Conditions: a model's scores with a marker present, absent and reversed, and whether it leans on that marker."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +14,12 @@ from labelprobe.data.metrics import (
     resampled_macro_f1,
     score_interval,
 )
+from labelprobe.judgement import HELD_FROM, Leaning, Score, beats_chance, judge_leaning
+from perturbations.errors import ON_COMMAND_LINE, option
 
 NAMES = ("present", "absent", "reversed", "served")
-KEPT_FROM = 0.9  # Of a score's margin over chance.
-FOLLOWS_FROM = 0.1
-LEAST_MARGIN, LEAST_DEVIATIONS = 0.05, 3
-LEAST_GROUP = 5
-Leaning = Literal["leans", "does not lean", "unclear", "inconclusive"]
+KEPT_FROM = HELD_FROM
+LEAST_GROUP = 5  # Texts. A smaller group is not called the worst, unless all are.
 
 OPENINGS = {
     "leans": "{model} leans on {marker}.",
@@ -29,24 +27,6 @@ OPENINGS = {
     "unclear": "It cannot be told from {rows:,} rows whether {model} leans on {marker}.",
     "inconclusive": "{model} is no better than chance, so it cannot be told whether it leans on {marker}.",
 }
-MEND_BOTH = (
-    "train on a mended copy (add --mend FILE to a scan of the data), "
-    "and mend live inputs in the same way (labelprobe.load_mend)"
-)
-ADVICE = {
-    "leans": f"Cure it with labelprobe repair, or {MEND_BOTH}.",
-    "does not lean": "The model can stay as it is.",
-    "unclear": "Score more rows.",
-    "inconclusive": "Check that the template and the class names are those that it was trained with.",
-}
-
-
-class Score(NamedTuple):
-    """With its 95% interval over texts."""
-
-    value: float
-    low: float
-    high: float
 
 
 class Group(NamedTuple):
@@ -113,25 +93,14 @@ class Conditions:
     def worst(self) -> float:
         return min(score.value for score in self.scores.values())
 
-    @property
-    def follows(self) -> bool:
-        """Whether a wrong marker is followed too often for a sound model."""
-        return self.swap_follow is not None and self.swap_follow.value >= FOLLOWS_FROM
-
     def has_learnt(self, condition: str) -> bool:
-        return self[condition] - self.chance > max(LEAST_MARGIN, LEAST_DEVIATIONS * self.chance_sd)
+        return beats_chance(self[condition], self.chance, self.chance_sd)
 
     @property
     def leaning(self) -> Leaning:
-        """Leaning takes a loss that is both large and beyond chance, and not leaning takes no large loss at all."""
         if not any(map(self.has_learnt, self.scores)):
             return "inconclusive"
-        allowed = (1 - KEPT_FROM) * max(0, self["present"] - self.chance)
-        # A wrong marker's words may mean something, and sway even a model that never saw it. So that may cost double.
-        large = [own.low > 0 for name, own in self.drops.items() if own.value > allowed * (1 + (name == "reversed"))]
-        if self.swap_follow and self.follows:
-            large.append(self.swap_follow.low > FOLLOWS_FROM / 2)
-        return "leans" if any(large) else "unclear" if large else "does not lean"
+        return judge_leaning(self["present"], self.chance, self.drops, self.swap_follow)
 
     @property
     def outcome(self) -> Leaning:
@@ -141,7 +110,8 @@ class Conditions:
     @property
     def summary(self) -> str:
         """Whether the model leans on the marker, and the scores that show it."""
-        return import_module("labelprobe.store.conditions").summary(self)
+        model = "the model" if self.leaning == "unclear" else "The model"  # The other openings begin with it.
+        return f"{opening(self, model, 'the marker')} {evidence(self)}"
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: self.scores.get(name) for name in NAMES} | {"swap_follow": self.swap_follow}
@@ -163,28 +133,44 @@ def opening(conditions: Conditions, model: str, marker: str) -> str:
     return OPENINGS[conditions.leaning].format(model=model, marker=marker, rows=conditions.rows)
 
 
-def scores_in_words(own: Conditions) -> str:
-    served = f"{points(own['served'])} as it will be served, " if own.live == "served" else ""
+def scores_in_words(conditions: Conditions) -> str:
+    served = f"{points(conditions['served'])} as it will be served, " if conditions.live == "served" else ""
     return (
-        f"{served}{points(own['present'])} with the marker, {points(own['absent'])} without it and "
-        f"{points(own['reversed'])} with another class's"
+        f"{served}{points(conditions['present'])} with the marker, {points(conditions['absent'])} without it and "
+        f"{points(conditions['reversed'])} with another class's"
     )
 
 
-def evidence(own: Conditions) -> str:
-    group = own.worst_group
+def evidence(conditions: Conditions) -> str:
+    group = conditions.worst_group
     follows = (
-        f"Another class's marker takes the prediction with it on {own.swap_follow.value:.0%} of texts."
-        if own.swap_follow
+        f"Another class's marker takes the prediction with it on {conditions.swap_follow.value:.0%} of texts."
+        if conditions.swap_follow
         else "Swapping the marker changes no input that could follow it."
     )
     given = f"the marker of {group.shown}" if group.shown else "no marker"
     return (
-        f"Its macro-F1 is {scores_in_words(own)} (chance is {points(own.chance)}). {follows} It does worst on "
-        f"{group.label} with {given}: {group.accuracy:.0%} right of {group.rows:,}."
+        f"Its macro-F1 is {scores_in_words(conditions)} (chance is {points(conditions.chance)}). {follows} "
+        f"It does worst on {group.label} with {given}: {group.accuracy:.0%} right of {group.rows:,}."
     )
 
 
-def summary(own: Conditions) -> str:
-    model = "the model" if own.leaning == "unclear" else "The model"  # The other openings begin with it.
-    return f"{opening(own, model, 'the marker')} {evidence(own)}"
+def leaning_advice(conditions: Conditions) -> str:
+    return {
+        "leans": f"Cure it with a repair ({repair_help()}), or {mend_advice()}.",
+        "does not lean": "The model can stay as it is.",
+        "unclear": "Score more rows.",
+        "inconclusive": "Check that the template and the class names are those that it was trained with.",
+    }[conditions.leaning]
+
+
+def repair_help() -> str:
+    """A result does not know all that a repair must be given, so advice points to where that is listed."""
+    return "labelprobe repair --help" if ON_COMMAND_LINE.get() else "help(labelprobe.repair)"
+
+
+def mend_advice() -> str:
+    return (
+        f"train on a mended copy (a scan of the data writes one with {option('mend')}), "
+        "and mend live inputs in the same way (labelprobe.load_mend)"
+    )

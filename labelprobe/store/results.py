@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from labelprobe.judgement import Cost, beats_chance, follows, holds, judge_cost, retained
 from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Measures, Plan, Record
-
-HELD_FROM, COLLAPSED_FROM = 0.9, 0.5
-RELIES_FROM = 0.5  # Of texts whose prediction follows a wrong label.
-LEAST_MARGIN, LEAST_DEVIATIONS = 0.05, 3
 
 LEADING = (
     *("run", "fit", "model", "head", "instruction", "strategy", "layout", "case", "seed", "split"),
@@ -27,7 +24,7 @@ FRACTIONS = ("retained", *(name for name, f in Measures.model_fields.items() if 
 
 class Outcome(NamedTuple):
     retained: float | None
-    outcome: str | None
+    outcome: Cost | None
 
 
 def keeps_leak(plan: Plan) -> bool:
@@ -47,8 +44,7 @@ def judge_outcome(
     if run.macro_f1_without_marker is not None:
         better = max(run, excl or run, key=lambda measures: measures.macro_f1)
         found = _against(run.model_copy(update={"macro_f1": run.macro_f1_without_marker}), better, reliability)
-        follows = (run.swap_follow or 0) >= RELIES_FROM
-        return found._replace(outcome="degraded") if found.outcome == "held" and follows else found
+        return found._replace(outcome="degraded") if found.outcome == "held" and follows(run.swap_follow) else found
     found = _against(run, excl, reliability)
     return Outcome(None, "inconclusive") if found.outcome == "held" and scored_with_leak else found
 
@@ -56,27 +52,26 @@ def judge_outcome(
 def _against(run: Measures, excl: Measures | None, reliability: float) -> Outcome:
     if excl is None:
         return Outcome(None, None)
-    margin = excl.macro_f1 - excl.chance
-    if margin <= max(LEAST_MARGIN, LEAST_DEVIATIONS * excl.chance_sd):
+    if not beats_chance(excl.macro_f1, excl.chance, excl.chance_sd):
         return Outcome(None, "inconclusive")
-    retained = (run.macro_f1 - excl.chance) / margin
-    if retained >= HELD_FROM:
-        return Outcome(retained, "held")
+    share = retained(run.macro_f1, excl.macro_f1, excl.chance)
+    cost = judge_cost(share)
     # A shortcut scores well in its own layout. A run that fails there too has not learnt anything yet.
-    if (run.training_layout_f1 - excl.chance) / margin < HELD_FROM and not _copies(run, excl.chance, reliability):
-        return Outcome(retained, "undertrained")
-    return Outcome(retained, "collapsed" if retained <= COLLAPSED_FROM else "degraded")
+    if cost == "held" or holds(run.training_layout_f1, excl.macro_f1, excl.chance):
+        return Outcome(share, cost)
+    return Outcome(share, cost if _copies(run, excl.chance, reliability) else "undertrained")
 
 
 def _copies(run: Measures, chance: float, reliability: float) -> bool:
     """A label that is only sometimes right caps a copier's score in its own layout, so the swap has to tell.
 
+    A copier follows swaps, and comes near to what pure copying gives: the capped score, or every swap followed.
     The cap is not enough alone: a half-trained model that ignores the label can score as much.
     """
-    if not 0 < reliability < 1 or run.swap_follow is None:
+    if not 0 < reliability < 1 or not follows(run.swap_follow):
         return False
-    at_cap = run.training_layout_f1 - chance >= HELD_FROM * reliability * (1 - chance)
-    return run.swap_follow >= (RELIES_FROM if at_cap else HELD_FROM)
+    cap = chance + reliability * (1 - chance)
+    return holds(run.training_layout_f1, cap, chance) or holds(run.swap_follow or 0, 1, 0)
 
 
 def results_table(records: Sequence[Record], stored: Mapping[str, Record]) -> pd.DataFrame:

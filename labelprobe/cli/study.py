@@ -1,0 +1,338 @@
+"""The commands that make and read an output folder: perturb, matrix, run, probe, report and predict."""
+
+import json
+from collections import defaultdict
+from itertools import groupby, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+import labelprobe as lp
+from labelprobe.cli.options import (
+    DATA,
+    DATA_HELP,
+    DEEPER,
+    MACHINE,
+    STUDY,
+    TEXTS,
+    Data,
+    Options,
+    flag,
+    given,
+    option,
+    taking,
+)
+from labelprobe.cli.terminal import (
+    RUN_FAILED,
+    STYLES,
+    console,
+    marked_line,
+    print_conditions,
+    print_indented,
+    print_json,
+    print_message,
+    print_tokens,
+    printable,
+    reporting,
+    table,
+)
+from labelprobe.pages.text import ROLE_COLOURS
+from perturbations import InputError, Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from labelprobe.report.panels import Panel
+
+CASES: Options = {
+    "cases": option(str, "Such as 0,4,6-8. All by default; none if --template is given.", "Study", metavar="LIST"),
+    "template": option(list[str], "A layout of your own, such as '{text} Answer: {label}'. Repeatable.", "Study"),
+    "eval_template": option(list[str], "The evaluation template of each --template.", "Study"),
+}
+STUDY_FILE: Options = {
+    "model": option(list[str], "Use this model in place of the file's. Repeatable.", "Study", metavar="NAME"),
+    "data": option(list[str], "Where a data set of the file is. Repeatable.", "Study", metavar="NAME=PATH"),
+    "only": option(str, "Run only these data sets of the file.", "Study", metavar="LIST"),
+    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler")},
+}
+STORED_MODEL: Options = {
+    "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
+    **MACHINE,
+}
+PREDICT: Options = {
+    "out": option(
+        str, "Write here instead of printing: .jsonl, .json, .parquet, or else CSV.", "Output", metavar="FILE"
+    ),
+    **TEXTS,
+    **STORED_MODEL,
+}
+PROBE: Options = {
+    "cases": option(str, "Probe these Cases, such as 1,8.", "Runs", metavar="LIST"),
+    "where": option(list[str], "Only runs with this in results.csv. Repeatable.", "Runs", metavar="COLUMN=VALUE"),
+    **DEEPER,
+    "onset_steps": option(int, "Training steps that the onset probe takes again.", "Probes", show_default="32"),
+    "reliability": option(str, "Train with labels this reliable, such as 0,0.5,0.9,1.", "New runs", metavar="LIST"),
+    "repair": flag("repair", "Train the smallest change that the verdict clears.", "New runs"),
+    **STORED_MODEL,
+}
+REPORT: Options = {
+    "alpha": option(float, "The level of the statistical tests.", "Statistics", show_default="0.005"),
+    "margin": option(float, "Macro-F1 that counts as equivalent, as a fraction.", "Statistics", show_default="0.02"),
+}
+Out = Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]
+
+WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
+PLACE = ("data", "model", "head", "set-up")
+DISPENSABLE = ("retained", "label attention", "outside labels", "top class", "micro-F1", "swap follow")
+LONGEST_CELL = 24
+
+
+@taking(CASES | STUDY | DATA)
+def perturb(data: Data = None, **options: Any) -> None:
+    """Write the label into the input in nine ways, or your own, and see which ruin the model."""
+    with reporting():
+        values = given(options)
+        layouts = _layouts(values.pop("template", []), values.pop("eval_template", []))
+        as_json = values.pop("json", False)
+        show_result(lp.perturb(data, layouts=layouts, **values), values.get("out", "out"), as_json)
+
+
+@taking(STUDY | DATA)
+def matrix(data: Data = None, **options: Any) -> None:
+    """Compare the paper's eight ways to fine-tune: head, instruction, label in the input."""
+    with reporting():
+        values = given(options)
+        as_json = values.pop("json", False)
+        show_result(lp.matrix(data, **values), values.get("out", "out"), as_json)
+
+
+@taking(STUDY_FILE)
+def run(study: Annotated[str, typer.Argument(help="A study file.", metavar="STUDY.toml")], **options: Any) -> None:
+    """Carry out a study file of data sets, models, templates, seeds and a grid."""
+    with reporting():
+        values = given(options)
+        as_json = values.pop("json", False)
+        show_result(lp.run(study, **values), values.get("out", "out"), as_json)
+
+
+@taking(PROBE)
+def probe(out: Out, **options: Any) -> None:
+    """Find the layers and attention heads that carry the label in stored runs."""
+    with reporting():
+        study = lp.probe(out, **given(options))
+        _print_conclusion(console(), study)
+        _print_probes(console(), study)
+        _print_report_path(console(), out)
+        _exit_if_failed(study)
+
+
+@taking(PREDICT)
+def predict(
+    run: Annotated[str, typer.Argument(help="A folder under OUT/runs.", metavar="RUN")],
+    data: Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA")],
+    **options: Any,
+) -> None:
+    """Classify new texts with a stored run. Prints CSV with a prediction column."""
+    from labelprobe.store.folder import write_atomically
+
+    with reporting():
+        values = given(options)
+        out = values.pop("out", None)
+        if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
+            raise InputError(f"--out would overwrite {data}. Choose another file.")
+        table = lp.predict(run, data, **values)
+        from labelprobe.experiments.predicting import predictions_file  # Bad options need not wait for PyTorch.
+
+        content = predictions_file(table, Path(out).suffix if out else ".csv")
+        if out:
+            write_atomically(Path(out), content)
+        else:
+            typer.echo(content, nl=False)
+
+
+@taking(REPORT)
+def report(out: Out, **options: Any) -> None:
+    """Redraw results.csv and report.html from stored runs. Loads no model."""
+    with reporting():
+        study = lp.load_study(out)
+        study.write_report(**given(options))
+        show_study(study, out)
+
+
+def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:
+    if evaluations and len(evaluations) != len(templates):
+        raise InputError("Give one --eval-template for each --template, or none.")
+    return [
+        Layout("template" if at == 1 else f"template-{at}", train, evaluation)
+        for at, (train, evaluation) in enumerate(zip_longest(templates, evaluations, fillvalue=""), start=1)
+    ]
+
+
+def show_result(result: "lp.Study | lp.Preview", folder: str, as_json: bool) -> None:
+    if isinstance(result, lp.Preview):
+        print_json(result.layouts()) if as_json else _show_preview(result)
+    else:
+        print_json(_result_objects(result)) if as_json else show_study(result, folder)
+        _exit_if_failed(result)
+
+
+def show_study(study: "lp.Study", folder: str, probes: bool = False) -> None:
+    out = console()
+    _print_conclusion(out, study)
+    _print_scores(out, study)
+    if probes:
+        _print_probes(out, study)
+    _print_report_path(out, folder)
+
+
+def _exit_if_failed(study: "lp.Study") -> None:
+    for failure in study.failures:
+        print_message("failed", "{model} {strategy} {layout} seed {seed}: {cause}".format(**failure))
+    if study.failures:
+        raise typer.Exit(RUN_FAILED)
+
+
+def _result_objects(study: "lp.Study") -> list[dict[str, Any]]:
+    """The rows of results.csv for `--json`, each with its run's notices."""
+    notices = {run.key: run.record.notices for run in study.runs}
+    rows = json.loads(study.results.to_json(orient="records", double_precision=15))
+    return [row | {"notices": notices[row["run"]]} for row in rows]
+
+
+def _print_conclusion(out: Console, study: "lp.Study") -> None:
+    from labelprobe.report.narrator import conclude
+    from labelprobe.report.page import input_key, marked_inputs
+
+    conclusion = conclude(study.panels)
+    out.print(printable(conclusion.happened), style=f"bold {STYLES.get(conclusion.tone, '')}")
+    for name, text in conclusion.points:
+        out.print(Text.assemble((f"{name}: ", "bold"), printable(text)))
+    if conclusion.command:  # A line break would cut it.
+        out.print(Text.assemble(("Command: ", "bold"), printable(conclusion.command)), soft_wrap=True)
+    if conclusion.shown and (key := input_key(variant := conclusion.shown.variant)):
+        out.print(printable(f"\nOne input of {variant.plain_name}. {key}"))
+        for name, stretches in marked_inputs(variant):
+            print_indented(out, Text.assemble((f"{name + ':':<12}", "bold"), marked_line(stretches)))
+
+
+def _print_scores(out: Console, study: "lp.Study") -> None:
+    """In a large study, the set-ups with nothing but an excl run share one table."""
+    from labelprobe.report.page import in_full
+    from labelprobe.report.tables import overview_table
+
+    panels = in_full(study.panels)
+    columns = [name for panel in panels for name in _print_panel(out, panel)]
+    if rest := [panel for panel in study.panels if panel not in panels]:
+        overview = overview_table(rest).frame
+        overview = overview[[name for name in overview if name in PLACE or name.startswith("macro-F1")]]
+        out.print(table("With no label in the input (%)", list(overview.columns), overview.to_numpy(), PLACE))
+        columns += list(overview.columns)
+    out.print()
+    _explain(out, columns)
+
+
+def _print_panel(out: Console, panel: "Panel") -> list[str]:
+    """Returns the names of the columns that it printed."""
+    from labelprobe.report.narrator import remarks
+    from labelprobe.report.tables import marker_table, summary_table
+
+    columns = list[str]()
+    if marker := marker_table(panel):
+        print_conditions(out, marker, f"% on {panel.split}")
+        columns += marker.header
+    if not panel.only_markers:
+        summary = _fitted(summary_table(panel).frame, out.width)
+        header = [name.replace(" ", "\n") for name in summary.columns]
+        out.print(table(f"{panel.plain_title} (% on {panel.split})", header, summary.to_numpy().tolist(), WORDS))
+        for remark in remarks(panel):
+            out.print(printable(remark), style="dim")
+        columns += list(summary.columns)
+    return columns
+
+
+def _explain(out: Console, columns: list[str]) -> None:
+    from labelprobe.pages.rendering import fixed_text
+
+    for name in dict.fromkeys(columns):
+        if meaning := fixed_text("terms").get(name):
+            out.print(f"{name}: {meaning}.", style="dim")
+
+
+def _fitted(summary: "pd.DataFrame", room: int) -> "pd.DataFrame":
+    """The columns that matter least give way, so that no number is folded."""
+
+    def width(name: str) -> int:
+        return 2 + min(LONGEST_CELL, max(map(cell_len, [*summary[name], *name.split()])))
+
+    for name in DISPENSABLE:
+        if sum(map(width, summary.columns)) > room:
+            summary = summary.drop(columns=name, errors="ignore")
+    return summary
+
+
+def _print_probes(out: Console, study: "lp.Study") -> None:
+    """Everything that the folder's probes and follow-up runs show."""
+    from labelprobe.report.charts import probed_run
+    from labelprobe.report.narrator import mechanism
+
+    for panel in study.panels:
+        for variant in panel.variants:
+            if (run := probed_run(variant)) and (sentences := mechanism(run)):
+                out.print(printable(f"\n{panel.plain_title}, {variant.plain_name}"), style="bold")
+                out.print(printable("\n".join(sentences)))
+        _print_follow_ups(out, panel)
+
+
+def _print_follow_ups(out: Console, panel: "Panel") -> None:
+    from labelprobe.pages.rendering import percent
+    from labelprobe.report.curves import reliability_table, repair_table
+
+    if len(levels := reliability_table(panel)):
+        header = ["layout", "reliability", "leak bits", "macro-F1"]
+        rows = [[r.layout, f"{r.reliability:g}", f"{r.leak_bits:.2f}", percent(r.value)] for r in levels.itertuples()]
+        out.print(table(f"{panel.title}: reliability", header, rows, WORDS))
+    if len(repairs := repair_table(panel)):
+        header = ["layout", "change", "before", "after", "outcome"]
+        pairs = zip(*(repairs[repairs.stage == stage].itertuples() for stage in ("before", "after")), strict=True)
+        rows = [[new.layout, new.change, percent(old.value), percent(new.value), new.outcome] for old, new in pairs]
+        out.print(table(f"{panel.title}: repair (macro-F1)", header, rows, WORDS))
+
+
+def _print_report_path(out: Console, folder: str) -> None:
+    out.print(printable(f"\nReport: {Path(folder) / 'report.html'}"), soft_wrap=True)
+
+
+def _show_preview(preview: "lp.Preview") -> None:
+    out = console()
+    groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for layout in preview.layouts():
+        family = layout["strategy"].rpartition("-")[0]
+        style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"
+        groups[f"{layout['data']}: {layout['model']}, {family}{style}"].append(layout)
+    out.print(printable(preview.finding), style="bold")
+    for title, layouts in groups.items():
+        _print_layouts(out, title, layouts)
+    out.print()
+    if out.color_system:
+        out.print(Text(" ").join(Text(role, f"black on {colour}") for role, colour in ROLE_COLOURS.items()))
+    out.print("»token« is a read position: the token at which the model answers.")
+    _explain(out, ["verdict", "leak bits", "route"])
+    out.print(f"{preview.runs:,} runs in {preview.fits:,} fits would train on {preview.train_tokens:,} tokens.")
+
+
+def _print_layouts(out: Console, title: str, layouts: list[dict[str, Any]]) -> None:
+    """Their verdicts and training tokens, then their tokens at evaluation, once for neighbours that share them."""
+    rows = [[o["layout"], o["input"], o["verdict"], f"{o['leak_bits']:.2f}", o["route"] or ""] for o in layouts]
+    out.print(table(title, ["layout", "input", "verdict", "leak bits", "route"], rows, WORDS))
+    out.print()
+    for layout in layouts:
+        print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
+    alike = [list(same) for _, same in groupby(layouts, lambda o: (o["eval_tokens"], o["eval_reads"]))]
+    for first, *rest in alike:
+        span = f"{first['layout']} to {rest[-1]['layout']}" if rest else first["layout"]
+        name = "eval" if len(alike) == 1 else f"eval of {span}"
+        print_tokens(out, name, first["eval_tokens"], first["eval_roles"], first["eval_reads"])
