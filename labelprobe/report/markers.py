@@ -124,7 +124,8 @@ def proof_report(proof: "Proof") -> MarkerReport:
 def _proof_headline(proof: "Proof") -> str:
     leans = proof.as_is.leaning == "leans"
     if proof.retained is None:
-        return f"Inconclusive: {proof.steps} steps are too few to learn the task (chance is {points(proof.mended.chance)})."
+        chance = points(proof.mended.chance)
+        return f"Inconclusive: {proof.steps} steps are too few to learn the task (chance is {chance})."
     if proof.outcome == "held":
         return f"Losing the marker costs little{', but a wrong one misleads the model' if leans else ''}."
     if proof.outcome in HARMED:
