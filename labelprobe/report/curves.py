@@ -233,7 +233,7 @@ def choose_points(trials: Sequence[Record]) -> dict[str, dict[str, Any]]:
 
 def tuning_table(trials: Sequence[Record]) -> pd.DataFrame:
     """A row for each cell and point."""
-    by_inputs: dict[str, list[Record]] = defaultdict(list)
+    by_inputs: dict[object, list[Record]] = defaultdict(list)
     for trial in trials:
         by_inputs[inputs_key(trial)].append(trial)
     return pd.DataFrame([row for alike in by_inputs.values() for row in _tuning_rows(alike)])

@@ -1,8 +1,8 @@
 """Runs named and grouped for reading. A panel's runs differ only in layout and seed, so they may be compared."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -160,9 +160,9 @@ def told_apart(
     return names
 
 
-def inputs_key(plan: Plan) -> str:
-    """A hash of what a run was shown: the prompt's tokens, and the rows and fields that filled it."""
-    return digest(asdict(plan.prompt), plan.data.sample)
+def inputs_key(plan: Plan) -> Hashable:
+    """What a run was shown: the prompt's tokens, and the rows and fields that filled it."""
+    return plan.prompt, plan.data.sample
 
 
 def counted(number: int, noun: str) -> str:
@@ -384,10 +384,10 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
 
 def _kinds(runs: Sequence[Run]) -> dict[str, object]:
     """For each run's key, a value that it shares with the runs that differ from it in the seed alone."""
-    seen: Counter[tuple[str, int]] = Counter()
+    seen: Counter[Hashable] = Counter()
     kinds: dict[str, object] = {}
     for run in runs:
-        kind = digest(_panel_key(run), run.spec.keyed("seed"), inputs_key(run.record))
+        kind = digest(_panel_key(run), run.spec.keyed("seed")), inputs_key(run.record)
         kinds[run.key] = kind, seen[kind, run.spec.seed]
         seen[kind, run.spec.seed] += 1
     return kinds
