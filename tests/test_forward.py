@@ -10,7 +10,7 @@ import labelprobe as lp
 from labelprobe.models import fastpath
 from labelprobe.models.classifier import score_all
 from labelprobe.models.fastpath import dropout
-from labelprobe.probes.attention_rows import read_attention
+from labelprobe.probing.measuring import read_attention
 
 GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
 

@@ -8,8 +8,8 @@ import torch
 from setups import load
 
 import labelprobe as lp
-from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.deeper import PROBES
+from labelprobe.probing import PROBES
+from labelprobe.probing.contrast import Contrast
 from perturbations import CASES, Layout, Role
 
 SHORT = {"epochs": 1, "probe_rows": 9, "progress": False}
@@ -83,7 +83,7 @@ def test_only_the_readout_is_lost_only_within_the_margin(run, texts, lost, gaine
         pd.DataFrame({**keys, "model": m, "value": v * 1.0}) for m, v in (("trained", after), ("pretrained", before))
     )
     table.attrs["split"] = "test"
-    summed = PROBES["linear_probe"].summed(table)
+    summed = PROBES["linear_probe"].summarize(table)
     assert summed.low.max() < summed.high.min()
     assert expected in PROBES["linear_probe"].finding(run, table)
 

@@ -7,11 +7,11 @@ import torch
 from setups import load
 
 import labelprobe as lp
-from labelprobe.probes.bench import Bench
-from labelprobe.probes.bridge import Bridge
-from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.deeper import PROBES
-from labelprobe.probes.deeper.probe import ProbeOptions
+from labelprobe.probing import PROBES
+from labelprobe.probing.bench import Bench
+from labelprobe.probing.bridge import Bridge
+from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.probe import ProbeOptions
 from labelprobe.report.narrator import mechanism
 from perturbations import CASES, Layout
 
@@ -166,7 +166,7 @@ def test_a_spared_pass_gives_the_tables_of_a_whole_one(model, task, tmp_path, no
     for module, forward in sparing.forwards.items():
         sparing.forwards[module] = lambda states, own=forward: rows.append(states[..., 0].numel()) or own(states)
     for bench.bridge.sparing in (sparing, None):
-        tables.append([PROBES[name].measured(bench, 6) for name in ("patching", "ablation")])
+        tables.append([PROBES[name].measure(bench, 6) for name in ("patching", "ablation")])
     for spared, whole in zip(*tables, strict=True):
         assert whole.value.abs().max() > 0
         pd.testing.assert_frame_equal(spared, whole, atol=2e-5)

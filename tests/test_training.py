@@ -9,7 +9,7 @@ from labelprobe.models.backbone import _slot
 from labelprobe.models.classifier import score_all
 from labelprobe.models.devices import RunError, is_out_of_memory
 from labelprobe.models.training import Fit, State
-from labelprobe.probes.attention_rows import attention_table
+from labelprobe.probing.measuring import attention_table
 
 SHORT = {"epochs": 2, "batch_size": 4}
 

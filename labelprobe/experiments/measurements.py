@@ -1,19 +1,20 @@
-"""The functions of `labelprobe.probes`: one measurement of one run, as a result that draws itself."""
+"""One measurement of one stored run, as a result with `.table` and `.plot()`.
 
-from collections.abc import Callable, Sequence
+PyTorch loads only for those that run the model. Their tables are kept in the run's folder.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from html import escape
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
-from labelprobe.experiments.probe import probe
 from labelprobe.experiments.study import Study
 from labelprobe.plots.style import Figure
 from labelprobe.plots.tokens import attribution_html
-from labelprobe.probes.deeper import PROBES
-from labelprobe.probes.deeper.probe import ProbeOptions
+from labelprobe.probing import PROBES
+from labelprobe.probing.probe import ProbeKeywords, ProbeOptions
 from labelprobe.report.charts import PLOTS, data_address
 from labelprobe.report.curves import reliability_table
 from labelprobe.report.narrator import repair_table
@@ -21,7 +22,29 @@ from labelprobe.report.panels import Panel, describe_scored
 from labelprobe.store.run import Run, attention_table, confusion_table
 from perturbations import InputError
 
+__all__ = [
+    "ProbeResult",
+    "ablation",
+    "alignment",
+    "attention",
+    "attribution",
+    "confusion",
+    "knockout",
+    "linear_probe",
+    "logit_lens",
+    "onset",
+    "patching",
+    "reliability",
+    "repair",
+]
+
 TEXTS_SHOWN = 3
+
+
+class TrainingKeywords(ProbeKeywords, total=False):
+    """For the functions that train new runs."""
+
+    progress: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,36 +93,95 @@ def alignment(run: Run, split: str | None = None) -> ProbeResult:
     return ProbeResult("alignment", run.spec.layout.name, table, per_text)
 
 
-def reliability(run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options: Any) -> ProbeResult:
-    """Train the run's layout with the label right only so often, and give score against `leak_bits`."""
+def attribution(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """How much each part of the input adds to the right answer, by Integrated Gradients.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("attribution", run, options)
+
+
+def patching(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """Where the label enters the read position: the effect of restoring each layer, role, head and MLP.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("patching", run, options)
+
+
+def logit_lens(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """What the model would answer after each layer, with the true label shown, a wrong one and none.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("logit_lens", run, options)
+
+
+def ablation(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """What is left of the label's effect without the heads that patching ranks highest, and without random ones.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("ablation", run, options)
+
+
+def knockout(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """How many texts still follow a swapped label when attention to it is blocked from each layer on.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("knockout", run, options)
+
+
+def linear_probe(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """How well a ridge classifier reads the class from each layer with no label shown, before and after training.
+
+    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("linear_probe", run, options)
+
+
+def onset(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """Accuracy, attention to the label and swap follow over the run's first steps, which are taken again.
+
+    `options` are `texts`, `split`, `onset_steps`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("onset", run, options)
+
+
+def reliability(
+    run: Run, values: Sequence[float] = (0, 0.5, 0.9, 1), **options: Unpack[TrainingKeywords]
+) -> ProbeResult:
+    """Train the run's layout with the label right with each probability in `values`: score against `leak_bits`.
+
+    `options` are `model`, `device`, `trust_remote_code` and `progress`, as for `labelprobe.probe`.
+    """
     if not any(0 < value < 1 for value in values):
         raise InputError("Give at least one reliability between 0 and 1.")
     tables = (reliability_table(panel, through=run) for panel in _followed_up(run, reliability=values, **options))
     return ProbeResult("reliability", run.spec.layout.name, pd.concat(tables))
 
 
-def repair(run: Run, **options: Any) -> ProbeResult:
-    """Train the smallest change that the verdict clears, and give the score before and after."""
+def repair(run: Run, **options: Unpack[TrainingKeywords]) -> ProbeResult:
+    """Train the smallest change that the verdict clears, and give the score before and after.
+
+    `options` are `model`, `device`, `trust_remote_code` and `progress`, as for `labelprobe.probe`.
+    """
     tables = (repair_table(panel, run) for panel in _followed_up(run, repair=True, **options))
     return ProbeResult("repair", run.spec.layout.name, pd.concat(tables))
 
 
-@cache
-def deeper(name: str) -> Callable[..., ProbeResult]:
-    """The function for one of the deeper probes."""
+def _measured(name: str, run: Run, options: ProbeKeywords) -> ProbeResult:
+    from labelprobe.probing.bench import Bench
+
     probe = PROBES[name]
-
-    def measure(run: Run, **options: Any) -> ProbeResult:
-        from labelprobe.probes.bench import Bench
-
-        per_text = Bench(run, ProbeOptions.checked(options)).table(name)
-        return ProbeResult(name, run.spec.layout.name, probe.summed(per_text), per_text, probe.finding(run, per_text))
-
-    measure.__name__, measure.__doc__ = name, f"{probe.heading}. {probe.caption}"
-    return measure
+    per_text = Bench(run, ProbeOptions.checked(options)).table(probe)
+    return ProbeResult(name, run.spec.layout.name, probe.summarize(per_text), per_text, probe.finding(run, per_text))
 
 
 def _followed_up(run: Run, **options: Any) -> list[Panel]:
+    from labelprobe.experiments.probe import probe
+
     out = run.folder.parents[1]
     study = probe(out, where={"run": run.key}, **options)
     wanted = run.record.condition("layout", "read_at")

@@ -145,6 +145,18 @@ class Backbone:
         finally:
             config._attn_implementation = previous
 
+    @contextmanager
+    def custom_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
+        """A block in which the model attends with this function, through Transformers' attention interface."""
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        ALL_ATTENTION_FUNCTIONS[name] = attend
+        try:
+            with self.attention(name):
+                yield
+        finally:
+            del ALL_ATTENTION_FUNCTIONS[name]
+
     def error(self, found: Tensor, expected: Tensor) -> float:
         """How far apart two outputs are, where up to 1 is rounding for this dtype."""
         tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2

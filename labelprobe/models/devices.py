@@ -4,6 +4,7 @@ import torch
 
 from perturbations import InputError
 from perturbations.errors import RunError as RunError
+from perturbations.errors import option
 
 # Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
 # (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.
@@ -45,6 +46,10 @@ def has_fast_bfloat16() -> bool:
     has = torch.cpu.get_capabilities().get
     is_amd = has("sse4a")  # No other maker has these instructions, and a virtual machine may hide the name.
     return bool((has("amx_bf16") and torch.cpu._init_amx()) or (has("avx512_bf16") and is_amd))
+
+
+def not_finite(what: str) -> RunError:
+    return RunError(f"{what}. Lower {option('lr')}, or use {option('dtype', 'float32')}.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -275,13 +275,9 @@ class FastPath:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
         model = self.backbone.model
         with ExitStack() as stack:
-            ALL_ATTENTION_FUNCTIONS[IMPLEMENTATION] = self._attend
-            stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, IMPLEMENTATION)
-            stack.enter_context(self.backbone.attention(IMPLEMENTATION))
+            stack.enter_context(self.backbone.custom_attention(IMPLEMENTATION, self._attend))
             stack.enter_context(stand_ins(self.backbone))
             tail = {name: _AtReads(model.get_submodule(name), self) for name in self.tail}
             stack.enter_context(replaced(model, tail))

@@ -1,4 +1,4 @@
-"""Bench: a stored run as a deeper probe gets it. Tables are kept with the run, and made again only if need be."""
+"""Bench: a stored run as a probe gets it. Tables are kept with the run, and made again only if need be."""
 
 from functools import cached_property
 from pathlib import Path
@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 
 from labelprobe.encoding.marking import run_marking
+from labelprobe.models.backbone import find_layers
 from labelprobe.models.classifier import Classifier, restore
-from labelprobe.probes.bridge import Bridge
-from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.deeper import PROBES
-from labelprobe.probes.deeper.probe import ProbeOptions, Unavailable
+from labelprobe.probing.bridge import Bridge
+from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.probe import Probe, ProbeOptions, Unavailable
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import FORMAT, read_table, table_bytes
@@ -25,22 +25,21 @@ class Bench:
         self.run, self.options, self._given = run, options, classifier
         self.split_name = run.split(options.split)
         self.split = run.task.splits[self.split_name]
-        self.swaps = run.shows_class
         self._no_bridge: Unavailable | None = None
 
-    def table(self, name: str) -> pd.DataFrame:
+    def table(self, probe: Probe) -> pd.DataFrame:
         """A probe's table, with a row for each text."""
-        probe = PROBES[name]
-        if probe.needs_label and not self.swaps:
-            raise Unavailable("Its layout shows no label, or only a {random} one.")
-        wanted = {"split": self.split_name, "texts": self.options.texts or probe.texts}
+        name, texts = probe.name, self.options.texts or probe.texts
+        if probe.needs_label and not self.run.shows_class:
+            raise Unavailable("no-label-to-swap")
+        wanted = {"split": self.split_name, "texts": texts}
         wanted |= {"steps": self.options.onset_steps} if probe.needs_training else {}
         stored = self.run.probe_files(name)
         for path, options in stored.items():
             if wanted.items() <= options.items() and not self.run.is_outdated(options):
                 return read_table(path)
         with torch.no_grad():
-            table = probe.measured(self, self.options.texts or probe.texts).reset_index(drop=True)
+            table = probe.measure(self, texts).reset_index(drop=True)
         table.attrs = wanted | {"format": FORMAT}
         stem = f"{name}.{digest(table.attrs)[:8]}" if stored else name
         write_atomically(self.run.folder / "probes" / f"{stem}.parquet", table_bytes(table))
@@ -62,6 +61,12 @@ class Bench:
         classifier = restore(self.run, *where, dtype="float32")
         classifier.marking = run_marking(self.run.record.marking, self.run.task)
         return classifier
+
+    @cached_property
+    def layers(self) -> torch.nn.ModuleList:
+        if (layers := find_layers(self.classifier.backbone.model)) is None:
+            raise Unavailable("no-stack-of-layers")
+        return layers
 
     @cached_property
     def bridge(self) -> Bridge:

@@ -20,20 +20,16 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
 from labelprobe.models.prepacking import prepacked
-from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.deeper.probe import Unavailable
+from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.probe import Unavailable
 
 Site = tuple[str, int]
 Positions = Bool[Tensor, "text position"]
-Forward = Callable[[Tensor], Tensor]
+Edit = Callable[[Tensor], Tensor]
 
 HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
 TOLERANCE = 1e-3
 PROCESSOR_LOADER = "transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"
-Edit = Callable[[Tensor], Tensor]
-
-
-# The others keep what the unpatched pass gave them. In a decoder patched at its read position, one token is left.
 
 
 class Pass(NamedTuple):
@@ -48,17 +44,34 @@ class Pass(NamedTuple):
     feeding: dict[nn.Module, Tensor]
 
 
+def read_mask(contrast: Contrast, like: Tensor) -> Positions:
+    mask = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
+    for row, encoded, slot in zip(mask, contrast.true, contrast.slot, strict=True):
+        row[list(encoded.reads[slot])] = True
+    return mask
+
+
+def putting(source: Tensor, mask: Tensor) -> Edit:
+    """`mask` covers the activation's leading axes."""
+    mask = mask.reshape(*mask.shape, *[1] * (source.ndim - mask.ndim))
+    return lambda activation: torch.where(mask, source, activation)
+
+
 class Sparing:
-    """Steers the maps that work on one token at a time. `points` are TransformerLens's hooks by site."""
+    """Steers the maps that work on one token at a time, so that they compute only the positions that a patch reached.
+
+    The others keep what the unpatched pass gave them. In a decoder patched at its read position, one token is left.
+    `points` are TransformerLens's hooks by site.
+    """
 
     def __init__(self, layers: nn.ModuleList, points: Mapping[Site, Any]) -> None:
         from transformers.activations import NewGELUActivation
 
         self.layers, self.points = list(layers), points
         linear = [m for m in layers.modules() if type(m).__name__ in ("Linear", "Conv1D")]
-        bending = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
-        faster = prepacked(linear) | {m: nn.GELU("tanh") for m in bending if type(m) is NewGELUActivation}
-        self.forwards: dict[nn.Module, Forward] = {m: faster.get(m, m).forward for m in (*linear, *bending)}
+        activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
+        faster = prepacked(linear) | {m: nn.GELU("tanh") for m in activations if type(m) is NewGELUActivation}
+        self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m).forward for m in (*linear, *activations)}
         self._attended, self._live = False, torch.zeros(0, 0, dtype=torch.bool)
 
     @contextmanager
@@ -157,10 +170,10 @@ class Bridge:
         except Exception as error:  # Each architecture that it lacks fails in a way of its own.
             if is_out_of_memory(error):
                 raise
-            raise Unavailable(f"TransformerLens has no working adapter for this {family} model.") from error
+            raise Unavailable("no-bridge", family=family) from error
         if not torch.allclose(found, expected, rtol=TOLERANCE / 10, atol=TOLERANCE):
             difference = float((found - expected).abs().max())
-            raise Unavailable(f"TransformerLens's scores differ from the model's own by {difference:.2g}.")
+            raise Unavailable("bridge-differs", difference=difference)
         self.sparing: Sparing | None = Sparing(self._stack, self._points)
         if not self._spares_soundly(check):
             self.sparing = None
@@ -178,7 +191,7 @@ class Bridge:
             feeding = hooks.enter_context(self.sparing.recording()) if self.sparing else {}
             scores = self.scores(contrast, inputs, {site: keeper(site) for site in self._points})
         if activations.keys() != self._points.keys():
-            raise Unavailable("Some of TransformerLens's hooks do not fire on this model.")
+            raise Unavailable("bridge-hooks-silent")
         return Pass(scores, activations, outputs, feeding)
 
     def scores(

@@ -1,0 +1,176 @@
+"""The same rows with the true label or marker shown, with a wrong one, and with none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from torch import Tensor
+
+from labelprobe.data.metrics import NO_LABEL, Targets
+from labelprobe.data.splits import stratified_rows
+from labelprobe.data.task import Example, Split
+from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.classifier import CPU_TOKENS, Classifier, score_all
+from labelprobe.models.rows import by_budget
+from labelprobe.probing.probe import Unavailable
+from perturbations.errors import RunError
+
+Classes = NDArray[np.integer]
+Predict = Callable[[Classifier, Sequence[Encoded]], Targets]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """`rows` are places in the split. In a multi-label task one `slot` of each text is flipped and watched.
+
+    `pointed` marks the classes that the wrong label stands for: several, where they share a marker's form.
+    """
+
+    rows: NDArray[np.integer]
+    true: list[Encoded]
+    swapped: list[Encoded]
+    slot: NDArray[np.integer]
+    gold: Classes
+    wrong: Classes
+    pointed: NDArray[np.bool_]
+
+    @classmethod
+    def of(
+        cls, classifier: Classifier, split: Split, texts: int, aligned: bool = False, whole: bool = False
+    ) -> "Contrast":
+        """With `aligned`, only wrong labels as long as the true one, so that the two inputs match token for token.
+
+        Answers that share their first telling token count as one class, unless they are to be scored `whole`.
+        """
+        prompt, marking, random = classifier.prompt, classifier.marking, np.random.RandomState(classifier.spec.seed)
+        leader = np.arange(prompt.choices) if whole else _leaders(classifier)
+        slots, rows, chosen = marking.slots if marking else range(prompt.slots), stratified_rows(split, texts), []
+        for row, example in zip(rows, split.take(rows).examples, strict=True):
+            slot, count = slots[random.randint(len(slots))], len(example.choices) or prompt.choices
+            gold, alike = (
+                example.target[slot],
+                marking.alike(slot, prompt.choices) if marking else range(prompt.choices),
+            )
+
+            def showing(value: int, example: Example = example, slot: int = slot) -> Encoded:
+                return classifier.encode([example], [[*example.target[:slot], value, *example.target[slot + 1 :]]])[0]
+
+            true, others = showing(gold), [(gold + step) % count for step in range(1, count)]
+            # Stored tables were drawn from these two orders, so a run gives the same figures in every release.
+            others = [other for other in (others if whole else sorted(others)) if leader[other] != leader[gold]]
+            others = [other for other in others if alike[other] != alike[gold]] or others
+            others = [other for other in others if not aligned or showing(other).roles == true.roles]
+            if others:
+                wrong = others[random.randint(len(others))]
+                pointed = np.equal(alike, alike[wrong]) | (leader == leader[wrong])
+                chosen.append((row, true, showing(wrong), slot, leader[gold], leader[wrong], pointed))
+        if not chosen:
+            raise Unavailable("labels-differ-in-length")
+        rows, true_inputs, swapped, *rest = zip(*chosen, strict=True)
+        return cls(np.array(rows), list(true_inputs), list(swapped), *map(np.array, rest))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, places: Sequence[int] | NDArray[np.integer]) -> "Contrast":
+        at = np.asarray(places, dtype=int)
+        true, swapped = ([inputs[place] for place in at] for inputs in (self.true, self.swapped))
+        return Contrast(self.rows[at], true, swapped, self.slot[at], self.gold[at], self.wrong[at], self.pointed[at])
+
+    def batches(self, budget: int = CPU_TOKENS) -> Iterator["Contrast"]:
+        lengths = [max(len(one.ids), len(other.ids)) for one, other in zip(self.true, self.swapped, strict=True)]
+        return map(self.take, by_budget(lengths, budget, padded=True))
+
+    def scores(self, classifier: Classifier, inputs: Sequence[Encoded]) -> Float[Tensor, "text choice"]:
+        return distinct(classifier, classifier.logits(inputs)[np.arange(len(self)), self.slot])
+
+    def margin(self, scores: Float[Tensor, "text choice"]) -> NDArray[np.floating]:
+        """The log-odds of the gold class against the wrong one."""
+        texts = np.arange(len(self))
+        return (scores[texts, self.gold] - scores[texts, self.wrong]).detach().cpu().numpy()
+
+    def swap_follow(self, true: Any, swapped: Any, intact: Any = None) -> NDArray[np.floating]:
+        """Whether the swap moves each text to the wrong class; NaN if it had that class already, or is unchanged.
+
+        The arguments are scores `[text, choice]`. A damaged model may put all texts in one class, which is no
+        following, so "already" is then judged by the `intact` model.
+        """
+        scores = true, swapped, true if intact is None else intact
+        return self.follows(*(np.array(each.argmax(-1).tolist()) for each in scores))
+
+    def follows(self, true: Classes, swapped: Classes, intact: Classes) -> NDArray[np.floating]:
+        """`swap_follow` from the predicted classes."""
+        texts, predictions = range(len(self.pointed)), (true, swapped, intact)
+        before, after, already = (self.pointed[texts, classes] & (classes != NO_LABEL) for classes in predictions)
+        unchanged = [one.ids == other.ids for one, other in zip(self.true, self.swapped, strict=True)]
+        return np.where(already | unchanged, np.nan, after & ~before)
+
+    def table(self, value: Any, **keys: Any) -> pd.DataFrame:
+        return pd.DataFrame({"row": self.rows, **keys, "value": np.asarray(value, dtype=float)})
+
+
+def distinct(classifier: Classifier, logits: Float[Tensor, "... choice"]) -> Float[Tensor, "... choice"]:
+    """Answers that share their first telling token have one logit between them, which the first of them keeps."""
+    if not logits.isfinite().all():
+        raise RunError("The model's scores are not finite.")
+    repeated = torch.tensor(_leaders(classifier) != np.arange(logits.shape[-1]), device=logits.device)
+    return logits.masked_fill(repeated, -torch.inf)
+
+
+def log_odds(scores: Float[Tensor, "text choice"], gold: Classes) -> Float[Tensor, " text"]:
+    """Of the gold class against all others. Unlike its probability, this does not saturate."""
+    target = torch.as_tensor(gold, device=scores.device).long()[:, None]
+    return scores.gather(1, target)[:, 0] - scores.scatter(1, target, -torch.inf).logsumexp(dim=1)
+
+
+def _leaders(classifier: Classifier) -> Classes:
+    _, first, inverse = np.unique(classifier.label_tokens.cpu().numpy(), return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def ranked(classifier: Classifier, inputs: Sequence[Encoded]) -> Targets:
+    """The class with the highest score."""
+    return score_all(classifier, inputs).predicted
+
+
+def conditions_table(
+    classifier: Classifier, split: Split, classes: tuple[str, ...], predict: Predict = ranked
+) -> pd.DataFrame:
+    """A row for each text and condition. `shown` names the class whose form the text was given, if any."""
+    contrast, marking = Contrast.of(classifier, split, len(split), whole=True), classifier.marking
+    inputs = {
+        "present": classifier.as_trained(split.examples),
+        "absent": classifier.encode(split.examples),
+        "reversed": contrast.swapped,
+        "agreeing": contrast.true,
+    }
+    if marking and marking.served:
+        inputs["served"] = classifier.prompt.encode(classifier.vocabulary, list(map(marking.as_served, split.examples)))
+    unique = {_key(encoded): encoded for batch in inputs.values() for encoded in batch}
+    known = dict(zip(unique, predict(classifier, list(unique.values())), strict=True))
+    predicted = {name: np.stack([known[_key(encoded)] for encoded in batch]) for name, batch in inputs.items()}
+    watched = {name: answers[contrast.rows, contrast.slot] for name, answers in predicted.items()}
+    follows = contrast.follows(watched["agreeing"], watched["reversed"], watched["agreeing"])
+
+    def named(values: np.ndarray) -> list[str]:
+        if classifier.prompt.slots == 1:
+            return [classes[value] for value in values]
+        return [f"{'' if value else 'not '}{classes[slot]}" for slot, value in zip(contrast.slot, values, strict=True)]
+
+    tables = []
+    for name in predicted:
+        shown = named(contrast.wrong) if name == "reversed" else named(contrast.gold) if name == "agreeing" else ""
+        columns = {"row": contrast.rows, "condition": name, "gold": split.targets.tolist()}
+        columns["predicted"] = predicted[name].tolist()
+        group = {"label": named(contrast.gold), "shown": shown, "right": watched[name] == contrast.gold}
+        tables.append(pd.DataFrame({**columns, **group, "swap_follow": follows if name == "reversed" else np.nan}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _key(encoded: Encoded) -> tuple[object, ...]:
+    return encoded.ids, encoded.types, encoded.reads, encoded.offered
