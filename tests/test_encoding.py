@@ -160,5 +160,5 @@ def test_many_classes_get_distinct_single_token_codes(model):
 
 
 def test_a_template_longer_than_the_limit_is_refused(planned):
-    with pytest.raises(InputError, match=r"leaves none for the text.*--max-length"):
+    with pytest.raises(InputError, match=r"leaves none for the text.*max_length="):
         planned("gpt2", layout=Layout("long", "word " * 300 + "{text} {label}"))

@@ -18,7 +18,7 @@ GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.
 @pytest.fixture(params=["blocks", "whole line"])
 def attention(request, monkeypatch):
     """Either way to attend, on whichever device."""
-    monkeypatch.setattr(fastpath, "suits", lambda *_: request.param == "whole line")
+    monkeypatch.setattr(fastpath, "takes_whole_line", lambda *_: request.param == "whole line")
 
 
 def close(found, expected):

@@ -37,7 +37,7 @@ def test_an_encoder_decoder(refused, tmp_path):
 def test_a_checkpoint_without_an_lm_head_trains_only_lab(refused, model, task, tmp_path, family):
     AutoModelForSequenceClassification.from_pretrained(model(family)).save_pretrained(tmp_path / "tuned")
     AutoTokenizer.from_pretrained(model(family)).save_pretrained(tmp_path / "tuned")
-    refused(r"has no language-model head.*--head lab", model=[model("gpt2"), tmp_path / "tuned"])
+    refused(r"has no language-model head.*head='lab'", model=[model("gpt2"), tmp_path / "tuned"])
     assert lp.perturb(task, model=tmp_path / "tuned", head="lab", cases=[], epochs=1, out=tmp_path / "out").runs
 
 
@@ -74,7 +74,7 @@ def test_settings_that_do_not_fit_the_model(refused, model):
     refused("at most 192 tokens", model=model("roberta"), max_length=193)
     refused("needs a decoder", model=model("bert"), head="answer")
     refused("not a decoder with a chat template", model=model("gpt2"), chat_template=True)
-    refused(r'Found no "wq".*"c_attn".*--lora-targets', model=model("gpt2"), lora_targets=["wq"])
+    refused(r'Found no "wq".*"c_attn".*lora_targets=', model=model("gpt2"), lora_targets=["wq"])
     refused("no device cuda:99", model=model("gpt2"), device="cuda:99")
 
 
@@ -99,12 +99,12 @@ def test_custom_code_runs_only_when_trusted(refused, model, task, tmp_path, monk
     mapping = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     own = edited(model("llama"), tmp_path / "own", model_type="own", auto_map=mapping)
     (own / "own.py").write_text(CUSTOM)
-    refused("--trust-remote-code", model=own)
+    refused("trust_remote_code=True", model=own)
     settings = {"trust_remote_code": True, "lora_targets": ["o_proj", "up_proj"], "epochs": 1}
     run = lp.perturb(task, model=own, cases=[], out=tmp_path / "out", **settings).get()
     assert run.record.fitting.path == "plain"
     assert set(json.loads((run.adapter / "adapter_config.json").read_text())["target_modules"]) == {"o_proj", "up_proj"}
-    with pytest.raises(lp.InputError, match="--trust-remote-code"):
+    with pytest.raises(lp.InputError, match="trust_remote_code=True"):
         lp.predict(run, ["Fry the onions"])
     assert len(lp.predict(run, ["Fry the onions"], trust_remote_code=True)) == 1
 

@@ -1,4 +1,4 @@
-"""From a run's settings, its task and a tokenizer to a Prompt."""
+"""From a run's settings, its task and a tokenizer to a Prompt: turns of a chat, labels in tokens, and pieces."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,9 +12,10 @@ from labelprobe.encoding.content import Piece
 from labelprobe.encoding.prompt import Prompt, common_stem
 from labelprobe.encoding.served import Serving
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
+from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec
 from perturbations import CASES, InputError, LabelForms, Role, Wording, choose_forms
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 from perturbations.instructions import write_instruction
 from perturbations.templates import CHOICES, LABEL_FIELDS, Part, parse_parts
 
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from labelprobe.models.heads.head import Head
 
 ROLES = ("system", "user", "assistant")
-
-
 DEMONSTRATIONS = 4
 DEMONSTRATION_CHARACTERS = 200
 STAND_IN_TOKENS = 512
@@ -39,11 +38,9 @@ def in_turns(task: Task) -> Task:
     if len(turns) < 2:
         return task
     if not all(map(_role, turns)):
-        notice = "The chats have turns of tools or other roles, so each one's turns are joined into one from the user."
-        return replace(task, notices=(*task.notices, notice))
+        return replace(task, notices=(*task.notices, Notice("chats-have-other-roles")))
     if not all(all(split.fields.get(name, [""])) for split in splits for name in turns):
-        notice = "The chats differ in their turns, so each one's turns are joined into one from the user."
-        return replace(task, notices=(*task.notices, notice))
+        return replace(task, notices=(*task.notices, Notice("chats-differ-in-turns")))
     return replace(task, text_columns=tuple(turns))
 
 
@@ -100,7 +97,7 @@ class Spelling:
         if unusable:
             raise InputError(
                 f"The tokenizer cannot tell the answers {listing(unusable)} apart, or does not know them. "
-                "Rename them with --class-names."
+                f"Rename them with {option('class_names')}."
             )
         return tuple((*ids, end) for ids in targets)
 
@@ -123,13 +120,13 @@ class Spelling:
             wording = replace(wording, classes={**wording.classes, **lettered})
         if not self.whole:
             return choose_forms(names, wording, self._tokenize, self.vocabulary.words())
-        own = {name: forms["code"] for name, forms in wording.classes.items() if "code" in forms}
+        given = {name: forms["code"] for name, forms in wording.classes.items() if "code" in forms}
         others = {
             name: {kind: words for kind, words in forms.items() if kind != "code"}
             for name, forms in wording.classes.items()
         }
         forms = choose_forms(names, replace(wording, classes=others), self._tokenize, self.vocabulary.words())
-        return replace(forms, codes=tuple(own.get(name, name) for name in names))
+        return replace(forms, codes=tuple(given.get(name, name) for name in names))
 
 
 class Compiler:
@@ -153,26 +150,17 @@ class Compiler:
         )
 
     @property
-    def notices(self) -> list[str]:
-        notices = list(self.wrapping.notices)
+    def notices(self) -> list[Notice]:
+        notices, model = list(self.wrapping.notices), self.spec.model
         if "{paraphrase}" in self.spec.layout.train and not self.task.multi_label:
             notices += self.forms.notices
         if any(self.vocabulary.unknown in ids for piece in self.prompt.train for ids in piece.options):
-            notices.append(
-                f"The wording holds words unknown to the tokenizer of {self.spec.model}. "
-                "Choose a model for this language, or change --language or --wording."
-            )
+            notices.append(Notice("wording-unknown-to-tokenizer", model=model))
         if len(lengths := {len(ids) - 1 for ids in self.targets}) > 1:
-            notices.append(
-                f"{self.spec.model}: the answers take {min(lengths)} to {max(lengths)} tokens. A longer one weighs "
-                "more in the loss, and scores lower before training. Give names of equal length with --class-names."
-            )
+            notices.append(Notice("answers-of-unequal-length", model=model, least=min(lengths), most=max(lengths)))
         shown = [p for p in self.prompt.train if p.role is Role.LABEL and not (p.is_answer and self.head.whole_answer)]
-        if uneven := [own for piece in shown if len(own := {len(ids) for ids in piece.options}) > 1]:
-            notices.append(
-                f"{self.spec.model}: labels in the input take {min(uneven[0])} to {max(uneven[0])} tokens, so an "
-                "input's length hints at its class too. Patching swaps only labels of equal length."
-            )
+        if uneven := [lengths for piece in shown if len(lengths := set(map(len, piece.options))) > 1]:
+            notices.append(Notice("labels-of-unequal-length", model=model, least=min(uneven[0]), most=max(uneven[0])))
         return notices
 
     def _parts(self, template: str) -> list[Part]:
@@ -183,7 +171,7 @@ class Compiler:
             if not answers or self.vocabulary.architecture.horizon(answers[0], len(parts)) <= text_at:
                 raise InputError(
                     f"The {self.spec.head} head needs a {{slot}} or a label after the text, "
-                    f"and the template {template!r} has none. Add one, or use --head lab."
+                    f"and the template {template!r} has none. Add one, or use {option('head', 'lab')}."
                 )
         if self.spec.chat_template and answers:
             parts[answers[0]] = replace(parts[answers[0]], text=self.wrapping.space)  # It opens the assistant's turn.
@@ -195,13 +183,15 @@ class Compiler:
         shots: list[Example] = []
         if self.spec.instruction == "few-shot":
             if (train := self.task.splits.get("train")) is None:
-                raise InputError("--instruction few-shot takes its examples from a train split, and there is none.")
+                raise InputError(
+                    f"{option('instruction', 'few-shot')} takes its examples from a train split, and there is none."
+                )
             shots = train.take(stratified_rows(train, DEMONSTRATIONS)).examples
         codes = self.forms.codes
         examples = [
             (
                 " ".join(shot.text.split())[:DEMONSTRATION_CHARACTERS]
-                + "".join(f"\n{code}. {option}" for code, option in zip(codes, shot.choices, strict=False)),
+                + "".join(f"\n{code}. {choice}" for code, choice in zip(codes, shot.choices, strict=False)),
                 " ".join(codes[value] for value in shot.target),
             )
             for shot in shots
@@ -213,7 +203,8 @@ class Compiler:
         )
 
     def _instructed(self, template: str) -> list[Part]:
-        return [Part(Role.INSTRUCTION, self.instruction)] * bool(self.instruction) + self._parts(template)
+        parts = self._parts(template)
+        return [Part(Role.INSTRUCTION, self.instruction), *parts] if self.instruction else parts
 
     def _pieces(self, template: str, set_off: bool = False) -> tuple[Piece, ...]:
         parts = self._instructed(template)
@@ -288,19 +279,19 @@ class Compiler:
         one_last_token = last and all(len(ids) == 1 for ids in options)
         return self.slots == 1 and (self.read == "before-answer" or (self.read == "before-last" and one_last_token))
 
-    def _room(self, *own: tuple[Piece, ...]) -> int:
+    def _room(self, *layouts: tuple[Piece, ...]) -> int:
         """Leave room for the longest form in the longest Case, or the cut itself would give the class away."""
         # The room enters the keys of all layouts, so it allows for labels that are set off, as format 1 had them.
-        frames = [*own, *(self._pieces(case.train, set_off) for case in CASES for set_off in (False, True))]
+        frames = [*layouts, *(self._pieces(case.train, set_off) for case in CASES for set_off in (False, True))]
         reserved = max(sum(piece.longest for piece in frame) for frame in frames)
         if self.head.whole_answer:
             reserved += max(map(len, self.targets))
         limit = self.spec.max_length or 0
-        stretches = max(sum(len(piece.options) or 1 for piece in frame if piece.role is Role.TEXT) for frame in own)
-        if reserved + stretches > limit:
+        fields = max(sum(len(piece.options) or 1 for piece in frame if piece.role is Role.TEXT) for frame in layouts)
+        if reserved + fields > limit:
             raise InputError(
                 f"The template, instruction and labels need {reserved} tokens, which leaves none for the text "
-                f"within {limit}. Shorten them, or raise --max-length if {self.spec.model} allows it."
+                f"within {limit}. Shorten them, or raise {option('max_length')} if {self.spec.model} allows it."
             )
         return limit - reserved
 
@@ -358,6 +349,6 @@ class ServedCompiler(Compiler):
                 pieces += self._answer_or_label(part, parts[at - 1], at == len(parts) - 1, set_off=False)
         return parts[:first], tuple(pieces)
 
-    def _room(self, *own: tuple[Piece, ...]) -> int:
+    def _room(self, *layouts: tuple[Piece, ...]) -> int:
         """Only the verdict's stand-in texts are cut to this, so it need not grow with the model's limit."""
         return min(self.spec.max_length or STAND_IN_TOKENS, STAND_IN_TOKENS)

@@ -54,13 +54,13 @@ class Piece:
         lengths = [len(ids) for ids in self.options]
         return sum(lengths) if self.role is Role.TEXT else max(lengths)
 
-    def holding(self, stretches: Sequence[FieldTokens]) -> tuple[Ids, list[Role]]:
+    def holding(self, fields: Sequence[FieldTokens]) -> tuple[Ids, list[Role]]:
         ids: Ids = ()
         roles: list[Role] = []
-        for letter, (own, marked) in zip(self.options or [()], stretches, strict=False):
-            ids += letter + own
+        for letter, (tokens, marked) in zip(self.options or [()], fields, strict=False):
+            ids += letter + tokens
             roles += [Role.TEXT] * len(letter)
-            roles += [Role.LABEL if at in marked else Role.TEXT for at in range(len(own))]
+            roles += [Role.LABEL if at in marked else Role.TEXT for at in range(len(tokens))]
         return ids, roles
 
 
@@ -77,20 +77,20 @@ class Content:
 
     @property
     def ids(self) -> Ids:
-        return sum((stretch.ids for part in self.parts for stretch in part), ())
+        return sum((cell.ids for part in self.parts for cell in part), ())
 
     def __len__(self) -> int:
-        return sum(len(stretch.ids) for part in self.parts for stretch in part)
+        return sum(len(cell.ids) for part in self.parts for cell in part)
 
     def cut(self, room: int) -> Sequence[Sequence[FieldTokens]]:
-        """Ends are taken from the longest stretches, down to one length for all, so no option is favoured."""
+        """Ends are taken from the longest fields and options, down to one length for all, so no option is favoured."""
         if len(self) <= room:
             return self.parts
-        lengths = sorted((len(stretch.ids) for part in self.parts for stretch in part), reverse=True)
+        lengths = sorted((len(cell.ids) for part in self.parts for cell in part), reverse=True)
         while lengths[-1] * len(lengths) <= room:
             room -= lengths.pop()
         most = room // len(lengths)
-        return [[stretch._replace(ids=stretch.ids[:most]) for stretch in part] for part in self.parts]
+        return [[cell._replace(ids=cell.ids[:most]) for cell in part] for part in self.parts]
 
 
 def as_example(row: Example | str) -> Example:
@@ -104,7 +104,7 @@ def tokenized(pieces: Sequence[Piece], vocabulary: Vocabulary, rows: Sequence[Ex
     if vocabulary.architecture.closes_texts:
         return contents
     # There must be a token to read even where the tokenizer finds none in the text.
-    return [own if len(own) else Content.stand_in(pieces, (vocabulary.slot,)) for own in contents]
+    return [content if len(content) else Content.stand_in(pieces, (vocabulary.slot,)) for content in contents]
 
 
 def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
@@ -114,17 +114,17 @@ def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) ->
             "Give examples with their fields, such as split.examples, and not bare texts."
         )
     texts = [example.fields[piece.field] if piece.field else example.text for example in examples]
-    return [[stretch] for stretch in _stretches(vocabulary, piece.space, zip(examples, repeat(piece.field), texts))]
+    return [[cell] for cell in _tokenized_cells(vocabulary, piece.space, zip(examples, repeat(piece.field), texts))]
 
 
 def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
     if odd := [len(example.choices) for example in examples if not 0 < len(example.choices) <= len(piece.options)]:
         raise InputError(f"An example has {odd[0]} options, and {{{CHOICES}}} takes up to {len(piece.options)} here.")
-    flat = iter(_stretches(vocabulary, " ", ((e, *option) for e in examples for option in enumerate(e.choices))))
+    flat = iter(_tokenized_cells(vocabulary, " ", ((e, *option) for e in examples for option in enumerate(e.choices))))
     return [[next(flat) for _ in example.choices] for example in examples]
 
 
-def _stretches(
+def _tokenized_cells(
     vocabulary: Vocabulary, space: str, cells: Iterable[tuple[Example, str | int, str]]
 ) -> list[FieldTokens]:
     texts = [

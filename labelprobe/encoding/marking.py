@@ -63,10 +63,10 @@ class Marking:
 
     def alike(self, slot: int, classes: int) -> list[int]:
         """For each class, the first that has the same form, so that no marker tells the two apart."""
-        own = [marker.forms for marker in self.markers if marker.slot == slot]
-        if any(len(forms) != classes for forms in own) or any(marker.on_options for marker in self.markers):
+        in_slot = [marker.forms for marker in self.markers if marker.slot == slot]
+        if any(len(forms) != classes for forms in in_slot) or any(marker.on_options for marker in self.markers):
             return list(range(classes))
-        forms = list(zip(*own, strict=True))
+        forms = list(zip(*in_slot, strict=True))
         return [forms.index(form) for form in forms]
 
     def reliability(self, examples: Sequence[Example]) -> float:
@@ -149,7 +149,7 @@ def with_borrowed_fields(marking: Marking, task: Task) -> Marking:
         cells = split.fields.get(marker.column, ()) if isinstance(marker, ColumnMarker) else ()
         return len(set(cells)) > len(split) / 2
 
-    markers = tuple(replace(own, forms=()) if is_running_text(own) else own for own in marking.markers)
+    markers = tuple(replace(marker, forms=()) if is_running_text(marker) else marker for marker in marking.markers)
     return run_marking(replace(marking, markers=markers).to_dict(), task) or marking
 
 

@@ -15,6 +15,7 @@ from labelprobe.encoding.architectures import Architecture, architecture_of
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.spec import digest
 from perturbations import InputError
+from perturbations.errors import option
 
 MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safetensors", ".bin")
 
@@ -44,7 +45,7 @@ def open_pretrained(name: str, trust_remote_code: bool = False, revision: str | 
     """Read a model's config and tokenizer. With `revision`, refuse any other content."""
     folder = Path(name).expanduser()
     if folder.is_absolute() and not folder.is_dir():
-        raise InputError(f"There is no model folder {name}. Say where it is with --model.")
+        raise InputError(f"There is no model folder {name}. Say where it is with {option('model')}.")
     if not folder.is_dir():
         return _open(name, revision or _hub_revision(name), trust_remote_code)
     if not (folder / "config.json").is_file():
@@ -70,7 +71,8 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error) and not isinstance(error, TypeError):
             raise InputError(
-                f"{name} comes with code of its own. If you trust it, allow it with --trust-remote-code."
+                f"{name} comes with code of its own. If you trust it, allow it with "
+                f"{option('trust_remote_code', True)}."
             ) from error
         cause = str(error).strip().partition("\n")[0]
         if any("transformers_modules" in frame.filename for frame in extract_tb(error.__traceback__)):

@@ -140,7 +140,7 @@ class Prompt:
     def are_cut(self, vocabulary: Vocabulary, examples: Sequence[Example | str]) -> list[bool]:
         """Whether each evaluation input loses some of its text."""
         if self.serving:
-            return [bool(own.source and own.source.is_cut) for own in self.encode(vocabulary, examples)]
+            return [bool(row.source and row.source.is_cut) for row in self.encode(vocabulary, examples)]
         return [len(content) > self.room for content in self.tokenize(vocabulary, examples, training=False)]
 
     def assemble(self, content: Content | Ids, shown: Shown | None = None) -> Encoded:
@@ -158,14 +158,14 @@ class Prompt:
             if piece.is_answer:
                 answers.append(len(ids))
             if piece.role is Role.TEXT:
-                tokens, own_roles = piece.holding(next(parts))
+                tokens, token_roles = piece.holding(next(parts))
             else:
                 choice = 0
                 if piece.role is Role.LABEL and shown is not None:
                     choice = (shown.random if piece.is_random else shown.label)[piece.slot]
-                tokens, own_roles = piece.options[choice], [piece.role] * len(piece.options[choice])
+                tokens, token_roles = piece.options[choice], [piece.role] * len(piece.options[choice])
             ids += tokens
-            roles += own_roles
+            roles += token_roles
             fields += [piece.name] * len(tokens)
         reads = self._reads(len(ids), answers)
         return Encoded(tuple(ids), tuple(roles), reads, prefix or 0, tuple(fields), content.offered)

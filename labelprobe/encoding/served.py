@@ -58,7 +58,7 @@ class _Words(NamedTuple):
 
 @dataclass(frozen=True)
 class Serving:
-    """A layout in words. For a causal language model these end before the answer, and the `tails` follow in tokens.
+    """A layout in words. For a model that generates, these end before the answer, and the `tails` follow in tokens.
 
     `columns` are the text columns, if there are several, and `speakers` who says each in a chat. With `pairs`, the
     first column and the others are the tokenizer's two texts. `skipped` is the token at which a decoder's classifier
@@ -87,8 +87,8 @@ class Serving:
         sequences = self._written(example, label, random, tokenizer.sep_token or "\n")
         speakers = self.speakers
         if speakers:
-            said = [at for at, words in enumerate(sequences) if _joined(words) or at == len(sequences) - 1]
-            sequences, speakers = [sequences[at] for at in said], tuple(speakers[at] for at in said)
+            turns = [at for at, words in enumerate(sequences) if _joined(words) or at == len(sequences) - 1]
+            sequences, speakers = [sequences[at] for at in turns], tuple(speakers[at] for at in turns)
         source = Source(tuple(map(_joined, sequences)), speakers)
         if speakers:
             sequences = [_in_template(tokenizer, sequences, source, opens_reply=self.tails is not None)]
@@ -100,7 +100,7 @@ class Serving:
         roles, fields, answers = _roles(found, sequences)
         kept = np.arange(len(roles))
         if self.tails is not None:  # A token that the tokenizer closes a text with comes after the answer.
-            kept = kept[: max((at + 1 for at, own in enumerate(found.sequence_ids()) if own is not None), default=1)]
+            kept = kept[: max((at + 1 for at, text in enumerate(found.sequence_ids()) if text is not None), default=1)]
         if is_cut := is_cut and (cuts or len(kept) > self.limit):
             kept = _shortened(kept, roles, fields, self.limit)
         ids, types = found["input_ids"], found.get("token_type_ids") if self.tails is None else None
@@ -163,51 +163,54 @@ class Serving:
 
 
 def _joined(words: Sequence[_Words]) -> str:
-    return "".join(own.text for own in words)
+    return "".join(piece.text for piece in words)
 
 
 def _in_template(tokenizer: Any, turns: Sequence[Sequence[_Words]], source: Source, opens_reply: bool) -> list[_Words]:
     """The chat as its template writes it, up to where a finished reply would begin."""
-    reply = [{"role": "assistant", "content": PLACEHOLDER}] * opens_reply
+    reply = [{"role": "assistant", "content": PLACEHOLDER}] if opens_reply else []
     blank = source._replace(texts=(PLACEHOLDER,) * len(turns))
-    whole, frame = (tokenizer.apply_chat_template([*own.messages, *reply], tokenize=False) for own in (source, blank))
+    whole, frame = (tokenizer.apply_chat_template([*chat.messages, *reply], tokenize=False) for chat in (source, blank))
     if opens_reply:
         whole = whole.rpartition(PLACEHOLDER)[0].removesuffix(" ")
     words, at = list[_Words](), 0
     for turn, text, before in zip(turns, source.texts, frame.split(PLACEHOLDER), strict=False):
         # A template may trim a turn, or rewrite it. What cannot be found again counts as the template's own.
-        said = text if whole.startswith(text, at + len(before)) else text.strip()
-        if said and (start := whole.find(said, at + len(before.strip()) + len(before) - len(before.lstrip()))) >= 0:
-            words += [_Words(whole[at:start], Role.SPECIAL), *_between(turn, text.index(said), len(said))]
-            at = start + len(said)
+        written = text if whole.startswith(text, at + len(before)) else text.strip()
+        if (
+            written
+            and (start := whole.find(written, at + len(before.strip()) + len(before) - len(before.lstrip()))) >= 0
+        ):
+            words += [_Words(whole[at:start], Role.SPECIAL), *_between(turn, text.index(written), len(written))]
+            at = start + len(written)
     return [*words, _Words(whole[at:], Role.SPECIAL)]
 
 
 def _between(words: Sequence[_Words], start: int, length: int) -> list[_Words]:
     """The words from one character on, for this many characters."""
     kept = []
-    for own in words:
+    for piece in words:
         skipped = max(0, start)
-        marked = [(max(0, first - skipped), max(0, last - skipped)) for first, last in own.marked]
-        kept.append(own._replace(text=own.text[skipped : max(0, start + length)], marked=marked))
-        start -= len(own.text)
+        marked = [(max(0, first - skipped), max(0, last - skipped)) for first, last in piece.marked]
+        kept.append(piece._replace(text=piece.text[skipped : max(0, start + length)], marked=marked))
+        start -= len(piece.text)
     return kept
 
 
 def _roles(found: Any, sequences: Sequence[Sequence[_Words]]) -> tuple[list[Role], list[str], list[int]]:
     """Each token's role and field, and the first token of each answer."""
     offsets = np.array(found["offset_mapping"], dtype=int).reshape(-1, 2)
-    belongs = np.array([-1 if own is None else own for own in found.sequence_ids()], dtype=int)
+    belongs = np.array([-1 if text is None else text for text in found.sequence_ids()], dtype=int)
     roles, fields, answers = [Role.SPECIAL] * len(offsets), [""] * len(offsets), list[int]()
     for number, words in enumerate(sequences):
         if not len(places := np.flatnonzero(belongs == number)) or not (text := _joined(words)):
             continue
-        starts = np.cumsum([0, *(len(own.text) for own in words)])
+        starts = np.cumsum([0, *(len(piece.text) for piece in words)])
         owner = np.repeat(np.arange(len(words)), np.diff(starts))
-        label = np.array([own.role is Role.LABEL for own in words])[owner]
-        for own, start in zip(words, starts, strict=False):
-            for first, last in own.marked:
-                label[start + first : start + min(last, len(own.text))] = True
+        label = np.array([piece.role is Role.LABEL for piece in words])[owner]
+        for piece, start in zip(words, starts, strict=False):
+            for first, last in piece.marked:
+                label[start + first : start + min(last, len(piece.text))] = True
         # A tokenizer that trims offsets gives a lone space none, at the place where it ends.
         ends = offsets[places, 1].clip(1)
         begins = np.minimum(offsets[places, 0], ends - 1)
@@ -217,7 +220,7 @@ def _roles(found: Any, sequences: Sequence[Sequence[_Words]]) -> tuple[list[Role
         is_label = np.where(inked[ends] > inked[begins], both[ends] > both[begins], labelled[ends] > labelled[begins])
         for place, at, shows in zip(places.tolist(), owner[ends - 1].tolist(), is_label.tolist(), strict=True):
             roles[place], fields[place] = Role.LABEL if shows else words[at].role, words[at].field
-        opening = np.searchsorted(ends, starts[:-1][[own.is_answer for own in words]], side="right")
+        opening = np.searchsorted(ends, starts[:-1][[piece.is_answer for piece in words]], side="right")
         answers += places[opening[opening < len(places)]].tolist()
     return roles, fields, answers
 
@@ -253,9 +256,9 @@ def in_served_turns(task: Task, with_reply: bool) -> tuple[Task, tuple[str, ...]
     others = [*(set(inside) - set(turns)), "tools", "chat_template_kwargs"]
     for split in splits:
         cells = zip(*(split.fields[name] for name in columns if turns[name][1] != "reply"), strict=True)
-        for row, (text, said) in enumerate(zip(split.texts, cells, strict=True)):
+        for row, (text, spoken) in enumerate(zip(split.texts, cells, strict=True)):
             extra = any(split.fields[name][row] for name in others if name in split.fields)
-            if extra or "".join(text.split()) != "".join("".join(said).split()):
+            if extra or "".join(text.split()) != "".join("".join(spoken).split()):
                 raise InputError(
                     f"{split.places.describe(row) if split.places else 'A row'}: this chat has tools, settings for its "
                     "template or turns that do not alternate, so it cannot be written as the model was served. Give "

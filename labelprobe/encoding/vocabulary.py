@@ -8,7 +8,9 @@ from string import digits
 from typing import Any, NamedTuple
 
 from labelprobe.encoding.architectures import Architecture
+from labelprobe.notices import Notice
 from perturbations import InputError
+from perturbations.errors import option
 
 Ids = tuple[int, ...]
 IGNORED = -100  # Transformers' mark for a position without a target.
@@ -29,7 +31,7 @@ class Wrapping(NamedTuple):
     after: Ids
     end: int
     space: str = ""
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     between_turns: tuple[Ids, ...] = ()
 
 
@@ -130,8 +132,7 @@ class Vocabulary:
 
     def written(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character of several tokens comes with the last of them."""
-        starts = [list(ids[:end]) for end in range(len(ids) + 1)]
-        texts = [self.decode(own).rstrip("\ufffd") for own in starts]
+        texts = [self.decode(ids[:end]).rstrip("\ufffd") for end in range(len(ids) + 1)]
         return [after[len(before) :] for before, after in pairwise(texts)]
 
     def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
@@ -147,7 +148,7 @@ class Vocabulary:
         if not self.architecture.generates or not self.tokenizer.chat_template:
             raise InputError(
                 f"{self.name} is not a decoder with a chat template. Use an instruction-tuned model, "
-                "or leave out --chat-template."
+                f"or leave out {option('chat_template')}."
             )
         turns = [{"role": role, "content": "<question>"} for role in roles]
         turns.append({"role": "assistant", "content": "<answer>"})
@@ -158,23 +159,20 @@ class Vocabulary:
         trained, answered, closing = render(turns).partition("<answer>")
         if trained.count("<question>") != len(roles) or not answered:
             raise InputError(f"The chat template of {self.name} does not hold each turn exactly once.")
-        opening, space = trained.removesuffix(" "), " " * trained.endswith(" ")
+        opening, space = (trained[:-1], " ") if trained.endswith(" ") else (trained, "")
         before, *turns_apart, between, after = (
             tuple(self.tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
             for text in (*opening.split("<question>"), closing)
         )
-        ours, generated = (
+        finished, generating = (
             text.rpartition("<question>")[2] for text in (opening, render(turns[:-1], add_generation_prompt=True))
         )
-        notice = (
-            f"The chat template of {self.name} puts {ours!r} before a finished answer, so the label is trained and "
-            f"scored there. Its prompt for generating ends in {generated!r}; serve the model with the former."
-        )
+        notices = []
+        if finished != generating.removesuffix(" "):
+            notices = [Notice("chat-template-opens-two-ways", model=self.name, trained=finished, generating=generating)]
         added = self.tokenizer.added_tokens_decoder
         end = next((index for index in after if index in added), self.slot)
-        return Wrapping(
-            before, between, (), end, space, (notice,) * (ours != generated.removesuffix(" ")), tuple(turns_apart)
-        )
+        return Wrapping(before, between, (), end, space, tuple(notices), tuple(turns_apart))
 
     @cached_property
     def _anchor(self) -> str:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.devices import choose_device, choose_dtype
-from labelprobe.models.prepacking import prepacked
 from labelprobe.models.rows import Inputs, Row, pad
 from perturbations import InputError
-from perturbations.errors import listing
+from perturbations.errors import listing, option
+
+MOST_PREPACKED_BYTES = 2**31  # Two more copies of a larger model's weights are not worth the memory.
+TYPICAL_TOKENS = 256  # In a batch, which oneDNN chooses the layout for.
 
 
 def find_layers(model: Any) -> nn.ModuleList | None:
@@ -109,7 +111,7 @@ class Backbone:
         if self.missing:
             raise InputError(
                 f"{self.pretrained.location} has no language-model head: it lacks {listing(self.missing, 2)}. "
-                "Use --head lab, or the checkpoint that it was fine-tuned from."
+                f"Use {option('head', 'lab')}, or the checkpoint that it was fine-tuned from."
             )
 
     def pad(self, rows: list[Row]) -> Inputs:
@@ -220,7 +222,7 @@ def _linear_modules(model: Any) -> dict[str, Any]:
     from transformers.pytorch_utils import Conv1D
 
     adapted = [module for module in model.modules() if _beneath_adapter(module) is not module]
-    left_out = {model.get_output_embeddings(), *(part for own in adapted for part in list(own.modules())[1:])}
+    left_out = {model.get_output_embeddings(), *(part for m in adapted for part in list(m.modules())[1:])}
     modules = {name: module for name, module in model.named_modules() if module not in left_out}
     return {name: m for name, m in modules.items() if isinstance(_beneath_adapter(m), nn.Linear | Conv1D)}
 
@@ -256,6 +258,52 @@ class _NarrowProjection(nn.Module):
         return logits
 
 
+def prepacked(linear: list[nn.Module]) -> dict[nn.Module, nn.Module]:
+    """A stand-in for each frozen linear module, or none where oneDNN's x86 kernels do not apply.
+
+    It keeps the weights in the layout that oneDNN multiplies fastest, once for each direction.
+    """
+    weights: list[Any] = [module.weight for module in linear]
+    usable = (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and all(weight.is_cpu and (weight.dtype == torch.float32 or _has_bfloat16()) for weight in weights)
+        and sum(weight.nbytes for weight in weights) <= MOST_PREPACKED_BYTES
+    )
+    return {module: _Prepacked(module) for module in linear} if usable else {}
+
+
+def _has_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class _Prepacked(nn.Module):
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        # A model's own code may ask a layer for its sizes.
+        vars(self).update({name: value for name, value in vars(linear).items() if type(value) is int})
+        weight = linear.weight.detach() if isinstance(linear, nn.Linear) else linear.weight.detach().T
+        self.onward, self.back = (
+            torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), TYPICAL_TOKENS)
+            for matrix in (weight, weight.T)
+        )
+
+    def forward(self, states: Tensor) -> Tensor:
+        return _Product.apply(states, self)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, layer: _Prepacked) -> Tensor:
+        context.layer = layer
+        return torch.ops.mkldnn._linear_pointwise(states, layer.onward, layer.bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.mkldnn._linear_pointwise(gradients[0], context.layer.back, None, "none", [], ""), None
+
+
 @contextmanager
 def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
     """Stand other modules in for the named ones, for a while."""
@@ -272,9 +320,10 @@ def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[Non
 def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str) -> Backbone:
     """The process's one backbone, loaded anew only when another is asked for."""
     device = choose_device(device_name)
-    slot = _slot(pretrained, device, choose_dtype(dtype_name, device))
+    dtype = choose_dtype(dtype_name, device)
+    slot = _slot(pretrained, device, dtype)
     if not slot:
-        slot.append(Backbone(pretrained, device, choose_dtype(dtype_name, device)))
+        slot.append(Backbone(pretrained, device, dtype))
     return slot[0]
 
 

@@ -18,8 +18,8 @@ from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
-from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
-from labelprobe.models.devices import RunError, is_out_of_memory
+from labelprobe.models.backbone import Backbone
+from labelprobe.models.devices import choose_device, choose_dtype, is_out_of_memory, not_finite
 from labelprobe.models.fastpath import FastPath, verified_fast_path
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
@@ -32,7 +32,6 @@ from perturbations import InputError
 
 HEAD = "head.safetensors"
 ABSENT = -1e9  # Finite, so that any score that is not remains a fault.
-
 CPU_TOKENS = 1024  # Larger batches fall out of the processor's cache and run slower.
 
 
@@ -237,7 +236,7 @@ def score_all(classifier: Classifier, inputs: Sequence[Encoded], plain: bool = F
     with torch.no_grad(), classifier.evaluating(), nullcontext() if plain else classifier.packed():
         in_batches(classifier, inputs, score, padded=plain)
     if not np.isfinite(scores).all():
-        raise RunError("The model's scores are not finite. Lower --lr, or use --dtype float32.")
+        raise not_finite("The model's scores are not finite")
     return Scored(scores, outside if full_vocab else None)
 
 

@@ -25,7 +25,9 @@ def choose_device(name: str) -> torch.device:
     if name != "cpu" and (kind != "cuda" or not (number or "0").isdecimal()):
         raise InputError(f'Unknown device "{name}". Give auto, cpu, cuda, or a numbered one such as cuda:1.')
     if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise InputError(f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+        raise InputError(
+            f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use {option('device', 'cpu')}."
+        )
     return torch.device(name)
 
 
@@ -53,5 +55,5 @@ def not_finite(what: str) -> RunError:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    in_message = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
+    return in_message or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -19,20 +19,17 @@ from labelprobe.models.rows import Inputs, Row
 
 Level = dict[tuple[range, ...], list[range]]
 
-LEVELS = 2**16
+IMPLEMENTATION = "labelprobe_packed"
+DRAWS = 2**16  # The values that one draw of dropout can take.
 WHOLE_NUMBERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 # Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
 ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # bfloat16 kernels are compiled anew for each shape, which on a CPU takes as long as a step's products.
 LINE_STEP, ROW_STEP = 32, 8
 # Up to this many keys, the backward pass of the CPU's fused attention is faster in float32 than in bfloat16.
 FLOAT32_KEYS = 384
-
-MOST_TOKENS = 2048  # The cost of attention grows with the square of this.
-LENGTH_STEP = 128
-
-IMPLEMENTATION = "labelprobe_packed"
+# A GPU attends to a whole line up to this length, whose cost grows with its square, in shapes this far apart.
+WHOLE_LINE_TOKENS, WHOLE_LINE_STEP = 2048, 128
 
 
 class Line:
@@ -76,11 +73,11 @@ def dropout(states: Tensor, p: float) -> Tensor:
 
     The seed comes from PyTorch's generator, so seeding and gradient checkpointing work as usual.
     """
-    dropped = min(round(p * LEVELS), LEVELS - 1)
+    dropped = min(round(p * DRAWS), DRAWS - 1)
     bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((states.numel() + 3) // 4)
     kept = bits.view(np.uint16)[: states.numel()] >= dropped
     # NumPy has no bfloat16, so the mask is built from the scale's bits.
-    scale = torch.tensor([LEVELS / (LEVELS - dropped)], dtype=states.dtype).view(WHOLE_NUMBERS[states.itemsize])
+    scale = torch.tensor([DRAWS / (DRAWS - dropped)], dtype=states.dtype).view(WHOLE_NUMBERS[states.itemsize])
     return states * torch.from_numpy(kept * scale.numpy()[0]).view(states.dtype).view(states.shape)
 
 
@@ -90,7 +87,7 @@ class _Dropout(nn.Dropout):
 
 
 def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
-    """A block in which they stand in, each in the mode of the module that it replaces. Inputs may be padded."""
+    """A block in which faster linear maps, activations and dropout stand in for the model's. Inputs may be padded."""
     from transformers.activations import NewGELUActivation
 
     modules, prepacked = dict[str, nn.Module](), backbone.prepacked()
@@ -182,7 +179,7 @@ def _block(level: Level, architecture: Architecture, step: int, device: torch.de
     """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
     width = max(len(span) for spans in level.values() for span in spans)
     width += -width % step
-    above_rows, own_rows, owner_rows = [], [], []
+    above_rows, query_rows, chunk_rows = [], [], []
     for path, spans in level.items():
         bins: list[list[range]] = []
         free: list[int] = []
@@ -195,26 +192,26 @@ def _block(level: Level, architecture: Architecture, step: int, device: torch.de
             free[at] -= len(span)
         for members in bins:
             above_rows.append([place for span in path for place in span])
-            own_rows.append([place for span in members for place in span])
-            owner_rows.append([span.start for span in members for _ in span])
+            query_rows.append([place for span in members for place in span])
+            chunk_rows.append([span.start for span in members for _ in span])
 
     above = _padded(above_rows, max(map(len, above_rows)), device)
-    own, owner = _padded(own_rows, width, device), _padded(owner_rows, width, device)
-    sees_own = owner[:, :, None] == owner[:, None, :]
+    queries, chunk = _padded(query_rows, width, device), _padded(chunk_rows, width, device)
+    in_chunk = chunk[:, :, None] == chunk[:, None, :]
     sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
-    sees = torch.cat([sees_above, architecture.attention_mask(sees_own)], dim=2)
+    sees = torch.cat([sees_above, architecture.attention_mask(in_chunk)], dim=2)
     # Additive, since a boolean mask added to scores would hide nothing.
     mask = torch.zeros(sees.shape, dtype=dtype, device=device).masked_fill_(~sees, -torch.inf)
-    return Block(own, torch.cat([above, own], dim=1), mask[:, None])
+    return Block(queries, torch.cat([above, queries], dim=1), mask[:, None])
 
 
 def _padded(rows: list[list[int]], width: int, device: torch.device) -> Tensor:
     return torch.tensor([row + [-1] * (width - len(row)) for row in rows], dtype=torch.long, device=device)
 
 
-def suits(line: Line, device: torch.device) -> bool:
-    """On a short line a GPU spends its time waiting for kernels to be launched."""
-    return device.type == "cuda" and len(line.ids) <= MOST_TOKENS
+def takes_whole_line(line: Line, device: torch.device) -> bool:
+    """On a short line a GPU spends its time waiting for kernels to be launched, and WholeLine has fewer."""
+    return device.type == "cuda" and len(line.ids) <= WHOLE_LINE_TOKENS
 
 
 def _as_table(line: Line) -> Int[Tensor, "row token"]:
@@ -224,7 +221,7 @@ def _as_table(line: Line) -> Int[Tensor, "row token"]:
     """
     used = len(line.ids)
     depth = 1 + max(len(path) for level in line.levels for path in level)
-    table = np.tile(np.arange(used + -used % LENGTH_STEP, dtype=np.int64), (2 + depth, 1))
+    table = np.tile(np.arange(used + -used % WHOLE_LINE_STEP, dtype=np.int64), (2 + depth, 1))
     table[:2, :used] = line.ids, line.positions
     table[:2, used:] = table[:2, :1]
     for level in line.levels:
@@ -266,7 +263,7 @@ class FastPath:
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
         backbone, line = self.backbone, Line(rows, self.first_position)
-        kind = WholeLine if suits(line, backbone.device) else Pack
+        kind = WholeLine if takes_whole_line(line, backbone.device) else Pack
         self._pack = kind(line, backbone.architecture, backbone.device, backbone.dtype)
         if line.types:
             types = line.types + [0] * (self._pack.length - len(line.types))

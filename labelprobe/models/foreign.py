@@ -11,10 +11,10 @@ import torch
 from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import loading, open_pretrained
-from labelprobe.models.backbone import choose_device
+from labelprobe.models.devices import choose_device
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 
 CLASSIFIER = "ForSequenceClassification"
 UNSTABLE_KEYS = ("_name_or_path", "transformers_version")
@@ -29,17 +29,17 @@ def working_copy(
     model: Any, tokenizer: Any, adapter: str | Path | None, device: str, trust_remote_code: bool
 ) -> Loaded:
     """A model or its name as a copy in its own dtype, so that the user's is never touched."""
-    own = None
+    saved_tokenizer = None
     if isinstance(model, str | Path):
-        model, own = load_foreign(str(model), adapter, device, trust_remote_code, dtype="auto")
+        model, saved_tokenizer = load_foreign(str(model), adapter, device, trust_remote_code, dtype="auto")
     elif adapter is not None:
-        raise InputError("adapter= goes with a model's name. Give a loaded model with its adapter on.")
+        raise InputError(f"{option('adapter')} goes with a model's name. Give a loaded model with its adapter on.")
     if getattr(unwrapped(model)[1], "is_quantized", False):
         raise InputError("examine needs gradients and float32. Load the model without quantization.")
-    model = unwrapped(model)[0] if own else deepcopy(unwrapped(model)[0])
+    model = unwrapped(model)[0] if saved_tokenizer else deepcopy(unwrapped(model)[0])
     for module in model.modules():
         vars(module).pop("forward", None)  # Trainers put their own in, for mixed precision or a cheaper loss.
-    return Loaded(model, deepcopy(tokenizer_of(model, tokenizer, own)))
+    return Loaded(model, deepcopy(tokenizer_of(model, tokenizer, saved_tokenizer)))
 
 
 def load_foreign(
@@ -60,7 +60,10 @@ def load_foreign(
     if adapter is None and (folder / CONFIG).is_file() and not (folder / "config.json").is_file():
         name, adapter = json.loads((folder / CONFIG).read_bytes()).get("base_model_name_or_path"), folder
         if not name:
-            raise InputError(f"The adapter in {folder} names no model. Give that as --model, and this as --adapter.")
+            raise InputError(
+                f"The adapter in {folder} names no model. Give that as {option('model')}, and this as "
+                f"{option('adapter')}."
+            )
     pretrained = open_pretrained(name, trust_remote_code)
     tokenizer, options = pretrained.vocabulary.tokenizer, dict(pretrained.options)
     shapes = _adapter_shapes(Path(adapter)) if adapter is not None else {}

@@ -22,9 +22,10 @@ from labelprobe.data.task import Split, Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.classifier import Classifier, score_all
-from labelprobe.models.devices import RunError, is_out_of_memory
+from labelprobe.models.devices import is_out_of_memory, not_finite
 from labelprobe.models.methods.method import Weights
 from labelprobe.spec import RunSpec, digest
+from perturbations.errors import RunError, option
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alone, and not at each validation.
@@ -137,12 +138,7 @@ class Fit:
         matrices = [p for p in self.parameters.values() if p.ndim > 1]
         biases = [p for p in self.parameters.values() if p.ndim == 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases, "weight_decay": 0.0}]
-        self.optimizer = torch.optim.AdamW(
-            groups,
-            lr=self.spec.lr,
-            weight_decay=self.spec.weight_decay,
-            fused=True,
-        )
+        self.optimizer = torch.optim.AdamW(groups, lr=self.spec.lr, weight_decay=self.spec.weight_decay, fused=True)
         self.state = state or State(Tally(self.spec.micro_batch_tokens))
         if state:
             self._resume(state)
@@ -203,10 +199,7 @@ class Fit:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
         if not (isfinite(loss) and norm.isfinite()):
-            raise RunError(
-                f"The {'gradient' if isfinite(loss) else 'loss'} is not finite at step {tally.step + 1}. "
-                "Lower --lr, or use --dtype float32."
-            )
+            raise not_finite(f"The {'gradient' if isfinite(loss) else 'loss'} is not finite at step {tally.step + 1}")
         if self.spec.schedule == "linear":
             nn.utils.clip_grads_with_norm_(self.parameters.values(), 1.0, norm)
             for group in self.optimizer.param_groups:
@@ -234,7 +227,8 @@ class Fit:
                     raise
                 if len(groups) == len(inputs):
                     raise RunError(
-                        "One example does not fit in memory. Use --gradient-checkpointing or a lower --max-length."
+                        f"One example does not fit in memory. Use {option('gradient_checkpointing', True)} or a lower "
+                        f"{option('max_length')}."
                     ) from None
             tally.micro_batch_tokens = max(sum(len(inputs[at].ids) for at in group) for group in groups) // 2
 

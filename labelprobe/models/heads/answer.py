@@ -15,6 +15,7 @@ from labelprobe.models.heads.voc import Voc
 from labelprobe.models.rows import Row
 from labelprobe.spec import RunSpec
 from perturbations import InputError
+from perturbations.errors import option
 
 if TYPE_CHECKING:
     from labelprobe.models.classifier import Classifier
@@ -28,12 +29,13 @@ class Answer(Voc):
     name, whole_answer = "answer", True
 
     def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
+        head, voc = option("head", "answer"), option("head", "voc")
         if not architecture.generates:
-            raise InputError(f"--head answer needs a decoder, and {spec.model} is an encoder. Use --head voc.")
+            raise InputError(f"{head} needs a decoder, and {spec.model} is an {architecture.name}. Use {voc}.")
         if task.multi_label:
-            raise InputError("--head answer names one class, and this task is multi-label. Use --head voc or lab.")
+            raise InputError(f"{head} names one class, and this task is multi-label. Use {voc} or lab.")
         if spec.read_at == "last":
-            raise InputError("--head answer reads before each token of the answer. Leave out --read-at last.")
+            raise InputError(f"{head} reads before each token of the answer. Leave out {option('read_at', 'last')}.")
         return {}
 
     def scores(self, classifier: "Classifier", batch: Encodings) -> Scores:

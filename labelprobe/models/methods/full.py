@@ -56,11 +56,11 @@ class Full(Method):
     @contextmanager
     def _holding(self, weights: Weights) -> Iterator[None]:
         parameters = self.parameters()
-        own = {name: parameter.data for name, parameter in parameters.items()}
+        held = {name: parameter.data for name, parameter in parameters.items()}
         try:
             for name, parameter in parameters.items():
                 parameter.data = weights[name].to(parameter.device)
             yield
         finally:
             for name, parameter in parameters.items():
-                parameter.data = own[name]
+                parameter.data = held[name]

@@ -9,7 +9,7 @@ from labelprobe.models.backbone import Backbone
 from labelprobe.models.methods.method import Adapter
 from labelprobe.spec import RunSpec
 from perturbations import InputError
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 
 # Query and value projections, then fused matrices, by the names that model families give them.
 ATTENTION_NAMES = (
@@ -51,7 +51,7 @@ def module_names(backbone: Backbone, spec: RunSpec, usual: Sequence[tuple[str, .
         names = listing(dict.fromkeys(name.rpartition(".")[2] for name in backbone.linear))
         raise InputError(
             f"Found no {listing(absent) or kind} in {spec.model}. Its linear modules are {names}. "
-            "Choose with --lora-targets."
+            f"Choose with {option('lora_targets')}."
         )
     return targets
 
