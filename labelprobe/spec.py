@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -37,7 +38,6 @@ class Settings(BaseModel):
 class RunSpec(Settings):
     """Everything that decides one run, apart from its data. docs/reference.md explains each setting.
 
-    Keys leave out settings that are at their default, so a default must never change.
     None means that the model or the data decides; planning fills it in where it applies.
     """
 
@@ -129,9 +129,41 @@ class RunSpec(Settings):
         return self.epochs * -(-train_rows // self.batch_size)
 
     def keyed(self, *without: str) -> dict[str, Any]:
-        """The settings that enter a key. The model enters by its revision, since its name may be a path."""
+        """The settings that enter a key, in full. The model enters by its revision, since its name may be a path."""
         left_out = {"model", "trust_remote_code", "gradient_checkpointing", *without}
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=left_out)
+        return self.model_dump(mode="json", exclude=left_out)
+
+
+class SettingKeywords(TypedDict, total=False):
+    """The settings of RunSpec that all the runs of a study share."""
+
+    instruction: Literal["none", "list", "question", "few-shot"]
+    read_at: Literal["last", "label"] | None
+    pooling: Literal["first", "last", "mean"] | None
+    language: Language | None
+    wording: Mapping[str, Any] | str | Path
+    chat_template: bool
+    max_length: int | None
+    train_per_class: int | None
+    eval_rows: int | None
+    probe_rows: int
+    method: str
+    epochs: int
+    lr: float
+    batch_size: int
+    schedule: Literal["constant", "linear"]
+    loss: Literal["label-tokens", "full-vocab"]
+    weight_decay: float
+    lora_rank: int
+    lora_alpha: int
+    lora_dropout: float
+    lora_targets: Sequence[str] | None
+    checkpoint: Literal["best", "last"]
+    share: bool
+    dtype: Literal["auto", "float32", "bfloat16"]
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    trust_remote_code: bool
 
 
 def digest(*values: object) -> str:

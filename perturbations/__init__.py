@@ -1,11 +1,10 @@
 """Where a label is written into an input, and in what form. Plain Python, usable alone."""
 
 from perturbations.cases import CASES, baseline
-from perturbations.draws import draw_shown
 from perturbations.errors import InputError
 from perturbations.forms import LabelForms, choose_forms
-from perturbations.layouts import Layout
-from perturbations.segments import Role, Segment
+from perturbations.layouts import Layout, draw_shown
+from perturbations.templates import Role, Segment
 from perturbations.wording import Wording
 
 __all__ = [

@@ -1,8 +1,10 @@
 """The error for anything a user can put right, and help with its messages."""
 
 import shlex
+import tomllib
 from collections.abc import Iterable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -38,6 +40,18 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 def and_list(items: Iterable[str]) -> str:
     *most, last = items
     return f"{', '.join(most)} and {last}" if most else last
+
+
+def read_toml(path: str | Path, kind: str) -> dict[str, Any]:
+    """A file that a user wrote, with errors that name it."""
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
 
 
 class Named(dict[str, Item]):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from perturbations.errors import InputError, listing
+from perturbations.errors import InputError, listing, option
 from perturbations.wording import Wording
 
 # The tokens of a label, or None where one of them is the unknown token.
@@ -14,12 +14,17 @@ Tokenize = Callable[[str], Sequence[Hashable] | None]
 
 @dataclass(frozen=True)
 class LabelForms:
-    """Each class's three forms, in class order."""
+    """Each class's three forms, in class order.
+
+    Class names that are "numbers", "unknown" to the tokenizer or "alike" in it make no paraphrases, and synonyms take
+    their place. `name_fault` then says which, and `example` is one such paraphrase.
+    """
 
     codes: tuple[str, ...]
     synonyms: tuple[str, ...]
     paraphrases: tuple[str, ...]
-    notices: tuple[str, ...] = ()
+    name_fault: str = ""
+    example: str = ""
 
     def of(self, field: str) -> tuple[str, ...]:
         """The forms that fill a template field."""
@@ -39,8 +44,8 @@ def choose_forms(
     if unknown := [name for name in wording.classes if name not in classes]:
         raise InputError(f"The wording gives forms for {listing(unknown)}, but the classes are {listing(classes)}.")
     taken: dict[Hashable, str] = {}
-    codes = _own_forms("code", classes, wording, tokenize, taken)
-    synonyms = _own_forms("synonym", classes, wording, tokenize, taken)
+    codes = _given_forms("code", classes, wording, tokenize, taken)
+    synonyms = _given_forms("synonym", classes, wording, tokenize, taken)
     spare = iter(spare_words)
     reserved = {word.casefold() for word in wording.synonyms}
     spare_codes = (word for word in spare if word.casefold() not in reserved)
@@ -55,23 +60,23 @@ def choose_forms(
             if not chosen[name]:
                 raise InputError(
                     f"Too few single-token words for {len(classes):,} classes: none is left as the {kind} of "
-                    f'"{name}". Use a tokenizer with a larger vocabulary, or list more {kind}s in --wording.'
+                    f'"{name}". Use a tokenizer with a larger vocabulary, or list more {kind}s in {option("wording")}.'
                 )
     in_order = tuple(synonyms[name] for name in classes)
-    paraphrases, notices = _paraphrases(classes, in_order, wording, tokenize)
-    return LabelForms(tuple(codes[name] for name in classes), in_order, paraphrases, notices)
+    paraphrases, fault, example = _paraphrases(classes, in_order, wording, tokenize)
+    return LabelForms(tuple(codes[name] for name in classes), in_order, paraphrases, fault, example)
 
 
 def is_number(name: str) -> bool:
     return re.fullmatch(r"[+-]?\d+(\.\d+)?", name) is not None
 
 
-def _own_forms(
+def _given_forms(
     kind: str, classes: Sequence[str], wording: Wording, tokenize: Tokenize, taken: dict[Hashable, str]
 ) -> dict[str, str]:
-    own = {name: wording.classes[name][kind] for name in classes if kind in wording.classes.get(name, {})}
+    given = {name: wording.classes[name][kind] for name in classes if kind in wording.classes.get(name, {})}
     faults = []
-    for name, word in own.items():
+    for name, word in given.items():
         tokens, this = tokenize(word), f'the {kind} "{word}" of class "{name}"'
         if not tokens:
             faults.append(f"{this} is unknown to the tokenizer")
@@ -82,9 +87,9 @@ def _own_forms(
     if faults:
         raise InputError(
             f"Codes and synonyms must be single, distinct tokens, but {'; '.join(faults)}. Choose other words, "
-            "or train a decoder on whole class names with --head answer."
+            f"or train a decoder on whole class names with {option('head', 'answer')}."
         )
-    return own
+    return given
 
 
 def _unused_single_tokens(words: Iterable[str], tokenize: Tokenize, taken: dict[Hashable, str]) -> Iterator[str]:
@@ -97,25 +102,21 @@ def _unused_single_tokens(words: Iterable[str], tokenize: Tokenize, taken: dict[
 
 def _paraphrases(
     classes: Sequence[str], synonyms: Sequence[str], wording: Wording, tokenize: Tokenize
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    own = {name: forms["paraphrase"] for name, forms in wording.classes.items() if "paraphrase" in forms}
-    if unreadable := [name for name, words in own.items() if not tokenize(words)]:
+) -> tuple[tuple[str, ...], str, str]:
+    given = {name: forms["paraphrase"] for name, forms in wording.classes.items() if "paraphrase" in forms}
+    if unreadable := [name for name, words in given.items() if not tokenize(words)]:
         raise InputError(f"The paraphrase of {listing(unreadable)} holds words unknown to the tokenizer.")
-    rest = [name for name in classes if name not in own]
+    rest = [name for name in classes if name not in given]
     spellings = [tuple(tokenize(name) or ()) for name in rest]
-    fault = None
+    fault = ""
     if any(is_number(name) for name in rest):
-        fault = "are bare numbers"
+        fault = "numbers"
     elif not all(spellings):
-        fault = "hold tokens unknown to the tokenizer"
+        fault = "unknown"
     elif len(set(spellings)) < len(spellings):
-        fault = "are not all distinct once tokenized"
+        fault = "alike"
     paraphrases = tuple(
-        own.get(name) or wording.paraphrase.format(name=synonym if fault else name)
+        given.get(name) or wording.paraphrase.format(name=synonym if fault else name)
         for name, synonym in zip(classes, synonyms, strict=True)
     )
-    if not fault:
-        return paraphrases, ()
-    example = paraphrases[classes.index(rest[0])]
-    notice = f'Class names {fault}, so paraphrases use synonyms ("{example}"). Give names with --class-names.'
-    return paraphrases, (notice,)
+    return paraphrases, fault, paraphrases[classes.index(rest[0])] if fault else ""

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
+from random import Random
 from unicodedata import normalize
 
-from perturbations.errors import InputError, listing
+from perturbations.errors import ON_COMMAND_LINE, InputError, listing, option
 from perturbations.forms import LabelForms
-from perturbations.segments import Role, Segment
 from perturbations.templates import (
     LABEL_FIELDS,
+    Role,
+    Segment,
     content_fields,
     field_names,
     parse_parts,
@@ -47,9 +49,10 @@ class Layout:
         fields = _checked_fields(self.train)
         if not self.eval:
             if set(fields[: fields.index(content_fields(self.train)[0])]) & {*LABEL_FIELDS, "slot"}:
+                name = option("eval_template" if ON_COMMAND_LINE.get() else "eval")
                 raise InputError(
                     f"The template {self.train!r} has a label or slot before the text, so it needs an evaluation "
-                    "template too. Give one with --eval-template, or eval= in Python."
+                    f"template too. Give one with {name}."
                 )
             object.__setattr__(self, "eval", up_to_first_answer(self.train))
         if set(_checked_fields(self.eval)) & set(LABEL_FIELDS):
@@ -111,6 +114,13 @@ class Layout:
                 value = forms.of(part.field)[index]
             segments.append(Segment(part.role, part.text + value))
         return segments
+
+
+def draw_shown(gold: int, choices: int, reliability: float, random: Random) -> int:
+    """The gold class with probability `reliability`, otherwise a uniform draw from all classes."""
+    # Both numbers are always drawn, so that layouts of any reliability use the generator alike.
+    coin, uniform = random.random(), int(random.random() * choices)
+    return gold if coin < reliability else uniform
 
 
 def _marked(template: str) -> str:

@@ -1,10 +1,11 @@
-"""Template strings to parts with roles."""
+"""Template strings to parts with roles. An input is a list of segments, and each has a role."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from string import Formatter
+from typing import NamedTuple
 
 from perturbations.errors import InputError
-from perturbations.segments import Role
 from perturbations.wording import Wording
 
 LABEL_FIELDS = ("label", "synonym", "paraphrase", "random")
@@ -12,6 +13,26 @@ PHRASE_FIELDS = ("lead", "cue", "trailer")
 ANSWER_FIELDS = (*LABEL_FIELDS, "slot")
 OWN_FIELDS = (*ANSWER_FIELDS, *PHRASE_FIELDS)  # Any other is filled from the example.
 CHOICES = "choices"
+
+
+class Role(StrEnum):
+    """What a segment, and each of its tokens, is there for."""
+
+    SPECIAL = "special"
+    INSTRUCTION = "instruction"
+    LEAD = "lead"
+    TEXT = "text"
+    CUE = "cue"
+    LABEL = "label"
+    SLOT = "slot"
+    TRAILER = "trailer"
+
+
+class Segment(NamedTuple):
+    """A stretch of an input. Joining the segments' texts gives the input."""
+
+    role: Role
+    text: str
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Literal, Self
 
-from perturbations.errors import InputError, listing
-from perturbations.files import read_toml
+from perturbations.errors import InputError, listing, read_toml
 
 Language = Literal["en", "zh"]
 CLASS_KEYS = ("code", "synonym", "paraphrase")
@@ -50,6 +49,28 @@ class Wording:
         changes = check_wording(changes)
         instructions = {**self.instructions, **changes.get("instructions", {})}
         return replace(self, **{**changes, "instructions": instructions})
+
+
+def write_instruction(
+    style: str,
+    wording: Wording,
+    classes: Sequence[str],
+    codes: Sequence[str] | None,
+    examples: Sequence[tuple[str, str]] = (),
+    multi_label: bool = False,
+) -> str:
+    """Fill one of the wording's instructions. `examples` are pairs of a text and its answer.
+
+    Without `codes`, where the answer is a name or a row of values, the classes are listed by name.
+    """
+    entries = classes if codes is None else [f"{code}: {name}" for code, name in zip(codes, classes, strict=True)]
+    text = wording.instructions[style].format(
+        classes=", ".join(entries),
+        examples="\n".join(f"{example} {wording.cue} {answer}" for example, answer in examples),
+    )
+    if multi_label:
+        text = f"{wording.instructions['multi-label'].format()}\n{text}"
+    return text.rstrip("\n") + "\n"
 
 
 def detect_language(texts: Iterable[str]) -> Language:

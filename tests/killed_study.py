@@ -13,7 +13,7 @@ from labelprobe.models.training import Fit
 from labelprobe.store import folder
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
-LIBRARIES = ["labelprobe.experiments.conducting", "peft", "transformers.models.gpt2.modeling_gpt2"]
+LIBRARIES = ["labelprobe.experiments.perturb", "peft", "transformers.models.gpt2.modeling_gpt2"]
 MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measured_files")}
 
 

@@ -84,7 +84,7 @@ def test_a_wording_file_overrides_only_its_keys(tmp_path):
         ({"cue": 3}, "cue must be text"),
         ({"instructions": {"list": "{clases}"}}, "unknown field"),
         ({"classes": {"sprot": {"code": "S"}}}, 'forms for "sprot"'),
-        ({"classes": {"sport": {"code": "ball game"}}}, 'class "sport" takes 2 tokens.*--head answer'),
+        ({"classes": {"sport": {"code": "ball game"}}}, 'class "sport" takes 2 tokens.*head=.answer'),
         ({"classes": {"sport": {"code": "S"}, "money": {"synonym": "S"}}}, '"money" is the same token.*"sport"'),
     ],
 )
@@ -93,11 +93,13 @@ def test_bad_wording_names_the_key_or_the_class(changes, message):
         choose_forms(["sport", "money"], ENGLISH.updated(changes))
 
 
-@pytest.mark.parametrize("classes", [["0", "1"], ["Ab", "aB"], ["ok", "unknown"]])
-def test_unusable_names_give_paraphrases_from_synonyms(classes):
+@pytest.mark.parametrize(
+    ("classes", "fault"), [(["0", "1"], "numbers"), (["Ab", "aB"], "alike"), (["ok", "unknown"], "unknown")]
+)
+def test_unusable_names_give_paraphrases_from_synonyms(classes, fault):
     forms = choose_forms(classes, ENGLISH, lambda word: None if word == "unknown" else word.lower().split())
     assert forms.paraphrases == ("zero category", "one category")
-    assert "--class-names" in forms.notices[0]
+    assert (forms.name_fault, forms.example) == (fault, "zero category")
 
 
 def test_language_follows_the_script():

@@ -1,5 +1,6 @@
 """What `--dtype auto` stands for, and that a folder keeps it."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from ticket_rows import tickets
 
 import labelprobe as lp
+from labelprobe.encoding.architectures import Decoder
 from labelprobe.experiments import job as precision
 from labelprobe.models.devices import has_fast_bfloat16
 from labelprobe.models.fastpath import Line, Pack
@@ -134,7 +136,7 @@ def test_a_wide_model_is_checked_on_a_gpu(gpu, model, monkeypatch, allowed, expe
 
 def test_a_model_too_large_to_check_is_not_rounded_unasked(gpu, model, monkeypatch):
     monkeypatch.setattr(precision, "shared_backbone", mock.Mock(side_effect=torch.OutOfMemoryError))
-    with pytest.raises(lp.InputError, match="Give --dtype bfloat16"):
+    with pytest.raises(lp.InputError, match="Give dtype='bfloat16'"):
         precision.native_dtype("cpu", {model("gpt2"): False})
 
 
@@ -151,7 +153,10 @@ def test_a_model_that_joins_a_folder_whose_auto_is_bfloat16_is_checked(machine, 
     machine(False)
     first = train().get()
     stored = first.folder / "run.json"
-    stored.write_text(stored.read_text().replace('"dtype": "float32"', '"dtype": "bfloat16"'))
+    record = json.loads(stored.read_text())
+    record["spec"]["dtype"] = "auto"
+    record["fitting"] |= {"device": "cuda", "dtype": "bfloat16"}
+    stored.write_text(json.dumps(record | {"format": 1}))
     (tmp_path / "out/about.json").write_text('{"format": 1}')
     machine(True)
     assert train().get().key == first.key
@@ -162,7 +167,7 @@ def test_a_model_that_joins_a_folder_whose_auto_is_bfloat16_is_checked(machine, 
 def test_bfloat16_batches_have_few_shapes():
     def shapes(dtype):
         rows = ([Row(((), (1,) * (30 + k % 8)), (0,)), Row(((), (1,) * (5 + k)), (0,))] for k in range(20))
-        packs = [Pack(Line(own, 0), True, torch.device("cpu"), dtype) for own in rows]
+        packs = [Pack(Line(own, 0), Decoder(), torch.device("cpu"), dtype) for own in rows]
         return {pack.length for pack in packs}, {pack.blocks[0].mask.shape[-1] for pack in packs}
 
     assert shapes(torch.bfloat16) == ({64}, {32, 40})

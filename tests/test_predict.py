@@ -41,7 +41,7 @@ def test_a_new_process_gives_the_scores_of_training_time(model, task, tmp_path):
 @pytest.mark.parametrize(("family", "auto"), [("gpt2", AutoModelForCausalLM), ("bert", AutoModelForMaskedLM)])
 def test_plain_peft_gives_the_same_scores(model, task, tmp_path, family, auto, head):
     run = lp.perturb(task, model=model(family), head=head, out=tmp_path, **TRAINED).get(case=1)
-    adapted = PeftModel.from_pretrained(auto.from_pretrained(model(family)), run.adapter).eval()
+    adapted = PeftModel.from_pretrained(auto.from_pretrained(model(family)), run.weights).eval()
     encoded = lp.load_classifier(run).encode(task.splits["test"].texts)[0]
 
     def scores():
@@ -49,7 +49,7 @@ def test_plain_peft_gives_the_same_scores(model, task, tmp_path, family, auto, h
         if head == "voc":
             return output.logits[0, read, [token for (token,) in run.record.prompt.targets]].detach()
         return torch.nn.functional.linear(
-            output.hidden_states[-1][0, read], **load_file(run.adapter / "head.safetensors")
+            output.hidden_states[-1][0, read], **load_file(run.weights / "head.safetensors")
         ).detach()
 
     np.testing.assert_allclose(scores(), stored_scores(run)[0], atol=1e-4)
@@ -81,7 +81,7 @@ def test_a_moved_model_is_accepted_and_another_refused(model, task, tmp_path):
     run = lp.perturb(task, model=source, cases=[], epochs=1, out=tmp_path / "out").get()
     expected = lp.predict(run, ["Fry the onions"])
     moved = source.rename(tmp_path / "second")
-    with pytest.raises(lp.InputError, match="--model"):
+    with pytest.raises(lp.InputError, match="model="):
         lp.predict(run, ["Fry the onions"])
     assert lp.predict(run.folder, ["Fry the onions"], model=str(moved)).equals(expected)
     with pytest.raises(lp.InputError, match="not those of the model"):

@@ -14,9 +14,9 @@ from killed_study import SETTINGS, exit_code, fork_server, start
 import labelprobe as lp
 from labelprobe.experiments import progress
 from labelprobe.experiments.progress import Tracker
-from labelprobe.models.devices import RunError
 from labelprobe.models.training import Fit
 from labelprobe.store import folder
+from perturbations.errors import RunError
 
 
 def assert_same(study, expected):

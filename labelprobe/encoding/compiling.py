@@ -152,8 +152,8 @@ class Compiler:
     @property
     def notices(self) -> list[Notice]:
         notices, model = list(self.wrapping.notices), self.spec.model
-        if "{paraphrase}" in self.spec.layout.train and not self.task.multi_label:
-            notices += self.forms.notices
+        if "{paraphrase}" in self.spec.layout.train and not self.task.multi_label and self.forms.name_fault:
+            notices.append(Notice(f"class-names-{self.forms.name_fault}", example=self.forms.example))
         if any(self.vocabulary.unknown in ids for piece in self.prompt.train for ids in piece.options):
             notices.append(Notice("wording-unknown-to-tokenizer", model=model))
         if len(lengths := {len(ids) - 1 for ids in self.targets}) > 1:

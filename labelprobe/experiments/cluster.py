@@ -1,6 +1,9 @@
 """Jobs on a Dask cluster. Dask schedules them and reruns those of a lost worker; files come back to the caller."""
 
+import ctypes
 import logging
+import os
+import platform
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,19 +16,22 @@ from typing import Any
 import torch
 
 from labelprobe.data.task import Task
-from labelprobe.experiments.allocator import reusing_memory
 from labelprobe.experiments.job import Job, check_model, native_dtype, run_job
+from labelprobe.notices import Notice
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from perturbations import InputError
+from perturbations.errors import option
 
 log = logging.getLogger("labelprobe")
 
 CONNECT_SECONDS = 15
 STEPS_TOPIC, SECONDS_BETWEEN_REPORTS = "labelprobe-steps", 2
 _ONE_AT_A_TIME = threading.Lock()  # A process has one backbone and one random state.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # The numbers are those of mallopt(3).
+FIRST_THRESHOLD, HIGHEST_THRESHOLD = 2**17, 2**25
 
 
 class Cluster:
@@ -38,8 +44,8 @@ class Cluster:
     def dtype(self, device: str, models: Mapping[str, bool]) -> str:
         return self.client.submit(_dtype, device, _Parcel(models), pure=False).result()
 
-    def check_model(self, plans: list[Plan], device: str, auto: str) -> None:
-        self.client.submit(_check, _Parcel(plans), device, auto, self.threads, pure=False).result()
+    def check_model(self, plans: list[Plan], device: str) -> None:
+        self.client.submit(_check, _Parcel(plans), device, self.threads, pure=False).result()
 
     def submit(self, job: Job, checkpoint: Path) -> Any:
         """Only our own workers write the checkpoint, since others need not share the caller's disk."""
@@ -71,27 +77,27 @@ class Cluster:
 def connected(workers: int, scheduler: str | None, client: Any) -> Iterator[Cluster | None]:
     """None where the study runs in this process."""
     if workers < 1:
-        raise InputError(f"--workers must be at least 1, not {workers}.")
+        raise InputError(f"{option('workers')} must be at least 1, not {workers}.")
     if (workers > 1) + (scheduler is not None) + (client is not None) > 1:
-        raise InputError("Give only one of --workers, --scheduler and client=.")
+        raise InputError(f"Give only one of {option('workers')}, {option('scheduler')} and a Dask client.")
     if client is not None:
-        yield _theirs(client)
+        yield _running_cluster(client)
     elif scheduler is not None:
         try:
-            own = _distributed().Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+            joined = _distributed().Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot reach a Dask scheduler at {scheduler}: {error}") from error
-        with own:
-            yield _theirs(own)
+        with joined:
+            yield _running_cluster(joined)
     elif workers > 1:
         distributed = _distributed()
         options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None, "memory_limit": 0}
         options |= {"n_workers": workers, "threads_per_worker": 1, "silence_logs": logging.ERROR}
         with (
             distributed.LocalCluster(**options) as local,
-            distributed.Client(local, set_as_default=False) as own,
+            distributed.Client(local, set_as_default=False) as joined,
         ):
-            yield Cluster(own, max(1, torch.get_num_threads() // workers))
+            yield Cluster(joined, max(1, torch.get_num_threads() // workers))
     else:
         yield None
 
@@ -104,12 +110,12 @@ def _distributed() -> Any:
     return distributed
 
 
-def _theirs(client: Any) -> Cluster:
+def _running_cluster(client: Any) -> Cluster:
     threads = client.nthreads()
     if not threads:
-        log.warning("The cluster has no workers yet. The study waits for them.")
+        log.warning(Notice("cluster-without-workers"))
     elif max(threads.values()) > 1:
-        log.warning("A worker trains one run at a time. Start workers with --nthreads 1, or runs queue up unevenly.")
+        log.warning(Notice("workers-with-threads"))
     return Cluster(client)
 
 
@@ -129,9 +135,9 @@ def _dtype(device: str, models: _Parcel) -> str:
         return native_dtype(device, models.content)
 
 
-def _check(plans: _Parcel, device: str, auto: str, threads: int | None) -> None:
+def _check(plans: _Parcel, device: str, threads: int | None) -> None:
     with _ONE_AT_A_TIME:
-        check_model(plans.content, _settle(device, threads), auto)
+        check_model(plans.content, _settle(device, threads))
 
 
 def _work(parcel: _Parcel, task: Task, threads: int | None, checkpoint: Path | None) -> list[tuple[str, Files]]:
@@ -141,6 +147,28 @@ def _work(parcel: _Parcel, task: Task, threads: int | None, checkpoint: Path | N
             job = replace(job, resume=checkpoint.read_bytes())
         save = partial(write_atomically, checkpoint) if checkpoint else None
         return list(run_job(job, _reporter(job.plans[0].fit), save))
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Let a worker reuse the memory that it frees, with the thresholds that glibc reaches by itself.
+
+    Dask starts a worker with MALLOC_TRIM_THRESHOLD_ set. That also stops glibc from raising its other threshold, so
+    every tensor over 128 KiB gets fresh pages from the kernel, which has to clear them.
+    """
+    trim = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if not trim.isdecimal() or "MALLOC_MMAP_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, HIGHEST_THRESHOLD)
+    libc.mallopt(M_TRIM_THRESHOLD, max(int(trim), 2 * HIGHEST_THRESHOLD))
+    try:
+        yield
+    finally:
+        libc.mallopt(M_MMAP_THRESHOLD, FIRST_THRESHOLD)
+        libc.mallopt(M_TRIM_THRESHOLD, int(trim))
+        libc.malloc_trim(0)
 
 
 def _reporter(fit: str) -> Callable[[int], None]:

@@ -9,17 +9,19 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.experiments.plan import Planned
 from labelprobe.models.methods import METHODS
-from labelprobe.spec import RunSpec
+from labelprobe.notices import Notice
+from labelprobe.spec import RunSpec, digest
 from labelprobe.store.folder import MARKER, Folder
-from labelprobe.store.record import Plan, Record
-from perturbations.errors import listing
+from labelprobe.store.migrate import earlier_dtypes, earlier_split
+from labelprobe.store.record import Plan, Record, TextTokens, frame_signature
 
 log = logging.getLogger("labelprobe")
 
 
-class Begun:
-    """`machine_dtype` asks the machine what `auto` stands for. Without it, as in a dry run, it is not asked.
+class FolderHistory:
+    """The split and the number types that a folder's runs have, which new ones take too.
 
+    `machine_dtype` asks the machine what `auto` stands for. Without it, as in a dry run, it is not asked.
     `dtypes` has the answers by model revision, and the folder must be given them before anything trains.
     """
 
@@ -27,82 +29,92 @@ class Begun:
         self.out, self.machine_dtype = out, machine_dtype
         folder = Folder(out) if (Path(out).expanduser() / MARKER).is_file() else None
         self.records = [run.record for run in folder.runs()] if folder else []
-        self.dtypes = dict(folder.about().dtypes) if folder else {}
+        self.dtypes = earlier_dtypes(self.records) | (folder.about().dtypes if folder else {})
         self.has_trained = any(record.fitting for record in self.records) or bool(folder and folder.has_checkpoints())
 
-    def task(self, task: Task) -> Task:
-        """The rows as the folder's runs have them."""
-        stored = {record.data.fingerprint for record in self.records}
-        kept = next((version for version in task.versions if version.fingerprint in stored), task)
-        if kept is task:
+    def with_split(self, task: Task) -> Task:
+        if (earlier := earlier_split(task, self.records)) is None:
             return task
-        notice = (
-            f"{self.out} holds runs for which an earlier labelprobe read or split {task.name} another way, and that "
-            "way is kept. Give a new --out for the present one, which keeps near copies on one side and reads pairs."
-        )
-        return replace(kept, name=task.name, notices=(*kept.notices, notice))
+        log.warning(notice := Notice("earlier-split-kept", out=str(self.out), data=task.name))
+        return replace(earlier, notices=(*earlier.notices, notice))
 
-    def specs(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
-        """A key says `auto` for the folder's own type, which is float32 in a new folder. Another type is spelt out."""
-        models = {spec.model: spec.trust_remote_code for spec in specs if _is_open(spec)}
+    def with_dtypes(self, specs: Sequence[RunSpec]) -> list[RunSpec]:
+        """A folder that has trained in float32 goes on in it. In one that rounds, a model that joins is checked."""
+        models = {spec.model: spec.trust_remote_code for spec in specs if _may_round(spec)}
         revisions = {name: open_pretrained(name, trusted).revision for name, trusted in models.items()}
         new = {name: trusted for name, trusted in models.items() if revisions[name] not in self.dtypes}
-        # In a folder whose `auto` is bfloat16, a model that joins must not take that type unchecked.
-        rounded = auto_dtype(self.records) == "bfloat16"
-        trained = {record.model.revision for record in self.records if record.fitting}
-        new = {name: trusted for name, trusted in new.items() if not (rounded and revisions[name] in trained)}
-        if new and self.machine_dtype and (not self.has_trained or rounded or "bfloat16" in self.dtypes.values()):
+        if new and self.machine_dtype and (not self.has_trained or "bfloat16" in self.dtypes.values()):
             dtype = self.machine_dtype(new)
             self.dtypes |= {revisions[name]: dtype for name in new}
             if dtype == "bfloat16":
-                log.info("Training in bfloat16, which is faster on this machine. --dtype float32 rounds less.")
-
-        def spelt(model: str) -> str:
-            if self.dtypes.get(revisions[model]) == "bfloat16":
-                return "bfloat16"
-            theirs = {r.spec.dtype for r in self.records if r.fitting and r.model.revision == revisions[model]}
-            return "float32" if theirs == {"float32"} or (rounded and not theirs) else "auto"
-
-        return [spec.model_copy(update={"dtype": spelt(spec.model)}) if _is_open(spec) else spec for spec in specs]
+                log.info(Notice("training-in-bfloat16"))
+        dtypes = {name: self.dtypes.get(revision, "float32") for name, revision in revisions.items()}
+        return [spec.model_copy(update={"dtype": dtypes[spec.model]}) if _may_round(spec) else spec for spec in specs]
 
 
-def _is_open(spec: RunSpec) -> bool:
+def _may_round(spec: RunSpec) -> bool:
     return spec.dtype == "auto" and not METHODS[spec.method].needs_float32
 
 
-def auto_dtype(records: Sequence[Record]) -> str | None:
-    """What the runs whose key says `auto` were trained in."""
-    return next((record.fitting.dtype for record in records if record.fitting and _is_open(record.spec)), None)
+def recognise(planned: Sequence[Planned], folder: Folder) -> list[Planned]:
+    """The plans, with the folder's own keys for each run, fit and baseline that it has.
 
-
-def as_finished(planned: Sequence[Planned], folder: Folder) -> list[Planned]:
-    """Plans whose run is finished are that run, so that nothing trains again.
-
-    Such a run keeps the fit and the marking that it was stored with. One of format 1 may have other tokens too.
+    A stored key may have been made in any way, so each record is keyed again from what it recorded, as a plan is.
     """
+    records, names = _comparable_records(planned, folder), folder.finished()
+    finished = {record.run_key(): record for record in records}
+    keys = {key: record.key for key, record in finished.items()}
+    fits = {record.fit_key(): record.fit for record in records}
+    rooms = {_series(record): record.prompt.room for record in records}
+    for plan, *_ in planned:
+        # A baseline that failed or was deleted is trained under the key by which the finished runs know it.
+        if plan.key in finished and not names & {plan.baseline, finished[plan.key].baseline}:
+            keys.setdefault(plan.baseline, finished[plan.key].baseline)
 
     def as_stored(plan: Plan) -> Plan:
-        record = folder.run(plan.key).record
-        return plan.model_copy(update={"fit": record.fit, "marking": record.marking})
+        if record := finished.get(plan.key):
+            stored = {name: getattr(record, name) for name in ("key", "fit", "baseline", "prompt", "marking")}
+            return plan.model_copy(update=stored)
+        # Where it changes no token, a run takes the room of its other seeds, so that the report has them together.
+        room = rooms.get(_series(plan), plan.prompt.room)
+        is_same = plan.text_tokens is not None and plan.text_tokens.longest <= min(room, plan.prompt.room)
+        changes = {
+            "key": keys.get(plan.key, plan.key),
+            "fit": fits.get(plan.fit, plan.fit),
+            "baseline": keys.get(plan.baseline, plan.baseline),
+            "prompt": replace(plan.prompt, room=room) if is_same else plan.prompt,
+        }
+        return plan.model_copy(update=changes)
 
-    def settings(plan: Plan) -> tuple[str, bool]:
-        return plan.condition(), plan.is_trial
+    _warn_of_other_tokens([plan for plan, *_ in planned if plan.key not in finished], records, folder)
+    return [item._replace(plan=as_stored(item.plan)) for item in planned]
 
-    planned = [item._replace(plan=as_stored(item.plan)) if folder.has(item.plan.key) else item for item in planned]
-    if not (new := [item.plan for item in planned if not folder.has(item.plan.key)]):
-        return list(planned)
-    earlier = {settings(run.record): run.record for run in folder.runs() if run.record.format == 1}
-    kept = {plan.key: earlier[settings(plan)] for plan in new if settings(plan) in earlier}
-    if kept:
-        names = listing(dict.fromkeys(own.spec.layout.name for own in kept.values()))
-        log.warning(
-            f"{folder.path} holds runs of {names} whose inputs an earlier labelprobe wrote in other tokens than "
-            "running text or the chat template has. They are kept. Give a new --out to train them with the right ones."
-        )
-    plans = [
-        Plan(**{name: getattr(kept[plan.key], name) for name in Plan.model_fields})
-        if plan.key in kept
-        else plan.model_copy(update={"baseline": kept[plan.baseline].key if plan.baseline in kept else plan.baseline})
-        for plan, *_ in planned
-    ]
-    return [item._replace(plan=plan) for item, plan in zip(planned, plans, strict=True)]
+
+def _comparable_records(planned: Sequence[Planned], folder: Folder) -> list[Record]:
+    """The trained runs on the plans' data and models. One that recorded no tokens gets those of its stored rows."""
+    vocabularies = {(plan.data.fingerprint, plan.model.revision): model.vocabulary for plan, _, model in planned}
+    records, tokens = [], dict[tuple[object, ...], TextTokens]()
+    for run in folder.runs():
+        record, source = run.record, (run.record.data.fingerprint, run.record.model.revision)
+        if record.fitting is None or source not in vocabularies:
+            continue
+        if record.text_tokens is None:
+            inputs = *source, record.data.sample, record.prompt.train, record.prompt.eval
+            if inputs not in tokens:
+                tokens[inputs] = TextTokens.of(record.prompt, vocabularies[source], run.task)
+            record = record.model_copy(update={"text_tokens": tokens[inputs]})
+        records.append(record)
+    return records
+
+
+def _series(plan: Plan) -> tuple[str, str]:
+    return plan.condition("seed", "layout", "train_per_class"), frame_signature(plan.prompt)
+
+
+def _warn_of_other_tokens(new: Sequence[Plan], records: Sequence[Record], folder: Folder) -> None:
+    def settings(plan: Plan) -> str:
+        return digest(plan.condition(), plan.spec.keyed(), plan.data.sample, plan.is_trial)
+
+    stored = set(map(settings, records))
+    if layouts := [plan.spec.layout.name for plan in new if settings(plan) in stored]:
+        log.warning(Notice("tokens-changed", out=str(folder.path), layouts=list(dict.fromkeys(layouts))))

@@ -14,8 +14,7 @@ from labelprobe.spec import DEFAULT_MODEL, TUNABLE, RunSpec
 from labelprobe.store.record import About, Published
 from perturbations import CASES, InputError, Layout
 from perturbations.cases import DESCRIPTIONS
-from perturbations.errors import listing
-from perturbations.files import read_toml
+from perturbations.errors import listing, option, read_toml
 from perturbations.wording import read_wording
 
 STRATEGIES = tuple(map("-".join, product(("lab", "voc"), ("dir", "inst"), ("excl", "incl"))))
@@ -27,7 +26,7 @@ ELSEWHERE = {
     "seed": "Use seeds = [...].",
     "head": "Use strategies = [...].",
     "layout": "Use cases = [...] or [[layouts]].",
-    "trust_remote_code": "A study file cannot allow code to run; give --trust-remote-code.",
+    "trust_remote_code": "A study file cannot allow code to run. Allow it in the command, or in the call.",
 }
 
 
@@ -44,13 +43,13 @@ def perturb_specs(
     numbers = _several(cases) if cases is not None else [] if layouts else range(len(CASES))
     if unknown := [number for number in numbers if number not in range(len(CASES))]:
         raise InputError(f"There is no Case {unknown[0]}. The Cases are 0 to {len(CASES) - 1}.")
-    own = _several(layouts)
-    if not all(isinstance(layout, Layout) for layout in own):
+    layouts = _several(layouts)
+    if not all(isinstance(layout, Layout) for layout in layouts):
         raise InputError('layouts takes Layout objects, such as Layout("mine", "{text} Answer: {label}").')
-    names = [layout.name.casefold() for layout in own if layout not in CASES]
+    names = [layout.name.casefold() for layout in layouts if layout not in CASES]
     if taken := [name for name in names if name in DESCRIPTIONS or names.count(name) > 1]:
         raise InputError(f'The layout name "{taken[0]}" is taken. Give each layout a name of its own.')
-    shown = [*(CASES[number] for number in numbers), *own]
+    shown = [*(CASES[number] for number in numbers), *layouts]
     if strategies is None:
         paradigm = "dir" if settings.get("instruction", "none") == "none" else "inst"
         strategies, head = [f"{name}-{paradigm}-incl" for name in _heads(head or "voc")], None
@@ -109,9 +108,9 @@ def _specs(
         raise InputError("There is nothing to run: give at least one model, strategy and seed.")
     heads = {spec.head for spec in specs}
     if specs[0].pooling and "lab" not in heads:
-        raise InputError("--pooling is for the lab head. Add --head lab.")
+        raise InputError(f"{option('pooling')} is for the lab head. Add {option('head', 'lab')}.")
     if specs[0].loss == "full-vocab" and heads == {"lab"}:
-        raise InputError("--loss full-vocab is for the voc head. Add --head voc.")
+        raise InputError(f"{option('loss', 'full-vocab')} is for the voc head. Add {option('head', 'voc')}.")
     return specs
 
 
@@ -121,7 +120,7 @@ def _heads(name: str) -> tuple[str, ...]:
 
 def _parse(strategies: Sequence[str], head: str | None) -> list[tuple[str, str, str]]:
     if head is not None:
-        raise InputError("--strategies names the heads itself. Leave out --head.")
+        raise InputError(f"{option('strategies')} names the heads itself. Leave out {option('head')}.")
     known = {"-".join(parts): parts for parts in product(HEADS, ("dir", "inst"), ("excl", "incl"))}
     names = [str(name).strip().lower() for name in _several(strategies)]
     if unknown := [name for name in names if name not in known]:
@@ -196,10 +195,10 @@ class StudyFile(_Table):
         layouts = [Layout(**layout.model_dump()) for layout in self.layouts]
         cases = [0] if self.cases is None and not layouts else self.cases or []
         names = list(models) or [beside(folder, name) for name in entry.models or self.models]
-        own = {} if entry.wording is None else {"wording": entry.wording}
+        wording = {} if entry.wording is None else {"wording": entry.wording}
         specs = []
         for values in product(*self.vary.values()):
-            settings = {"checkpoint": "best", **self.settings, **entry.settings, **own}
+            settings = {"checkpoint": "best", **self.settings, **entry.settings, **wording}
             settings |= {name: _setting(name, value) for name, value in zip(self.vary, values, strict=True)}
             if isinstance(settings.get("wording"), str):
                 settings["wording"] = folder / settings["wording"]

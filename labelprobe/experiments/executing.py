@@ -2,64 +2,81 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from filelock import BaseFileLock, Timeout
 
 from labelprobe.data.task import Task
-from labelprobe.experiments.cluster import Cluster
-from labelprobe.experiments.continuing import auto_dtype
-from labelprobe.experiments.job import Job, check_model, run_job, unmeasured
+from labelprobe.experiments.cluster import Cluster, connected
+from labelprobe.experiments.continuing import recognise
+from labelprobe.experiments.job import Job, check_model, native_dtype, run_job, unmeasured
 from labelprobe.experiments.plan import Planned
 from labelprobe.experiments.progress import Tracker, bars, steps_of
-from labelprobe.models.devices import RunError
+from labelprobe.notices import Notice
 from labelprobe.probes.measuring import Trained
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
-from perturbations import InputError
+from perturbations.errors import InputError, RunError
 
 log = logging.getLogger("labelprobe")
 
-MOST_IN_FLIGHT = 200  # Each holds a lock file open.
+MOST_SUBMITTED = 200  # Each holds a lock file open.
 
 
-def execute(
-    planned: Sequence[Planned],
-    folder: Folder,
-    device: str,
-    progress: bool,
-    connection: AbstractContextManager[Cluster | None],
-) -> None:
-    """Leave every plan in the folder as a run or as a failure."""
-    for key, task in {item.plan.data.sample: item.task for item in planned}.items():
-        folder.add_task(key, task)
-    # Runs of one fit may hold other fields after the answer. Each such sample is a job, and the first one trains.
-    by_fit: dict[tuple[str, str], list[Planned]] = defaultdict(list)
-    for item in planned:
-        if not _is_done(folder, item.plan, item.task):
+@dataclass(frozen=True)
+class Machine:
+    """Where runs train, and whether progress is shown. Neither enters a key."""
+
+    device: str = "auto"
+    workers: int = 1
+    scheduler: str | None = None
+    client: Any = None
+    progress: bool = True
+
+    def dtype(self, models: Mapping[str, bool]) -> str:
+        """What `auto` stands for where the runs will train."""
+        if self.scheduler is None and self.client is None:
+            return native_dtype(self.device, models)
+        with connected(self.workers, self.scheduler, self.client) as cluster:
+            assert cluster is not None
+            return cluster.dtype(self.device, models)
+
+    def train(self, planned: Sequence[Planned], folder: Folder) -> list[str]:
+        """Leave every plan in the folder as a run or as a failure, and return the keys that they have there."""
+        if not planned:
+            return []
+        for key, task in {item.plan.data.sample: item.task for item in planned}.items():
+            folder.add_task(key, task)
+        planned = recognise(planned, folder)
+        left = [item for item in planned if not _is_done(folder, item.plan, item.task)]
+        if finished := len(planned) - len(left):
+            log.info(Notice("runs-finished-already", finished=finished, runs=len(planned), out=str(folder.path)))
+        if left:
+            self._execute(left, folder)
+        return [item.plan.key for item in planned]
+
+    def _execute(self, planned: Sequence[Planned], folder: Folder) -> None:
+        # Runs of one fit may hold other fields after the answer. Each such sample is a job, and the first one trains.
+        by_fit: dict[tuple[str, str], list[Planned]] = defaultdict(list)
+        for item in planned:
             by_fit[item.plan.fit, item.plan.data.sample].append(item)
-    records = [run.record for run in folder.runs()] if by_fit else []
-    auto = auto_dtype(records) or "float32"
-    jobs = [Job(tuple(item.plan for item in items), items[0].task, device, auto) for items in by_fit.values()]
-    plans = [plan for job in jobs for plan in job.plans]
-    if len(plans) < len(planned):
-        log.info(f"{len(planned) - len(plans)} of {len(planned)} runs are in {folder.path} already.")
-    if not jobs:
-        return
-    stored = {record.fit for record in records}
-    steps = {fit: 0 if fit in stored else steps_of(items[0].plan) for (fit, _), items in by_fit.items()}
-    with connection as cluster:
-        # Last model first, so that the one left loaded is the one needed first.
-        (cluster.check_model if cluster else check_model)(plans[::-1], device, auto)
-        with bars(progress) as shown:
-            tracker = Tracker(shown, steps, plans)
-            with cluster.reporting(tracker.advance) if cluster else nullcontext():
-                _Executor(folder, tracker, cluster).run(jobs)
+        jobs = [Job(tuple(item.plan for item in items), items[0].task, self.device) for items in by_fit.values()]
+        plans = [plan for job in jobs for plan in job.plans]
+        stored = {run.record.fit for run in folder.runs()}
+        steps = {plan.fit: 0 if plan.fit in stored else steps_of(plan) for plan in plans}
+        with connected(self.workers, self.scheduler, self.client) as cluster:
+            # Last model first, so that the one left loaded is the one needed first.
+            (cluster.check_model if cluster else check_model)(plans[::-1], self.device)
+            folder.forget_earlier_failures(plans)
+            with bars(self.progress) as shown:
+                tracker = Tracker(shown, steps, plans)
+                with cluster.reporting(tracker.advance) if cluster else nullcontext():
+                    _Executor(folder, tracker, cluster).run(jobs)
 
 
 def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
@@ -71,8 +88,8 @@ class _Executor:
         self.folder, self.tracker, self.cluster = folder, tracker, cluster
         self.run_of_fit: dict[str, str] = {}
         self.seen: set[str] = set()
-        self.flying: dict[Any, tuple[Job, BaseFileLock]] = {}
-        self.landed = cluster.completed() if cluster else None
+        self.running: dict[Any, tuple[Job, BaseFileLock]] = {}
+        self.completed = cluster.completed() if cluster else None
 
     def run(self, jobs: list[Job]) -> None:
         """Fits that another process holds are put off, so that two processes divide a study between them."""
@@ -83,7 +100,7 @@ class _Executor:
                 self._start(job, wait=True)
                 self._collect(0)  # Never wait for one lock while holding another.
         finally:
-            for future, (_, lock) in self.flying.items():
+            for future, (_, lock) in self.running.items():
                 future.cancel()
                 lock.release()
 
@@ -96,10 +113,10 @@ class _Executor:
             except Timeout:
                 return False
             job = self._what_is_left(job)
-            if job.plans and self.cluster and self.landed is not None:
+            if job.plans and self.cluster and self.completed is not None:
                 future = self.cluster.submit(job, self.folder.checkpoint(first.fit))
-                self.flying[future] = job, lock
-                self.landed.add(future)
+                self.running[future] = job, lock
+                self.completed.add(future)
                 held.pop_all()
             elif job.plans:
                 self.tracker.start(first)
@@ -107,13 +124,13 @@ class _Executor:
                 # Closing takes the adapter off the shared backbone, also after Ctrl-C.
                 with closing(run_job(job, partial(self.tracker.step, first), save)) as results:
                     self._store(job, lambda: results)
-        self._collect(MOST_IN_FLIGHT)
+        self._collect(MOST_SUBMITTED)
         return True
 
     def _collect(self, leaving: int) -> None:
-        while self.landed is not None and len(self.flying) > leaving:
-            future = next(self.landed)
-            job, lock = self.flying.pop(future)
+        while self.completed is not None and len(self.running) > leaving:
+            future = next(self.completed)
+            job, lock = self.running.pop(future)
             try:
                 self._store(job, future.result)
             finally:

@@ -16,7 +16,6 @@ from labelprobe.models.backbone import Backbone, shared_backbone
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.devices import choose_device, gpu_has_bfloat16, has_fast_bfloat16, is_out_of_memory
 from labelprobe.models.heads import HEADS
-from labelprobe.models.methods import METHODS
 from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit, State
 from labelprobe.probes.measuring import Scoring, Trained, measured_files, score_layouts
@@ -24,6 +23,7 @@ from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Fitting, Plan
 from labelprobe.store.run import Files, Run
 from perturbations import InputError
+from perturbations.errors import option
 
 LEAST_WIDTH = 384  # A narrower model is no faster in bfloat16 on a CPU.
 MOST_ROUNDING = 0.1  # Most models stay under half of this, and Pythia has three times as much.
@@ -36,9 +36,9 @@ def native_dtype(device_name: str, models: Mapping[str, bool]) -> str:
     if not (has_fast_bfloat16() if on_cpu else gpu_has_bfloat16()):
         return "float32"
     opened = [open_pretrained(name, trusted) for name, trusted in models.items()]
-    faster = not on_cpu or any(_width(own) >= LEAST_WIDTH for own in opened)
+    faster = not on_cpu or any(_width(model) >= LEAST_WIDTH for model in opened)
     # Last model first, so that the one left loaded is the one needed first.
-    sound = faster and all(rounding(own, device_name) < MOST_ROUNDING for own in opened[::-1])
+    sound = faster and all(rounding(model, device_name) < MOST_ROUNDING for model in opened[::-1])
     return "bfloat16" if sound else "float32"
 
 
@@ -70,7 +70,7 @@ def rounding(pretrained: Pretrained, device_name: str) -> float:
             raise
         raise InputError(
             f"{pretrained.location} does not fit in memory in float32, so it cannot be checked whether bfloat16 rounds "
-            "it too much. Give --dtype bfloat16 to train it unchecked."
+            f"it too much. Give {option('dtype', 'bfloat16')} to train it unchecked."
         ) from error
     try:
         return float((states("bfloat16") - exact).norm() / (exact - exact.mean(dim=0)).norm())
@@ -82,27 +82,26 @@ def rounding(pretrained: Pretrained, device_name: str) -> float:
 class Job:
     """`trained` is the fit if a stored run has it already, and `resume` a state to continue from.
 
-    `auto` is what that dtype stands for. `measured` has the splits that each run has stored already.
+    `measured` has the splits that each run has stored already.
     """
 
     plans: tuple[Plan, ...]
     task: Task
     device: str
-    auto: str = "float32"
     measured: Mapping[str, Collection[str]] = field(default_factory=dict)
     trained: Trained | None = None
     resume: bytes | None = None
 
 
-def check_model(plans: list[Plan], device: str, auto: str) -> None:
+def check_model(plans: list[Plan], device: str) -> None:
     """Load the plans' model and raise whatever would stop one of them."""
     for plan in {plan.condition("layout", "read_at", "seed", *TUNABLE): plan for plan in plans}.values():
-        backbone = _backbone(plan, device, auto)
+        backbone = _backbone(plan, device)
         Classifier(backbone, plan.spec, plan.prompt).close()
         if HEADS[plan.spec.head].fills_slot:
             backbone.require_lm_head()
         if plan.spec.gradient_checkpointing and not backbone.model.supports_gradient_checkpointing:
-            raise InputError(f"{plan.spec.model} does not support --gradient-checkpointing.")
+            raise InputError(f"{plan.spec.model} does not support {option('gradient_checkpointing', True)}.")
 
 
 def run_job(
@@ -112,26 +111,27 @@ def run_job(
 ) -> Generator[tuple[str, Files]]:
     """Train once, then yield each run's key and files."""
     first, task = job.plans[0], job.task
-    backbone = _backbone(first, job.device, job.auto)
+    backbone = _backbone(first, job.device)
     longest = longest_in(task, first.prompt, backbone.pretrained)
     if any(plan.marking for plan in job.plans):  # A swap may put the longest marker in the longest row.
         longest = max(longest, min(2 * longest, first.spec.max_length or 0))
     with Classifier(backbone, first.spec, first.prompt, longest) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
-        scorings: dict[str, dict[str, Scoring]] = defaultdict(dict)
+        shared: dict[tuple[str, int], dict[str, Scoring]] = defaultdict(dict)
         for plan in job.plans:
             # Plans of one fit differ only in tokens that no read position sees, and in how they are measured.
             classifier.spec, classifier.prompt = plan.spec, plan.prompt
             checkpoint = plan.spec.checkpoint
             classifier.load_files(trained.checkpoints[checkpoint])
+            scorings = shared[checkpoint, plan.prompt.room]  # A further test set may have rows that are cut.
             splits = [name for name in splits_of(plan, task) if name not in job.measured.get(plan.key, ())]
             # The scores are those of the inputs as the templates make them. Only the probes take a marker out.
             classifier.marking = None
             for name in splits:
-                if name not in scorings[checkpoint]:
-                    scorings[checkpoint][name] = score_layouts(classifier, task.splits[name])
+                if name not in scorings:
+                    scorings[name] = score_layouts(classifier, task.splits[name])
             classifier.marking = run_marking(plan.marking, task)
-            yield plan.key, measured_files(classifier, plan, task, splits, scorings[checkpoint], trained)
+            yield plan.key, measured_files(classifier, plan, task, splits, scorings, trained)
 
 
 def splits_of(plan: Plan, task: Task) -> list[str]:
@@ -148,10 +148,9 @@ def unmeasured(run: Run, plan: Plan, task: Task) -> list[str]:
     return [name for name in splits_of(plan, task) if name not in run.record.measures]
 
 
-def _backbone(plan: Plan, device: str, auto: str) -> Backbone:
+def _backbone(plan: Plan, device: str) -> Backbone:
     pretrained = open_pretrained(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
-    dtype = "float32" if METHODS[plan.spec.method].needs_float32 else plan.spec.dtype.replace("auto", auto)
-    return shared_backbone(pretrained, device, dtype)
+    return shared_backbone(pretrained, device, plan.spec.dtype)
 
 
 def _train(

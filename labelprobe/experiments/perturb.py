@@ -1,30 +1,36 @@
-"""Studies that train: `perturb`, `matrix` and `run`."""
+"""Studies that train: `perturb`, `matrix` and `run`, from their arguments to a folder with its report."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from inspect import signature
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from labelprobe.data.loading import load_task
+from labelprobe.data.loading import BUILT_IN, DataKeywords, load_task
 from labelprobe.data.task import Task
+from labelprobe.encoding.compiling import in_turns
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.experiments.command import call, reading_arguments
-from labelprobe.experiments.conducting import Machine, conduct, preview
-from labelprobe.experiments.continuing import Begun
-from labelprobe.experiments.designs import matrix_specs, perturb_specs, read_study
+from labelprobe.experiments.continuing import FolderHistory
+from labelprobe.experiments.designs import DataEntry, StudyFile, beside, matrix_specs, perturb_specs, read_study
+from labelprobe.experiments.executing import Machine
+from labelprobe.experiments.plan import Planned, plan_runs
 from labelprobe.experiments.preview import Preview
-from labelprobe.experiments.searches import file_searches
 from labelprobe.experiments.study import Study
-from labelprobe.experiments.tuning import Search
-from labelprobe.notices import keeping_notices
-from labelprobe.spec import DEFAULT_MODEL, RunSpec
+from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.report.curves import choose_points
+from labelprobe.spec import DEFAULT_MODEL, RunSpec, SettingKeywords
+from labelprobe.store.folder import Folder
+from labelprobe.store.record import Record, Tuning
 from perturbations import InputError, Layout
+from perturbations.errors import listing, option
 
 log = logging.getLogger("labelprobe")
 
-WHERE = ("out", "dry_run", "export", *(field.name for field in fields(Machine)))
-READING = tuple(signature(load_task).parameters)[1:]
+
+class StudyKeywords(SettingKeywords, DataKeywords, total=False):
+    """The settings of a study's runs, and how to read its data."""
 
 
 def perturb(
@@ -36,19 +42,44 @@ def perturb(
     cases: Iterable[int] | None = None,
     layouts: Sequence[Layout] = (),
     seeds: Iterable[int] = (42,),
-    **options: Any,
-) -> Any:
-    """Train Cases 0-8, or `layouts`, beside the `excl` baseline, and write the report to `out`.
+    out: str | Path = "out",
+    dry_run: bool = False,
+    export: str | Path | None = None,
+    device: str = "auto",
+    workers: int = 1,
+    scheduler: str | None = None,
+    client: Any = None,
+    progress: bool = True,
+    **options: Unpack[StudyKeywords],
+) -> Study | Preview:
+    """Train Cases 0-8, or your own layouts, beside the `excl` baseline, and write the report.
 
-    `data` is a Task or anything that `load_task` reads. `options` are the fields of RunSpec, those of
-    `load_task`, and `out`,
-    `device`, `workers`, `scheduler`, `client`, `progress`, `dry_run` and `export`.
-    Returns a Study; with `dry_run` or `export` nothing is trained, and it returns a Preview.
+    Args:
+        data: A Task, or anything that `load_task` reads. By default the built-in set.
+        model: A Hub id or a folder, or several.
+        head: "voc" (the default), "lab", "answer" or "both".
+        strategies: Names such as "lab-dir-incl", in place of `head`. "incl" stands for all the layouts.
+        cases: The Cases' numbers. By default all, or none if there are `layouts`.
+        layouts: Your own ways to write the label into the input.
+        seeds: Each layout is trained once for each.
+        out: The output folder. Runs that it holds are not trained again.
+        dry_run: Judge the inputs, and train nothing.
+        export: Write the inputs to this folder, and train nothing.
+        device: "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one.
+        workers: How many processes train.
+        scheduler, client: A running Dask cluster to train on, by its address or its client.
+        progress: Show progress on standard error.
+        **options: The settings of RunSpec, such as `epochs`, `lr`, `method` and `train_per_class`, and the keywords
+            of `load_task`, such as `text_column` and `label_column`.
+
+    Returns:
+        The Study of these runs, or with `dry_run` or `export` a Preview.
     """
-    where = {name: options.pop(name) for name in (*WHERE, *READING) if name in options}
-    specs = perturb_specs(model, head, strategies, cases, layouts, seeds, options)
+    reading, settings = _reading_and_settings(options)
+    specs = perturb_specs(model, head, strategies, cases, layouts, seeds, settings)
     design = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
-    return _study("perturb", data, specs, {**design, "seeds": seeds, **options}, **where)
+    machine, arguments = Machine(device, workers, scheduler, client, progress), design | {"seeds": seeds} | settings
+    return _study_of_one_set("perturb", arguments, data, reading, specs, machine, out, dry_run, export)
 
 
 def matrix(
@@ -58,13 +89,34 @@ def matrix(
     head: str | None = None,
     strategies: Sequence[str] | None = None,
     seeds: Iterable[int] = (42,),
-    **options: Any,
-) -> Any:
-    """Train the eight strategies, each scored at its best checkpoint. Otherwise like `perturb`."""
-    where = {name: options.pop(name) for name in (*WHERE, *READING) if name in options}
-    specs = matrix_specs(model, head, strategies, seeds, options)
-    design = {"model": model, "head": head, "strategies": strategies, "seeds": seeds}
-    return _study("matrix", data, specs, design | options, **where)
+    out: str | Path = "out",
+    dry_run: bool = False,
+    export: str | Path | None = None,
+    device: str = "auto",
+    workers: int = 1,
+    scheduler: str | None = None,
+    client: Any = None,
+    progress: bool = True,
+    **options: Unpack[StudyKeywords],
+) -> Study | Preview:
+    """Train the paper's eight strategies, each scored at its best checkpoint, and write the report.
+
+    Args:
+        data: A Task, or anything that `load_task` reads. By default the built-in set.
+        model: A Hub id or a folder, or several.
+        head: "both" (the default), or "lab", "voc" or "answer" for the four strategies of one head.
+        strategies: Names such as "lab-dir-incl", in place of `head`.
+        seeds: Each strategy is trained once for each.
+        out, dry_run, export, device, workers, scheduler, client, progress, **options: As for `perturb`.
+
+    Returns:
+        The Study of these runs, or with `dry_run` or `export` a Preview.
+    """
+    reading, settings = _reading_and_settings(options)
+    specs = matrix_specs(model, head, strategies, seeds, settings)
+    arguments = {"model": model, "head": head, "strategies": strategies, "seeds": seeds} | settings
+    machine = Machine(device, workers, scheduler, client, progress)
+    return _study_of_one_set("matrix", arguments, data, reading, specs, machine, out, dry_run, export)
 
 
 @keeping_notices()
@@ -77,56 +129,180 @@ def run(
     trust_remote_code: bool = False,
     out: str | Path = "out",
     dry_run: bool = False,
-    **machine: Any,
-) -> Any:
-    """Carry out a study file, or a mapping with its keys. Returns a Study, or with `dry_run` a Preview.
+    device: str = "auto",
+    workers: int = 1,
+    scheduler: str | None = None,
+    client: Any = None,
+    progress: bool = True,
+) -> Study | Preview:
+    """Carry out a study file, and write the report.
 
-    `model` takes the place of the file's models, `data` gives sources by data set name, and `only` picks data sets.
-    `machine` takes `device`, `workers`, `scheduler`, `client` and `progress`.
+    Args:
+        study: A TOML file, or a mapping with its keys. Settings go in it, under `settings`.
+        model: One model or several, in place of the file's.
+        data: Sources by the name of their data set, in place of the file's.
+        only: The names of the data sets to run. By default all.
+        trust_remote_code: Run code that comes with a model, which a study file cannot allow.
+        out, dry_run, device, workers, scheduler, client, progress: As for `perturb`.
+
+    Returns:
+        The Study of these runs, or with `dry_run` a Preview.
     """
-    if unknown := sorted(machine.keys() - {field.name for field in fields(Machine)}):
-        raise InputError(f"run has no option {unknown[0]!r}. Settings go in the study, under [settings].")
     file, folder = read_study(study), Path() if isinstance(study, Mapping) else Path(study).parent
-    published = file.published_figures(folder)
-    models, chosen = ([value] if isinstance(value, str | Path) else value for value in (model, only))
-    begun = Begun(out, None if dry_run else Machine(**machine).dtype)
-    searches = file_searches(file, folder, list(map(str, models)), data or {}, chosen, trust_remote_code, begun)
+    about = {"title": file.title, "published": file.published_figures(folder)}
+    models, chosen = (list(map(str, [value] if isinstance(value, str | Path) else value)) for value in (model, only))
+    machine, sources = Machine(device, workers, scheduler, client, progress), data or {}
+    history = FolderHistory(out, None if dry_run else machine.dtype)
+    seeds, searches = file.seeds[:1] if file.tuning == "first-seed" else file.seeds, []
+    for name, entry in _data_sets(file, sources, chosen).items():
+        try:
+            if entry.source is None and name not in (*sources, BUILT_IN.stem):
+                raise InputError(f"It has no source. Give one in the file, or by its name with {option('data')}.")
+            specs = file.specs(entry, folder, models, trust_remote_code)
+            source = sources.get(name, entry.source and beside(folder, entry.source))
+            task = replace(source if isinstance(source, Task) else _read(entry, source, folder), name=name)
+            specs, arguments = _within_limits(specs) if models else specs, reading_arguments(source, entry.reading)
+            searches.append(Search(task, specs, history, arguments, file.checked_grid(), seeds))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
     if dry_run:
-        return preview(searches)
+        return _preview(searches)
     command = call("run", study, model=model or None, only=only or None)
-    about = {"title": file.title, "published": published, **file.statistics.model_dump(exclude_unset=True)}
-    return conduct(searches, out, Machine(**machine), command=command, dtypes=begun.dtypes, **about)
+    return _conduct(searches, history, machine, command, about | file.statistics.model_dump(exclude_unset=True))
+
+
+class Search:
+    """One data set's runs. With a grid, every point is tried on the tuning seeds, and each cell's winner on all.
+
+    A cell is a spec apart from its seed and the grid's settings. `arguments` name the data on a command line.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        specs: Sequence[RunSpec],
+        history: FolderHistory,
+        arguments: Sequence[str],
+        grid: Mapping[str, tuple[Any, ...]],
+        tuning_seeds: Sequence[int] = (),
+    ) -> None:
+        task = history.with_split(in_turns(task) if all(spec.chat_template for spec in specs) else task)
+        specs = history.with_dtypes(specs)
+        self.task, self.arguments, self.trials = task, arguments, list[Planned]()
+        self.tuning = Tuning(grid=dict(grid), seeds=tuple(sorted(set(tuning_seeds))), trial=False) if grid else None
+        points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+        self.untuned = plan_runs(task, [spec.model_copy(update=points[0]) for spec in specs], self.tuning, arguments)
+        if self.tuning:
+            tried = [spec.model_copy(update=point) for spec in specs if spec.seed in tuning_seeds for point in points]
+            self.trials = plan_runs(task, tried, self.tuning.model_copy(update={"trial": True}))
+
+    def winners(self, trials: Sequence[Record]) -> list[Planned]:
+        """The runs to report. A cell whose trials all failed has none."""
+        if self.tuning is None:
+            return self.untuned
+        chosen = choose_points(trials)
+        cells = [(plan.spec, plan.condition("seed")) for plan, *_ in self.untuned]
+        specs = [spec.model_copy(update=chosen[cell]) for spec, cell in cells if cell in chosen]
+        planned = plan_runs(self.task, specs, self.tuning, self.arguments)
+        # Each layout is tuned for itself, so it is held against the winner among the excl runs.
+        excl = {plan.condition("layout", "read_at"): plan.key for plan, *_ in planned if plan.spec.is_baseline}
+        baselines = [excl.get(plan.condition("layout", "read_at"), plan.baseline) for plan, *_ in planned]
+        return [
+            item._replace(plan=item.plan.model_copy(update={"baseline": key}))
+            for item, key in zip(planned, baselines, strict=True)
+        ]
+
+
+def _reading_and_settings(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    reading = {name: value for name, value in options.items() if name in DataKeywords.__optional_keys__}
+    return reading, {name: value for name, value in options.items() if name not in reading}
 
 
 @keeping_notices()
-def _study(
-    name: str,
-    data: Any,
-    specs: list[RunSpec],
+def _study_of_one_set(
+    function: str,
     arguments: Mapping[str, Any],
-    out: str | Path = "out",
-    dry_run: bool = False,
-    export: str | Path | None = None,
-    **machine: Any,
+    data: Any,
+    reading: Mapping[str, Any],
+    specs: Sequence[RunSpec],
+    machine: Machine,
+    out: str | Path,
+    dry_run: bool,
+    export: str | Path | None,
 ) -> Study | Preview:
-    reading = {name: machine.pop(name) for name in READING if name in machine}
+    """`function` and its `arguments` are the call that the report names."""
     if isinstance(data, Task) and reading:
         raise InputError(
             f"{next(iter(reading))}= says how to read data, and a Task is read already. Give it to load_task."
         )
     task = data if isinstance(data, Task) else load_task(data, **reading)
     trains = not dry_run and export is None
-    begun = Begun(out, Machine(**machine).dtype if trains else None)
-    searches = [Search(begun.task(task), begun.specs(specs), {}, arguments=reading_arguments(data, reading))]
+    history = FolderHistory(out, machine.dtype if trains else None)
+    search = Search(task, specs, history, reading_arguments(data, reading), grid={})
     if trains:
-        return conduct(
-            searches,
-            out,
-            Machine(**machine),
-            command=call(name, task.name, **arguments, **{k: v for k, v in reading.items() if k != "also_eval"}),
-            dtypes=begun.dtypes,
-        )
-    shown = preview(searches)
+        command = call(function, task.name, **arguments, **{**reading, "also_eval": None})
+        return _conduct([search], history, machine, command, about={})
+    preview = _preview([search])
     if export is not None:
-        log.info(f"Wrote {len(shown.export(export))} files to {export}. Nothing was trained.")
-    return shown
+        log.info(Notice("inputs-exported", files=len(preview.export(export)), folder=str(export)))
+    return preview
+
+
+def _preview(searches: Sequence[Search]) -> Preview:
+    """Until a grid has run, its first point stands in for each winner."""
+    _log_notices(searches)
+    return Preview([item for search in searches for item in (*search.untuned, *search.trials)])
+
+
+def _conduct(
+    searches: Sequence[Search], history: FolderHistory, machine: Machine, command: str, about: Mapping[str, Any]
+) -> Study:
+    _log_notices(searches)
+    folder = Folder(history.out, create=True)
+    folder.describe(command, dtypes=history.dtypes, **about)
+    trials = machine.train([item for search in searches for item in search.trials], folder)
+    tried = [folder.run(key).record for key in trials if folder.has(key)]
+    winners = machine.train([item for search in searches for item in search.winners(tried)], folder)
+
+    study = Study(folder.path, {*trials, *winners})
+    if study.failures:
+        log.warning(Notice("runs-failed", failed=len(study.failures), runs=len(trials) + len(winners)))
+    if study.other_runs:
+        log.warning(Notice("other-runs-in-report", runs=study.other_runs, out=str(history.out)))
+    folder.keep_notices(command)
+    study.write_report()
+    return study
+
+
+def _log_notices(searches: Sequence[Search]) -> None:
+    """Each one once. Those of the data were logged as it was read."""
+    logged = set(notices_so_far(*(notice for search in searches for notice in search.task.notices)))
+    plans = [item.plan for search in searches for item in search.untuned]
+    for notice in dict.fromkeys(notice for plan in plans for notice in plan.notices if notice not in logged):
+        log.warning(notice)
+
+
+def _data_sets(file: StudyFile, sources: Mapping[str, Any], only: Sequence[str]) -> dict[str, DataEntry]:
+    names = [entry.name or Path(entry.source or BUILT_IN).stem for entry in file.data]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f'Two data sets are called "{repeated[0]}". Give each [[data]] a name of its own.')
+    if unknown := [name for name in (*sources, *only) if name not in names]:
+        raise InputError(f"The study has no data set {listing(unknown)}, only {listing(names, len(names))}.")
+    return {name: entry for name, entry in zip(names, file.data, strict=True) if not only or name in only}
+
+
+def _read(entry: DataEntry, source: Any, folder: Path) -> Task:
+    further = {name: beside(folder, path) for name, path in entry.also_eval.items()}
+    reading: dict[str, Any] = entry.reading | {"also_eval": further}
+    return load_task(source, **reading)
+
+
+def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:
+    """A model that stands in for the file's own may take shorter inputs."""
+    for model, trusted in {spec.model: spec.trust_remote_code for spec in specs if spec.max_length}.items():
+        limit = open_pretrained(model, trusted).max_length
+        over = [spec for spec in specs if limit and spec.model == model and (spec.max_length or 0) > limit]
+        if over:
+            log.warning(Notice("model-limit-stands-in", model=model, limit=limit))
+            specs = [spec.model_copy(update={"max_length": limit}) if spec in over else spec for spec in specs]
+    return specs

@@ -13,7 +13,7 @@ from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.marking import WHOLE, Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt, Shown
-from labelprobe.encoding.verdict import Verdict, judge, seen_fields, visible_signature
+from labelprobe.encoding.verdict import Verdict, judge, seen_fields
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
@@ -25,17 +25,19 @@ from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import Scan, ScanFinding
 from labelprobe.spec import TUNABLE, RunSpec, digest
-from labelprobe.store.record import DataRecord, ModelRecord, Plan, Tuning
+from labelprobe.store.record import DataRecord, ModelRecord, Plan, TextTokens, Tuning
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, split_template
 
 log = logging.getLogger("labelprobe")
 ROWS_TRIED = 200
 WHOLE_FIELD_FROM = 0.5  # The reliability of a field alone: nearer to always right than to guessing.
-
 DEFAULT_MAX_LENGTH = 512
+TEXTS_CHECKED, MOST_UNKNOWN = 2000, 0.1  # A tokenizer for the texts' language knows nearly all of their tokens.
+# What a setting is recorded as where it does not apply. These stay as they are, whatever becomes of a default.
+NOT_APPLICABLE = {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.1, "loss": "label-tokens"}
 
 
 class NoMarker(InputError):
@@ -52,24 +54,26 @@ class MarkerOptions:
     eval: Any = None
 
     def __post_init__(self) -> None:
+        both = f"{option('served_as')} and {option('eval')}"
         if self.served_as is not None and self.eval is not None:
-            raise InputError("--served-as and --eval both say how the marker is served. Give one of them.")
+            raise InputError(f"{both} both say how the marker is served. Give one of them.")
         if not self and (self.served_as is not None or self.eval is not None):
-            raise InputError("--served-as and --eval say how a marker is served. Add --marker auto.")
+            raise InputError(f"{both} say how a marker is served. Add {option('marker', 'auto')}.")
 
     def __bool__(self) -> bool:
         return bool(self.marker or self.marker_column)
 
-    def marking(self, task: Task, layout: Layout) -> Marking:
+    def marking(self, task: Task, layout: Layout, scan: Scan | None = None) -> Marking:
+        """With "auto", a `scan` of the task's rows saves making one."""
         fields = fields_of(task, layout)
         column = WHOLE if task.text_columns == (self.marker_column,) and WHOLE in fields else self.marker_column
         if column is not None and column not in fields:
             raise InputError(
-                f'The model reads {listing(fields)}, and not "{column}". Put {{{column}}} in a --template, or give it '
-                "as another --text-column."
+                f'The model reads {listing(fields)}, and not "{column}". Put {{{column}}} in the template, or add it '
+                f"to {option('text_column')}."
             )
         if self.marker == "auto":
-            markers = _found(scanned(task, (column,) if column else fields))
+            markers = _found(scan or scanned(task, (column,) if column else fields))
         elif self.marker:
             markers = [_matching(_corpus(task, fields), [column] if column else fields, self.marker)]
         else:
@@ -77,20 +81,17 @@ class MarkerOptions:
         marking = Marking(tuple(markers), (), len(task.text_columns) < 2)
         if self.served_as is not None:
             return replace(marking, served=(self.served_as,) * len(markers))
-        return marking if self.eval is None else replace(marking, served=self._learnt(marking, task, fields))
+        return marking if self.eval is None else replace(marking, served=self._served_values(marking, task, fields))
 
-    def _learnt(self, marking: Marking, task: Task, fields: Sequence[str]) -> tuple[str | None, ...]:
+    def _served_values(self, marking: Marking, task: Task, fields: Sequence[str]) -> tuple[str | None, ...]:
         named = {marker.column for marker in marking.markers} & set(fields) - {WHOLE, *task.text_columns}
         served: list[str | None] = []
-        examples = [own for own in read_examples(self.eval, task.reading, fields=named)[1] if own.text]
+        examples = [row for row in read_examples(self.eval, task.reading, fields=named)[1] if row.text]
         for marker in marking.markers:
             texts = [example.fields.get(marker.column, example.text) for example in examples]
             served.append(marker.served_filling(texts))
             if served[-1] is None and sum(marker.value(text) is not None for text in texts) > len(texts) / 5:
-                log.warning(
-                    f"In the rows of --eval, {marker.description} has no one usual value, so the rows are not scored "
-                    "as served. Give a value with --served-as."
-                )
+                log.warning(Notice("no-usual-served-value", marker=marker.description))
                 return ()
         return tuple(served)
 
@@ -205,8 +206,11 @@ def _found(scan: Scan) -> list[Marker]:
     """The leaks, or failing those the worst suspect."""
     leaks, suspects = ([f.handle for f in scan.at(level) if f.handle] for level in ("leak", "suspect"))
     if not leaks and not suspects:
-        said = f"{scan.summary} That cannot be taken out of a row." if scan.findings else scan.summary
-        raise NoMarker(f"There is no marker to test. {said} Name one with --marker REGEX or --marker-column NAME.")
+        summary = f"{scan.summary} That cannot be taken out of a row." if scan.findings else scan.summary
+        raise NoMarker(
+            f"There is no marker to test. {summary} Name one by a regular expression with {option('marker')}, "
+            f"or a column with {option('marker_column')}."
+        )
     return list(dict.fromkeys(leaks or suspects[:1]))
 
 
@@ -252,30 +256,36 @@ def plan_beside(run: Run, pretrained: Pretrained, spec: RunSpec) -> Planned:
 
 
 def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
-    """Fill in what the model and the data decide, and clear settings that do not apply to this run."""
-    limit = pretrained.max_length
+    """Fill in what the model and the data decide, and clear settings that do not apply to this run.
+
+    What `auto` stands for depends on the folder and the machine. If no caller has settled it, it is float32.
+    """
+    limit, method = pretrained.max_length, METHODS[spec.method]
     if spec.max_length and limit and spec.max_length > limit:
-        raise InputError(f"{spec.model} takes at most {limit:,} tokens. Lower --max-length from {spec.max_length:,}.")
-    method = METHODS[spec.method]
+        raise InputError(
+            f"{spec.model} takes at most {limit:,} tokens. Lower {option('max_length')} from {spec.max_length:,}."
+        )
     if method.needs_float32 and spec.dtype == "bfloat16":
         raise InputError(
-            f"--method {spec.method} trains in float32, as bfloat16 would lose its updates. Leave out --dtype."
+            f"{option('method', spec.method)} trains in float32, as bfloat16 would lose its updates. "
+            f"Leave out {option('dtype')}."
         )
     changes = {
+        **{name: NOT_APPLICABLE.get(name) for name in (*method.unused, "pooling", "read_at", "loss")},
+        **HEADS[spec.head].settings(spec, task, pretrained.architecture),
         "lr": spec.lr if "lr" in spec.model_fields_set else method.lr,
-        **{name: RunSpec.model_fields[name].default for name in method.unused},
         "language": spec.language or task.language,
         "max_length": spec.max_length or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH),
-        **{"pooling": None, "read_at": None, "loss": RunSpec().loss},
-        **HEADS[spec.head].settings(spec, task, pretrained.causal),
+        "dtype": "float32" if spec.dtype == "auto" else spec.dtype,
     }
     return spec.model_copy(update=changes)
 
 
 class _Compiled(NamedTuple):
+    """`trains_as` is a shorter layout in which the read positions see the same tokens."""
+
     prompt: Prompt
-    tokens: dict[str, Any]
-    signature: str
+    text_tokens: TextTokens
     codes: tuple[str, ...]
     verdict: Verdict
     notices: tuple[str, ...]
@@ -287,7 +297,8 @@ class Planner:
     """Opens each model, draws each sample and compiles each prompt once, however large the study.
 
     A `marking` that is given enters the keys. With `finds_markers`, a plan gets the one that the scan finds in its
-    inputs. That changes what is measured and not what is trained, so it enters no key.
+    inputs. That changes what is measured and not what is trained, so it enters no key. Without `scans`, a verdict
+    speaks of the layout alone.
     """
 
     def __init__(
@@ -298,36 +309,41 @@ class Planner:
         compiler: Callable[..., Compiler] = Compiler,
         finds_markers: bool = False,
         arguments: Sequence[str] = (),
+        scans: bool = True,
     ) -> None:
-        self.marking, self.compiler = marking, compiler
-        self.finds_markers, self.arguments = finds_markers, tuple(arguments)
+        self.marking, self.compiler, self.arguments = marking, compiler, tuple(arguments)
+        self.scans, self.finds_markers = scans, finds_markers and scans
         self.task, self.tuning, self.fingerprint = task, tuning, task.fingerprint
         self.samples: dict[tuple[int | None, int | None], Task] = {}
         self.kept: dict[tuple[object, ...], Task] = {}
         self.opened: dict[str, Pretrained] = {}
         self.compiled: dict[str, _Compiled] = {}
+        self.text_tokens: dict[tuple[object, ...], TextTokens] = {}
 
     def plan(self, wanted: RunSpec) -> Planned:
         if wanted.model not in self.opened:
             self.opened[wanted.model] = open_pretrained(wanted.model, wanted.trust_remote_code)
+        plan, sample, trains_as = self._without_keys(wanted)
+        excl, *_ = self._without_keys(wanted.model_copy(update={"layout": HEADS[wanted.head].baseline}))
+        marked = [self.marking.to_dict()] if self.marking else []
+        keys = {"key": plan.run_key(*marked), "fit": plan.fit_key(*marked), "baseline": excl.run_key()}
+        if trains_as and wanted.share:
+            keys["fit"] = self.plan(wanted.model_copy(update={"layout": trains_as})).plan.fit
+        return Planned(plan.model_copy(update=keys), sample, self.opened[wanted.model])
+
+    def _without_keys(self, wanted: RunSpec) -> tuple[Plan, Task, Layout | None]:
         pretrained = self.opened[wanted.model]
         sample, fields = self._sample(wanted)
-
         spec = resolve(wanted, self.task, pretrained)
-        excl = resolve(wanted.model_copy(update={"layout": HEADS[spec.head].baseline}), self.task, pretrained)
-        compiled = self._compile(spec, sample, pretrained)
-        source = self.fingerprint, pretrained.revision
-        tuned = [self.tuning.model_dump(mode="json")] if self.tuning else []
-        marked = [self.marking.to_dict()] if self.marking else []
-        unseen_by_training = ["checkpoint", "probe_rows", *(["layout", "read_at"] if spec.share else [])]
-        fit = digest(source, spec.keyed(*unseen_by_training), compiled.signature, *fields, *marked)
-        if compiled.trains_as and spec.share:
-            fit = self.plan(wanted.model_copy(update={"layout": compiled.trains_as})).plan.fit
+        name = digest(spec.model, spec.keyed("seed", *TUNABLE))
+        if name not in self.compiled:
+            self.compiled[name] = self._compile(spec, sample, pretrained)
+        compiled = self.compiled[name]
         marking = self.marking or compiled.found_marking
         plan = Plan(
-            key=digest(source, spec.keyed(), compiled.tokens, *tuned, *fields, *marked),
-            fit=fit,
-            baseline=digest(source, excl.keyed(), self._compile(excl, sample, pretrained).tokens, *tuned),
+            key="",
+            fit="",
+            baseline="",
             spec=spec,
             data=DataRecord(
                 name=self.task.name,
@@ -342,19 +358,20 @@ class Planner:
             ),
             model=ModelRecord(location=pretrained.location, revision=pretrained.revision),
             prompt=compiled.prompt,
+            text_tokens=compiled.text_tokens,
             codes=compiled.codes,
             verdict=compiled.verdict,
-            notices=(*self.task.notices, *compiled.notices),
+            notices=tuple(map(Notice.of, (*self.task.notices, *compiled.notices))),
             tuning=self.tuning,
             marking=marking.to_dict() if marking else None,
         )
-        return Planned(plan, sample, pretrained)
+        return plan, sample, compiled.trains_as
 
     def _sample(self, spec: RunSpec) -> tuple[Task, list[str]]:
-        """The rows and fields that a run uses, and a hash of each split's if the task's own leaves fields out."""
+        """The rows and fields that a run uses, and a hash of each split's if the task's hash leaves fields out."""
         size = spec.train_per_class, spec.eval_rows
         if size not in self.samples:
-            self.samples[size] = sample_task(replace(self.task, earlier=None), *size)
+            self.samples[size] = sample_task(self.task, *size)
         columns = [name for name in spec.layout.columns if name != CHOICES or not self.task.has_choices]
         if (*size, *columns) not in self.kept:
             self.kept[*size, *columns] = self.samples[size].keeping(columns)
@@ -362,16 +379,10 @@ class Planner:
         return sample, [sample.splits[name].fingerprint for name in SPLITS if columns and name in sample.splits]
 
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
-        name = digest(spec.model, spec.keyed("seed", *TUNABLE))
-        if name not in self.compiled:
-            self.compiled[name] = self._compiled(spec, sample, pretrained)
-        return self.compiled[name]
-
-    def _compiled(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
         head, vocabulary = HEADS[spec.head], pretrained.vocabulary
         compiler = self.compiler(spec, head, sample, vocabulary)
         prompt, trains_as = compiler.prompt, None
-        verdict, notices = judge(prompt), [*compiler.notices, *_notices(spec, sample, pretrained, prompt)]
+        verdict, notices = judge(prompt), [*compiler.notices, *_input_notices(spec, sample, pretrained, prompt)]
 
         if prompt.read == "before-answer" and (shorter := _without_trailing_fields(spec.layout)) != spec.layout:
             plain = self.compiler(spec.model_copy(update={"layout": shorter}), head, sample, vocabulary).prompt
@@ -379,23 +390,19 @@ class Planner:
                 trains_as = shorter
             elif not _show_alike(prompt, replace(plain, room=prompt.room), sample, vocabulary):
                 verdict = replace(verdict, verdict="mismatch") if verdict.verdict == "safe" else verdict
-                notices.append(
-                    f"In {spec.layout.name}, a field after the answer takes room from those before it, so where they "
-                    "are cut tells of its length. Raise --max-length, or take the field out of the template."
-                )
+                notices.append(Notice("field-takes-room", layout=spec.layout.name))
 
         # The whole task is scanned, since a sample may be too small to show its marker.
         inputs = self.task, spec.layout, prompt, vocabulary
-        verdict, warnings = with_markers(verdict, *inputs)
+        if self.scans:
+            verdict, of_markers = with_markers(verdict, *inputs)
+            notices += [] if self.marking else of_markers
+        marking = found_marking(*inputs) if self.finds_markers else None
+        texts = spec.model, sample, tuple(prompt.filled(True)), tuple(prompt.filled(False))
+        if texts not in self.text_tokens:
+            self.text_tokens[texts] = TextTokens.of(prompt, vocabulary, sample)
         return _Compiled(
-            prompt,
-            prompt.keyed(),
-            visible_signature(prompt),
-            compiler.forms.codes,
-            verdict,
-            tuple(notices if self.marking else notices + warnings),
-            found_marking(*inputs) if self.finds_markers else None,
-            trains_as,
+            prompt, self.text_tokens[texts], compiler.forms.codes, verdict, tuple(notices), marking, trains_as
         )
 
 
@@ -426,33 +433,22 @@ def _show_alike(one: Prompt, other: Prompt, task: Task, vocabulary: Vocabulary) 
     return ours == theirs
 
 
-def _notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[str]:
-    notices = []
-    vocabulary = pretrained.vocabulary
-    texts = [own.ids for split in task.splits.values() for own in prompt.tokenize(vocabulary, split.examples, True)]
+def _input_notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[Notice]:
+    notices, vocabulary = [], pretrained.vocabulary
+    texts = [row.ids for split in task.splits.values() for row in prompt.tokenize(vocabulary, split.examples, True)]
     fixed = [ids for piece in (*prompt.train, *prompt.eval) for ids in piece.options]
     vocabulary.require_rows(max(ids) for ids in (*texts, *fixed, *prompt.targets) if ids)
     cut = sum(len(ids) > prompt.room for ids in texts)
     if cut and not prompt.serving:
-        kept = (
-            f"their first {prompt.room:,} tokens"
-            if len(prompt.filled(True)) == 1
-            else f"{prompt.room:,} tokens, from the end of the longest field"
-        )
-        notices.append(
-            f"{spec.model}: {cut:,} of {len(texts):,} texts ({cut / len(texts):.1%}) are cut to {kept}, "
-            f"so that inputs stay within --max-length {spec.max_length:,}."
-        )
-    some = texts[:2000]
-    unknown = sum(ids.count(vocabulary.unknown) for ids in some) / max(1, sum(map(len, some)))
-    if unknown > 0.1:
-        notices.append(f"{spec.model} does not know {unknown:.0%} of the texts' tokens. Is it made for their language?")
-    trained, used = (seen_fields(prompt, training) for training in (True, False))
-    if trained - used:
-        notices.append(
-            f"{spec.layout.name} trains with {listing(sorted(trained - used))} and is scored without. "
-            "Whatever the model learns to take from there will be missing."
-        )
-    if spec.pooling == "first" and pretrained.causal:
-        notices.append("A decoder's first token sees nothing after itself, so --pooling first cannot learn the task.")
+        code = "texts-cut" if len(prompt.filled(True)) == 1 else "fields-cut"
+        counts = {"cut": cut, "texts": len(texts), "share": cut / len(texts)}
+        notices.append(Notice(code, model=spec.model, **counts, room=prompt.room, limit=spec.max_length))
+    checked = texts[:TEXTS_CHECKED]
+    unknown = sum(ids.count(vocabulary.unknown) for ids in checked) / max(1, sum(map(len, checked)))
+    if unknown > MOST_UNKNOWN:
+        notices.append(Notice("texts-unknown-to-model", model=spec.model, share=unknown))
+    if fields := seen_fields(prompt, training=True) - seen_fields(prompt, training=False):
+        notices.append(Notice("field-only-in-training", layout=spec.layout.name, fields=sorted(fields)))
+    if spec.pooling == "first" and not pretrained.architecture.looks_ahead:
+        notices.append(Notice("first-token-sees-nothing"))
     return notices

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,69 @@ from pyarrow import parquet
 
 from labelprobe.data.nesting import LISTS
 from labelprobe.data.task import Example, cell_text, class_names
-from labelprobe.models.classifier import ABSENT, Classifier, score_all
+from labelprobe.data.unlabelled import read_examples
+from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
+from labelprobe.notices import Notice
 from labelprobe.report.rendering import to_csv
+from labelprobe.store.run import Run
 from perturbations import InputError
 
 log = logging.getLogger("labelprobe")
+
+
+def load_classifier(
+    run: Run | str | Path, *, model: str | None = None, device: str = "auto", trust_remote_code: bool = False
+) -> Classifier:
+    """Load a run's trained model, as an object with `model`, `tokenizer`, `encode` and `scores`.
+
+    Args:
+        run: A Run, or its folder under `OUT/runs`.
+        model: Where the pretrained model is, if its folder has moved.
+        device: "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one.
+        trust_remote_code: Run code that comes with the model.
+    """
+    return restore(run if isinstance(run, Run) else Run(run), model, device, trust_remote_code)
+
+
+def predict(
+    run: Run | str | Path,
+    data: Any,
+    *,
+    text_column: str | Sequence[str] | None = None,
+    choices_column: str | Sequence[str] | None = None,
+    config: str | None = None,
+    encoding: str | None = None,
+    model: str | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> pd.DataFrame:
+    """Classify new texts with a stored run, in its evaluation layout.
+
+    Args:
+        run: A Run, or its folder under `OUT/runs`.
+        data: A list of texts, or any table that `load_task` reads. It needs no labels.
+        text_column, choices_column: The columns to read, if they are not named as the run's were.
+        config, encoding: A Hub set's configuration, and a file's encoding.
+        model, device, trust_remote_code: As for `load_classifier`.
+
+    Returns:
+        The data's columns, then `prediction`, its `probability`, and a `score_` column for each class.
+    """
+    run = run if isinstance(run, Run) else Run(run)
+    reading = run.record.data.reading
+    texts = reading.text_columns if reading else ()
+    named = [piece.field for piece in run.record.prompt.filled(False) if piece.field and not piece.options]
+    rows, examples = read_examples(
+        data,
+        reading,
+        fields=[name for name in named if name not in texts or len(texts) == 1],
+        text_column=text_column,
+        choices_column=choices_column,
+        config=config,
+        encoding=encoding,
+    )
+    classifier = restore(run, model, device, trust_remote_code, [example for example in examples if example.text])
+    return prediction_table(classifier, run.classes, rows, examples)
 
 
 def prediction_table(
@@ -32,11 +91,9 @@ def prediction_table(
     if over := [at for at in places if len(examples[at].choices) > len(classes)]:
         raise InputError(f"Row {over[0] + 1} has more options than the {len(classes)} that the run was trained with.")
     if len(places) < len(examples):
-        log.warning(f"{len(examples) - len(places):,} of {len(examples):,} rows have no text, and get no prediction.")
-    if cut := sum(len(own) > prompt.room for own in prompt.tokenize(classifier.vocabulary, present, training=False)):
-        log.warning(
-            f"{cut:,} of {len(examples):,} texts are cut to their first {prompt.room:,} tokens, as in training."
-        )
+        log.warning(Notice("rows-not-predicted", empty=len(examples) - len(places), rows=len(examples)))
+    if cut := sum(prompt.are_cut(classifier.vocabulary, present)):
+        log.warning(Notice("predicted-texts-cut", cut=cut, rows=len(examples), room=prompt.room))
     scored = score_all(classifier, classifier.encode(present))
     scores = scored.scores[..., 1] - scored.scores[..., 0] if multi_label else scored.scores[:, 0]
     added = pd.DataFrame(np.where(scores == ABSENT, np.nan, scores), places, [f"score_{name}" for name in classes])

@@ -76,19 +76,19 @@ class Preview:
         plans = [item.plan for item in self._layouts]
         verdicts = [plan.verdict for plan in plans]
         names, of = [verdict.verdict for verdict in verdicts], f"of {counted(len(plans), 'training input')}"
-        said = []
+        parts = []
         if leaks := names.count("leak"):
-            said.append(f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give.")
+            parts.append(f"The label leaks in {leaks} {of}: the model would see the answer that it is asked to give.")
         if marked := next((verdict for verdict in verdicts if verdict.marker), None):
-            said.append(f"The data itself gives it away, by {marked.marker}.")
+            parts.append(f"The data itself gives it away, by {marked.marker}.")
         if suspects := [verdict for verdict in verdicts if verdict.suspect]:
-            said.append(suspicion(max(suspects, key=lambda verdict: verdict.leak_bits)))
+            parts.append(suspicion(max(suspects, key=lambda verdict: verdict.leak_bits)))
         if not leaks and (odd := names.count("mismatch")):
-            start = "In" if said else "No leak was found, but in"
-            said.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
+            start = "In" if parts else "No leak was found, but in"
+            parts.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
         if not (marked or suspects) and any(plan.data_doubt for plan in plans):
-            return " ".join(said or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
-        return " ".join(said) or f"The label leaks in none {of}."
+            return " ".join(parts or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
+        return " ".join(parts) or f"The label leaks in none {of}."
 
     @property
     def verdicts(self) -> pd.DataFrame:

@@ -127,10 +127,10 @@ class RunSet:
         panels = self.select(**columns).panels
         charts = [chart for chart in study_charts(panels) if chart.kind == figure]
         for panel in panels:
-            own = (
+            of_panel = (
                 {"scores": score_chart(panel)} if figure in ("scores", "convergence", "scale") else panel_charts(panel)
             )
-            charts += [own[figure]] if figure in own else []
+            charts += [of_panel[figure]] if figure in of_panel else []
         if not charts:
             raise InputError(f"These runs have no {figure} figure.")
         if len(charts) > 1:
@@ -207,6 +207,24 @@ class Study(RunSet):
         return f"Study({len(self.runs)} runs, {len(self.failures)} failed). {self.finding}"
 
 
+def load_study(out: str | Path) -> Study:
+    """Open every run in an output folder. No model is loaded.
+
+    Args:
+        out: A folder that `perturb`, `matrix`, `run` or `examine` wrote, in this release or an earlier one.
+    """
+    return Study(out)
+
+
+def load_run(folder: str | Path) -> Run:
+    """Open one run. No model is loaded.
+
+    Args:
+        folder: One of the folders in `OUT/runs`.
+    """
+    return Run(folder)
+
+
 def chosen_runs(study: Study, columns: Mapping[str, Any], every_seed: bool) -> list[Run]:
     """The runs with these values. Unless they name layouts, only those that leak every time, if any does."""
     keys = {run.key for run in study.select(**columns)}
@@ -214,7 +232,7 @@ def chosen_runs(study: Study, columns: Mapping[str, Any], every_seed: bool) -> l
         wanted = ", ".join(f"{name}={value!r}" for name, value in columns.items())
         raise InputError(f"No run has {wanted}." if columns else f"{study.out} holds no finished run.")
     seeds = [[run for run in variant.runs if run.key in keys] for panel in study.panels for variant in panel.variants]
-    runs = [run for own in seeds for run in (own if every_seed or "seed" in columns else own[:1])]
+    runs = [run for variant in seeds for run in (variant if every_seed or "seed" in columns else variant[:1])]
     if columns.keys() & {"case", "layout", "run", "verdict"}:
         return runs
     leaking = [run for run in runs if run.record.verdict.verdict == "leak" or run.record.marking]

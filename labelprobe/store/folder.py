@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,9 +14,11 @@ from filelock import FileLock
 
 from labelprobe.data.task import SPLITS, Task
 from labelprobe.notices import notices_so_far
-from labelprobe.store.record import FORMAT, About, read_record, read_versioned, split_table, table_bytes
+from labelprobe.store.migrate import is_earlier_failure_of
+from labelprobe.store.record import FORMAT, About, Plan, read_record, read_versioned, split_table, table_bytes
 from labelprobe.store.run import FURTHER, Files, Run
 from perturbations import InputError
+from perturbations.errors import option
 
 MARKER = "labelprobe.json"
 SUMMARIES = ("results.csv", "report.html", "figures", "tables", "runs")
@@ -30,7 +32,7 @@ class Folder:
         if create:
             self._create()
         if not (self.path / MARKER).is_file():
-            raise InputError(f"{path} holds no study. Give a folder that was written with --out.")
+            raise InputError(f"{path} holds no study. Give a folder that was written with {option('out')}.")
         read_versioned(self.path / MARKER)
 
     def has(self, key: str) -> bool:
@@ -72,12 +74,24 @@ class Folder:
         (self.path / "failures" / f"{key}.json").unlink(missing_ok=True)
 
     def add_failure(self, key: str, failure: dict[str, str | int]) -> None:
-        write_atomically(self.path / "failures" / f"{key}.json", json.dumps(failure, indent=1).encode())
+        stored = json.dumps({"format": FORMAT, **failure}, indent=1)
+        write_atomically(self.path / "failures" / f"{key}.json", stored.encode())
 
     def failures(self) -> list[dict[str, str | int]]:
-        paths = sorted(self.path.glob("failures/*.json"))
-        failures = [json.loads(path.read_bytes()) for path in paths]
-        return [own for own in failures if own.get("further") or not self.has(own["run"])]
+        return [
+            {name: value for name, value in failure.items() if name != "format"}
+            for failure in self._failures().values()
+            if failure.get("further") or not self.has(failure["run"])
+        ]
+
+    def forget_earlier_failures(self, plans: Sequence[Plan]) -> None:
+        """Of plans that are about to be tried again."""
+        for path, failure in self._failures().items():
+            if any(is_earlier_failure_of(failure, plan) for plan in plans):
+                path.unlink(missing_ok=True)
+
+    def _failures(self) -> dict[Path, dict[str, Any]]:
+        return {path: json.loads(path.read_bytes()) for path in sorted(self.path.glob("failures/*.json"))}
 
     def about(self) -> About:
         path = self.path / "about.json"
@@ -127,7 +141,7 @@ class Folder:
 
     def _create(self) -> None:
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give a folder with --out.")
+            raise InputError(f"{self.path} is a file. Give a folder with {option('out')}.")
         # Looked for before the marker, which another process writes before any of them.
         theirs = [name for name in SUMMARIES if (self.path / name).exists()]
         if (self.path / MARKER).exists():
@@ -135,7 +149,7 @@ class Folder:
         if theirs:
             raise InputError(
                 f"{self.path} holds {theirs[0]}, which labelprobe did not write and would overwrite. "
-                "Choose another folder with --out."
+                f"Choose another folder with {option('out')}."
             )
         write_atomically(self.path / MARKER, json.dumps({"format": FORMAT}).encode())
 

@@ -1,20 +1,23 @@
 """The schemas of `run.json` and `about.json`, and stored tables. docs/reference.md describes them."""
 
 import json
+from dataclasses import asdict, replace
+from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict, Field
 
-from labelprobe.data.task import Reading, Split
+from labelprobe.data.task import SPLITS, Reading, Split, Task
 from labelprobe.encoding.prompt import Prompt
-from labelprobe.encoding.verdict import Verdict
+from labelprobe.encoding.verdict import Verdict, visible_signature
+from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec, digest
-from labelprobe.store.migrate import upgraded
+from labelprobe.store.migrate import upgraded_record
 from perturbations import InputError
 
 FORMAT = 3
@@ -50,6 +53,22 @@ class ModelRecord(_Record):
     revision: str
 
 
+class TextTokens(_Record):
+    """A hash of the tokens that the rows' own fields get before any is cut, and the most that one row has."""
+
+    fingerprint: str
+    longest: int
+
+    @classmethod
+    def of(cls, prompt: Prompt, vocabulary: Vocabulary, task: Task) -> Self:
+        """Further test sets are left out, since adding one makes no other run."""
+        examples = [example for name in SPLITS if name in task.splits for example in task.splits[name].examples]
+        stages = [True] if prompt.filled(True) == prompt.filled(False) else [True, False]
+        contents = [content for training in stages for content in prompt.tokenize(vocabulary, examples, training)]
+        ids = [[stretch.ids for part in content.parts for stretch in part] for content in contents]
+        return cls(fingerprint=digest(ids), longest=max(map(len, contents)))
+
+
 class Tuning(_Record):
     """The grid that a run's settings come from, and the seeds that chose among them.
 
@@ -62,7 +81,10 @@ class Tuning(_Record):
 
 
 class Plan(_Record):
-    """What is known of a run before it trains. `baseline` is the key of the `excl` run with its settings."""
+    """What is known of a run before it trains. `baseline` is the key of the `excl` run with its settings.
+
+    Formats 1 and 2 have no `text_tokens`.
+    """
 
     format: int = FORMAT
     key: str
@@ -72,6 +94,7 @@ class Plan(_Record):
     data: DataRecord
     model: ModelRecord
     prompt: Prompt
+    text_tokens: TextTokens | None = None
     codes: tuple[str, ...]
     verdict: Verdict
     notices: tuple[Notice, ...]
@@ -92,6 +115,35 @@ class Plan(_Record):
         grid = self.tuning and (self.tuning.grid, self.tuning.seeds)
         settings = self.spec.keyed(*without, *(self.tuning.grid if self.tuning else ()))
         return digest(self.data.fingerprint, self.model.revision, settings, grid)
+
+    def run_key(self, *also: object) -> str:
+        """A hash of all that makes this run: its data, its model, its settings and the tokens that its rows get."""
+        tuning = self.tuning and self.tuning.model_dump(mode="json")
+        return digest(self._rows(), self.spec.keyed(), frame_signature(self.prompt), tuning, *also)
+
+    def fit_key(self, *also: object) -> str:
+        """The same, without what training cannot see. Runs that agree on it have the same weights."""
+        unseen = ["checkpoint", "probe_rows", *(["layout", "read_at"] if self.spec.share else [])]
+        visible = _visible_signature(replace(self.prompt, room=self._room_used()))
+        return digest(self._rows(), self.spec.keyed(*unseen), visible, *also)
+
+    def _rows(self) -> tuple[object, ...]:
+        tokens = self.text_tokens and self.text_tokens.fingerprint
+        return self.data.fingerprint, self.data.sample, self.model.revision, tokens, self._room_used()
+
+    def _room_used(self) -> int:
+        """Room that no row fills changes no token."""
+        return min(self.prompt.room, self.text_tokens.longest) if self.text_tokens else self.prompt.room
+
+
+_visible_signature = lru_cache(maxsize=256)(visible_signature)
+
+
+@lru_cache(maxsize=256)
+def frame_signature(prompt: Prompt) -> str:
+    """A hash of the tokens round a row's own, with each class shown and with none, and of where they are read."""
+    inputs = [(encoded.ids, encoded.reads) for encoded in prompt.every_form((-1,))]
+    return digest(inputs, prompt.targets, prompt.serving and asdict(prompt.serving))
 
 
 class Fitting(_Record):
@@ -218,7 +270,7 @@ def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
 def read_record(path: Path, schema: type[Schema]) -> Schema:
     stored = read_versioned(path)
     try:
-        return schema.model_validate(upgraded(stored))
+        return schema.model_validate(upgraded_record(stored))
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path) from error
 

@@ -11,8 +11,10 @@ import pandas as pd
 
 from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
+from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import Conditions
+from labelprobe.store.migrate import is_outdated_probe, stored_notice, upgraded_table
 from labelprobe.store.record import (
     Further,
     Measures,
@@ -24,6 +26,7 @@ from labelprobe.store.record import (
     table_split,
 )
 from perturbations import InputError
+from perturbations.errors import option
 
 Files = dict[str, bytes]
 FURTHER = "splits"
@@ -39,7 +42,7 @@ class Run:
             raise InputError(f"{folder} is not a run. Give one of the folders in OUT/runs.")
         record, further = read_record(path, Record), sorted(self.folder.glob(f"{FURTHER}/*/split.json"))
         self.further = {path.parent.name: read_record(path, Further) for path in further}
-        measures = record.measures | {name: own.measures for name, own in self.further.items()}
+        measures = record.measures | {name: test_set.measures for name, test_set in self.further.items()}
         self.record = record.model_copy(update={"measures": measures})
 
     @property
@@ -68,8 +71,6 @@ class Run:
     def weights(self) -> Path:
         """The folder of the checkpoint that was scored: a PEFT adapter, or a whole model."""
         return self._checkpoint(self.spec.checkpoint)
-
-    adapter = weights
 
     @property
     def curves(self) -> pd.DataFrame:
@@ -107,7 +108,9 @@ class Run:
     def conditions(self, split: str | None = None) -> Conditions:
         """The scores with the marker present, absent and reversed, for a run that was measured on one."""
         if self.record.marking is None:
-            raise InputError(f"Run {self.key} was not measured on a marker. Use examine with --marker auto.")
+            raise InputError(
+                f"Run {self.key} was not measured on a marker. Use examine with {option('marker', 'auto')}."
+            )
         return Conditions.of(self.table("conditions", self.split(split)))
 
     def targets(self, split: str | None = None) -> tuple[Targets, Targets]:
@@ -117,9 +120,9 @@ class Run:
 
     def table(self, name: str, split: str | None = None) -> pd.DataFrame:
         """A stored table, whole or for one split."""
-        further = [own for own in self.further if split in (None, own)]
-        paths = [self.folder / FURTHER / own / f"{name}.parquet" for own in further]
-        tables = [read_table(path) for path in (self.folder / f"{name}.parquet", *filter(Path.exists, paths))]
+        further = [self.folder / FURTHER / test_set for test_set in self.further if split in (None, test_set)]
+        main, *others = (folder / f"{name}.parquet" for folder in (self.folder, *further))
+        tables = [upgraded_table(name, read_table(path)) for path in (main, *filter(Path.exists, others))]
         table = pd.concat(tables, ignore_index=True) if len(tables) > 1 else tables[0]
         return table if split is None else table[table.split == split].drop(columns="split").reset_index(drop=True)
 
@@ -129,14 +132,14 @@ class Run:
         order = [self.split(), *self.record.measures]
 
         def rank(path: Path) -> tuple[int, ...]:
-            own = found[path]
-            return order.index(own["split"]), self.is_outdated(own), -own["texts"], -own.get("steps", 0)
+            options = found[path]
+            return order.index(options["split"]), self.is_outdated(options), -options["texts"], -options.get("steps", 0)
 
         return {path: found[path] for path in sorted(found, key=rank)}
 
     def is_outdated(self, options: Mapping[str, Any]) -> bool:
-        """Probe tables of format 1 were measured with the gold class in a `{random}` field."""
-        return "format" not in options and "{random}" in self.spec.layout.train
+        """Whether a probe table with these options has to be measured again."""
+        return is_outdated_probe(options, self.spec.layout)
 
     def probe_path(self, name: str, split: str | None = None) -> Path:
         paths = (path for path, options in self.probe_files(name).items() if split in (None, options["split"]))
@@ -153,10 +156,12 @@ class Run:
     def probe_split(self, name: str) -> str | None:
         return next(iter(self.probe_splits(name)), None)
 
-    def skipped_probes(self) -> list[str]:
+    def skipped_probes(self) -> list[Notice]:
         """Why each deeper probe that was asked for could not be run."""
-        paths = sorted(self.folder.glob("probes/*.skipped"))
-        return [f"no {path.stem} probe. {path.read_text(encoding='utf-8')}" for path in paths]
+        return [
+            Notice("probe-skipped", probe=path.stem, reason=stored_notice(path.read_text(encoding="utf-8")))
+            for path in sorted(self.folder.glob("probes/*.skipped"))
+        ]
 
     def checkpoint_files(self, checkpoint: str) -> Files:
         return {path.name: path.read_bytes() for path in self._checkpoint(checkpoint).glob("*.*")}
@@ -223,8 +228,7 @@ def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
 
 def attention_table(run: Run, split: str | None = None, by_field: bool = False) -> pd.DataFrame:
     """The read position's mean attention by layer, head and role, beside the pretrained and the uniform share."""
-    per_text, keys = run.table("attention", run.split(split)), ["layer", "head", "role", *["field"] * by_field]
-    if "field" not in per_text:  # Format 1 had one text and no other field.
-        per_text["field"] = per_text.role.where(per_text.role == "text", "")
+    per_text = run.table("attention", run.split(split))
+    keys = ["layer", "head", "role", "field"] if by_field else ["layer", "head", "role"]
     shares = per_text.groupby(["row", *keys], sort=False)[["attention", "pretrained", "uniform"]].sum(min_count=1)
     return shares.groupby(keys, sort=False).mean().reset_index()
