@@ -17,7 +17,7 @@ from labelprobe.experiments.job import Job, check_model, native_dtype, run_job, 
 from labelprobe.experiments.plan import Planned
 from labelprobe.experiments.progress import Tracker, bars, steps_of
 from labelprobe.notices import Notice
-from labelprobe.probes.measuring import Trained
+from labelprobe.probing.measuring import Trained
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files

@@ -18,7 +18,7 @@ from labelprobe.models.devices import choose_device, gpu_has_bfloat16, has_fast_
 from labelprobe.models.heads import HEADS
 from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit, State
-from labelprobe.probes.measuring import Scoring, Trained, measured_files, score_layouts
+from labelprobe.probing.measuring import Scoring, Trained, measured_files, score_layouts
 from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Fitting, Plan
 from labelprobe.store.run import Files, Run
