@@ -1,4 +1,4 @@
-"""Train distilgpt2 with SFTTrainer on the built-in tickets, then examine and repair it with no template.
+"""Train distilgpt2 with SFTTrainer on the built-in tickets, then examine it with no template.
 
 python benchmarks/sft_story.py out/sft
 """
@@ -35,7 +35,6 @@ def main(out: Path) -> None:
     probes = ["patching", "ablation", "knockout"]
     study = lp.examine(MODEL, None, rows, probes=probes, out=out / "examined", **given)
     print(study.finding, *(getattr(lp.probes, name)(study.runs[0]).finding for name in probes), sep="\n")
-    print(lp.repair(rows, model=MODEL, out=out / "cured", **given))
 
 
 if __name__ == "__main__":
