@@ -124,7 +124,7 @@ def test_data(cli, data):
     printed = json.loads(cli("data", data, "--class-names", "cooking=a,health=b,money=c", "--json").stdout)
     sizes = {"train": 6, "validation": 2, "test": 3}
     splits = {split: dict.fromkeys("abc", rows) for split, rows in sizes.items()}
-    assert printed == {"classes": ["a", "b", "c"], "multi_label": False, "splits": splits}
+    assert printed == {"classes": ["a", "b", "c"], "multi_label": False, "splits": splits, "notices": []}
 
 
 @pytest.mark.parametrize(
