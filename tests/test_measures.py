@@ -8,9 +8,8 @@ from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import score_all
 from labelprobe.models.devices import RunError
-from labelprobe.probes.attention_rows import attention_table
-from labelprobe.probes.contrast import Contrast
-from labelprobe.probes.measuring import label_use_table
+from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.measuring import attention_table, label_use_table
 from labelprobe.store.record import Measures
 from labelprobe.store.results import judge_outcome
 from perturbations import Role

@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score
 
 import labelprobe as lp
 from labelprobe.data.metrics import percentile_interval, resampled_macro_f1, score_interval
-from labelprobe.probes.deeper import PROBES
+from labelprobe.probing import PROBES
 from labelprobe.report.panels import make_panels
 from labelprobe.report.statistics import holm, make_comparisons, t_test
 from labelprobe.report.tables import study_tables
@@ -93,7 +93,7 @@ def test_no_variance_gives_no_p_value_and_no_nan(study, seeds):
 @pytest.mark.parametrize("followed", [0.0, 1.0])
 def test_ablation_gives_a_share_wilsons_interval(followed):
     keys = {"measure": "swap_follow", "chosen": "random", "count": 1, "heads": ""}
-    summed = PROBES["ablation"].summed(pd.DataFrame({"row": range(10), **keys, "value": followed})).iloc[0]
+    summed = PROBES["ablation"].summarize(pd.DataFrame({"row": range(10), **keys, "value": followed})).iloc[0]
     assert (summed.low, summed.high) == pytest.approx(binomtest(int(10 * followed), 10).proportion_ci(0.95, "wilson"))
 
 

@@ -103,7 +103,7 @@ def show_proof(result: "lp.Proof | lp.Repair") -> None:
     """The answer, the advice and the scores. A repair has them in the same form."""
     out, report = console(), result.report
     out.print(printable(f"\n{report.summary}"), style="bold")
-    out.print(printable(f"What to do: {report.advice}"))
+    out.print(printable(f"What to do: {report.advice}"), soft_wrap=True)  # A line break could cut its command.
     print_conditions(out, report.table, f"macro-F1 on {report.split} rows, with 95% intervals")
 
 

@@ -37,7 +37,7 @@ from labelprobe.plots.scores import (
     plot_scores,
 )
 from labelprobe.plots.style import Figure, cjk_fonts
-from labelprobe.probes.deeper import PROBES
+from labelprobe.probing import PROBES
 from labelprobe.report.curves import (
     attention_by_role,
     convergence_tables,

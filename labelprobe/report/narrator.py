@@ -10,7 +10,7 @@ import pandas as pd
 
 from labelprobe.encoding.verdict import Verdict
 from labelprobe.judgement import HARMED, beats_chance, follows
-from labelprobe.probes.deeper import PROBES
+from labelprobe.probing import PROBES
 from labelprobe.report.curves import repair_table  # noqa: F401
 from labelprobe.report.panels import (
     REPAIRED,  # noqa: F401
