@@ -17,7 +17,7 @@ FEW = {"eval_rows": 20, "probe_rows": 10, "progress": False}
 
 def test_examine_gives_a_stored_run_its_own_scores(model, task, tmp_path, no_report):
     trained = lp.perturb(task, model=model("gpt2"), cases=[1], out=tmp_path / "a", progress=False).get(case=1)
-    given = {"adapter": trained.adapter, "head": "voc", "wording": {"codes": ["0", "1", "2"]}}
+    given = {"adapter": trained.weights, "head": "voc", "wording": {"codes": ["0", "1", "2"]}}
     (examined,) = lp.examine(model("gpt2"), None, task, CASES[1], **given, probes=[], out=tmp_path / "b").runs
     scores = [np.stack(run.table("predictions").scores) for run in (trained, examined)]
     np.testing.assert_allclose(*scores, atol=1e-4)

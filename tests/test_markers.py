@@ -14,6 +14,7 @@ from transformers import (
 )
 
 import labelprobe as lp
+from labelprobe.encoding.architectures import Decoder
 from labelprobe.encoding.vocabulary import Vocabulary
 from perturbations import Layout
 
@@ -134,9 +135,9 @@ def test_a_whole_field_can_be_the_marker(leaning, tmp_path, no_report):
 
 
 def test_without_a_marker_there_is_nothing_to_test(clean, tmp_path):
-    with pytest.raises(lp.InputError, match=r"no marker to test.*--marker REGEX"):
+    with pytest.raises(lp.InputError, match=r"no marker to test.*marker="):
         lp.examine(clean, None, tickets(""), marker="auto", out=tmp_path)
-    with pytest.raises(lp.InputError, match=r"--template.*--marker auto"):
+    with pytest.raises(lp.InputError, match="template.*marker='auto'"):
         lp.examine(clean, None, tickets(""), out=tmp_path)
 
 
@@ -156,7 +157,7 @@ def test_a_chat_model_needs_no_template(model, tmp_path, blank_figures):
     trainer.train()
     tokenizer = trainer.processing_class
     (run,) = lp.examine(trainer.model, tokenizer, chats, marker="auto", probes=[], out=tmp_path / "out").runs
-    (encoded,) = run.record.prompt.encode(Vocabulary(tokenizer, True), run.task.splits["test"].examples[:1])
+    (encoded,) = run.record.prompt.encode(Vocabulary(tokenizer, Decoder()), run.task.splits["test"].examples[:1])
     expected = tokenizer.apply_chat_template(turns[4][:2], add_generation_prompt=True)["input_ids"]
     assert list(encoded.ids[:-1]) == expected
     assert run.conditions().leaning == "leans" and run.conditions()["present"] > 0.9
@@ -165,6 +166,6 @@ def test_a_chat_model_needs_no_template(model, tmp_path, blank_figures):
 def test_a_tokenizer_that_asks_for_tidy_spaces_changes_no_text_and_gives_no_warning(model, monkeypatch):
     tokenizer, warned = AutoTokenizer.from_pretrained(model("gpt2"), clean_up_tokenization_spaces=True), []
     monkeypatch.setattr("transformers.tokenization_utils_tokenizers.logger.warning_once", warned.append)
-    vocabulary = Vocabulary(tokenizer, True)
+    vocabulary = Vocabulary(tokenizer, Decoder())
     assert vocabulary.decode(tokenizer("soup .", add_special_tokens=False)["input_ids"]) == "soup ."
     assert next(vocabulary.words()) and not warned

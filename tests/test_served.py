@@ -16,6 +16,7 @@ from transformers import (
 )
 
 import labelprobe as lp
+from labelprobe.encoding.architectures import Decoder
 from labelprobe.encoding.vocabulary import Vocabulary
 from perturbations import Layout
 
@@ -111,7 +112,7 @@ def test_each_chat_is_written_by_the_models_template_with_its_own_turns(model, t
     tokenizer.chat_template = tiny.CHAT.replace("m.content", "m.content | trim")
     data = chats(ROWS.assign(text=" " + ROWS.text))
     run = examined(own, tokenizer, data, tmp_path, marker="auto", head="answer")
-    inputs = run.record.prompt.encode(Vocabulary(tokenizer, True), run.task.splits["test"].examples)
+    inputs = run.record.prompt.encode(Vocabulary(tokenizer, Decoder()), run.task.splits["test"].examples)
     prompts = [turns[:-1] for turns in data.messages[TEST.index]]
     expected = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
     assert [list(one.ids[: one.source.length]) for one in inputs] == expected
@@ -185,10 +186,10 @@ def test_unnamed_outputs_are_put_in_order_by_the_models_predictions(unnamed, tmp
 
 
 def test_an_order_that_is_in_doubt_is_asked_for(unnamed, model, tmp_path):
-    with pytest.raises(lp.InputError, match=r"do not tell .* --model-classes"):
+    with pytest.raises(lp.InputError, match=r"do not tell .* model_classes="):
         examined(*load(model("bert"), AutoModelForSequenceClassification, num_labels=3), ROWS, tmp_path, PLAIN)
     numbered = tickets().assign(label=lambda rows: rows.label.map({"cooking": 0, "health": 1, "money": 2}))
-    with pytest.raises(lp.InputError, match=r"do not fit the data's class numbers.*--model-classes 1,2,0"):
+    with pytest.raises(lp.InputError, match=r"do not fit the data's class numbers.*model_classes=\['1', '2', '0'\]"):
         examined(*unnamed, numbered, tmp_path, PLAIN)
 
 

@@ -22,7 +22,7 @@ from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import CONFIG, Method
 from labelprobe.spec import RunSpec
 from perturbations import InputError
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 
 
 class Checkpoint(ABC):
@@ -50,12 +50,12 @@ class Checkpoint(ABC):
         """What Transformers and PEFT make of a saved folder."""
 
     def _around(self, model: Any, tokenizer: Any) -> Classifier:
-        own, base = self.classifier, unwrapped(model)[1]
-        known = own.backbone.pretrained
+        original, base = self.classifier, unwrapped(model)[1]
+        known = original.backbone.pretrained
         pretrained = describe_model(known.location, known.revision, base.config, tokenizer, **known.options)
-        parts = Backbone(pretrained, own.backbone.device, base.dtype, base), own.spec, own.prompt
-        new = Classifier(*parts, 0, own.readout, Method(*parts, model.eval()))
-        new.marking = own.marking
+        parts = Backbone(pretrained, original.backbone.device, base.dtype, base), original.spec, original.prompt
+        new = Classifier(*parts, 0, original.readout, Method(*parts, model.eval()))
+        new.marking = original.marking
         return new
 
 
@@ -66,12 +66,12 @@ class Foreign(Checkpoint):
     """
 
     def __init__(
-        self, classifier: Classifier, dtypes: dict[str, torch.dtype], base: str | None, trust_remote_code: bool
+        self, classifier: Classifier, dtypes: dict[str, torch.dtype], base: str | Path | None, trust_remote_code: bool
     ) -> None:
         super().__init__(classifier, trust_remote_code)
         self.dtypes, self.is_adapter = dtypes, bool(_adapters(classifier.model))
         self.beneath = classifier.backbone.model.name_or_path if self.is_adapter else None
-        self.base = base or self.beneath
+        self.base = str(base) if base else self.beneath
         if len(adapters := _adapters(classifier.model)) > 1:
             raise InputError(f"The adapters {listing(adapters)} are all active. Merge them, or leave one active.")
         if self.is_adapter and not self.beneath:
@@ -83,24 +83,30 @@ class Foreign(Checkpoint):
 
     def check_base(self) -> None:
         if not self.base:
-            raise InputError("--retrain starts from the model that this one was fine-tuned from. Name it with --base.")
-        own, pretrained = self.classifier.backbone.model, open_pretrained(self.base, self.trust_remote_code)
+            raise InputError(
+                f"A retraining starts from the model that this one was fine-tuned from. Name it with {option('base')}."
+            )
+        trained, pretrained = self.classifier.backbone.model, open_pretrained(self.base, self.trust_remote_code)
         known = self.classifier.tokenizer.get_vocab().items() >= pretrained.vocabulary.tokenizer.get_vocab().items()
-        if pretrained.config.model_type != own.config.model_type or not known:
-            raise InputError(f"{self.base} is not built like the trained model. Give its own base model as --base.")
+        if pretrained.config.model_type != trained.config.model_type or not known:
+            raise InputError(
+                f"{self.base} is not built like the trained model. Give its base model as {option('base')}."
+            )
 
     def from_base(self) -> Classifier:
-        own, pretrained = self.classifier.backbone.model, open_pretrained(str(self.base), self.trust_remote_code)
+        trained, pretrained = self.classifier.backbone.model, open_pretrained(str(self.base), self.trust_remote_code)
         kept = ("id2label", "label2id", "problem_type", "pad_token_id", "eos_token_id")
-        settings = {name: getattr(own.config, name) for name in kept if getattr(own.config, name, None) is not None}
+        settings = {
+            name: getattr(trained.config, name) for name in kept if getattr(trained.config, name, None) is not None
+        }
         with loading(pretrained.location), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.classifier.spec.seed)
-            model, report = type(own).from_pretrained(
+            model, report = type(trained).from_pretrained(
                 pretrained.location, dtype=torch.float32, output_loading_info=True, **settings, **pretrained.options
             )
-            _add_tokens(model, own)
-        if own.can_generate():
-            model.generation_config = deepcopy(own.generation_config)
+            _add_tokens(model, trained)
+        if trained.can_generate():
+            model.generation_config = deepcopy(trained.generation_config)
         backbone = self._around(model, self.classifier.tokenizer).backbone
         return self._training(_with_lora(backbone, tuple(report["missing_keys"])))
 
@@ -145,9 +151,13 @@ class OfRun(Checkpoint):
         return self.classifier
 
     def from_base(self) -> Classifier:
-        own = self.classifier
-        new = Classifier(Backbone(own.backbone.pretrained, own.backbone.device, torch.float32), own.spec, own.prompt)
-        new.marking = own.marking
+        original = self.classifier
+        new = Classifier(
+            Backbone(original.backbone.pretrained, original.backbone.device, torch.float32),
+            original.spec,
+            original.prompt,
+        )
+        new.marking = original.marking
         return new
 
     def save(self, trained: Classifier, folder: Path) -> None:
@@ -158,16 +168,16 @@ class OfRun(Checkpoint):
     def load(self, folder: Path) -> Classifier:
         from peft import PeftModel
 
-        own = self.classifier
-        pretrained = own.backbone.pretrained
+        original = self.classifier
+        pretrained = original.backbone.pretrained
         if (folder / "config.json").is_file():
             options = {"trust_remote_code": self.trust_remote_code}
             pretrained = replace(pretrained, location=str(folder), options=options)
-        model = Backbone(pretrained, own.backbone.device, torch.float32).model
+        model = Backbone(pretrained, original.backbone.device, torch.float32).model
         if (folder / CONFIG).is_file():
             with loading("the repaired adapter"), warnings.catch_warnings(action="ignore"):
                 model = PeftModel.from_pretrained(model, folder)
-        new = self._around(model, own.tokenizer)
+        new = self._around(model, original.tokenizer)
         if new.head is not None:
             new.head.load_state_dict(load_file(folder / HEAD))
         return new
@@ -195,7 +205,7 @@ def _with_lora(backbone: Backbone, new_weights: tuple[str, ...]) -> Any:
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
         whole = {*heads, *(name for name in whole if name.partition(".")[0] not in heads)}
     config = LoraConfig(
-        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM" if backbone.pretrained.causal else None,
+        task_type="SEQ_CLS" if is_classifier(model) else backbone.architecture.peft_task,
         r=spec.lora_rank,
         lora_alpha=spec.lora_alpha,
         target_modules=list(backbone.layer_maps),

@@ -8,11 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labelprobe.data.metrics import Targets
+from labelprobe.notices import Notice
 from perturbations import InputError
-from perturbations.errors import listing
+from perturbations.errors import listing, option
 
 ROWS_A_CLASS = 100
 DOUBT = 1e-3  # The most that a sign test may leave for the order with any two classes exchanged.
+
+
+def is_unnamed(config: Any) -> bool:
+    return config.num_labels == 1 or all(re.fullmatch(r"LABEL_\d+", str(name)) for name in config.id2label.values())
 
 
 def named_order(config: Any, classes: Sequence[str], given: Sequence[str] | None) -> list[int] | None:
@@ -26,7 +31,7 @@ def named_order(config: Any, classes: Sequence[str], given: Sequence[str] | None
             "Give data with rows of each of the model's classes."
         )
     names = list(map(str, given or [config.id2label[output] for output in range(config.num_labels)]))
-    if not given and (config.num_labels == 1 or all(re.fullmatch(r"LABEL_\d+", name) for name in names)):
+    if not given and is_unnamed(config):
         names = names if set(names) == set(classes) else []
     if not names:
         return None
@@ -36,36 +41,36 @@ def named_order(config: Any, classes: Sequence[str], given: Sequence[str] | None
             return list(map(known.index, wanted))
     raise InputError(
         f"The model's classes are {listing(names)}, and the data's {listing(classes)}. Make them agree, or give the "
-        "data's names in the order of the model's outputs with --model-classes."
+        f"data's names in the order of the model's outputs with {option('model_classes')}."
     )
 
 
-def predicted_order(classes: Sequence[str], gold: Targets, predicted: Targets) -> tuple[list[int], str]:
+def predicted_order(model: str, classes: Sequence[str], gold: Targets, predicted: Targets) -> tuple[list[int], Notice]:
     """The order in which the outputs agree best with the labels, if that is beyond doubt, and a notice that says so.
 
     Classes that the data numbers from 0 keep their numbers, unless the predictions say otherwise.
     """
     from scipy.optimize import linear_sum_assignment
 
-    has, gets = (own if gold.shape[1] > 1 else np.eye(len(classes), dtype=int)[own[:, 0]] for own in (gold, predicted))
+    has, gets = (
+        targets if gold.shape[1] > 1 else np.eye(len(classes), dtype=int)[targets[:, 0]]
+        for targets in (gold, predicted)
+    )
     has, gets = has.astype(int), gets.astype(int)
     order = linear_sum_assignment(has.T @ gets, maximize=True)[1].tolist()
     doubted = _most_doubted(has, gets[:, order])
     numbers = [int(name) for name in classes] if set(classes) == set(map(str, range(len(classes)))) else None
     if numbers and (doubted or order == numbers):
-        return numbers, "The model's config names no classes, so its outputs are the data's class numbers."
+        return numbers, Notice("outputs-numbered", model=model)
     by_output = [classes[order.index(output)] for output in range(len(classes))]
     if not doubted and not numbers:
-        return order, (
-            f"The model's config names no classes. By its predictions on {len(gold):,} rows, its outputs are "
-            f"{listing(by_output)}, in that order. If they are not, give --model-classes."
-        )
+        return order, Notice("outputs-predicted", model=model, rows=len(gold), classes=by_output)
     cause = "they do not fit the data's class numbers"
     if doubted:
         cause = f"they do not tell {' from '.join(listing([classes[k]]) for k in doubted)}"
     raise InputError(
-        f"The model's config names no classes, and its predictions do not settle their order: {cause}. Give the "
-        f"class of each output in turn, such as --model-classes {','.join(by_output)}."
+        f"The config of {model} names no classes, and its predictions do not settle their order: {cause}. Give the "
+        f"class of each output in turn, such as {option('model_classes', by_output)}."
     )
 
 

@@ -19,7 +19,7 @@ from labelprobe.models.classifier import Classifier, in_batches, score_all
 from labelprobe.models.heads.head import without_tiny_gradients
 from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit
-from labelprobe.probes.contrast import Contrast
+from labelprobe.probing.contrast import Contrast
 from labelprobe.spec import RunSpec
 
 BATCH = 16
@@ -93,15 +93,15 @@ def _refit(classifier: Classifier, train: Split) -> bool:
     random = Random(classifier.spec.seed)
     rows = train.take(np.random.RandomState(classifier.spec.seed).permutation(stratified_rows(train, READOUT_ROWS)))
     paired, rest = rows.examples[:PAIRED_ROWS], rows.examples[PAIRED_ROWS:]
-    inputs = [_with_any_marker(classifier, own, random) for own in paired]
-    inputs += [uninformative(classifier, own, random) for own in rest]
+    inputs = [_with_any_marker(classifier, example, random) for example in paired]
+    inputs += [uninformative(classifier, example, random) for example in rest]
     return refit_last_layer(classifier, inputs, classifier.encode(paired), rows.targets)
 
 
 def _longest(classifier: Classifier, train: Split) -> int:
     """Twice the longest training input, since a swap may put the longest marker in the longest row."""
     rows = train.take(np.argsort([len(text) for text in train.texts])[-BATCH:])
-    longest = max(len(own.ids) for own in classifier.as_trained(rows.examples)) + max(
+    longest = max(len(encoded.ids) for encoded in classifier.as_trained(rows.examples)) + max(
         map(len, classifier.prompt.targets)
     )
     return min(2 * longest, classifier.spec.max_length or longest)
@@ -122,7 +122,7 @@ class _Rows:
         if self._order[0] != epoch:
             self._order = epoch, np.random.RandomState([seed, epoch]).permutation(len(self.split))
         rows, random = self.split.take(self._order[1][at * BATCH : (at + 1) * BATCH]), Random(f"{seed}/{step}")
-        return [uninformative(self.classifier, own, random) for own in rows.examples], torch.tensor(
+        return [uninformative(self.classifier, example, random) for example in rows.examples], torch.tensor(
             rows.targets.tolist()
         )
 
@@ -179,14 +179,14 @@ class _Training(Fit):
 
     @contextmanager
     def _holding(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        trained = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
             for name, parameter in self.parameters.items():
                 parameter.data = weights[name]
             yield
         finally:
             for name, parameter in self.parameters.items():
-                parameter.data = own[name]
+                parameter.data = trained[name]
 
 
 def _answered(classifier: Classifier, inputs: Sequence[Encoded], gold: Targets) -> tuple[list[Row], Tensor]:
@@ -238,7 +238,7 @@ class _Validation:
             rows, tokens = _answered(classifier, [inputs[at] for at in group], self.gold[group])
             logits: Float[Tensor, "read token"] = classifier.backbone.logits(classifier.inputs(rows))
             right = (logits.argmax(dim=-1) == tokens).split([len(row.reads) for row in rows])
-            predicted[[at for at, own in zip(group, right, strict=True) if not own.all()]] = NO_LABEL
+            predicted[[at for at, matches in zip(group, right, strict=True) if not matches.all()]] = NO_LABEL
 
         with classifier.packed():
             in_batches(classifier, inputs, check, padded=False)

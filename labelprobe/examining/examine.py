@@ -1,39 +1,29 @@
 """`examine`: the measurements, the deeper probes and the report for a model that was trained elsewhere."""
 
-from collections.abc import Collection, Mapping, Sequence
-from inspect import signature
-from os import PathLike
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
-from labelprobe.data.loading import load_held_out, load_task, without_made_splits
+from labelprobe.data.loading import load_held_out, without_made_splits
 from labelprobe.data.task import Task
-from labelprobe.examining.inputs import Examined, as_served
+from labelprobe.examining.inputs import Examined, InputKeywords, as_served, split_keywords
 from labelprobe.examining.marker_checks import check_marker
 from labelprobe.experiments.command import call, reading_arguments
 from labelprobe.experiments.job import unmeasured
 from labelprobe.experiments.plan import MarkerOptions
-from labelprobe.experiments.probing import probe_runs
+from labelprobe.experiments.probe import probe_runs
 from labelprobe.experiments.study import Study
 from labelprobe.models.foreign import working_copy
 from labelprobe.notices import keeping_notices
-from labelprobe.probes.deeper import PROBES, probe_names
-from labelprobe.probes.deeper.probe import ProbeOptions
-from labelprobe.probes.measuring import Trained, measured_files
+from labelprobe.probing import PROBES, probe_names
+from labelprobe.probing.measuring import Trained, measured_files
+from labelprobe.probing.probe import ProbeOptions
 from labelprobe.scanning.reading import TICKETS
 from labelprobe.store.folder import Folder
 from labelprobe.store.run import Run
-from perturbations import InputError, Layout
-from perturbations.errors import listing
-from perturbations.wording import read_wording
-
-READING = tuple(signature(load_task).parameters)[1:]
-SETTINGS = (
-    *("head", "instruction", "read_at", "pooling", "chat_template", "max_length", "language", "wording"),
-    *("eval_rows", "probe_rows", "seed"),
-)
+from perturbations import Layout
 
 
 @keeping_notices()
@@ -52,61 +42,67 @@ def examine(
     probes: Sequence[str] | None = None,
     texts: int | None = None,
     split: str | None = None,
+    eval_rows: int | None = None,
+    probe_rows: int | None = None,
     out: str | Path = "out",
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: bool = True,
-    **settings: Any,
+    **options: Unpack[InputKeywords],
 ) -> Study:
-    """Measure `model` on `task`, given the `layout` that it was trained with. Nothing is trained or changed.
+    """Measure a model that was trained elsewhere, as it is served. Nothing is trained or changed.
 
-    `model` is a Transformers or PEFT model, or a name, which is loaded with `adapter` on `device`.
-    With `tokenizer=None` it is the model's own. `model_classes` names a sequence classifier's outputs in turn.
-    `settings` are those of RunSpec that shape inputs and samples, and those of `load_task`. Data without splits is
-    scored whole, as rows that the model has not seen.
+    Args:
+        model: A Transformers or PEFT model, or the name of a model or of an adapter's folder.
+        tokenizer: Its tokenizer. With None it is the model's own.
+        task: A Task, or anything that `load_task` reads. Data without splits is scored whole, as unseen rows.
+        layout: The template that it was trained with. With a marker, a classifier or a chat model needs none.
+        adapter: The folder of a PEFT adapter for the named model.
+        model_classes: The class of each of a sequence classifier's outputs, in turn.
+        marker: A label in disguise in the data: "auto" for the scan's, or a regular expression.
+        marker_column: A whole field that is the marker, or that holds `marker`.
+        served_as: What a live system puts in the marker's frame.
+        eval: Unlabelled rows as they will be served, to learn that from.
+        probes: The deeper probes to run. By default, all that need no training.
+        texts: Held-out texts for each deeper probe.
+        split: The split that they probe.
+        eval_rows: Score at most this many rows of each held-out split.
+        probe_rows: Rows of each split for attention, gradient and swap. By default 64.
+        out: The folder for the run and its report.
+        device: Where a named model is loaded.
+        trust_remote_code: Run code that comes with the model.
+        progress: Show progress bars.
+        **options: The keywords of `load_task`, and the settings that shape inputs.
 
-    `marker` ("auto" for the scan's, or a regular expression) or `marker_column` names a label in disguise in the data.
-    It is then what is measured, no layout is needed, and the run's `conditions()` say whether the model leans on it.
-    `served_as` is what a live system puts in its place; or that is learnt from the unlabelled rows of `eval`.
+    Returns:
+        A Study of one run. With a marker, that run's `conditions()` say whether the model leans on it.
     """
     wanted = MarkerOptions(marker, marker_column, served_as, eval)
-    reading, settings = split_settings("examine", task, settings, SETTINGS)
+    reading, settings = split_keywords(task, options)
+    settings |= {
+        name: rows for name, rows in (("eval_rows", eval_rows), ("probe_rows", probe_rows)) if rows is not None
+    }
     names = [name for name in probe_names(probes) if not PROBES[name].needs_training]
-    options = ProbeOptions.checked({"texts": texts, "split": split})
+    probing = ProbeOptions.checked({"texts": texts, "split": split})
     arguments = reading_arguments(task, reading)
     if isinstance(task, Task):
         task = without_made_splits(task)
     else:
-        task = load_held_out(TICKETS if wanted and task is None else task, **{"raw": True, **reading})
+        task = load_held_out(TICKETS if wanted and task is None else task, **reading)
     asked = {"layout": layout, "marker": marker, "marker_column": marker_column, "model_classes": model_classes}
     command = call("examine", task.name, **asked, probes=probes, **settings)
     loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code)
-    examined = as_served(
-        loaded.model.float(), loaded.tokenizer, task, layout, wanted, settings, model_classes, arguments
-    )
+    examined = as_served(loaded, task, layout, wanted, settings, model_classes, arguments)
     check_marker(examined.classifier, examined.planned.task, wanted)
     folder = Folder(out, create=True)
     folder.describe(command)
     run = _stored(examined, folder)
     if names:
-        probe_runs([run], names, options, progress, given=examined.classifier)
+        probe_runs([run], names, probing, progress, given=examined.classifier)
     folder.keep_notices(command)
     study = Study(out, {run.key})
     study.write_report()
     return study
-
-
-def split_settings(
-    function: str, data: Any, options: Mapping[str, Any], allowed: Collection[str]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options that say how to read `data`, and the settings."""
-    reading = {name: value for name, value in options.items() if name in READING and not isinstance(data, Task)}
-    settings = {name: value for name, value in options.items() if name not in reading}
-    if unknown := [name for name in settings if name not in allowed]:
-        raise InputError(f"{function} has no setting {listing(unknown)} here. It takes {listing(allowed) or 'none'}.")
-    if isinstance(settings.get("wording"), str | PathLike):
-        settings["wording"] = read_wording(settings["wording"])
-    return reading, settings
 
 
 def _stored(examined: Examined, folder: Folder) -> Run:

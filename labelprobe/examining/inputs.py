@@ -6,41 +6,72 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from os import PathLike
+from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from labelprobe.data.gathering import answer_spans
+from labelprobe.data.loading import DataKeywords
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.compiling import ServedCompiler
 from labelprobe.encoding.marking import Marking, with_borrowed_fields
 from labelprobe.encoding.pretrained import Pretrained, describe_model
+from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import in_served_turns
 from labelprobe.examining.class_order import ROWS_A_CLASS, named_order, predicted_order
 from labelprobe.examining.witness import check_against_transformers, replies
 from labelprobe.experiments.plan import MarkerOptions, Planned, Planner
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier, score_all
-from labelprobe.models.foreign import is_classifier, model_hash, unwrapped
+from labelprobe.models.foreign import Loaded, is_classifier, model_hash, unwrapped
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
-from labelprobe.notices import notices_so_far
+from labelprobe.notices import Notice, notices_so_far
 from labelprobe.spec import RunSpec, digest
 from perturbations import InputError, Layout, Role, baseline
-from perturbations.errors import listing
+from perturbations.errors import listing, option
+from perturbations.wording import Language, read_wording
 
 log = logging.getLogger("labelprobe")
 
+SETTINGS = ("head", "instruction", "read_at", "pooling", "chat_template", "max_length", "language", "wording", "seed")
 TEXTS_TRIED = 8
 LEAST_MASS = 0.9  # A model that copies its label gives even a spelling it never saw about half of its probability.
 REPLY_TOKENS = 64  # A fixed sentence round a label is shorter.
 USUAL_SHARE = 0.75  # Of the replies tried, for their words round the label to count as fixed.
 NO_LIMIT = 10**6
 SPACED, JOINED = (Layout("as trained", "{text}" + space + "{label}") for space in (" ", ""))
+
+
+class InputKeywords(DataKeywords, total=False):
+    """How to read the data, and the settings of RunSpec that shape a model's inputs."""
+
+    head: str
+    instruction: Literal["none", "list", "question", "few-shot"]
+    read_at: Literal["last", "label"] | None
+    pooling: Literal["first", "last", "mean"] | None
+    chat_template: bool
+    max_length: int | None
+    language: Language | None
+    wording: Mapping[str, Any] | str | Path
+    seed: int
+
+
+def split_keywords(data: Any, options: Mapping[str, Any]) -> tuple[DataKeywords, dict[str, Any]]:
+    """Those that say how to read `data`, where rows are read as they were written, and the settings."""
+    settings = {name: options[name] for name in SETTINGS if name in options}
+    reading = {name: value for name, value in options.items() if name not in SETTINGS}
+    if unknown := [name for name in reading if isinstance(data, Task) or name not in DataKeywords.__annotations__]:
+        raise InputError(f"There is no setting {listing(unknown)} here. A model's inputs take {listing(SETTINGS)}.")
+    if isinstance(settings.get("wording"), str | PathLike):
+        settings["wording"] = read_wording(settings["wording"])
+    return cast(DataKeywords, {"raw": True, **reading}), settings
 
 
 class Examined(NamedTuple):
@@ -54,12 +85,11 @@ class _Reading(NamedTuple):
     fit: float
     planned: Planned
     classifier: Classifier
-    notices: list[str]
+    notices: list[Notice]
 
 
 def as_served(
-    model: Any,
-    tokenizer: Any,
+    loaded: Loaded,
     task: Task,
     layout: Layout | None,
     wanted: MarkerOptions | Marking,
@@ -67,27 +97,35 @@ def as_served(
     model_classes: Sequence[str] | None = None,
     arguments: Sequence[str] = (),
 ) -> Examined:
-    """The model as a classifier of the task's rows, checked against Transformers. Says what had to be assumed.
+    """The model in float32 as a classifier of the task's rows, checked against Transformers. Says what it assumed.
 
     A template does not say how its labels were written, so the reading that suits the model best is taken.
     `arguments` name the data on a command line, for advice.
     """
     if layout is None and not wanted:
-        raise InputError("Give the --template that the model was trained on, or --marker auto to test a marker.")
+        raise InputError(
+            f"Give the template that the model was trained on, or {option('marker', 'auto')} to test a marker."
+        )
     if not isinstance(layout, Layout | None):
         raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
-    model, base = unwrapped(model.eval().requires_grad_(False))
+    model, base = unwrapped(loaded.model.float().eval().requires_grad_(False))
+    tokenizer = loaded.tokenizer
     name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
     pretrained = describe_model(name, digest(model_hash(model, tokenizer), model_classes), base.config, tokenizer)
-    heads = ["lab"] if classifies else ["answer", "voc"] if pretrained.causal else ["voc"]
+    heads = ["lab"] if classifies else ["answer", "voc"] if pretrained.architecture.generates else ["voc"]
     if settings.get("head") not in (None, *heads):
         raise InputError(f"A {type(base).__name__} can be examined with the head {listing(heads)} only.")
     if model_classes and not classifies:
-        raise InputError("--model-classes names a sequence classifier's outputs. Give a label's words with --wording.")
+        raise InputError(
+            f"{option('model_classes')} names a sequence classifier's outputs. A language model's labels are words, "
+            f"which {option('wording')} gives."
+        )
     order = named_order(base.config, task.classes, model_classes) if classifies else None
 
     speakers: tuple[str, ...] = ()
-    if settings.get("chat_template") or (layout is None and pretrained.causal and tokenizer.chat_template):
+    if settings.get("chat_template") or (
+        layout is None and pretrained.architecture.generates and tokenizer.chat_template
+    ):
         task, speakers = in_served_turns(task, with_reply=classifies)
     marking = wanted if isinstance(wanted, Marking) else None
     if isinstance(wanted, MarkerOptions) and wanted:
@@ -109,7 +147,7 @@ def as_served(
         if head and not order:
             rows = _some_rows(task, ROWS_A_CLASS * len(task.classes))
             predicted = score_all(classifier, classifier.as_trained(rows.examples)).predicted
-            head.order, notice = predicted_order(task.classes, rows.targets, predicted)
+            head.order, notice = predicted_order(name, task.classes, rows.targets, predicted)
             notices.append(notice)
         return _Reading(_suits(classifier, _some_rows(task, TEXTS_TRIED)), planned, classifier, notices)
 
@@ -119,16 +157,16 @@ def as_served(
         for head, frame in product([settings["head"]] if settings.get("head") else heads, frames)
     ]
     readings, refusals = [], []
-    for spec in (spelt for own in specs for spelt in _spellings(own, task)):
+    for spec in (spelt for framed in specs for spelt in _spellings(framed, task)):
         try:
             readings.append(reading(spec))
         except InputError as refusal:
             refusals.append(refusal)
     if not readings:
         raise refusals[0]
-    best = max(readings, key=lambda own: own.fit)
+    best = max(readings, key=lambda tried: tried.fit)
     if task.reading and task.reading.answer_pattern and layout is None and not classifies and best.fit < LEAST_MASS:
-        best = reading(_in_own_words([own.classifier for own in readings], task, task.reading.answer_pattern))
+        best = reading(_in_own_words([tried.classifier for tried in readings], task, task.reading.answer_pattern))
 
     check_against_transformers(best.classifier, _to_check(best.classifier, best.planned.task))
     for notice in (*best.planned.plan.notices, *best.notices, *_assumptions(best, has_template=layout is not None)):
@@ -144,8 +182,10 @@ def _with_marker(spec: RunSpec, marking: Marking | None) -> RunSpec:
 
 def _limit(pretrained: Pretrained, classifies: bool) -> int:
     """A tokenizer cuts a classifier's input to its own limit, if that is the lower. Generation cuts nothing."""
-    own = pretrained.vocabulary.tokenizer.model_max_length if classifies or not pretrained.causal else NO_LIMIT
-    return min(pretrained.max_length or NO_LIMIT, own, NO_LIMIT)
+    limit = pretrained.max_length or NO_LIMIT
+    if pretrained.architecture.generates and not classifies:
+        return limit
+    return min(limit, pretrained.vocabulary.tokenizer.model_max_length)
 
 
 def _some_rows(task: Task, count: int) -> Split:
@@ -154,10 +194,10 @@ def _some_rows(task: Task, count: int) -> Split:
     return split.take(stratified_rows(split, count))
 
 
-def _to_check(classifier: Classifier, task: Task) -> list[Any]:
+def _to_check(classifier: Classifier, task: Task) -> list[Encoded]:
     """A few rows as trained and as used. A classifier also gets its longest, which its tokenizer may cut."""
     split = task.splits[task.held_out[0]]
-    longest = [int(np.argmax(list(map(len, split.texts))))] * classifier.prompt.pools
+    longest = [int(np.argmax(list(map(len, split.texts))))] if classifier.prompt.pools else []
     examples = split.take([*stratified_rows(split, TEXTS_TRIED // 2), *longest]).examples
     return [*classifier.as_trained(examples), *classifier.encode(examples[:2])]
 
@@ -181,12 +221,13 @@ def _usual_frames(
     """How Trainer and SFTTrainer put a row before a model."""
     if classifies:
         return [{"layout": Layout("as trained", "{text}"), **({"chat_template": True} if is_chat else {})}]
-    if not pretrained.causal:
-        raise InputError("A masked language model has no usual input. Give the one it was trained on with --template.")
+    if not pretrained.architecture.generates:
+        raise InputError("A masked language model has no usual input. Give the template that it was trained on.")
     chat = {"layout": SPACED, "chat_template": True}
     if is_chat or settings.get("chat_template"):
         return [chat]
-    return [{"layout": SPACED}, {"layout": JOINED}, *[chat] * bool(pretrained.vocabulary.tokenizer.chat_template)]
+    plain: list[dict[str, Any]] = [{"layout": SPACED}, {"layout": JOINED}]
+    return [*plain, chat] if pretrained.vocabulary.tokenizer.chat_template else plain
 
 
 def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
@@ -210,7 +251,9 @@ def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
 def _in_own_words(classifiers: Sequence[Classifier], task: Task, pattern: str) -> RunSpec:
     """For a model that answers in a fixed sentence, the settings in which each class's label is that sentence."""
     examples, written = _some_rows(task, TEXTS_TRIED).examples, list[str]()
-    for classifier in {own.spec.chat_template: own for own in classifiers[::-1] if own.readout.whole_answer}.values():
+    # With a space before the answer or without, the model is asked the same.
+    asking = {each.spec.chat_template: each for each in classifiers[::-1] if each.readout.whole_answer}
+    for classifier in asking.values():
         written = replies(classifier, classifier.as_trained(examples), REPLY_TOKENS)
         spans = zip(written, answer_spans(pattern, written), strict=True)
         frames = Counter((reply[: span[0]], reply[span[1] :]) for reply, span in spans if span)
@@ -226,24 +269,20 @@ def _in_own_words(classifiers: Sequence[Classifier], task: Task, pattern: str) -
     )
 
 
-def _assumptions(reading: _Reading, has_template: bool) -> Iterator[str]:
+def _assumptions(reading: _Reading, has_template: bool) -> Iterator[Notice]:
     classifier, task = reading.classifier, reading.planned.task
     spec, prompt = classifier.spec, classifier.prompt
     if not has_template and not prompt.pools:
-        wrapped = " in the model's chat template" * spec.chat_template
-        yield f"Inputs are taken to be {spec.layout.train!r}{wrapped}. If not, give a --template."
+        yield Notice("chat-input-assumed" if spec.chat_template else "input-assumed", template=spec.layout.train)
     if len(task.text_columns) > 2 and not spec.chat_template and "{text}" in spec.layout.train:
-        yield "A tokenizer takes two texts, so the others are joined to the second. If not, give a --template."
+        yield Notice("columns-joined")
     if labels := [piece for piece in prompt.train if piece.role is Role.LABEL]:
         stem = prompt.stem if labels[0].is_answer else ()
-        written = listing((classifier.vocabulary.decode(stem + ids).strip() for ids in labels[0].options), 3)
-        yield f"Labels are taken to be written as {written}. If they were not, give them with --wording."
+        written = [classifier.vocabulary.decode(stem + ids).strip() for ids in labels[0].options]
+        yield Notice("labels-assumed", labels=listing(written, 3))
     if reading.fit < LEAST_MASS and not prompt.pools:
-        yield (
-            f"The model gives only {reading.fit:.0%} of its probability to these labels. If it was trained on other "
-            "words or another template, the scores mislead."
-        )
-    inputs = [own for name in task.held_out for own in classifier.as_trained(task.splits[name].examples)]
-    if cut := sum(bool(own.source and own.source.is_cut) for own in inputs):
-        how = "as its tokenizer cuts them" if prompt.pools else "from the end of the text"
-        yield f"{spec.model}: {cut:,} of {len(inputs):,} inputs are cut to {spec.max_length:,} tokens, {how}."
+        yield Notice("labels-improbable", share=reading.fit)
+    inputs = [encoded for name in task.held_out for encoded in classifier.as_trained(task.splits[name].examples)]
+    if cut := sum(bool(encoded.source and encoded.source.is_cut) for encoded in inputs):
+        code = "inputs-cut-by-tokenizer" if prompt.pools else "inputs-cut-before-cue"
+        yield Notice(code, model=spec.model, cut=cut, inputs=len(inputs), limit=spec.max_length)

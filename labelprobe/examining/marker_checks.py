@@ -10,14 +10,15 @@ from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Shown
 from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.models.classifier import Classifier
-from labelprobe.probes.contrast import Contrast, conditions_table
+from labelprobe.probing.contrast import Contrast, conditions_table
 from labelprobe.scanning.candidates import best_view
 from labelprobe.scanning.evidence import RISK, Labels
 from labelprobe.store.conditions import Conditions
 from perturbations import InputError, Role
+from perturbations.errors import option
 
 ROWS_CHECKED = 2_000
-NAMING = r"Give --marker the whole marker, with a group for the part that changes: 'Routed to: (\w+) desk'."
+NAMING = r"Give a pattern for the whole marker, with a group for the part that changes: 'Routed to: (\w+) desk'."
 
 
 def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> None:
@@ -35,13 +36,13 @@ def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> N
         for change in (marking.present, marking.absent)
     )
     if _are_alike(classifier, present, absent):
-        cut = any(own.source and own.source.is_cut for own in present)
+        cut = any(encoded.source and encoded.source.is_cut for encoded in present)
         cause = f"is cut off at {classifier.spec.max_length:,} tokens" if cut else "never reaches the read position"
         raise InputError(
             f"Taking out {name} changes no input of {classifier.spec.model}: it {cause}, or the tokenizer erases it. "
-            "Check that the tokenizer, the template and --max-length are those that the model is served with."
+            f"Check that the tokenizer, the template and {option('max_length')} are those that it is served with."
         )
-    if not any(own.strip() for own in _words(classifier, absent)):
+    if not any(text.strip() for text in _words(classifier, absent)):
         raise InputError(f"Taking out {name} leaves no text in any row. {NAMING}")
     contrast = Contrast.of(classifier, rows, ROWS_CHECKED, whole=True)
     if _are_alike(classifier, contrast.true, contrast.swapped):
@@ -64,14 +65,19 @@ def _are_alike(classifier: Classifier, ones: list[Encoded], others: list[Encoded
 
 
 def _words(classifier: Classifier, inputs: list[Encoded]) -> list[str]:
-    texts = ([token for token, role in zip(own.ids, own.roles, strict=True) if role is Role.TEXT] for own in inputs)
+    texts = (
+        [token for token, role in zip(encoded.ids, encoded.roles, strict=True) if role is Role.TEXT]
+        for encoded in inputs
+    )
     return list(map(classifier.vocabulary.decode, texts))
 
 
 def _follows_the_class(marking: Marking, task: Task) -> bool:
     """In the rows that its forms were learnt from."""
     learnt: list[Split] = [task.splits["train"]] if "train" in task.splits else list(task.splits.values())
-    examples = [own for split in learnt for own in split.take(stratified_rows(split, 5 * ROWS_CHECKED)).examples]
+    examples = [
+        example for split in learnt for example in split.take(stratified_rows(split, 5 * ROWS_CHECKED)).examples
+    ]
     for marker in marking.markers:
         classes = np.array([example.target[marker.slot] for example in examples])
         values = [marker.value(example.fields.get(marker.column, example.text)) for example in examples]

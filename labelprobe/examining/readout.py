@@ -52,7 +52,7 @@ def lab_layer(
     fitted = [solve(features, column) for column in targets.T]
     if len(fitted) == 1:
         return fitted[0]
-    weight, bias = (torch.stack([own[k][1] - own[k][0] for own in fitted]) for k in (0, 1))
+    weight, bias = (torch.stack([pair[k][1] - pair[k][0] for pair in fitted]) for k in (0, 1))
     return weight, bias
 
 

@@ -28,7 +28,7 @@ def rehearsal_rows(classifier: Classifier, train: Split) -> list[Row]:
     """A decoder's are other requests with its own replies. A masked model's are the task's, read beside the slot."""
     random = Random(classifier.spec.seed)
     examples = random.choices(train.examples, k=ROWS)
-    if not classifier.prompt.causal:
+    if not classifier.prompt.architecture.generates:
         return [_beside_the_slot(classifier, encoded, random) for encoded in classifier.encode(examples)]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(classifier.spec.seed)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 from uuid import uuid4
 
 import numpy as np
@@ -16,27 +16,28 @@ import pandas as pd
 
 from labelprobe.data.loading import DataOptions, given_task, said
 from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_macro_f1
-from labelprobe.data.splits import HELD_OUT_SHARE, check_splits, stratified_rows
+from labelprobe.data.splits import HELD_OUT_SHARE, check_splits, repeats, stratified_rows, whole_texts
 from labelprobe.data.task import Split, Task
 from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
+from labelprobe.examining.class_order import is_unnamed
 from labelprobe.examining.cure import cure
-from labelprobe.examining.examine import SETTINGS, split_settings
-from labelprobe.examining.inputs import TEXTS_TRIED, as_served
+from labelprobe.examining.inputs import TEXTS_TRIED, InputKeywords, as_served, split_keywords
 from labelprobe.examining.marker_checks import check_marker
 from labelprobe.examining.results import Repair
 from labelprobe.examining.witness import classified, generated
 from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.experiments.progress import bars
+from labelprobe.judgement import holds
 from labelprobe.models.classifier import Classifier, restore, score_all
-from labelprobe.models.devices import RunError
 from labelprobe.models.foreign import working_copy
 from labelprobe.models.heads.lab import OwnClassifier
-from labelprobe.notices import keeping_notices, notices_so_far
-from labelprobe.probes.contrast import Predict, conditions_table, ranked
+from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.probing.contrast import Predict, conditions_table, ranked
 from labelprobe.report.panels import short_model
-from labelprobe.store.conditions import KEPT_FROM, Conditions
+from labelprobe.store.conditions import Conditions
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
+from perturbations.errors import RunError, option
 
 log = logging.getLogger("labelprobe")
 
@@ -76,65 +77,84 @@ def repair(
     device: str = "auto",
     trust_remote_code: bool = False,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[InputKeywords],
 ) -> Repair:
-    """Free a model of a label or a marker that it leans on, and write it to `out`. The original is never changed.
+    """Free a model of a label or a marker that it leans on, and keep what else it knew. The original is never changed.
 
-    `source` is a stored run, or the data that `model` was trained on, with a split that it has not seen. The other
-    arguments are then those of `examine`. `retrained` is a model that never saw the marker, to hold the cure against;
-    a run has its `excl` for that. `retrain` makes one from `base`, the model that this one was fine-tuned from, and
-    writes it instead if the cure falls short of it. An adapter or a run knows its base. The cure trains on at most
-    `train_rows` rows, and is judged on at most `eval_rows`.
+    Args:
+        source: A stored run, or the data that `model` was trained on, with a split that it has not seen.
+        out: A new folder for the repaired model, its page and its JSON.
+        model: As for `examine`. For a run, where its base model is if that has moved.
+        tokenizer, adapter, model_classes, layout: As for `examine`. A run has its own.
+        marker, marker_column, served_as, eval: As for `examine`. By default the marker is the scan's.
+        retrained: A model that never saw the marker, to hold the cure against. A run has its baseline for that.
+        retrain: Make such a model from the base, and write that one if its outcome is the better.
+        base: The model that a full fine-tune started from. An adapter or a run knows its own.
+        train_rows: Train on at most this many rows.
+        eval_rows: Judge the model on at most this many unseen rows.
+        device: Where a named model is loaded.
+        trust_remote_code: Run code that comes with the model.
+        progress: Show what is being done.
+        **options: The keywords of `load_task`, and the settings that shape inputs.
+
+    Returns:
+        A Repair, whose `outcome` is measured on the model as it loads from `out`.
     """
-    folder, is_run = Path(out).expanduser(), isinstance(source, Run) or _is_run_folder(source)
+    folder = Path(out).expanduser()
     if folder.is_file() or {p.name for p in folder.glob("*") if not p.name.startswith(UNFINISHED)} - {ACCOUNT, PAGE}:
-        raise InputError(f"{out} is not empty, and the repaired model would overwrite it. Choose another --out.")
+        raise InputError(f"{out} is not empty, and the repaired model would overwrite it. Choose another folder.")
     if eval_rows < 1 or (train_rows is not None and train_rows < 1):
-        raise InputError("--train-rows and --eval-rows are numbers of rows above 0.")
-    allowed = () if is_run else [name for name in SETTINGS if not name.endswith("_rows")]
-    reading, settings = split_settings("repair", None if is_run else source, options, allowed)
-    if is_run:
-        if reading or any(own is not None for own in (tokenizer, adapter, model_classes, layout, retrained, base)):
+        raise InputError(f"{option('train_rows')} and {option('eval_rows')} are numbers of rows above 0.")
+    if isinstance(source, Run) or _is_run_folder(source):
+        if options or any(given is not None for given in (tokenizer, adapter, model_classes, layout, retrained, base)):
             raise InputError("A stored run has its own data, template, adapter and baseline. Leave those options out.")
         run = source if isinstance(source, Run) else Run(source)
         auto = "auto" if run.record.verdict.marker and not marker_column else None
         wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
         subject = _of_run(run, wanted, model, device, trust_remote_code)
+    elif model is None:
+        raise InputError(f"{source} is no run's folder, so it is read as data. Give the model with {option('model')}.")
     else:
-        if model is None:
-            raise InputError(f"{source} is no run's folder, so it is read as data. Give the model with --model.")
         auto = None if marker_column or (layout and layout.shows_class and not served_as and eval is None) else "auto"
         wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
-        given, unseen = _with_unseen_rows(
-            source if isinstance(source, Task) else _read(source, DataOptions(**{"raw": True, **reading}))
-        )
+        reading, settings = split_keywords(source, options)
+        task, unseen = _with_unseen_rows(source if isinstance(source, Task) else load_unsplit(source, **reading))
         loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code)
         dtypes = {
-            name: tensor.dtype for name, tensor in loaded.model.state_dict().items() if tensor.is_floating_point()
+            name: weights.dtype for name, weights in loaded.model.state_dict().items() if weights.is_floating_point()
         }
-        planned, own = as_served(loaded.model.float(), loaded.tokenizer, given, layout, wanted, settings, model_classes)
-        subject = _Subject(Foreign(own, dtypes, str(base) if base else None, trust_remote_code), planned.task, unseen)
+        planned, original = as_served(loaded, task, layout, wanted, settings, model_classes)
+        subject = _Subject(Foreign(original, dtypes, base, trust_remote_code), planned.task, unseen)
         if retrained is not None:
             loaded = working_copy(retrained, None, None, device, trust_remote_code)
-            same = given, layout, own.marking or wanted, settings, model_classes
-            subject = subject._replace(retrained=as_served(loaded.model.float(), loaded.tokenizer, *same).classifier)
-        if retrain:
-            subject.checkpoint.check_base()
-        elif base is not None:
-            log.warning("--base is used only with --retrain, which alone discards the fine-tuning.")
+            numbered = model_classes if is_unnamed(loaded.model.config) else None
+            reference = as_served(loaded, task, layout, original.marking or wanted, settings, numbered)
+            subject = subject._replace(retrained=reference.classifier)
+    if retrain:
+        subject.checkpoint.check_base()
+    elif base is not None:
+        log.warning(Notice("base-unused"))
     check_marker(subject.checkpoint.classifier, subject.task, wanted)
 
     with _appearing_whole(folder) as draft, bars(progress) as shown:
-        bar = shown.add_task("", total=None)
-        result = _repaired(subject, retrain, train_rows, eval_rows, draft, lambda at: shown.update(bar, description=at))
-        place = None if result.method is None else folder / ATTEMPT if result.outcome == "not cured" else folder
-        for path in (draft / ATTEMPT).iterdir() if place == folder else ():
+        task_id = shown.add_task("", total=None)
+        result = _repaired(
+            subject, retrain, train_rows, eval_rows, draft, lambda step: shown.update(task_id, description=step)
+        )
+        return _written(replace(result, notices=notices_so_far(*subject.task.notices)), draft, folder)
+
+
+def _written(result: Repair, draft: Path, folder: Path) -> Repair:
+    """Only a model that is free of the marker stands in the folder itself."""
+    if result.method and result.outcome == "not cured":
+        result = replace(result, folder=folder / ATTEMPT)
+    elif result.method:
+        for path in list((draft / ATTEMPT).iterdir()):
             path.replace(draft / path.name)
-        if place == folder:
-            (draft / ATTEMPT).rmdir()
-        result = replace(result, folder=place, notices=notices_so_far(*subject.task.notices))
-        (draft / ACCOUNT).write_text(json.dumps({"format": 2, **result.to_dict()}, indent=1), encoding="utf-8")
-        result.write_report(draft)
+        (draft / ATTEMPT).rmdir()
+        result = replace(result, folder=folder)
+    (draft / ACCOUNT).write_text(json.dumps({"format": 2, **result.to_dict()}, indent=1), encoding="utf-8")
+    result.write_report(draft)
     return result
 
 
@@ -173,11 +193,11 @@ def _repaired(
     cured = attempt(checkpoint.trainable(), draft / ATTEMPT, False) if result.before.has_learnt("absent") else None
     if not retrain or not (new := attempt(checkpoint.from_base(), draft / "retrained", True)):
         return cured or result
-    reference = max(filter(None, (result.retrained, new.after)), key=lambda own: own["absent"])
+    reference = max(filter(None, (result.retrained, new.after)), key=lambda scores: scores["absent"])
     seconds = new.seconds if reference is new.after else result.retraining_seconds
-    attempts = [replace(own, retrained=reference, retraining_seconds=seconds) for own in (cured, new) if own]
+    attempts = [replace(made, retrained=reference, retraining_seconds=seconds) for made in (cured, new) if made]
     ranks = ["not cured", "marker-free", "cured"]
-    best = max(attempts, key=lambda own: ranks.index(own.outcome))  # The fine-tuning is kept where they rank alike.
+    best = max(attempts, key=lambda made: ranks.index(made.outcome))  # The fine-tuning is kept where they rank alike.
     shutil.rmtree(draft / (ATTEMPT if best.method == "retraining" else "retrained"), ignore_errors=True)
     if best.method == "retraining":
         (draft / "retrained").rename(draft / ATTEMPT)
@@ -206,7 +226,7 @@ def _as_used(classifier: Classifier, task: Task) -> Predict:
     """A language model is taken to generate if, on most of a few training rows, it writes a label."""
     if isinstance(classifier.readout, OwnClassifier):
         return classified
-    if classifier.prompt.pools or not classifier.prompt.causal or task.multi_label:
+    if classifier.prompt.pools or not classifier.prompt.architecture.generates or task.multi_label:
         return ranked
     inputs = classifier.as_trained(_at_most(task.splits["train"], TEXTS_TRIED).examples)
     return generated if (generated(classifier, inputs) != NO_LABEL).mean() > 0.5 else ranked
@@ -219,9 +239,8 @@ def _saved(checkpoint: Checkpoint, trained: Classifier, folder: Path, rows: Spli
     folder.mkdir()
     checkpoint.save(trained, folder)
     loaded = checkpoint.load(folder)
-    if (
-        loaded.backbone.dtype == trained.backbone.dtype
-    ):  # Another dtype rounds them, and the scores show what that costs.
+    # Another dtype rounds the scores, and the outcome shows what that costs.
+    if loaded.backbone.dtype == trained.backbone.dtype:
         found = score_all(loaded, loaded.encode(examples), plain=True).scores
         if not np.allclose(found, expected, rtol=1e-2, atol=1e-2):
             raise RunError(
@@ -236,12 +255,12 @@ def _lost(before: pd.DataFrame, after: pd.DataFrame) -> bool:
     tables = [table[table.condition == "absent"] for table in (before, after)]
     old, new = (resampled_macro_f1(np.stack(table.gold), np.stack(table.predicted)) for table in tables)
     first, last = Conditions.of(before), Conditions.of(after)
-    kept = last["absent"] - first.chance >= KEPT_FROM * (first["absent"] - first.chance)
-    return percentile_interval(old - new)[0] > 0 or not kept
+    return percentile_interval(old - new)[0] > 0 or not holds(last["absent"], first["absent"], first.chance)
 
 
-def _read(source: Any, options: DataOptions) -> Task:
+def load_unsplit(source: Any, **reading: Any) -> Task:
     """With only the splits that the data gives."""
+    options = DataOptions(**reading)
     task = given_task(source, options.read(source), options, "train")[0]
     return said(replace(task, notices=(*task.notices, *check_splits(task, needs_training=False))))
 
@@ -253,15 +272,15 @@ def _with_unseen_rows(task: Task) -> tuple[Task, str]:
     if not given or "train" not in task.splits:
         raise InputError(
             "A repair needs the rows that the model was trained on, and others that it has not seen to be judged by. "
-            "Give those with --also-eval unseen=FILE, or give a folder or a split column with train and test."
+            f"Give those as a further test set with {option('also_eval')}, or give data with a train and a test split."
         )
     train, unseen = task.splits["train"], task.splits[given[0]]
-    seen = set(zip(train.texts, train.choices or [()] * len(train), strict=True))
-    new = [at for at, own in enumerate(unseen.examples) if (own.text, own.choices) not in seen]
+    same = repeats([*whole_texts(train), *whole_texts(unseen)])
+    new = np.flatnonzero(~np.isin(same[len(train) :], same[: len(train)])).tolist()
     if not new:
         raise InputError(f"Every {given[0]} row is a training row too. Give rows that the model has not seen.")
     if len(new) < len(unseen):
-        log.warning(f"{len(unseen) - len(new):,} {given[0]} rows are training rows too, and are not scored.")
+        log.warning(Notice("seen-rows-left-out", rows=len(unseen) - len(new), split=given[0]))
     if "validation" in task.splits and given[0] != "validation":
         validation = task.splits["validation"]
     else:
@@ -281,7 +300,9 @@ def _is_run_folder(source: Any) -> bool:
 def _of_run(run: Run, wanted: MarkerOptions, model: str | None, device: str, trust_remote_code: bool) -> _Subject:
     """With its baseline as the retraining, unless the marker is in the data: the baseline has seen that too."""
     if not wanted and not run.spec.layout.shows_class:
-        raise InputError(f"Run {run.key} was shown no label, and its data has no known marker. Name one with --marker.")
+        raise InputError(
+            f"Run {run.key} was shown no label, and its data has no known marker. Give {option('marker')}."
+        )
     task, unseen = _with_unseen_rows(run.task)
     marking = wanted.marking(run.task, run.spec.layout) if wanted else None
 
@@ -292,10 +313,8 @@ def _of_run(run: Run, wanted: MarkerOptions, model: str | None, device: str, tru
         classifier.spec, classifier.marking = run.spec, marking
         return classifier
 
-    subject, excl = (
-        _Subject(OfRun(restored(run), trust_remote_code), task, unseen),
-        run.folder.with_name(run.record.baseline),
-    )
+    subject = _Subject(OfRun(restored(run), trust_remote_code), task, unseen)
+    excl = run.folder.with_name(run.record.baseline)
     if marking or not excl.is_dir() or (baseline := Run(excl)).record.prompt.targets != run.record.prompt.targets:
         return subject
     fitting = baseline.record.fitting

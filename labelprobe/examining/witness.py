@@ -31,7 +31,7 @@ TOLERANCE = 1e-3  # Of the largest logit. Padding and the order of sums move a f
 def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
     """Refuse the model unless our logits for a batch equal its own for each row alone."""
     # Transformers has no way of its own to cut a language model's text and keep its cue.
-    inputs = [own for own in inputs if classifier.prompt.pools or not _source(own).is_cut]
+    inputs = [encoded for encoded in inputs if classifier.prompt.pools or not _source(encoded).is_cut]
     if not inputs:
         return
     batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
@@ -42,7 +42,7 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
         ids = arguments["input_ids"][0].tolist()
         if tuple(ids[: source.length]) != encoded.ids[: source.length]:
             at = next(at for at, (one, other) in enumerate(zip_longest(ids, encoded.ids)) if one != other)
-            tokens = [listing(classifier.vocabulary.tokens(own[at : at + 1])) or "none" for own in (ids, encoded.ids)]
+            tokens = [listing(classifier.vocabulary.tokens(each[at : at + 1])) or "none" for each in (ids, encoded.ids)]
             raise _refusal(classifier, source, f"token {at + 1} is {tokens[0]} in Transformers, and {tokens[1]} here")
         theirs = _plain_logits(classifier, encoded, arguments)
         if not _are_close(ours, theirs):
@@ -62,11 +62,11 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
 def classified(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.integer]:
     """A sequence classifier's classes `[text, slot]`, in batches if it and its tokenizer can pad."""
     head, model = classifier.readout, classifier.model
-    assert isinstance(head, OwnClassifier)
-    padding = classifier.tokenizer.pad_token_id
-    pads = padding is not None and not (classifier.prompt.causal and classifier.prompt.serving.skipped != padding)  # type: ignore[union-attr]
+    assert isinstance(head, OwnClassifier) and classifier.prompt.serving is not None
+    padding, finds_end = classifier.tokenizer.pad_token_id, classifier.prompt.architecture.pooling == "last"
+    pads = padding is not None and not (finds_end and classifier.prompt.serving.skipped != padding)
     classes = np.empty((len(inputs), classifier.prompt.slots), dtype=int)
-    for group in by_budget([len(own.ids) for own in inputs], _budget(classifier) if pads else 0, padded=True):
+    for group in by_budget([len(encoded.ids) for encoded in inputs], _budget(classifier) if pads else 0, padded=True):
         arguments = _tokenized(classifier, [_source(inputs[at]) for at in group])
         if not arguments["input_ids"].numel():
             arguments = {"input_ids": torch.tensor([inputs[at].ids for at in group], device=model.device)}
@@ -121,7 +121,9 @@ def generated(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.i
     patterns = {choice: re.compile(rf"\s*{re.escape(answers[choice])}(?![A-Za-z0-9_])") for choice in longest_first}
     # One more token is for a space before the answer, and one shows that a word ends there.
     written = replies(classifier, inputs, max(map(len, classifier.prompt.targets)) + 2 - whole)
-    return np.array([[next((k for k, own in patterns.items() if own.match(reply)), NO_LABEL)] for reply in written])
+    return np.array(
+        [[next((k for k, pattern in patterns.items() if pattern.match(reply)), NO_LABEL)] for reply in written]
+    )
 
 
 def _source(encoded: Encoded) -> Source:
@@ -140,9 +142,9 @@ def _tokenized(classifier: Classifier, sources: Sequence[Source]) -> dict[str, T
     options |= {"truncation": True, "max_length": serving.limit} if classifier.prompt.pools else {}
     if sources[0].speakers:
         reply = [{"role": "assistant", "content": "a"}] * (serving.tails is not None)
-        found = tokenizer.apply_chat_template([[*own.messages, *reply] for own in sources], **options)
+        found = tokenizer.apply_chat_template([[*source.messages, *reply] for source in sources], **options)
     else:
-        found = tokenizer(*map(list, zip(*(own.texts for own in sources), strict=True)), **options)
+        found = tokenizer(*map(list, zip(*(source.texts for source in sources), strict=True)), **options)
     return dict(found.to(classifier.backbone.device))
 
 
@@ -152,12 +154,16 @@ def _plain_logits(
     head, reads = classifier.readout, [group[0] for group in encoded.reads]
     if isinstance(head, OwnClassifier):
         return head.by_class(classifier.model(**arguments).logits, classifier.prompt.slots)[0]
-    if classifier.prompt.causal:  # It is given the prompt, and then the part of the answer that is no choice.
+    if (
+        classifier.prompt.architecture.generates
+    ):  # It is given the prompt, and then the part of the answer that is no choice.
         length, given = _source(encoded).length, encoded.ids[: encoded.last_read + 1]
         rests = {"input_ids": given[length:], "attention_mask": [1] * (len(given) - length)}
         arguments = {
-            name: torch.cat([own[:, :length], own.new_tensor([rests.get(name, [0] * (len(given) - length))])], dim=1)
-            for name, own in arguments.items()
+            name: torch.cat(
+                [values[:, :length], values.new_tensor([rests.get(name, [0] * (len(given) - length))])], dim=1
+            )
+            for name, values in arguments.items()
         }
     return classifier.model(**arguments).logits[0, reads][:, classifier.label_tokens].float()
 
