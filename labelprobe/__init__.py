@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from labelprobe.examining.repair import repair
     from labelprobe.examining.results import Proof, Repair
     from labelprobe.experiments.perturb import matrix, perturb, run
+    from labelprobe.experiments.predicting import load_classifier, predict
     from labelprobe.experiments.preview import Preview
     from labelprobe.experiments.probe import probe
-    from labelprobe.experiments.stored import load_classifier, load_run, load_study, predict
-    from labelprobe.experiments.study import Study
+    from labelprobe.experiments.study import Study, load_run, load_study
     from labelprobe.scanning.mending import Mend
     from labelprobe.scanning.reading import TICKETS
     from labelprobe.scanning.result import Scan
@@ -45,15 +45,15 @@ _HOMES = {
     "Task": "labelprobe.data.task",
     "audit": "labelprobe.auditing.audit",
     "examine": "labelprobe.examining.examine",
-    "load_classifier": "labelprobe.experiments.stored",
+    "load_classifier": "labelprobe.experiments.predicting",
     "load_held_out": "labelprobe.data.loading",
     "load_mend": "labelprobe.scanning.scan",
-    "load_run": "labelprobe.experiments.stored",
-    "load_study": "labelprobe.experiments.stored",
+    "load_run": "labelprobe.experiments.study",
+    "load_study": "labelprobe.experiments.study",
     "load_task": "labelprobe.data.loading",
     "matrix": "labelprobe.experiments.perturb",
     "perturb": "labelprobe.experiments.perturb",
-    "predict": "labelprobe.experiments.stored",
+    "predict": "labelprobe.experiments.predicting",
     "probe": "labelprobe.experiments.probe",
     "prove": "labelprobe.examining.prove",
     "repair": "labelprobe.examining.repair",

@@ -137,7 +137,7 @@ def test_a_whole_field_can_be_the_marker(leaning, tmp_path, no_report):
 def test_without_a_marker_there_is_nothing_to_test(clean, tmp_path):
     with pytest.raises(lp.InputError, match=r"no marker to test.*marker="):
         lp.examine(clean, None, tickets(""), marker="auto", out=tmp_path)
-    with pytest.raises(lp.InputError, match="template.*marker='auto'"):
+    with pytest.raises(lp.InputError, match=r"template.*marker='auto'"):
         lp.examine(clean, None, tickets(""), out=tmp_path)
 
 

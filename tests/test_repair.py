@@ -125,7 +125,7 @@ def test_a_sound_model_is_left_alone_and_one_at_chance_is_not(clean, base, tmp_p
 def test_it_is_judged_only_on_rows_that_the_model_has_not_seen(leaning, tmp_path):
     seen, unseen = (ROWS.query(f"split == '{name}'").drop(columns="split") for name in ("train", "test"))
     for data in (seen, lp.load_task(seen)):
-        with pytest.raises(lp.InputError, match="has not seen to be judged by.*also_eval="):
+        with pytest.raises(lp.InputError, match=r"has not seen to be judged by.*also_eval="):
             lp.repair(data, model=leaning, out=tmp_path, **QUIET)
     given = {"unseen": pd.concat([unseen, seen[:50]])}
     result = lp.repair(seen, model=leaning, also_eval=given, train_rows=30, out=tmp_path, **QUIET)
