@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from scanned import CLASSES, TEAMS, on_one, planted, routed, sentences
 
+from labelprobe.scanning.candidates import marker_from_column, marker_from_pattern
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.given import marker_from_column, marker_from_pattern
-from labelprobe.scanning.kinds import EchoMarker
+from labelprobe.scanning.markers import EchoMarker, close_up
 from labelprobe.scanning.mending import Mend
-from labelprobe.scanning.patterns import close_up
 from perturbations import InputError
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from labelprobe.data.copies import UNSPACED as UNSPACED
 from labelprobe.data.copies import is_unspaced as is_unspaced
@@ -17,6 +18,7 @@ SENTENCE_ENDS = frozenset(".!?…。！？．؟।")
 # Inside running text these belong to the content, as words do.
 PUNCTUATION = frozenset(".,;:'\"-()/%?，。、；：（）《》．％،।")
 PAIRS = dict(zip("([{<（【「『《〈〔“‘«", ")]}>）】」』》〉〕”’»", strict=True))
+MARKUP = frozenset("*_|\\{}[]<>~^`•§¶†‡※")
 is_alnum = re.compile(ALNUM).match
 _NAMES = {"\n": "line break", "\r": "carriage return", "\t": "tab"}
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
@@ -27,6 +29,12 @@ def is_invisible(character: str) -> bool:
         return True
     name = unicodedata.name(character, "")
     return any(word in name for word in ("VARIATION SELECTOR", "FILLER", "JOINER", "BLANK"))
+
+
+def is_prose_mark(character: str) -> bool:
+    """Punctuation and signs that say something in running text, as in "we'll", "$5" or "C++"."""
+    category = unicodedata.category(character)
+    return character not in MARKUP and (category[0] == "P" or category == "Sc" or character in "+=°±×")
 
 
 def family(character: str) -> str:
@@ -54,6 +62,19 @@ def visible(text: str) -> str:
 
 def quoted(text: str, most: int = 60) -> str:
     return f'"{visible(text if len(text) <= most else text[: most - 1] + "…")}"'
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """The first few in quotation marks, and how many more there are."""
+    shown = [quoted(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(f"{len(names) - most:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def first_few(names: Sequence[str], most: int = 3, width: int = 60) -> str:
+    listed = ", ".join(quoted(name, width) for name in names[:most])
+    return f"{listed}, …" if len(names) > most else listed
 
 
 def whole_word(pattern: str, first: str, last: str) -> str:

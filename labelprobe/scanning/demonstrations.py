@@ -15,21 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labelprobe.scanning.corpus import Corpus
-from labelprobe.scanning.evidence import FAMILIES, RISK, Labels, deal, excess_evidence
-from labelprobe.scanning.kinds import EchoMarker
-from labelprobe.scanning.levels import LEAK
-from labelprobe.scanning.markers import Span
-from labelprobe.scanning.result import Exhibit, Level, ScanFinding
-from labelprobe.scanning.strength import measure
+from labelprobe.scanning.evidence import Labels, excess_evidence, measure, stratified_sample
+from labelprobe.scanning.markers import EchoMarker, Span
+from labelprobe.scanning.result import Exhibit, Level, ScanFinding, label_of
+from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints
-from labelprobe.scanning.trials import label_of, sample_of
 
 MARKER = "the row itself among its demonstrations"
 MEND = "Draw each row's demonstrations from rows with another text, or from a pool that is not trained or scored on."
-BAR = float(np.log(FAMILIES / RISK))
-FEW_ROWS, MANY_ROWS = 0.01, 0.1  # Under the first share it is no leak, and from the second it is, however it came.
-FRAME, REACH = 80, 300  # In characters: the longest wording before a text, and the farthest that its answer stands.
-COPIES_COUNTED = 25
 STOPS = ".!?。！？"
 # A text starts a line, or follows a key, a tag, a quotation mark or the number of a list.
 BEFORE_A_TEXT = re.compile(r"(?m)(?:^[ \t]*(?:\d+[.)]|[*•-])|^|[\t:：>\]|\"“「=])\s*")
@@ -52,59 +45,61 @@ class OwnDemonstrations(NamedTuple):
     spans: dict[int, Span]
 
 
-def demonstration_findings(corpus: Corpus, rows: Ints) -> list[ScanFinding]:
+def demonstration_findings(corpus: Corpus, rows: Ints, settings: ScanSettings) -> list[ScanFinding]:
     """A sample of the labelled `rows` is tried first, and all are counted only if it has such rows."""
     inputs = [name for name in corpus.inputs if name not in corpus.options]
     if corpus.paired or not inputs:
         return []
     width = sum(corpus.columns[name].nbytes for name in inputs) / len(corpus)
-    sample = sample_of(rows, np.zeros(len(corpus), dtype=int), width)
+    sample = stratified_sample(rows, np.zeros(len(corpus), dtype=int), settings.sample_size(width), settings)
     for query in reversed(inputs):
         columns = [*(name for name in inputs if name != query), query]
-        found = own_demonstrations(corpus, columns, sample)
+        found = own_demonstrations(corpus, columns, sample, settings)
         if found and len(sample) < len(rows):
-            found = own_demonstrations(corpus, columns, rows)
+            found = own_demonstrations(corpus, columns, rows, settings)
         if found:
             return [found.finding]
     return []
 
 
-def own_demonstrations(corpus: Corpus, columns: Sequence[str], rows: Ints) -> OwnDemonstrations | None:
+def own_demonstrations(
+    corpus: Corpus, columns: Sequence[str], rows: Ints, settings: ScanSettings = DEFAULTS
+) -> OwnDemonstrations | None:
     """The prompts are these columns in turn, with the query in the last."""
     texts = ["\n".join(cells) for cells in zip(*(corpus.texts(name, rows) for name in columns), strict=True)]
     names = EchoMarker(names=tuple((name, *corpus.aliases.get(name, ())) for name in corpus.classes))
-    prompts, cue = _without_cue(texts)
-    if not (copies := _copies(texts, prompts, cue, names)):
+    prompts, cue = _without_cue(texts, settings)
+    if not (copies := _copies(texts, prompts, cue, names, settings.demonstration_frame)):
         return None
     targets = corpus.targets[rows]
     has_class = targets.astype(bool) if corpus.multi_label else targets == np.arange(len(corpus.classes))
-    shown = _shown_classes(texts, copies, names, has_class)
+    shown = _shown_classes(texts, copies, names, has_class, settings)
     if shown is None:
         return None
-    own = [copy for copy, answer in zip(copies, shown, strict=True) if answer >= 0 and has_class[copy.at, answer]]
+    leaks = [copy for copy, answer in zip(copies, shown, strict=True) if answer >= 0 and has_class[copy.at, answer]]
 
     values = np.zeros(len(rows), dtype=np.int64)
     values[[copy.at for copy in copies]] = shown + 1
     slot = int(np.bincount(shown[shown >= 0]).argmax()) if corpus.multi_label else 0
-    classes = targets[:, slot].astype(np.int64)
-    strength = measure(values, Labels(classes, ("no", "yes") if corpus.multi_label else corpus.classes, deal(classes)))
-    spans = {int(rows[copy.at]): copy.span for copy in own}
+    classes = ("no", "yes") if corpus.multi_label else corpus.classes
+    strength = measure(values, Labels.of(targets[:, slot], classes, settings))
+    spans = {int(rows[copy.at]): copy.span for copy in leaks}
     examples = tuple(
         Exhibit(row, corpus.place(row), label_of(corpus, row), texts[at], (span, (query, len(prompts[at]))))
-        for row, (at, span, query) in zip(spans, own[:2], strict=False)
+        for row, (at, span, query) in zip(spans, leaks[:2], strict=False)
     )
     ends = np.cumsum([len(corpus.columns[name][examples[0].row].as_py()) + 1 for name in columns])
     finding = ScanFinding(
         kind="echo",
-        level=_level(prompts, own),
-        column=columns[int(np.searchsorted(ends, own[0].span[0], side="right"))],
+        level=_level(prompts, leaks, settings),
+        column=columns[int(np.searchsorted(ends, leaks[0].span[0], side="right"))],
         marker=MARKER,
         bits=strength.bits,
         entropy=strength.entropy,
         balanced_accuracy=strength.accuracy,
         chance=strength.chance,
-        rows=len(own),
-        message=f"In {len(own):,} of {len(rows):,} rows, the row's own text is one of its few-shot demonstrations,"
+        rows=len(leaks),
+        message=f"In {len(leaks):,} of {len(rows):,} rows, the row's own text is one of its few-shot demonstrations,"
         f" so its answer can be copied from the prompt. The first is {examples[0].place}.",
         mend=MEND,
         examples=examples,
@@ -112,10 +107,10 @@ def own_demonstrations(corpus: Corpus, columns: Sequence[str], rows: Ints) -> Ow
     return OwnDemonstrations(finding, spans)
 
 
-def _without_cue(texts: Sequence[str]) -> tuple[list[str], str]:
-    """The texts in lower case and up to the query's last word, and the cue that nine in ten of them end with."""
+def _without_cue(texts: Sequence[str], settings: ScanSettings) -> tuple[list[str], str]:
+    """The texts in lower case and up to the query's last word, and the cue that nearly all of them end with."""
     backwards = sorted(text[::-1] for text in texts)
-    spared = len(texts) // 20
+    spared = len(texts) * settings.percent_without_cue // 200
     cue = commonprefix([backwards[spared], backwards[-1 - spared]])[::-1]  # noqa: RUF071
     cue = cue.lstrip(" " + STOPS)  # Most texts may end in a full stop of their own.
     kept = (text.removesuffix(cue).rstrip(" \t\r\n" + STOPS) for text in texts)
@@ -132,7 +127,7 @@ def _repeated_ending(text: str) -> int:
     return bisect_left(range(1, len(text) // 2 + 1), True, key=is_new)
 
 
-def _copies(texts: Sequence[str], prompts: Sequence[str], cue: str, names: EchoMarker) -> list[Copy]:
+def _copies(texts: Sequence[str], prompts: Sequence[str], cue: str, names: EchoMarker, frame: int) -> list[Copy]:
     """Demonstrations that were chosen for their likeness often end as the query does, so an ending is not enough."""
     backwards, copies = sorted({prompt[::-1] for prompt in prompts}), []
     cue = cue.strip(" .,;!?，。")
@@ -145,10 +140,10 @@ def _copies(texts: Sequence[str], prompts: Sequence[str], cue: str, names: EchoM
         if (gap := GOES_ON.match(text, start + length)) and not (
             KEY.match(text, gap.end())
             or (cue and text.startswith(cue, gap.end()))
-            or any(span[0] == 0 for span, _ in names.mentions(text[gap.end() : gap.end() + FRAME]))
+            or any(span[0] == 0 for span, _ in names.mentions(text[gap.end() : gap.end() + frame]))
         ):
             continue
-        shared = _text_starts(text, start, length, names) & _text_starts(text, query, length, names)
+        shared = _text_starts(text, start, length, names, frame) & _text_starts(text, query, length, names, frame)
         # The demonstrations before the two may end alike, in the same answer.
         answered = _last_answer(text[query : len(prompt)], cue, names)
         skipped = min((place for place in shared if place > answered), default=min(shared, default=0))
@@ -158,7 +153,7 @@ def _copies(texts: Sequence[str], prompts: Sequence[str], cue: str, names: EchoM
         ending = prompt[query + skipped :][::-1]
         second = bisect_left(backwards, ending) + 1
         is_common = second < len(backwards) and backwards[second].startswith(ending)
-        if not is_common or _follows_an_answer(text, query + skipped, start + length, names):
+        if not is_common or _follows_an_answer(text, query + skipped, start + length, names, frame):
             skipped = length - len(prompt[query + skipped :].lstrip())
             copies.append(Copy(at, (start + skipped, start + length), query + skipped))
     return copies
@@ -174,9 +169,9 @@ def _last_answer(stretch: str, cue: str, names: EchoMarker) -> int:
     return max([*named, *cued], default=-1)
 
 
-def _text_starts(text: str, start: int, length: int, names: EchoMarker) -> set[int]:
+def _text_starts(text: str, start: int, length: int, names: EchoMarker, frame: int) -> set[int]:
     """Where in these characters a text may start, counted from the first. One also starts after "Answer: name"."""
-    first = max(0, start - FRAME)
+    first = max(0, start - frame)
     places = {match.end() for match in BEFORE_A_TEXT.finditer(text, first, start + length)}
     if places:
         window = text[first : start + length]
@@ -185,9 +180,9 @@ def _text_starts(text: str, start: int, length: int, names: EchoMarker) -> set[i
     return {place - start for place in places if start <= place < start + length}
 
 
-def _follows_an_answer(text: str, start: int, earliest: int, names: EchoMarker) -> bool:
+def _follows_an_answer(text: str, start: int, earliest: int, names: EchoMarker, frame: int) -> bool:
     """Whether the last words before `start` are a class's name, after a key or on a line of its own."""
-    first = max(earliest, start - FRAME)
+    first = max(earliest, start - frame)
     mentions = names.mentions(text[first:start])
     if not mentions or WORD.search(text, first + mentions[-1][0][1], start):
         return False
@@ -195,42 +190,51 @@ def _follows_an_answer(text: str, start: int, earliest: int, names: EchoMarker) 
 
 
 def _shown_classes(
-    texts: Sequence[str], copies: Sequence[Copy], names: EchoMarker, has_class: NDArray[np.bool_]
+    texts: Sequence[str],
+    copies: Sequence[Copy],
+    names: EchoMarker,
+    has_class: NDArray[np.bool_],
+    settings: ScanSettings,
 ) -> Ints | None:
     """The class beside each copy, or -1. None unless it is the row's own, as it is not where a prompt repeats a text.
 
     `has_class` is `[prompt, class]`.
     """
     theirs = has_class[[copy.at for copy in copies]]
-    for number, (shown, shares) in enumerate(_readings(texts, copies, names, has_class)):
+    for number, (shown, shares) in enumerate(_readings(texts, copies, names, has_class, settings)):
         read = np.flatnonzero(shown >= 0)
         right, lucky = theirs[read, shown[read]].sum(), shares[shown[read]].sum()
-        if right <= lucky or right - lucky < LEAK * (len(copies) - lucky):
+        if right <= lucky or right - lucky < settings.leak_reliability * (len(copies) - lucky):
             continue
         # The few rows that a fixed prompt shows are too few for evidence, so only the plainest reading counts there.
-        if excess_evidence(right, lucky, len(read)) >= BAR or (number == 0 and len(copies) < MANY_ROWS * len(texts)):
+        is_few = number == 0 and len(copies) < settings.demonstrated_often * len(texts)
+        if is_few or excess_evidence(right, lucky, len(read)) >= settings.single_threshold:
             return shown
     return None
 
 
 def _readings(
-    texts: Sequence[str], copies: Sequence[Copy], names: EchoMarker, has_class: NDArray[np.bool_]
+    texts: Sequence[str],
+    copies: Sequence[Copy],
+    names: EchoMarker,
+    has_class: NDArray[np.bool_],
+    settings: ScanSettings,
 ) -> Iterator[tuple[Ints, NDArray[np.float64]]]:
     """Ways to read each copy's class, each with how often a guess of each class would be right."""
-    after = [texts[at][end : min(end + REACH, query)] for at, (_, end), query in copies]
-    before = [texts[at][max(0, start - FRAME) : start] for at, (start, _), _ in copies]
+    after = [texts[at][end : min(end + settings.answer_reach, query)] for at, (_, end), query in copies]
+    before = [texts[at][max(0, start - settings.demonstration_frame) : start] for at, (start, _), _ in copies]
     for stretches, nearest in ((after, 0), (before, -1)):
         mentions = map(names.mentions, stretches)
-        yield np.array([own[nearest][1] if own else -1 for own in mentions]), has_class.mean(axis=0)
+        yield np.array([found[nearest][1] if found else -1 for found in mentions]), has_class.mean(axis=0)
 
     # Demonstrations may spell the classes in their own way. A word then means what it means in the other rows.
     theirs = has_class[[copy.at for copy in copies]].astype(int)
     words = [WORD.findall(stretch) for stretch in after]
     place = 0
     while True:
-        answers = [own[place] if place < len(own) else "" for own in words]
+        answers = [row[place] if place < len(row) else "" for row in words]
         ((commonest, count),) = Counter(answers).most_common(1)
-        if not commonest or count < (1 - MANY_ROWS) * len(answers):
+        if not commonest or count < settings.nearly_all * len(answers):
             break
         place += 1
     codes = np.unique(answers, return_inverse=True)[1]
@@ -240,16 +244,16 @@ def _readings(
     yield np.where(others.any(axis=1), others.argmax(axis=1), -1), theirs.mean(axis=0)
 
 
-def _level(prompts: Sequence[str], own: Sequence[Copy]) -> Level:
+def _level(prompts: Sequence[str], leaks: Sequence[Copy], settings: ScanSettings) -> Level:
     """Demonstrations that are fixed, or drawn blindly, show a few rows to themselves. That is a note.
 
     A text that stands in the prompts of k rows is in its own with a chance of k in all, so about k rows are.
     """
-    queries = [prompts[copy.at][copy.query :] for copy in own[:: len(own) // COPIES_COUNTED + 1]]
+    queries = [prompts[copy.at][copy.query :] for copy in leaks[:: len(leaks) // settings.copies_counted + 1]]
     blind = float(np.median([sum(query in prompt for prompt in prompts) for query in queries]))
-    share = len(own) / len(prompts)
-    if share >= MANY_ROWS:
+    share = len(leaks) / len(prompts)
+    if share >= settings.demonstrated_often:
         return "leak"
-    if excess_evidence(len(own), blind, len(prompts)) < BAR:
+    if excess_evidence(len(leaks), blind, len(prompts)) < settings.single_threshold:
         return "note"
-    return "leak" if share >= FEW_ROWS else "suspect"
+    return "leak" if share >= settings.demonstrated_rarely else "suspect"

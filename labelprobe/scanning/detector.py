@@ -1,5 +1,7 @@
 """The detector: the copies and the demonstrations, then every column against every label, then the options."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -7,86 +9,104 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
+from scipy.special import entr
 
 from labelprobe.data.copies import copy_groups, is_prose
-from labelprobe.scanning.characters import quoted
-from labelprobe.scanning.choosing import option_findings
+from labelprobe.judgement import retained
+from labelprobe.notices import Notice
+from labelprobe.scanning.candidates import Candidate, best_view, by_ranges, by_views, fitted
+from labelprobe.scanning.characters import quoted, some_of, whole_word
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import demonstration_findings
-from labelprobe.scanning.duplicates import duplicates
-from labelprobe.scanning.evidence import FAMILIES, RISK, could_find
-from labelprobe.scanning.fields import alone, metadata, strong_words
-from labelprobe.scanning.judging import judge, judge_all
+from labelprobe.scanning.evidence import (
+    Labels,
+    could_find,
+    excess_evidence,
+    measure,
+    naive_bayes,
+    once_each,
+    presence_evidence,
+    stratified_sample,
+    table_evidence,
+)
+from labelprobe.scanning.markers import NUMBER, ColumnMarker, PatternMarker
 from labelprobe.scanning.mending import strip
-from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
-from labelprobe.scanning.searching import Survey, search
-from labelprobe.scanning.sentences import some_of
-from labelprobe.scanning.tokens import Ints
-from labelprobe.scanning.trials import SAMPLE, Trial, once_each, sample_of
+from labelprobe.scanning.options import option_findings
+from labelprobe.scanning.result import LEVELS, Exhibit, Scan, ScanFinding, label_of
+from labelprobe.scanning.search import NOT_AN_INPUT, LabelledColumn, Sample, against_chance, judge, judge_all, search
+from labelprobe.scanning.settings import DEFAULTS, ScanSettings
+from labelprobe.scanning.tokens import Ints, Tokens
 
 Progress = Callable[[float, str], object]
-FEWEST_HELD_OUT, FEWEST_OF_A_CLASS, MOST_NOTES = 30, 8, 3
+COPIES_TIME = 0.3  # The share of a progress bar that comes before the columns.
+COLUMN_VIEWS = ("whole", "presence", "first character", "first two characters", "last character", "shape", "length")
 
 
-def detect(corpus: Corpus, *, progress: Progress | None = None, notes: bool = True, risk: float = RISK) -> Scan:
-    """Find what gives the class away. `progress` is told the share done, and what comes next.
+def detect(
+    corpus: Corpus,
+    *,
+    progress: Progress | None = None,
+    notes: bool = True,
+    settings: ScanSettings = DEFAULTS,
+    risk: float = 0,
+) -> Scan:
+    """Find what gives the class away.
 
-    Without `notes`, the strongest ordinary words are not looked for. `risk` bounds the chance of any false alarm.
+    `progress` is told the share done, and what comes next. Without `notes`, the strongest ordinary words are not looked
+    for. `settings` has every threshold.
     """
-    detector, tell = _Detector(corpus, notes, risk), progress or (lambda share, what: None)
+    settings = replace(settings, false_alarm_rate=risk) if risk else settings
+    detector, tell = _Detector(corpus, notes, settings), progress or (lambda share, what: None)
     findings = list[ScanFinding]()
     if len(detector.train):
         tell(0.0, "looking for copies")
-        findings += duplicates(corpus, detector.content, detector.groups, detector.answers, detector.part)
-        findings += demonstration_findings(corpus, np.flatnonzero(detector.labelled))
-        for at, column in enumerate(detector.columns):
-            start, width = 0.3 + 0.7 * at / len(detector.columns), 0.7 / len(detector.columns)
-            for share, found in detector.column(column):
-                tell(start + share * width, f"searching {column}")
+        findings += filter(None, (detector.copies_across_splits(), detector.copies_with_other_labels()))
+        findings += demonstration_findings(corpus, np.flatnonzero(detector.labelled), settings)
+        for at, name in enumerate(() if corpus.paired else detector.columns):
+            for share, found in detector.column(name):
+                tell(COPIES_TIME + (1 - COPIES_TIME) * (at + share) / len(detector.columns), f"searching {name}")
                 findings += found
-        findings += option_findings(corpus, detector.splits, detector.part, detector.distinct, detector.risk)
+        if corpus.options:
+            rows = detector.distinct
+            findings += option_findings(corpus, detector.splits, detector.split, rows, settings, detector.risk)
     tell(1.0, "done")
-    ordered = _ordered(_task_aside(findings, corpus, detector.prose))
-    scanned, unchecked = int((detector.answers >= 0).sum()), tuple(detector.unchecked())
     return Scan(
-        corpus.name,
-        scanned,
-        corpus.classes,
-        tuple(corpus.columns),
-        ordered,
-        unchecked,
-        detector.enough_rows,
-        corpus.options,
+        name=corpus.name,
+        rows=int(detector.labelled.sum()),
+        classes=corpus.classes,
+        columns=tuple(corpus.columns),
+        findings=_worst_first(detector.without_the_task(findings), settings),
+        unchecked=tuple(detector.unchecked()),
+        enough_rows=detector.enough_rows,
+        options=corpus.options,
     )
 
 
 class _Detector:
-    def __init__(self, corpus: Corpus, notes: bool, risk: float) -> None:
-        self.corpus, self.notes = corpus, notes
+    """`split` is the one that is trained on, `train` its labelled rows, and `content` the columns that make a copy."""
+
+    def __init__(self, corpus: Corpus, notes: bool, settings: ScanSettings) -> None:
+        self.corpus, self.notes, self.settings = corpus, notes, settings
         self.columns = [name for name in corpus.columns if name not in corpus.options]
         self.slots = range(corpus.targets.shape[1])
         self.labelled = corpus.targets.min(axis=1, initial=0) >= 0
         self.splits = {name: rows[self.labelled[rows]] for name, rows in corpus.splits.items()}
-        self.part = max(
-            self.splits, key=lambda name: (name == "train" and len(self.splits[name]) > 0, len(self.splits[name]))
-        )
-        self.train = self.splits[self.part]
+        sizes = {name: len(rows) for name, rows in self.splits.items()}
+        self.split = "train" if sizes.get("train") else max(sizes, key=sizes.__getitem__)
+        self.train = self.splits[self.split]
+        self.held_out = [name for name in sizes if name != self.split and sizes[name] >= settings.fewest_held_out]
         inputs = [name for name in self.columns if name in corpus.inputs]
         self.prose = [name for name in self.columns if inputs == [name] or is_prose(corpus.columns[name])]
-        self.content = [name for name in inputs if name in self.prose] or inputs
-        self.content += corpus.options
-        self.held_out = [
-            name for name, rows in self.splits.items() if name != self.part and len(rows) >= FEWEST_HELD_OUT
-        ]
+        self.content = [*([name for name in inputs if name in self.prose] or inputs), *corpus.options]
         searches = len(corpus.columns) * len(self.slots) * (1 + len(self.held_out))
-        self.risk = risk / FAMILIES / max(searches, 1)
+        self.risk = settings.risk_per_search / max(searches, 1)
 
     @cached_property
     def groups(self) -> Ints:
-        cells = [self.corpus.columns[name] for name in self.content]
+        """A number for each row, the same for copies."""
         if not len(self.corpus) or not set(self.content) & {*self.prose, *self.corpus.options}:
             return np.arange(len(self.corpus))  # Rows of a plain table that are alike need not be copies.
-        return copy_groups(*cells)
+        return copy_groups(*(self.corpus.columns[name] for name in self.content))
 
     @cached_property
     def answers(self) -> Ints:
@@ -105,146 +125,293 @@ class _Detector:
     def distinct(self) -> Ints:
         return once_each(self.train, self.groups, self.answers)
 
-    def _trials(self, column: str, part: str) -> Iterator[Trial]:
-        corpus, cells = self.corpus, self.corpus.columns[column]
-        judged = self.distinct if part == self.part else once_each(self.splits[part], self.groups, self.answers)
-        if column in self.prose and self.content != [column]:
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """`[answer]`: its share of the labelled rows."""
+        return np.bincount(self.answers[self.labelled]) / self.labelled.sum()
+
+    def _copies(self, marker: str, rows: Ints, twins: Ints, message: str, mend: str) -> ScanFinding:
+        """A note that tells nothing of the label."""
+        corpus, chance, examples = self.corpus, 1 / max(2, int((self._shares > 0).sum())), []
+        for row in (int(twins[0]), int(rows[0])):
+            text = " | ".join(corpus.columns[name][row].as_py() for name in self.content)
+            examples.append(Exhibit(row, corpus.place(row), label_of(corpus, row), text, ()))
+        return ScanFinding(
+            kind="duplicate",
+            level="note",
+            column=", ".join(self.content),
+            marker=marker,
+            bits=0.0,
+            entropy=float(entr(self._shares).sum() / np.log(2)),
+            balanced_accuracy=chance,
+            chance=chance,
+            rows=len(rows),
+            message=message,
+            mend=mend,
+            examples=tuple(examples),
+        )
+
+    def copies_across_splits(self) -> ScanFinding | None:
+        groups, answers = self.groups, self.answers
+        earlier, copies, counts = np.full(groups.max() + 1, -1), [], []
+        others = [name for name in self.splits if name != self.split]
+        for name in (self.split, *others):
+            rows = self.splits[name]
+            is_copy = earlier[groups[rows]] >= 0
+            if is_copy.any():
+                copies.append(rows[is_copy])
+                counts.append(f"{is_copy.sum():,} of the {len(rows):,} {name} rows")
+            new = rows[~is_copy][::-1]
+            earlier[groups[new]] = new
+        if not copies:
+            return None
+        rows, held = np.concatenate(copies), np.concatenate([self.splits[name] for name in others])
+        twins = earlier[groups[rows]]
+        same, once = answers[rows] == answers[twins], np.unique(groups[rows], return_index=True)[1]
+        evidence = excess_evidence(same[once].sum(), self._shares[answers[twins[once]]].sum(), len(once))
+        message = (
+            f"Copies or near copies of rows in another split make up {' and '.join(counts)}. The label is the same in"
+            f" {same.sum():,} of them, which a model can get right from memory."
+        )
+        found = self._copies("copies across splits", rows, twins, message, "Keep each text in one split only.")
+        # Looking a row up gives its copy's label, and a guess for the others.
+        credit = pd.Series(found.chance, index=held)
+        credit[rows] = same.astype(float)
+        trust = (same.sum() + 0.5) / (len(same) + 1)
+        return replace(
+            found,
+            level="suspect" if evidence >= self.settings.single_threshold else "note",
+            balanced_accuracy=float(credit.groupby(answers[held]).mean().mean()),
+            bits=max(0.0, np.log2(trust * same / self._shares[answers[rows]] + 1 - trust).sum() / len(held)),
+        )
+
+    def copies_with_other_labels(self) -> ScanFinding | None:
+        rows, first = np.flatnonzero(self.labelled), np.full(self.groups.max() + 1, -1)
+        first[self.groups[rows[::-1]]] = rows[::-1]
+        if not len(rows := rows[self.answers[rows] != self.answers[first[self.groups[rows]]]]):
+            return None
+        count = "1 row is a copy or near copy" if len(rows) == 1 else f"{len(rows):,} rows are copies or near copies"
+        message = f"{count} of an earlier row, with a different label."
+        mend = "Read them. Where the difference in wording does not explain the label, correct it or drop the row."
+        return self._copies("copies with different labels", rows, first[self.groups[rows]], message, mend)
+
+    def _against_each_label(self, name: str, split: str) -> Iterator[LabelledColumn]:
+        corpus, settings, cells = self.corpus, self.settings, self.corpus.columns[name]
+        if split == self.split:
+            judged, most = self.distinct, settings.sample_rows
+        else:
+            judged, most = once_each(self.splits[split], self.groups, self.answers), settings.held_out_sample_rows
+        if name in self.prose and self.content != [name]:
             judged = once_each(judged, cells.dictionary_encode().indices.to_numpy(), self.answers)
         targets = corpus.targets if corpus.multi_label else corpus.targets[:, 0]
-        sample = sample_of(judged, targets, cells.nbytes / len(cells), SAMPLE if part == self.part else SAMPLE // 3)
-        spellings = tuple((name, *corpus.aliases.get(name, ())) for name in corpus.classes)
+        sample = stratified_sample(judged, targets, settings.sample_size(cells.nbytes / len(cells), most), settings)
+        spellings = tuple((label, *corpus.aliases.get(label, ())) for label in corpus.classes)
         for slot in self.slots:
-            names = (f"not {corpus.classes[slot]}", corpus.classes[slot]) if corpus.multi_label else corpus.classes
-            own = ((), spellings[slot]) if corpus.multi_label else spellings
-            trial = Trial(
-                corpus,
-                column,
-                cells,
-                corpus.targets[:, slot],
-                names,
-                self.splits,
-                part,
-                judged,
-                sample,
-                self.risk,
-                slot=slot,
-                spellings=own,
-            )
-            if (np.bincount(trial.targets[judged]) > 1).sum() > 1:
-                yield trial
+            if (np.bincount(corpus.targets[judged, slot]) > 1).sum() > 1:
+                label = corpus.classes[slot]
+                yield LabelledColumn(
+                    corpus=corpus,
+                    name=name,
+                    cells=cells,
+                    targets=corpus.targets[:, slot],
+                    classes=(f"not {label}", label) if corpus.multi_label else corpus.classes,
+                    splits=self.splits,
+                    split=split,
+                    judged=judged,
+                    sample=sample,
+                    settings=settings,
+                    risk=self.risk,
+                    slot=slot,
+                    spellings=((), spellings[slot]) if corpus.multi_label else spellings,
+                )
 
-    def column(self, column: str) -> Iterator[tuple[float, list[ScanFinding]]]:
+    def column(self, name: str) -> Iterator[tuple[float, list[ScanFinding]]]:
         """The share of this column that is done, and what was found since."""
-        if self.corpus.paired:
-            return
         known = list[ScanFinding]()
-        parts = [self.part, *self.held_out] if column in self.corpus.inputs else [self.part]
-        for done, part in enumerate(parts):
-            survey = None
-            for trial in self._trials(column, part):
-                yield (done + trial.slot / len(self.slots)) / len(parts), []
-                if column not in self.prose:
-                    found = [each for each in metadata(trial) if part == self.part or (each.shift and not known)]
+        splits = [self.split, *self.held_out] if name in self.corpus.inputs else [self.split]
+        for done, split in enumerate(splits):
+            sample = None
+            for column in self._against_each_label(name, split):
+                yield (done + column.slot / len(self.slots)) / len(splits), []
+                if name not in self.prose:
+                    found = [each for each in _metadata(column) if not done or (each.shift and not known)]
                 else:
-                    survey = survey or Survey(trial.texts(trial.sample), len(trial.names))
-                    found = list(
-                        self._search(trial, survey)
-                        if part == self.part
-                        else _only_held_out(trial, survey, known, self.part)
-                    )
+                    sample = sample or Sample.of(column)
+                    found = self._only_held_out(column, sample, known) if done else self._text(column, sample)
                 known += found
-                yield (done + (trial.slot + 1) / len(self.slots)) / len(parts), found
+                yield (done + (column.slot + 1) / len(self.slots)) / len(splits), found
 
-    def _search(self, trial: Trial, survey: Survey) -> Iterator[ScanFinding]:
-        labels = trial.labels_of(trial.sample)
-        sightings, rest = search(survey, labels, trial.spellings)
-        yield from judge_all(trial, sightings)
-        if len(self.prose) > 1 and (half := alone(trial, rest)):
-            yield half
-        if self.notes and trial.is_input:
-            for word in strong_words(rest, labels, first_class=int(self.corpus.multi_label)):
-                yield judge(trial, word, as_note=True)
+    def _text(self, column: LabelledColumn, sample: Sample) -> list[ScanFinding]:
+        matches, rest = search(sample, column.sample_labels)
+        findings = judge_all(column, matches)
+        if len(self.prose) > 1 and (alone := _words_alone(column, rest)):
+            findings.append(alone)
+        if self.notes and column.is_input:
+            words = _strong_words(rest, column.sample_labels, first_class=int(self.corpus.multi_label))
+            findings += [judge(column, word, as_note=True) for word in words]
+        return findings
+
+    def _only_held_out(self, column: LabelledColumn, sample: Sample, known: list[ScanFinding]) -> list[ScanFinding]:
+        """Markers that the training rows lack. They teach a model nothing, but they change its score."""
+        handles = [each.handle for each in known if each.handle and each.level != "note"]
+        if earlier := [handle for handle in handles if handle.slot == column.slot]:
+            sample = Sample([strip(earlier, text) for text in sample.texts], len(column.classes), self.settings)
+        told = {each.marker for each in known}
+        matches = search(sample, column.sample_labels)[0]
+        strong = [match for match in matches if match.strength.reliability >= self.settings.held_out_reliability]
+        findings = judge_all(column, [match for match in strong if match.marker.description not in told])
+        return [
+            found for found in findings if found.shift and found.by_split.get(self.split, 0) < found.reliability / 2
+        ]
+
+    def without_the_task(self, findings: list[ScanFinding]) -> Iterator[ScanFinding]:
+        """Where every input predicts about as well alone, as a title and its article do, that is the task."""
+        alone = [each for each in findings if each.kind == "field" and each.column in self.prose and not each.handle]
+        inputs = [name for name in self.prose if name in self.corpus.inputs]
+        best = [max((each.reliability for each in alone if each.column == name), default=0) for name in inputs]
+        weakest = min(best, default=0)
+        for found in findings:
+            if found not in alone:
+                yield found
+            elif inputs != [found.column]:
+                is_the_task = weakest and found.reliability < weakest + self.settings.alone_gap
+                yield replace(found, level="note") if is_the_task else found
 
     @cached_property
     def _sizes(self) -> Ints:
         """`[class]`: its distinct training rows."""
         targets = self.corpus.targets[self.distinct]
-        return (
-            targets.sum(axis=0, dtype=int)
-            if self.corpus.multi_label
-            else np.bincount(targets[:, 0], minlength=len(self.corpus.classes))
-        )
-
-    @property
-    def enough_rows(self) -> bool:
-        rows = len(self.distinct)
-        if self.corpus.options:
-            return could_find(np.full(len(self.corpus.options), rows // len(self.corpus.options)))
         if self.corpus.multi_label:
-            return any(could_find(np.array([size, rows - size])) for size in self._sizes)
-        return could_find(self._sizes)
+            return targets.sum(axis=0, dtype=int)
+        return np.bincount(targets[:, 0], minlength=len(self.corpus.classes))
 
-    def unchecked(self) -> Iterator[str]:
-        corpus = self.corpus
-        if few := [
-            name
-            for name, size in zip(corpus.classes, self._sizes, strict=False)
-            if size < FEWEST_OF_A_CLASS and not corpus.options
-        ]:
-            yield (
-                f"A marker on just one of these classes could be missed, as they have under {FEWEST_OF_A_CLASS}"
-                f" distinct rows in {self.part}: {some_of(few, 8)}."
-            )
+    @cached_property
+    def enough_rows(self) -> bool:
+        rows, options, sizes = len(self.distinct), len(self.corpus.options), [self._sizes]
+        if options:
+            sizes = [np.full(options, rows // options)]
+        elif self.corpus.multi_label:
+            sizes = [np.array([size, rows - size]) for size in self._sizes]
+        return any(could_find(each, self.settings.strong_reliability, self.settings.usual_threshold) for each in sizes)
+
+    def unchecked(self) -> Iterator[Notice]:
+        corpus, fewest = self.corpus, self.settings.fewest_of_a_class
+        small = [name for name, size in zip(corpus.classes, self._sizes, strict=False) if size < fewest]
+        if small and not corpus.options:
+            yield Notice("small-classes-unsearched", fewest=fewest, split=self.split, classes=some_of(small, 8))
         if not self.enough_rows and len(self.distinct) < len(self.train):
-            yield f"Copies count once, which leaves {len(self.distinct):,} of the {len(self.train):,} rows."
+            yield Notice("copies-count-once", distinct=len(self.distinct), rows=len(self.train))
         if not corpus.options and not corpus.multi_label and (self._sizes > 1).sum() < 2:
-            yield "No column was searched: that needs two classes with at least two distinct rows each."
+            yield Notice("no-column-searched")
         if corpus.served and corpus.options:
-            yield "Markers in the options, or echoes of them, were not compared with the prompts to be served."
+            yield Notice("served-options-uncompared")
         if unlabelled := int((~self.labelled).sum()):
-            yield f"Rows with no label were not searched: {unlabelled:,}."
+            yield Notice("unlabelled-rows-unsearched", rows=unlabelled)
         for name, rows in self.splits.items():
-            if name != self.part and name not in self.held_out and len(rows):
-                yield f"The split {quoted(name)} has too few rows to be searched for markers of its own."
-        if lacking := [
-            name for name in self.columns if corpus.served and name in corpus.inputs and name not in corpus.served
-        ]:
-            yield f"The prompts to be served were not compared on {some_of(lacking)}, which they lack."
+            if name != self.split and name not in self.held_out and len(rows):
+                yield Notice("small-split-unsearched", split=quoted(name))
+        lacking = [name for name in self.columns if name in corpus.inputs and name not in corpus.served]
+        if corpus.served and lacking:
+            yield Notice("served-columns-lacking", columns=some_of(lacking))
 
 
-def _only_held_out(trial: Trial, survey: Survey, known: list[ScanFinding], train: str) -> Iterator[ScanFinding]:
-    """Markers that the training rows lack. They teach a model nothing, but they change its score."""
-    earlier = [each.handle for each in known if each.handle and each.level != "note" and each.handle.slot == trial.slot]
-    if earlier:
-        survey = Survey([strip(earlier, text) for text in survey.texts], len(trial.names))
-    sightings = search(survey, trial.labels_of(trial.sample), trial.spellings)[0]
-    told = {each.marker for each in known}
-    new = [
-        each for each in sightings if each.strength.reliability >= 0.4 and each.candidate.marker.description not in told
-    ]
-    for found in judge_all(trial, new):
-        if found.shift and found.by_split.get(train, 0) < found.reliability / 2:
-            yield found
+def _metadata(column: LabelledColumn) -> list[ScanFinding]:
+    """The column by its whole value or, if that tells clearly more, by a part, such as the month of a date."""
+    settings, candidate = column.settings, _whole_cell(column)
+    whole = [found for found in [candidate and judge(column, candidate)] if found and found.level != "note"]
+    reliability = whole[0].reliability if whole else 0
+    if reliability > settings.strong_reliability or len(set(column.texts(column.sample))) < settings.few_values:
+        return whole
+    matches = search(Sample.of(column), column.sample_labels, prose=False)[0]
+    parts = judge_all(column, [match._replace(candidate=match.candidate._replace(kind="field")) for match in matches])
+    return parts if any(found.reliability > reliability + settings.part_gain for found in parts) else whole
 
 
-def _task_aside(findings: list[ScanFinding], corpus: Corpus, prose: list[str]) -> list[ScanFinding]:
-    """Where every input predicts about as well alone, as a title and its article do, that is the task."""
-    halves = [found for found in findings if found.kind == "field" and found.column in prose and not found.handle]
-    inputs = [name for name in prose if name in corpus.inputs]
-    weakest = min(
-        (max((each.reliability for each in halves if each.column == name), default=0) for name in inputs), default=0
+def _whole_cell(column: LabelledColumn) -> Candidate | None:
+    settings = column.settings
+    rows = stratified_sample(column.judged, column.targets, settings.sample_cells, settings)
+    values, labels = column.texts(rows), column.labels_of(rows)
+    filled = [value.strip() for value in values[:: len(values) // settings.glance_rows + 1] if value]
+    # Numbers, or ids such as "row-17" that differ in one number only.
+    shapes = Counter(NUMBER.sub("0", value) for value in filled).most_common(1)
+    numeric = any(shape.count("0") == 1 and count >= settings.nearly_all * len(filled) for shape, count in shapes)
+    views = by_views(ColumnMarker(), COLUMN_VIEWS) + by_ranges(ColumnMarker(), values, settings, numeric=numeric)
+    marker, evidence = best_view(views, values, labels)
+    if evidence < (threshold := labels.threshold(len(views))):
+        return None
+    description = f"the column {quoted(column.name)}"
+    if marker.edges or marker.view != "whole":
+        description += f", by the {'range' if marker.edges else marker.view} of its value"
+    return Candidate(fitted(replace(marker, description=description), values, labels), "field", threshold)
+
+
+def _words_alone(column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:
+    """One text of several that predicts without the others."""
+    corpus, labels, name = column.corpus, column.sample_labels, quoted(column.name)
+    scores, judged = naive_bayes(tokens.bag[0], labels), labels.sizes > 1
+    guesses = np.where(judged, scores, -np.inf).argmax(axis=1)
+    right = np.bincount(labels.of_row, guesses == labels.of_row, len(labels.names))[judged]
+    accuracy, chance = float((right / labels.sizes[judged]).mean()), 1 / len(right)
+    # Guesses made from each other's labels are not independent, which can double the variance.
+    if table_evidence(labels.table(guesses)) / 2 < labels.threshold():
+        return None
+    if retained(accuracy, 1, chance) < column.settings.suspect_alone:
+        return None
+    strength = measure(guesses, labels)
+    sure = np.argsort(-(scores[np.arange(len(labels)), labels.of_row] - scores.mean(axis=1)))
+    shown = column.sample[[sure[0], *sure[labels.of_row[sure] != labels.of_row[sure[0]]][:1]]].tolist()
+    what = f"whether a row is {quoted(column.classes[1])}" if corpus.multi_label else "the class"
+    figures = against_chance(accuracy, chance, column.split, column.splits)
+    unused = "" if column.is_input else NOT_AN_INPUT
+    return ScanFinding(
+        kind="field",
+        level="suspect",
+        column=column.name,
+        marker=f"the words of {name} alone",
+        bits=strength.bits,
+        entropy=strength.entropy,
+        balanced_accuracy=accuracy,
+        chance=chance,
+        rows=int((column.targets >= 0).sum()),
+        message=f"Without the other text, {name} alone hints at {what}: {figures}.{unused}",
+        mend=f"If the task needs all the texts, train on {name} alone, and score the rows that it misses apart.",
+        classes=column.classes[1:] if corpus.multi_label else (),
+        is_input=column.is_input,
+        examples=tuple(
+            Exhibit(row, corpus.place(row), label_of(corpus, row), text, ())
+            for row, text in zip(shown, column.texts(shown), strict=True)
+        ),
     )
-    return [
-        replace(found, level="note") if found in halves and weakest and found.reliability < weakest + 0.3 else found
-        for found in findings
-        if not (found in halves and inputs == [found.column])
-    ]
 
 
-def _ordered(findings: list[ScanFinding]) -> tuple[ScanFinding, ...]:
+def _strong_words(tokens: Tokens, labels: Labels, first_class: int) -> Iterator[Candidate]:
+    """The ordinary words that lean most to a class, one for each."""
+    (bag, words), settings = tokens.bag, labels.settings
+    counts = labels.counts(bag)
+    hits, size, support = counts.data, labels.sizes[counts.col], bag.sum(axis=0)[counts.row]
+    excess = hits / size - (support - hits) / np.maximum(len(labels) - size, 1)
+    threshold = labels.threshold(len(words) * len(labels.names))
+    leans = excess >= np.maximum(settings.note_excess, settings.word_precision * hits / size)
+    leans &= (presence_evidence(hits, support, size, len(labels)) >= threshold) & (counts.col >= first_class)
+    strong = np.flatnonzero(leans)[np.argsort(-excess[leans], kind="stable")]
+    for at in strong[np.sort(np.unique(counts.col[strong], return_index=True)[1])][: settings.most_notes]:
+        word = words[counts.row[at]]
+        marker = PatternMarker(
+            description=f"the word {quoted(word)}",
+            pattern=whole_word(f"(?i:{re.escape(word)})", word, word),
+            view="presence",
+            side="inside",
+            margins=(" ", " "),
+            needles=(word,),
+        )
+        values = [marker.value(text) for text in tokens.texts]
+        yield Candidate(fitted(marker, values, labels), "template", threshold, "bare")
+
+
+def _worst_first(findings: Iterator[ScanFinding], settings: ScanSettings) -> tuple[ScanFinding, ...]:
     def badness(found: ScanFinding) -> tuple:
         return LEVELS.index(found.level), not found.is_input, not found.shift, -found.bits / max(found.entropy, 1e-9)
 
     ordered = sorted(findings, key=badness)
     words = [found for found in ordered if found.level == "note" and found.kind == "template"]
-    return tuple(found for found in ordered if found not in words[MOST_NOTES:])
+    return tuple(found for found in ordered if found not in words[settings.most_notes :])

@@ -1,29 +1,43 @@
-"""Is it beyond chance? Evidence is minus the logarithm of a bound on the p-value, against labels dealt out at random.
+"""The scan's statistics: whether a marker is beyond chance, and how much it tells.
 
-With random labels it passes `log(1 / risk)` with a probability of `risk` at most, however few the rows are. Raising the
-bar by the logarithm of the number of candidates holds that risk for a whole search.
+Evidence is minus the logarithm of a bound on the p-value, against shuffled labels. With those it passes `log(1 / risk)`
+with a probability of `risk` at most, however few the rows are. Raising that threshold by the logarithm of the number
+of tests holds the risk for a whole search, which is Bonferroni's correction.
+
+Strength is cross-validated: each fold is predicted from a table of readings and classes made on the other folds.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import gammaln, rel_entr
+from scipy.special import entr, gammaln, rel_entr
 
+from labelprobe.judgement import retained
+from labelprobe.scanning.markers import Spellings
+from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints
 
 Floats = NDArray[np.float64]
-RISK = 0.01  # Of any false alarm in one scan.
-FAMILIES = 10  # The searches of one column share its risk.
-FOLDS = 10
+
+# The Dirichlet mixture, from a value that is never wrong to one that hardly leans. Each has a weight, and the
+# concentration `scale * classes ** power`. Any mixture gives a true bound; this one favours what is never wrong.
+MIXTURE_WEIGHTS = np.array([0.55, 0.15, 0.15, 0.15])
+MIXTURE_SCALES = np.array([0.02, 0.3, 1.5, 10])
+MIXTURE_POWERS = np.array([0, 0.5, 1, 1])
+SMOOTHINGS = (0.2, 2, 20)  # Pseudo-counts for a held-out code, from sharp markers to vague ones. The best one counts.
+# These bound the memory and the time, and bind only on very many values or classes.
+MOST_CELLS, MOST_WORD_CELLS, MOST_CLASSES = 400_000, 2_000_000, 200
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """The classes of some rows, and the risk of a false alarm that one search of them may take.
+    """The classes of some rows, and the `risk` of a false alarm that one search of them may take.
 
     `weight` is under 1 where rows are not independent, as the options of one question are not.
     """
@@ -31,8 +45,16 @@ class Labels:
     of_row: Ints
     names: tuple[str, ...]
     folds: Ints
-    risk: float = RISK / FAMILIES
+    settings: ScanSettings = DEFAULTS
+    risk: float = DEFAULTS.risk_per_search
     weight: float = 1.0
+    spellings: Spellings = ()
+
+    @classmethod
+    def of(cls, classes: NDArray[np.integer], names: tuple[str, ...], settings: ScanSettings = DEFAULTS) -> "Labels":
+        """For one search, in stratified folds."""
+        folds = stratified_folds(classes, settings.folds)
+        return cls(classes.astype(np.int64), names, folds, settings, settings.risk_per_search)
 
     def __len__(self) -> int:
         return len(self.of_row)
@@ -44,13 +66,22 @@ class Labels:
     def take(self, rows: Ints) -> "Labels":
         return replace(self, of_row=self.of_row[rows], folds=self.folds[rows])
 
-    def bar(self, searched: int) -> float:
-        return float(np.log(max(searched, 1) / self.risk)) / self.weight
+    def threshold(self, tests: int = 1, share: float = 1.0) -> float:
+        """The evidence that each of so many tests needs, if together they take this share of the risk."""
+        return float(np.log(max(tests, 1) / (share * self.risk))) / self.weight
 
     def table(self, values: Ints) -> Ints:
         """`[value, class]` counts."""
         classes, size = len(self.names), int(values.max(initial=0)) + 1
         return np.bincount(values * classes + self.of_row, minlength=size * classes).reshape(size, classes)
+
+    def rates(self, table: NDArray) -> Floats:
+        """`[value, class]`: the share of the class's rows that have the value."""
+        return table / np.maximum(self.sizes, 1)
+
+    def excess(self, table: NDArray) -> Floats:
+        """`[value, class]`: its rate in the class, less its rate in all other rows."""
+        return self.rates(table) - (table.sum(axis=1, keepdims=True) - table) / np.maximum(len(self) - self.sizes, 1)
 
     def counts(self, presence: sparse.csr_array) -> sparse.coo_array:
         """`[feature, class]` counts, from `[row, feature]`."""
@@ -58,15 +89,34 @@ class Labels:
         return (presence.T @ sparse.csr_array(ones, shape=(len(self), len(self.names)))).tocoo()
 
 
-def deal(classes: Ints) -> Ints:
+def stratified_folds(classes: NDArray[np.integer], count: int) -> Ints:
     """A fold for each row, so that every class is spread evenly."""
     order = np.random.default_rng(0).permutation(len(classes))
     folds = np.empty(len(classes), dtype=np.int64)
-    folds[order[np.argsort(classes[order], kind="stable")]] = np.arange(len(classes)) % FOLDS
+    folds[order[np.argsort(classes[order], kind="stable")]] = np.arange(len(classes)) % count
     return folds
 
 
-def _arrangements(counts: NDArray) -> float:
+def stratified_sample(rows: Ints, targets: np.ndarray, size: int, settings: ScanSettings = DEFAULTS) -> Ints:
+    """About `size` of the rows, with as many of each class as it has, up to an equal share."""
+    if len(rows) <= size:
+        return rows
+    rows = np.random.default_rng(0).permutation(rows)
+    if targets.ndim > 1:  # With several labels a row, half of the sample is drawn blindly.
+        share = max(settings.sampled_per_class, size // (2 * targets.shape[1]))
+        return np.unique(np.concatenate([rows[: size // 2], *(rows[has[rows] == 1][:share] for has in targets.T)]))
+    rank = pd.Series(targets[rows]).groupby(targets[rows]).cumcount().to_numpy()
+    # A class needs two rows to be searched at all.
+    least = min(settings.sampled_per_class, settings.sample_overrun * size // (rank == 0).sum() + 2)
+    return np.sort(rows[rank < max(np.partition(rank, size)[size], least)])
+
+
+def once_each(rows: Ints, *keys: Ints) -> Ints:
+    """The first of the rows for each combination of keys. Copies are no further evidence."""
+    return rows[~pd.DataFrame({at: key[rows] for at, key in enumerate(keys)}).duplicated().to_numpy()]
+
+
+def _log_arrangements(counts: NDArray) -> float:
     return float(gammaln(counts.sum() + 1) - gammaln(counts + 1).sum())
 
 
@@ -80,16 +130,13 @@ def table_evidence(table: NDArray) -> float:
         return 0.0
     sizes, largest = table.sum(axis=0), table.sum(axis=1).argmax()
     others = np.delete(table, largest, axis=0)
-    value, own = np.nonzero(others)
-    strengths = np.array([[0.02], [0.3 * np.sqrt(len(sizes))], [1.5 * len(sizes)], [10 * len(sizes)]])
-    prior = strengths * ((sizes / sizes.sum() + 1 / len(sizes)) / 2)[own]
-    coded = (gammaln(prior + others[value, own]) - gammaln(prior)).sum(axis=1)
-    coded -= (gammaln(strengths + others.sum(axis=1)) - gammaln(strengths)).sum(axis=1)
-    return (
-        float(np.logaddexp.reduce(coded + np.log([0.55, 0.15, 0.15, 0.15])))
-        + _arrangements(sizes)
-        - _arrangements(table[largest])
-    )
+    value, label = np.nonzero(others)
+    concentration = (MIXTURE_SCALES * len(sizes) ** MIXTURE_POWERS)[:, None]
+    prior = concentration * ((sizes / sizes.sum() + 1 / len(sizes)) / 2)[label]
+    coded = (gammaln(prior + others[value, label]) - gammaln(prior)).sum(axis=1)
+    coded -= (gammaln(concentration + others.sum(axis=1)) - gammaln(concentration)).sum(axis=1)
+    mixed = float(np.logaddexp.reduce(coded + np.log(MIXTURE_WEIGHTS)))
+    return mixed + _log_arrangements(sizes) - _log_arrangements(table[largest])
 
 
 def ceiling(table: NDArray) -> float:
@@ -100,51 +147,20 @@ def ceiling(table: NDArray) -> float:
     likeliest = (sizes.max() / sizes.sum() + 1 / len(sizes)) / 2
     taken = np.arange(sizes.sum() - values.max())
     fewest = np.log((sizes.sum() - taken) / (sizes.min() - taken).clip(1)).sum()
-    return min(_arrangements(sizes), fewest) + (len(values) - 1) * float(np.log(likeliest))
+    return min(_log_arrangements(sizes), fewest) + (len(values) - 1) * float(np.log(likeliest))
 
 
-def presence_evidence(hits: NDArray, carriers: NDArray, size: NDArray, rows: int) -> Floats:
-    """That `hits` of the `carriers` of something fall in a class of `size`, out of `rows`, by no accident."""
-    hits, carriers, size = (np.asarray(each, dtype=float) for each in (hits, carriers, size))
+def presence_evidence(hits: NDArray, support: NDArray, size: NDArray, rows: int) -> Floats:
+    """That of the `support` rows with a feature, `hits` fall in a class of `size`, out of `rows`, by no accident."""
+    hits, support, size = (np.asarray(each, dtype=float) for each in (hits, support, size))
 
     def choose(total: NDArray | int, some: NDArray) -> Floats:
         return gammaln(total + 1) - gammaln(some + 1) - gammaln(total - some + 1)
 
-    chance = choose(size, hits) + choose(rows - size, carriers - hits) - choose(rows, carriers)
+    chance = choose(size, hits) + choose(rows - size, support - hits) - choose(rows, support)
     # Fisher's exact test. The terms of its tail shrink at least as fast as the first two do.
-    ratio = (size - hits) * (carriers - hits) / ((hits + 1) * (rows - size - carriers + hits + 1))
+    ratio = (size - hits) * (support - hits) / ((hits + 1) * (rows - size - support + hits + 1))
     return (np.log((1 - ratio).clip(1e-9)) - chance).clip(0)
-
-
-class Leanings(NamedTuple):
-    """`[feature]`: the class in which each stands out most, and how. `surplus` is its evidence over its own bar."""
-
-    own: Ints
-    recall: Floats
-    precision: Floats
-    excess: Floats
-    evidence: Floats
-    surplus: Floats
-
-
-def leanings(presence: sparse.csr_array, labels: Labels, shares: Floats) -> Leanings:
-    """Of the features in `[row, feature]`, which divide one search's risk among them by their `shares`."""
-    counts, carriers = labels.counts(presence), np.asarray(presence.sum(axis=0), dtype=float)
-    hits, size, total = counts.data, labels.sizes[counts.col], carriers[counts.row]
-    excess = hits / size - (total - hits) / np.maximum(len(labels) - size, 1)
-    evidence = presence_evidence(hits, total, size, len(labels))
-    order = np.lexsort((excess, evidence, counts.row))
-    best = order[np.diff(counts.row[order], append=-1) != 0]
-    evidence = evidence[best] - np.log(np.count_nonzero(labels.sizes))
-    # What is on several classes stands out in no one of them.
-    common = np.argsort(-shares, kind="stable")[: 30 * (len(labels.names) > 2)]
-    for at, has in zip(common, counts.tocsr()[common].toarray(), strict=True):
-        evidence[at] = max(evidence[at], table_evidence(np.array([has, labels.sizes - has])))
-    with np.errstate(divide="ignore"):
-        bars = labels.bar(2) - np.log(shares / max(shares.sum(), 1e-9)) / labels.weight
-    return Leanings(
-        counts.col[best], (hits / size)[best], (hits / total)[best], excess[best], evidence, evidence - bars
-    )
 
 
 def excess_evidence(hits: float, expected: float, rows: int) -> float:
@@ -154,9 +170,178 @@ def excess_evidence(hits: float, expected: float, rows: int) -> float:
     return float(rel_entr(hits, expected) + rel_entr(max(rows - hits, 0), rows - expected))
 
 
-def could_find(sizes: Ints, reliability: float = 0.9, bar: float = 9.0) -> bool:
-    """Whether a marker of that reliability, with a form for each class, would stand out in classes of these sizes."""
-    sizes = np.sort(sizes[sizes > 1])[-200:]
+def wilson_lower_bound(hits: Ints, rows: Ints, z: float) -> Floats:
+    return (hits + z * z / 2 - z * np.sqrt(hits * (rows - hits) / rows + z * z / 4)) / (rows + z * z)
+
+
+def could_find(sizes: Ints, reliability: float, evidence: float) -> bool:
+    """Whether a marker of that reliability, with a form for each class, has that evidence in classes of these sizes."""
+    sizes = np.sort(sizes[sizes > 1])[-MOST_CLASSES:]
     if len(sizes) < 2:
         return False
-    return table_evidence((reliability * np.eye(len(sizes)) + (1 - reliability) / len(sizes)) * sizes) >= bar
+    return table_evidence((reliability * np.eye(len(sizes)) + (1 - reliability) / len(sizes)) * sizes) >= evidence
+
+
+class Associations(NamedTuple):
+    """`[feature]`: the class in which each stands out most, how it does, and the evidence that it has and needs."""
+
+    label: Ints
+    recall: Floats
+    precision: Floats
+    excess: Floats
+    evidence: Floats
+    threshold: Floats
+
+
+def associations(presence: sparse.csr_array, labels: Labels, weights: Floats) -> Associations:
+    """Of the features in `[row, feature]`, which divide their share of the risk in proportion to `weights`."""
+    counts, support = labels.counts(presence), np.asarray(presence.sum(axis=0), dtype=float)
+    hits, size, total = counts.data, labels.sizes[counts.col], support[counts.row]
+    excess = hits / size - (total - hits) / np.maximum(len(labels) - size, 1)
+    evidence = presence_evidence(hits, total, size, len(labels))
+    order = np.lexsort((excess, evidence, counts.row))
+    best = order[np.diff(counts.row[order], append=-1) != 0]
+    evidence = evidence[best] - np.log(np.count_nonzero(labels.sizes))
+    if len(labels.names) > 2:  # What is on several classes stands out in no one of them.
+        common = np.argsort(-weights, kind="stable")[: labels.settings.tested_on_all_classes]
+        for at, has in zip(common, counts.tocsr()[common].toarray(), strict=True):
+            evidence[at] = max(evidence[at], table_evidence(np.array([has, labels.sizes - has])))
+    with np.errstate(divide="ignore"):
+        thresholds = labels.threshold(2) - np.log(weights / max(weights.sum(), 1e-9)) / labels.weight
+    return Associations(counts.col[best], (hits / size)[best], (hits / total)[best], excess[best], evidence, thresholds)
+
+
+class Strength(NamedTuple):
+    """`groups` has a number for each class, the same for classes that the marker does not tell apart.
+
+    `accuracy` is balanced over the groups, and `error` is the standard error of the reliability.
+    """
+
+    bits: float
+    entropy: float
+    accuracy: float
+    chance: float
+    error: float
+    groups: Ints
+
+    @property
+    def reliability(self) -> float:
+        return retained(self.accuracy, 1, self.chance)
+
+
+def measure(values: Ints, labels: Labels, threshold: float = np.inf) -> Strength:
+    """Classes are grouped only where that is clearly stronger, and has evidence over `threshold` by itself."""
+    settings, classes = labels.settings, len(labels.names)
+    values = _commonest(values, MOST_CELLS // classes)
+    shape = settings.folds, int(values.max(initial=0)) + 1, classes
+    cells = np.ravel_multi_index((labels.folds, values, labels.of_row), shape)
+    held = np.bincount(cells, minlength=np.prod(shape)).reshape(shape).astype(float)
+    table = held.sum(axis=0)
+    entropy = float(entr(labels.sizes / max(len(labels), 1)).sum() / np.log(2))
+    best = Strength(_bits(held), entropy, *_accuracy(table - held, held), np.arange(classes))
+    if best.reliability >= settings.strong_reliability:
+        return best
+    floor = best.reliability + settings.grouping_gain
+    for groups in _groupings(table, settings):
+        joined = held @ np.eye(groups.max() + 1)[groups]
+        found = Strength(best.bits, entropy, *_accuracy(joined.sum(axis=0) - joined, joined), groups)
+        # The marker itself is beyond chance already. This only keeps a few lucky rows from making it look strong.
+        needed = threshold if found.reliability > settings.strong_grouping else threshold * settings.retest_share
+        if found.reliability - found.error > floor and table_evidence(joined.sum(axis=0)) >= needed:
+            best, floor = found, found.reliability - found.error + settings.regrouping_gain
+    return best
+
+
+def transfer(values: Ints, labels: Labels, groups: Ints, train: Ints, test: Ints) -> tuple[float, float] | None:
+    """Reliability and its standard error on the rows `test`, by the table of the rows `train`."""
+    grouped = Labels(groups[labels.of_row], ("",) * (groups.max() + 1), labels.folds)
+    values = _commonest(values, MOST_CELLS // len(grouped.names))
+    tables = np.zeros((2, 1, values.max() + 1, len(grouped.names)))
+    for table, rows in zip(tables, (train, test), strict=True):
+        counted = grouped.take(rows).table(values[rows])
+        table[0, : len(counted)] = counted
+    tables = tables[..., (tables.sum(axis=(1, 2)) > 0).all(axis=0)]
+    if tables.shape[-1] < 2:
+        return None
+    accuracy, chance, error = _accuracy(tables[0], tables[1], fewest=1)
+    return retained(accuracy, 1, chance), error
+
+
+def _commonest(values: Ints, most: int) -> Ints:
+    """Readings that occur once are one reading, and so are the rarest where there are too many."""
+    counts = np.bincount(values, minlength=1)
+    kept = np.argsort(-counts, kind="stable")[: min(most, int((counts > 1).sum()))]
+    renamed = np.full(len(counts), len(kept))
+    renamed[kept] = np.arange(len(kept))
+    return renamed[values]
+
+
+def _accuracy(fitted: Floats, held: Floats, fewest: int = 2) -> tuple[float, float, float]:
+    """Balanced accuracy, chance and the error of reliability, from `[fold, value, class]` counts. Ties share."""
+    sizes = held.sum(axis=(0, 1))
+    if (judged := sizes >= fewest).sum() < 2:
+        return 0.5, 0.5, 1.0
+    fitted, held, sizes = fitted[..., judged], held[..., judged], sizes[judged]
+    rates = fitted / np.maximum(fitted.sum(axis=1, keepdims=True), 1)
+    chosen = rates >= rates.max(axis=2, keepdims=True) - 1e-12
+    hits = (held * chosen / chosen.sum(axis=2, keepdims=True)).sum(axis=(0, 1))
+    smooth, chance = (hits + 1) / (sizes + 2), 1 / len(sizes)
+    error = np.sqrt((smooth * (1 - smooth) / sizes).sum()) * chance / (1 - chance)
+    return float((hits / sizes).mean()), chance, float(error)
+
+
+def _bits(held: Floats) -> float:
+    """The held-out saving in coding the labels, against knowing the class sizes alone."""
+    fitted = held.sum(axis=0) - held
+    prior = fitted.sum(axis=1, keepdims=True) + 0.5
+    prior /= prior.sum(axis=2, keepdims=True)
+    fold, value, label = np.nonzero(held)
+    seen, total, prior = fitted[fold, value, label], fitted.sum(axis=2)[fold, value], prior[fold, 0, label]
+    savings = [held[fold, value, label] @ np.log2((seen / prior + pull) / (total + pull)) for pull in SMOOTHINGS]
+    return float(max(0, *savings) / max(held.sum(), 1))
+
+
+def _groupings(table: Floats, settings: ScanSettings) -> Iterator[Ints]:
+    """Classes whose readings are alike put together, and then the likeliest single classes against the rest."""
+    sizes = table.sum(axis=0)
+    if (sizes > 0).sum() < 3:
+        return
+    rates, seen = table / np.maximum(sizes, 1), set()
+    for reach in settings.grouping_distances:
+        leaders, groups = list[int](), np.zeros(len(sizes), dtype=np.int64)
+        for label in np.argsort(-sizes, kind="stable")[: (sizes > 1).sum()]:
+            distances = np.abs(rates[:, leaders] - rates[:, [label]]).sum(axis=0) / 2
+            if not leaders or distances.min() > reach:
+                groups[label] = len(leaders)
+                leaders.append(label)
+            else:
+                groups[label] = distances.argmin()
+        if 1 < len(leaders) < len(sizes) and groups.tobytes() not in seen:
+            seen.add(groups.tobytes())
+            yield groups
+    rest = (table.sum(axis=1, keepdims=True) - table) / np.maximum(sizes.sum() - sizes, 1)
+    apart = np.abs(rates - rest).sum(axis=0) / 2 - np.sqrt(len(table) / np.maximum(sizes, 1)) / 2
+    for label in np.argsort(-apart)[: settings.classes_against_rest]:
+        yield (np.arange(len(sizes)) == label).astype(np.int64)
+
+
+def naive_bayes(bag: sparse.csr_array, labels: Labels) -> Floats:
+    """`[row, class]`: held-out log likelihoods, from the `[row, word]` of the words that each row has."""
+    support = bag.sum(axis=0)
+    words = min(int((support > 1).sum()), MOST_WORD_CELLS // len(labels.names))
+    bag = bag[:, np.argsort(-support, kind="stable")[:words]]
+    scores, total = np.zeros((len(labels), len(labels.names))), labels.counts(bag).toarray()
+    for fold in np.unique(labels.folds):
+        rows = np.flatnonzero(labels.folds == fold)
+        counts = total - labels.take(rows).counts(bag[rows]).toarray()
+        # Smoothing in step with a class's size keeps unseen words from favouring small classes.
+        counts = counts + (counts.sum(axis=0) + 1) / (counts.sum(axis=0) + 1).mean()
+        scores[rows] = bag[rows] @ np.log(counts / np.maximum(counts.sum(axis=0), 1e-9))
+    return scores
+
+
+RISK = DEFAULTS.false_alarm_rate
+
+
+def deal(classes: Ints) -> Ints:
+    return stratified_folds(classes, DEFAULTS.folds)

@@ -1,28 +1,92 @@
-"""Multiple choice and pairs: can the right option be picked by its place, its length, its words, or an echo of it?"""
+"""Multiple choice and pairs: markers in the options, then whether place, length, words or an echo picks the best."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from labelprobe.judgement import retained
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.corpus import Corpus
-from labelprobe.scanning.evidence import Floats, deal, excess_evidence
-from labelprobe.scanning.fields import ALONE, word_scores
-from labelprobe.scanning.kinds import EchoMarker
-from labelprobe.scanning.levels import LEAK, SUSPECT
-from labelprobe.scanning.result import Exhibit, Kind, ScanFinding
-from labelprobe.scanning.sentences import against_chance, split_shift, unused, weaker_elsewhere
+from labelprobe.scanning.evidence import (
+    Floats,
+    excess_evidence,
+    naive_bayes,
+    once_each,
+    stratified_folds,
+    stratified_sample,
+)
+from labelprobe.scanning.markers import EchoMarker
+from labelprobe.scanning.mending import Mend, strip
+from labelprobe.scanning.result import Exhibit, Kind, ScanFinding, label_of
+from labelprobe.scanning.search import (
+    NOT_AN_INPUT,
+    LabelledColumn,
+    Sample,
+    against_chance,
+    judge_all,
+    search,
+    split_shift,
+    weaker_elsewhere,
+)
+from labelprobe.scanning.settings import ScanSettings
 from labelprobe.scanning.tokens import Ints, Tokens
-from labelprobe.scanning.trials import Trial, label_of
+
+CHECKS = 4  # The longest, the shortest, the place and the words share one search's risk.
+CHUNK_ROWS = 50_000  # That are Python strings at one time.
+SEPARATOR = " | "
 
 
-class OptionRows:
-    """Each check scores the options, `[row, option]`, and picks the best. `rows` are judged, in the split `part`."""
+def option_findings(
+    corpus: Corpus, splits: Mapping[str, Ints], split: str, rows: Ints, settings: ScanSettings, risk: float
+) -> list[ScanFinding]:
+    """`splits` has the labelled rows of each, and `rows` the distinct ones of `split`."""
+    checks, size, count = _OptionChecks(corpus, rows, split, settings, risk), len(corpus), len(corpus.options)
+    places = np.arange(count)[:, None]
+    gold = np.where((checks.gold >= 0) & checks.offered.T, places == checks.gold, -1).ravel()
 
-    def __init__(self, corpus: Corpus, rows: Ints, part: str, risk: float) -> None:
-        self.corpus, self.rows, self.part, self.bar = corpus, rows, part, float(np.log(4 / risk))
+    def cells_of(rows: Ints) -> Ints:
+        cells = (places * size + rows).ravel()
+        return cells[gold[cells] >= 0]
+
+    cells = pa.concat_arrays([corpus.columns[name] for name in corpus.options])
+    sample_size = settings.sample_size(cells.nbytes / size, 2 * settings.sample_rows // count)
+    column = LabelledColumn(
+        corpus=corpus,
+        name=checks.columns,
+        cells=cells,
+        targets=gold,
+        classes=("rejected", "chosen") if corpus.paired else ("wrong", "right"),
+        splits={name: cells_of(splits[name]) for name in splits},
+        split=split,
+        judged=cells_of(rows),
+        sample=cells_of(stratified_sample(rows, np.zeros(size, dtype=int), sample_size, settings)),
+        settings=settings,
+        risk=risk,
+        weight=1 - 1 / max(count, 2),
+        rows=np.tile(np.arange(size), count),
+    )
+    # Sets reuse their wrong options. The search counts each once; guessing by the words alone may use that.
+    same = cells.dictionary_encode().indices.to_numpy()
+    once = replace(column, judged=once_each(column.judged, same, gold), sample=once_each(column.sample, same, gold))
+    matches = search(Sample.of(once), once.sample_labels)[0]
+    markers = judge_all(once, [match for match in matches if match.marker.removable])
+    # A sentence added to the wrong options also makes them longer.
+    if handles := [found.handle for found in markers if found.handle and found.reliability >= settings.option_marker]:
+        checks = _OptionChecks(Mend(tuple(handles)).apply(corpus), rows, split, settings, risk)
+    words = Tokens([strip(handles, text) for text in column.texts(column.sample)], settings)
+    echoes = [checks.echo(name) for name in corpus.columns if name not in corpus.options]
+    return markers + [found for found in (*checks.order(), *echoes, checks.words_alone(column, words)) if found]
+
+
+class _OptionChecks:
+    """Each check scores the options, `[row, option]`, and picks the best. `rows` are judged, and are of `split`."""
+
+    def __init__(self, corpus: Corpus, rows: Ints, split: str, settings: ScanSettings, risk: float) -> None:
+        self.corpus, self.rows, self.split, self.settings = corpus, rows, split, settings
+        self.threshold = float(np.log(CHECKS / risk))
         self.gold = corpus.targets[:, 0]
         self.lengths = np.stack([pc.utf8_length(corpus.columns[name]).to_numpy() for name in corpus.options], axis=1)
         self.offered = self.lengths > 0
@@ -31,12 +95,12 @@ class OptionRows:
         self.columns = ", ".join(corpus.options)
 
     def order(self) -> Iterator[ScanFinding | None]:
-        for name, sign in (("longest", 1), ("shortest", -1)):
-            name = name.replace("est", "er") if len(self.corpus.options) == 2 else name
+        names = ("longer", "shorter") if len(self.corpus.options) == 2 else ("longest", "shortest")
+        for name, sign in zip(names, (1, -1), strict=True):
             mend = f"Add rows whose {self.right} {self.noun} is not the {name}, or even out the lengths."
             yield self._finding("order", f"the {name} {self.noun}", sign * self.lengths, mend)
         if not self.corpus.paired:
-            folds = deal(np.zeros(len(self.corpus), dtype=int))
+            folds = stratified_folds(np.zeros(len(self.corpus), dtype=int), self.settings.folds)
             counts = np.zeros((folds.max() + 1, self.offered.shape[1]))
             np.add.at(counts, (folds[self.rows], self.gold[self.rows]), 1)
             place = int(counts.sum(axis=0).argmax())
@@ -48,8 +112,8 @@ class OptionRows:
         corpus, rows = self.corpus, np.arange(len(self.corpus))
         marker = EchoMarker(column=column, description=f"the {self.noun} whose text is in {quoted(column)}")
         scores = np.zeros(self.offered.shape, dtype=np.int8)
-        for part in np.array_split(rows, len(rows) // 50_000 + 1):
-            for row, text, choices in zip(part, corpus.texts(column, part), corpus.choices(part), strict=True):
+        for chunk in np.array_split(rows, len(rows) // CHUNK_ROWS + 1):
+            for row, text, choices in zip(chunk, corpus.texts(column, chunk), corpus.choices(chunk), strict=True):
                 if (shown := marker.shown(text, choices)) is not None:
                     scores[row, shown] = 1
         is_input = column in corpus.inputs
@@ -60,28 +124,28 @@ class OptionRows:
         for example in found.examples:
             (text,), (choices,) = corpus.texts(column, rows[[example.row]]), corpus.choices(rows[[example.row]])
             examples.append(example._replace(text=text, spans=tuple(marker.spans(text, choices))))
-        own = scores[self.rows, self.gold[self.rows]].mean()
-        another = scores[self.rows].sum(axis=1).mean() - own
-        said = f" The {self.right} one is there in {own:.0%} of rows, and another in {another:.0%}."
+        right = scores[self.rows, self.gold[self.rows]].mean()
+        wrong = scores[self.rows].sum(axis=1).mean() - right
+        shares = f"The {self.right} one is there in {right:.0%} of rows, and another in {wrong:.0%}."
         return replace(
             found,
             level=found.level if is_input else "suspect",
             column=column,
-            message=found.message + said + unused(is_input),
+            message=f"{found.message} {shares}{'' if is_input else NOT_AN_INPUT}",
             is_input=is_input,
             examples=tuple(examples),
             handle=marker,
         )
 
-    def alone(self, trial: Trial, tokens: Tokens) -> ScanFinding | None:
-        """`trial` has the options as its cells, one column after another."""
-        assert trial.rows is not None
-        words = word_scores(tokens, trial.labels_of(trial.sample))
+    def words_alone(self, column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:
+        """`column` has the options as its cells, one column after another."""
+        assert column.rows is not None
+        words, rows = naive_bayes(tokens.bag[0], column.sample_labels), column.rows[column.sample]
         scores = np.zeros(self.offered.shape)
-        scores[trial.rows[trial.sample], trial.sample // len(self.corpus)] = words[:, 1] - words[:, 0]
+        scores[rows, column.sample // len(self.corpus)] = words[:, 1] - words[:, 0]
         mend = "Train on these without the question, and score the rows that it misses apart."
         marker = f"the {self.noun} that looks best by its words alone"
-        found = self._finding("field", marker, scores, mend, np.unique(trial.rows[trial.sample]))
+        found = self._finding("field", marker, scores, mend, np.unique(rows))
         # A good reply may well look good by itself.
         return found and replace(found, level="note" if self.corpus.paired else "suspect")
 
@@ -94,49 +158,55 @@ class OptionRows:
     def _finding(
         self, kind: Kind, marker: str, scores: np.ndarray, mend: str, sample: Ints | None = None
     ) -> ScanFinding | None:
-        corpus, rows = self.corpus, self.rows if sample is None else sample
+        """With `sample`, the scores were learnt, and only those rows have any."""
+        corpus, settings = self.corpus, self.settings
+        if sample is None:
+            rows, least, threshold = self.rows, settings.suspect_apart, self.threshold + np.log(len(corpus.options))
+        else:  # A pick that was learnt from the other rows is not independent of them.
+            rows, least, threshold = sample, settings.suspect_alone, 2 * self.threshold
         credit, guess = self._credit(scores, rows)
-        accuracy, chance = float(credit.mean()), float(guess.mean())
-        reliability = (accuracy - chance) / max(1 - chance, 1e-9)
-        # A pick that was learnt from the other rows is not independent of them.
-        bar = self.bar + np.log(len(corpus.options)) if sample is None else 2 * self.bar
-        if (
-            reliability < (SUSPECT["apart"] if sample is None else ALONE)
-            or excess_evidence(credit.sum(), guess.sum(), len(rows)) < bar
-        ):
+        accuracy, chance, reliability = float(credit.mean()), float(guess.mean()), _reliability(credit, guess)
+        if reliability < least or excess_evidence(credit.sum(), guess.sum(), len(rows)) < threshold:
             return None
-        by_split, differing = {self.part: reliability}, []
-        for name, own in corpus.splits.items() if sample is None else ():
-            if name != self.part and len(own := own[self.gold[own] >= 0]):
-                theirs, luck = self._credit(scores, own)
-                by_split[name] = float((theirs.mean() - luck.mean()) / max(1 - luck.mean(), 1e-9))
-                if abs(by_split[name] - reliability) >= max(
-                    0.25, 1.5 * np.sqrt(1 / len(own) + 1 / len(rows)) / (1 - chance)
-                ):
+        by_split, differing = {self.split: reliability}, []
+        for name, others in corpus.splits.items() if sample is None else ():
+            if name != self.split and len(others := others[self.gold[others] >= 0]):
+                by_split[name] = _reliability(*self._credit(scores, others))
+                error = np.sqrt(1 / len(others) + 1 / len(rows)) / 2 / (1 - chance)  # The most that it can be.
+                if settings.is_shift(by_split[name] - reliability, error):
                     differing.append(name)
-        shift, decided = split_shift(by_split, self.part, differing), credit != guess
-        examples = []
-        for row in rows[np.argsort(-credit, kind="stable")[:2]].tolist():
-            (choices,) = corpus.choices(np.array([row]))
-            start = sum(len(choice) + 3 for choice in choices[: self.gold[row]])
-            span = (start, start + len(choices[self.gold[row]]))
-            examples.append(Exhibit(row, corpus.place(row), label_of(corpus, row), " | ".join(choices), (span,)))
-        how = "is nearly always" if reliability >= LEAK else "tends to be"
-        figures = against_chance(accuracy, chance, self.part, corpus.splits)
-        said = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {figures}."
+        shift, decided = split_shift(by_split, self.split, differing), credit != guess
+        is_leak = reliability >= settings.leak_reliability
+        how = "is nearly always" if is_leak else "tends to be"
+        figures = against_chance(accuracy, chance, self.split, corpus.splits)
+        statement = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {figures}."
         return ScanFinding(
-            kind, "leak" if reliability >= LEAK else "suspect", self.columns, marker,
+            kind=kind,
+            level="leak" if is_leak else "suspect",
+            column=self.columns,
+            marker=marker,
             bits=_bits(credit[decided], guess[decided]) / len(rows),
             entropy=float(-np.log2(guess).mean()),
             balanced_accuracy=accuracy,
             chance=chance,
             rows=int(decided.sum()),
-            message=f"{said} {shift or weaker_elsewhere(by_split, self.part)}".strip(),
+            message=f"{statement} {shift or weaker_elsewhere(by_split, self.split)}".strip(),
             mend=mend,
             by_split=by_split,
             shift=shift,
-            examples=tuple(examples),
-        )  # fmt: skip
+            examples=tuple(map(self._exhibit, rows[np.argsort(-credit, kind="stable")[:2]].tolist())),
+        )
+
+    def _exhibit(self, row: int) -> Exhibit:
+        (choices,), gold = self.corpus.choices(np.array([row])), self.gold[row]
+        start = sum(len(choice + SEPARATOR) for choice in choices[:gold])
+        span = start, start + len(choices[gold])
+        return Exhibit(row, self.corpus.place(row), label_of(self.corpus, row), SEPARATOR.join(choices), (span,))
+
+
+def _reliability(credit: Floats, guess: Floats) -> float:
+    """It is 0 where no row has a second option."""
+    return retained(float(credit.mean()), 1, float(guess.mean())) if guess.mean() < 1 else 0.0
 
 
 def _bits(credit: Floats, guess: Floats) -> float:

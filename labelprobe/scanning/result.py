@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
+from labelprobe.data.task import class_names
+from labelprobe.judgement import Leak, judge_leak, retained
+from labelprobe.notices import Notice
+from labelprobe.pages.scan import scan_html, write_scan_page
 from labelprobe.scanning.account import Account
+from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.markers import Marker, Span
 from labelprobe.scanning.mending import Mend
 
 Kind = Literal["form", "template", "echo", "field", "order", "duplicate"]
 Level = Literal["leak", "suspect", "note"]
-ScanVerdict = Literal["leak", "suspect", "clean", "inconclusive"]
 LEVELS: tuple[Level, ...] = ("leak", "suspect", "note")
 
 
@@ -25,6 +27,14 @@ class Exhibit(NamedTuple):
     label: str
     text: str
     spans: tuple[Span, ...]
+
+
+def label_of(corpus: Corpus, row: int) -> str:
+    """A row's label, as an exhibit shows it."""
+    if corpus.options:
+        return corpus.options[corpus.targets[row, 0]] if corpus.paired else corpus.classes[corpus.targets[row, 0]]
+    names = class_names(corpus.targets[row].tolist(), corpus.classes, corpus.multi_label)
+    return names if isinstance(names, str) else ", ".join(names) or "none"
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class ScanFinding:
 
     @property
     def reliability(self) -> float:
-        return (self.balanced_accuracy - self.chance) / (1 - self.chance)
+        return retained(self.balanced_accuracy, 1, self.chance)
 
     @property
     def is_mendable(self) -> bool:
@@ -74,7 +84,7 @@ class ScanFinding:
 
 @dataclass(frozen=True, repr=False)
 class Scan:
-    """`findings` come worst first. `unchecked` says in sentences what was not looked at, or could not be judged.
+    """`findings` come worst first. `unchecked` says what was not looked at, or could not be judged.
 
     `notices` has what the scan logged: how the data was read, and what was written. `mend_command` is the command that
     writes a mended copy of this data, where the data is a file, a folder or a Hub id. `account` is that of the
@@ -86,20 +96,16 @@ class Scan:
     classes: tuple[str, ...]
     columns: tuple[str, ...]
     findings: tuple[ScanFinding, ...] = ()
-    unchecked: tuple[str, ...] = ()
+    unchecked: tuple[Notice, ...] = ()
     enough_rows: bool = True
     options: tuple[str, ...] = ()
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     mend_command: str = ""
     account: Account | None = None
 
     @property
-    def verdict(self) -> ScanVerdict:
-        if self.at("leak"):
-            return "leak"
-        if self.at("suspect"):
-            return "suspect"
-        return "clean" if self.enough_rows else "inconclusive"
+    def verdict(self) -> Leak:
+        return judge_leak((found.level for found in self.findings), self.enough_rows)
 
     @property
     def summary(self) -> str:
@@ -124,21 +130,20 @@ class Scan:
         return [found for found in self.findings if found.level == level]
 
     def to_dict(self) -> dict[str, Any]:
-        findings = [found.to_dict() for found in self.findings]
-        said = {"verdict": self.verdict, "unchecked": list(self.unchecked), "notices": list(self.notices)}
-        return said | {"findings": findings} | ({"account": self.account.to_dict()} if self.account else {})
+        result: dict[str, Any] = {
+            "verdict": self.verdict,
+            "unchecked": list(self.unchecked),
+            "notices": list(self.notices),
+            "findings": [found.to_dict() for found in self.findings],
+        }
+        return result | {"account": self.account.to_dict()} if self.account else result
 
     def write_report(self, folder: str | Path) -> Path:
         """Write the scan as one page, and return its path."""
-        return _page().write_scan_page(self, Path(folder))
+        return write_scan_page(self, Path(folder))
 
     def _repr_html_(self) -> str:
-        return _page().scan_html(self)
+        return scan_html(self)
 
     def __repr__(self) -> str:
         return f"Scan({self.verdict}: {self.summary})"
-
-
-def _page() -> ModuleType:
-    # The report stands above this package, and a scan that draws nothing should not wait for it to load.
-    return import_module("labelprobe.report.scan_page")

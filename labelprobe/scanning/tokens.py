@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from labelprobe.scanning.characters import ALNUM, SENTENCE_ENDS, is_alnum, is_invisible
+from labelprobe.scanning.settings import ScanSettings
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -19,7 +20,7 @@ EDGE, BREAK, SPACE, SYMBOL, NUMBER, WORD = range(6)
 # One space before a token is kept with it. All other white space is a token.
 TOKEN = re.compile(rf"(?: (?=\S))?(?:\d+\.\d+(?!{ALNUM})|{ALNUM}+|\r\n| +|.)", re.DOTALL)
 JOINERS = frozenset("'’-_/.")
-_BASE = 0x9E3779B97F4A7C15
+_BASE = 0x9E3779B97F4A7C15  # Of the rolling hash. Any odd number has an inverse modulo 2**64.
 
 
 def _kind(word: str) -> int:
@@ -43,8 +44,8 @@ class Tokens:
     its varying fillings. `spaced` says that one space comes before the token; `hard` that it parts the text.
     """
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self.texts = texts
+    def __init__(self, texts: Sequence[str], settings: ScanSettings) -> None:
+        self.texts, self.settings = texts, settings
         rows = [["", *TOKEN.findall(text), ""] for text in texts]
         sizes = np.array([len(row) for row in rows])
         self.first, self.last = sizes.cumsum() - sizes, sizes.cumsum() - 1
@@ -63,16 +64,19 @@ class Tokens:
         self.plain = self._plain(ids, kinds)[self.literal]
         self.words = list(ids)
         self.hard = self._hard()
-        # Two characters of Chinese say about as much as one word.
-        worth = np.array([1.0 if is_alnum(word) else 0.5 for word in self.words])[self.literal]
-        self._worth = np.append(0, np.cumsum(worth * ((self.kind == WORD) | self.is_code)))
+        words = np.where(self.where(is_alnum), 1, settings.words_per_character)
+        self._word_counts = np.append(0, np.cumsum(words * ((self.kind == WORD) | self.is_code)))
 
     def __len__(self) -> int:
         return len(self.row)
 
+    def where(self, test: Callable[[str], object]) -> Flags:
+        """Which tokens pass the test."""
+        return np.array([bool(test(word)) for word in self.words])[self.literal]
+
     def _plain(self, ids: dict[str, int], kinds: Ints) -> Ints:
         plain, counts = np.arange(len(ids)), np.bincount(self.literal, minlength=len(ids))
-        often, words = max(3, len(self.texts) // 100), list(ids)
+        often, words = max(self.settings.fewest_rows, int(self.settings.code_share * len(self.texts))), list(ids)
         varying = [at for at in np.flatnonzero(kinds == NUMBER) if counts[at] < often or words[at][0].isdecimal()]
         stems = pd.Series([re.sub(r"[\d.]+", "0", words[at]) for at in varying], dtype=object)
         totals = pd.Series(counts[varying]).groupby(stems).transform("sum")
@@ -83,12 +87,12 @@ class Tokens:
 
     def _hard(self) -> Flags:
         wordy = self.kind >= NUMBER
-        joiner = np.array([word in JOINERS for word in self.words])[self.literal]
+        joiner = self.where(JOINERS.__contains__)
         inside_word = joiner & ~self.spaced & np.roll(wordy, 1) & np.roll(wordy & ~self.spaced, -1)
         # Scraped text often lacks the space between two sentences.
-        opens = np.array([len(word) > 1 and word.istitle() for word in self.words])[self.literal]
+        opens = self.where(lambda word: len(word) > 1 and word.istitle())
         inside_word &= ~(self.is_stop & np.roll(opens, -1))
-        apostrophe = np.array([word in ("'", "’") for word in self.words])[self.literal]
+        apostrophe = self.where(("'", "’").__contains__)
         return ~wordy & ~inside_word & ~(apostrophe & np.roll(wordy & ~self.spaced, -1))
 
     @cached_property
@@ -97,12 +101,17 @@ class Tokens:
         return (self.kind == NUMBER) & (self.plain != 1)
 
     @cached_property
+    def ends_line(self) -> Flags:
+        """A line break, or an edge of the text."""
+        return self.kind <= BREAK
+
+    @cached_property
     def is_stop(self) -> Flags:
-        return np.array([word in SENTENCE_ENDS for word in self.words])[self.literal]
+        return self.where(SENTENCE_ENDS.__contains__)
 
     @cached_property
     def is_capitalised(self) -> Flags:
-        return np.array([word[:1].isupper() for word in self.words])[self.literal]
+        return self.where(lambda word: word[:1].isupper())
 
     @cached_property
     def is_template(self) -> Flags:
@@ -113,7 +122,7 @@ class Tokens:
             grams = pd.factorize(self.key(starts, starts + size))[0]
             rows = np.bincount(pd.unique(grams * len(self.texts) + self.row[starts]) // len(self.texts), minlength=1)
             for at in range(size):
-                fixed[starts[rows[grams] >= 0.9 * len(self.texts)] + at] = True
+                fixed[starts[rows[grams] >= self.settings.nearly_all * len(self.texts)] + at] = True
         return fixed & (self.kind != EDGE)
 
     @cached_property
@@ -134,9 +143,9 @@ class Tokens:
         inverse, sums = self._sums
         return (sums[literal][stop] - sums[literal][first]) * inverse[first] - self.spaced[first]
 
-    def worth(self, first: Ints, stop: Ints) -> NDArray[np.float64]:
+    def word_count(self, first: Ints, stop: Ints) -> NDArray[np.float64]:
         """How many words each span holds."""
-        return self._worth[stop] - self._worth[first]
+        return self._word_counts[stop] - self._word_counts[first]
 
     def text(self, first: int, stop: int) -> str:
         return self.texts[self.row[first]][self.start[first] : self.end[stop - 1]] if stop > first else ""

@@ -1,0 +1,300 @@
+"""Phrases: recurring runs of tokens that follow the class, put together where they are the forms of one marker."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from labelprobe.scanning.candidates import Candidate, Finder, Separation
+from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, is_unspaced
+from labelprobe.scanning.evidence import Associations, Floats, Labels, associations, table_evidence
+from labelprobe.scanning.induction import Spans, phrase_marker
+from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Tokens, presence
+
+APART, LOOSE, BARE, NOTHING = range(4)
+INSIDE, START, END = range(3)
+SOFT = frozenset(",，、'’‘\"“”-–—/&%$:;")  # Marks that running text has between any two words.
+KEY_ENDS = frozenset(":：")
+MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
+# Of phrases with the same rows, the one that stands most apart, is tied to an edge and is longest comes first.
+BY_SEPARATION, BY_EDGE, BY_SIZE = 0.1, 0.01, 0.001
+
+
+class Repeats:
+    """The maximal repeats of some texts: the phrases that are as long as they can be without losing rows.
+
+    `table` has a row for each phrase, and `places` and `owners` the first token and the phrase of each occurrence.
+    A phrase is `bounded` if punctuation or an edge parts it from the text on both sides, and `walls` counts the sides
+    where that is more than a comma. `free` is the share of its commonest neighbour on an open side. `cohesion` is how
+    often it occurs against its longest parts, and `locked` how often at its edge against anywhere.
+    """
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.tokens, self.settings = tokens, tokens.settings
+        tables, places, owners = list[pd.DataFrame](), [], []
+        for table, starts, which in self._by_size():
+            owners.append(which + sum(map(len, tables)))
+            tables.append(table)
+            places.append(starts)
+        self.table = pd.concat(tables, ignore_index=True)
+        self.places, self.owners = np.concatenate(places), np.concatenate(owners)
+        self.presence = presence(tokens.row[self.places], self.owners, (len(tokens.texts), len(self.table)))
+        self.support = np.asarray(self.presence.sum(axis=0)).astype(int)
+        self.first, self.size, self.place = (self.table[name].to_numpy() for name in ("first", "size", "place"))
+        self.words = tokens.word_count(self.first, self.first + self.size)
+        self.bounded, self.separation = self._separation()
+
+    def _by_size(self) -> Iterator[tuple[pd.DataFrame, Ints, Ints]]:
+        """A phrase may take in an edge of the text, which ties it there."""
+        tokens, settings, stop = self.tokens, self.settings, self.tokens.is_stop
+        starts, shorter = np.arange(len(tokens) - 1), np.zeros(len(tokens))
+        aside = (tokens.kind <= SPACE) | tokens.is_template
+        wall = (tokens.hard & ~tokens.where(SOFT.__contains__)) | tokens.is_template
+        script = np.where(tokens.where(is_unspaced), -1, 1) * (tokens.kind == WORD)
+        everyday = tokens.where({"", *PUNCTUATION, *SOFT}.__contains__)
+        telling = np.append(0, np.cumsum(~everyday))
+        opens = np.roll((tokens.kind == WORD) & (tokens.spaced | (script < 0)), -1)
+        breaks = np.append(0, np.cumsum(stop & opens))
+        # A phrase starts and ends outside the template, which would make any word beside it look like one.
+        starts = starts[~tokens.is_template[starts] & ~((tokens.kind[starts] == EDGE) & tokens.is_template[starts + 1])]
+        for size in range(1, settings.longest_phrase + 1):
+            starts = starts[starts + size - 1 <= tokens.last[tokens.row[starts]]]
+            grams = pd.factorize(tokens.key(starts, starts + size))[0]
+            often = (np.bincount(grams, minlength=1) >= settings.fewest_rows)[grams]
+            starts, grams = starts[often], pd.factorize(grams[often])[0]
+            if size > 1 and not len(grams):
+                return
+            counts = np.bincount(grams)
+            one = np.zeros(len(counts), dtype=int)
+            one[grams] = starts
+            at_start, at_end = tokens.kind[one] == EDGE, tokens.kind[one + size - 1] == EDGE
+            before, after = (starts - 1).clip(0), (starts + size).clip(max=len(tokens) - 1)
+            sides = (before, starts), (after, starts + size - 1)
+            # A full stop before a phrase ends the content, and a line break on either side is no part of it.
+            left, right = (
+                np.where(edge, 0, _top_share(grams, counts, tokens.plain[side], aside[side]))
+                for edge, side in ((at_start, before), (at_end, after))
+            )
+            parted = [
+                _share(grams, tokens.hard[outer] | tokens.hard[inner] | (script[outer] * script[inner] < 0))
+                for outer, inner in sides
+            ]
+            walls = [_share(grams, wall[outer] | wall[inner]) >= settings.nearly_all for outer, inner in sides]
+            first, end = one + at_start, one + size - at_end
+            table = pd.DataFrame(
+                {
+                    "first": first,
+                    "size": end - first,
+                    "place": at_start * START + at_end * END,
+                    "bounded": np.minimum(*parted) >= settings.nearly_all,
+                    "walls": np.sum(walls, axis=0),
+                    "free": np.maximum(left * (parted[0] < 0.5), right * (parted[1] < 0.5)),
+                    "cohesion": counts / np.maximum(np.maximum(shorter[one], shorter[one + 1]), counts),
+                    "locked": counts / np.maximum(shorter[one + at_start], counts),
+                }
+            )
+            kept = (left < settings.agreement) | (_share(grams, stop[before]) >= settings.agreement)
+            kept &= (right < settings.agreement) | (size == settings.longest_phrase) | (stop & opens)[end - 1]
+            kept &= (end > first) & ~aside[first.clip(max=len(tokens) - 1)] & ~aside[end - 1]
+            kept &= ~(at_start & at_end)
+            kept &= ~(stop[first] & ~stop[end - 1])
+            kept &= ~(stop[first] & (tokens.word_count(first, np.maximum(end, first)) > 0))
+            # Sentences that belong together are joined later. Here the first might be the end of the content.
+            kept &= breaks[np.maximum(end - 1, first)] == breaks[first]
+            yield table[kept], (starts + at_start[grams])[kept[grams]], (kept.cumsum() - 1)[grams[kept[grams]]]
+            shorter = np.zeros(len(tokens) + 1)
+            # That a colon or an edge is met elsewhere too says nothing of how a phrase holds together.
+            shorter[starts] = counts[grams] * (telling[starts + size] > telling[starts])
+
+    def _separation(self) -> tuple[Flags, Ints]:
+        """`[phrase]`: whether it is bounded, and whether it is `APART`, `LOOSE`, `BARE` or `NOTHING`."""
+        tokens, settings, first, size, words = self.tokens, self.settings, self.first, self.size, self.words
+        cohesion, free, walls = (self.table[name].to_numpy() for name in ("cohesion", "free", "walls"))
+
+        def count(flags: Flags) -> Ints:
+            sums = np.append(0, np.cumsum(flags))
+            return sums[first + size] - sums[first]
+
+        last, tied, symbols = first + size - 1, self.place != INSIDE, count(tokens.kind == SYMBOL)
+        odd = count((tokens.kind == SYMBOL) & ~tokens.where((PUNCTUATION | SOFT).__contains__)) > 0
+        long, cohesive = words >= settings.sentence_words, cohesion >= settings.nearly_all
+        sentence = long & tokens.where(str.istitle)[first] & (tokens.is_stop[last] | tokens.is_stop[last + 1])
+        # Any name may stand between two commas.
+        bounded = self.table.bounded.to_numpy() & (tied | (walls == 2) | long)
+        bounded |= sentence & cohesive
+        locked = tied & (self.table.locked.to_numpy() >= settings.nearly_all)
+        solid = cohesive & ((free < 0.5) | (size >= settings.longest_phrase - 1))
+        shouted = count(tokens.is_code | tokens.where(lambda word: len(word) > 1 and word.isupper())) > 0
+        is_key = tokens.where(KEY_ENDS.__contains__)[last]
+
+        distinctive = long | odd | (symbols - count(tokens.is_stop) > 1) | is_key | (locked & (words >= 2))
+        loose = locked & ((words >= 2) | shouted | (odd & (cohesion > 0.5)))
+        loose |= (words >= settings.sentence_words + 1) | (solid & (words >= 2) & (walls > 0))
+        worded = np.select([bounded | (solid & distinctive), loose], [APART, LOOSE], BARE)
+        # One symbol inside the text is a matter of spelling, whatever happens to stand beside it.
+        spelling = ~tied & ((size == 1) | (cohesion < settings.symbol_cohesion))
+        apart = odd | (count(tokens.kind == NUMBER) == 0) | ((symbols + tied > 1) & bounded)
+        wordless = np.select([spelling, apart, tied & (free < 0.5)], [NOTHING, APART, LOOSE], NOTHING)
+        return bounded, np.where(self.support < settings.fewest_rows, NOTHING, np.where(words > 0, worded, wordless))
+
+    @cached_property
+    def _occurrences(self) -> tuple[Ints, Ints]:
+        order = np.argsort(self.owners, kind="stable")
+        return self.places[order], np.searchsorted(self.owners[order], np.arange(len(self.table) + 1))
+
+    @cached_property
+    def depth(self) -> Floats:
+        """`[phrase]`: how far into its texts it stands on average, from 0 to 1."""
+        tokens, rows = self.tokens, self.tokens.row[self.places]
+        return _share(self.owners, (self.places - tokens.first[rows]) / (tokens.last - tokens.first)[rows])
+
+    def spans(self, phrase: int) -> Spans:
+        """Its first occurrence in each row."""
+        places, bounds = self._occurrences
+        first = places[bounds[phrase] : bounds[phrase + 1]]
+        first = first[np.diff(self.tokens.row[first], prepend=-1) > 0]
+        return Spans(first, first + self.size[phrase])
+
+    def text(self, phrase: int) -> str:
+        return self.tokens.text(self.first[phrase], self.first[phrase] + self.size[phrase])
+
+    def is_worded(self, phrase: int) -> bool:
+        return any(map(str.isalpha, MARKUP.sub("", self.text(phrase))))
+
+    def family(self, phrase: int) -> str:
+        text = self.text(phrase)
+        if self.is_worded(phrase):
+            return "words without spaces" if any(map(is_unspaced, text)) else "words"
+        return "stops" if text in SENTENCE_ENDS else family(text[0])
+
+
+def _share(groups: Ints, values: np.ndarray) -> Floats:
+    """For each group, the mean of its values."""
+    return np.bincount(groups, values) / np.bincount(groups).clip(1)
+
+
+def _top_share(grams: Ints, counts: Ints, neighbours: Ints, ignored: Flags) -> Floats:
+    """For each gram, the share of its occurrences that have its commonest neighbour."""
+    pairs = pd.factorize(grams * (neighbours.max(initial=0) + 1) + neighbours)[0]
+    most = np.zeros(len(counts), dtype=np.int64)
+    np.maximum.at(most, grams, np.bincount(pairs[~ignored], minlength=len(pairs))[pairs])
+    return most / np.maximum(counts, 1)
+
+
+class PhraseFinder(Finder):
+    """The phrase with the most evidence is a seed, and is joined by the other forms of its marker."""
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats(self.tokens)
+
+    def propose(self, labels: Labels) -> list[Candidate]:
+        settings, repeats, separation = self.settings, self.repeats, self.repeats.separation
+        weights = np.array([*settings.phrase_risk_weights, 0])[separation]
+        tested = associations(
+            repeats.presence, labels, weights * np.minimum(repeats.support, len(labels) - repeats.support)
+        )
+        fit = tested.excess > np.array([0, settings.loose_excess, settings.bare_excess, np.inf])[separation]
+        fit = np.flatnonzero(fit & ((separation != BARE) | (tested.precision >= settings.word_precision)))
+        rank = tested.evidence * (1 - BY_SEPARATION * separation) * (1 + BY_EDGE * (repeats.place != INSIDE))
+        fit = fit[np.argsort(-(rank + BY_SIZE * repeats.size)[fit], kind="stable")]
+        found, taken = list[Candidate](), np.zeros(len(self.tokens), dtype=bool)
+        for seed in fit[(tested.evidence >= tested.threshold)[fit]][: settings.most_seeds].tolist():
+            spans = repeats.spans(seed)
+            if len(found) == settings.most_phrases or (taken[spans.first] | taken[spans.stop - 1]).mean() > 0.5:
+                continue
+            forms = self._forms(seed, fit, tested)
+            for form in forms:
+                taken[repeats.spans(form).first[:, None] + np.arange(repeats.size[form])] = True
+            separated = self._separation(forms, tested.excess[seed])
+            if self._excess(forms, labels) >= (
+                settings.least_excess if separated == "apart" else settings.loose_excess
+            ):
+                found.append(self._candidate(forms, tested.threshold[seed], separated))
+        return found + self._pools(labels)
+
+    def _forms(self, seed: int, fit: Ints, tested: Associations) -> list[int]:
+        """The seed and the other forms of its marker: like it, about as common, at its place, and in other rows."""
+        settings, repeats, separation = self.settings, self.repeats, self.repeats.separation
+        ratio = tested.recall[fit] / tested.recall[seed]
+        like = (repeats.place[fit] == repeats.place[seed]) & (tested.evidence[fit] > settings.form_evidence)
+        like &= ratio < 2
+        like &= ratio > (settings.main_form_ratio if tested.recall[seed] > 0.5 else settings.form_ratio)
+        like &= separation[fit] <= max(separation[seed], LOOSE)
+        like &= separation[fit] >= separation[seed] - 1
+        like &= np.abs(repeats.depth[fit] - repeats.depth[seed]) < settings.form_distance
+        forms = self._exclusive([seed, *fit[like][: settings.forms_tried].tolist()])
+        # A marker covers each of its classes about as well. A class's own stock phrases cover far less of it.
+        cover = np.bincount(tested.label[forms], tested.recall[forms])[tested.label[forms]]
+        return [form for form, share in zip(forms, cover, strict=True) if share >= settings.form_cover * cover[0]]
+
+    def _exclusive(self, phrases: list[int]) -> list[int]:
+        """The first, and those of its family that keep out of the rows of the ones before."""
+        settings, repeats, forms, used = self.settings, self.repeats, list[int](), np.zeros(len(self.texts), dtype=bool)
+        for phrase in phrases:
+            rows = self.tokens.row[repeats.spans(phrase).first]
+            keeps_out = used[rows].sum() <= settings.exceptions * min(len(rows), used.sum())
+            if keeps_out and len(forms) < settings.most_forms and repeats.family(phrase) == repeats.family(phrases[0]):
+                forms.append(phrase)
+                used[rows] = True
+        return forms
+
+    def _table(self, forms: list[int], labels: Labels) -> Ints:
+        """`[form, class]` counts, after those of the rows that have none."""
+        values = np.zeros(len(self.texts), dtype=np.int64)
+        for at, form in reversed(list(enumerate(forms, start=1))):
+            values[self.tokens.row[self.repeats.spans(form).first]] = at
+        return labels.table(values)
+
+    def _excess(self, forms: list[int], labels: Labels) -> float:
+        """The most that these forms set one class apart: an upper bound, to spare the growing of weak ones."""
+        return float(labels.excess(self._table(forms, labels)).clip(0).sum(axis=0).max())
+
+    def _separation(self, forms: list[int], strongest: float) -> Separation:
+        """Enough stock phrases add up to a weak marker in any text, so one of them must be strong by itself."""
+        settings, first, several = self.settings, self.repeats.separation[forms[0]], len(forms) > 1
+        if first == BARE:
+            return "bare"
+        if several and strongest < settings.group_excess and self.repeats.bounded[forms].mean() < settings.most:
+            return "scattered"
+        return "apart" if first == APART and (strongest >= settings.suspect_apart or not several) else "loose"
+
+    def _candidate(self, forms: list[int], threshold: float, separation: Separation) -> Candidate:
+        repeats, priorities, is_worded = self.repeats, self.settings.priorities, self.repeats.is_worded(forms[0])
+        # Between two symbols or tags stands content, which is no part of the marker.
+        marker = phrase_marker(self.tokens, list(map(repeats.spans, forms)), grow=separation != "bare", gaps=is_worded)
+        by_separation = {
+            "apart": priorities.phrase,
+            "loose": priorities.loose_phrase,
+            "scattered": priorities.scattered_phrases,
+            "bare": priorities.word,
+        }
+        is_everyday = repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS
+        priority = priorities.everyday_mark if is_everyday else by_separation[separation]
+        return Candidate(marker, "template" if is_worded else "form", threshold, separation, priority)
+
+    @cached_property
+    def _pooled(self) -> list[list[int]]:
+        """For each place, the phrases that stand apart there and share out the rows about evenly."""
+        settings, repeats, support, pools = self.settings, self.repeats, self.repeats.support, []
+        fit = (repeats.separation == APART) & (repeats.words >= 2) & (support < settings.pool_support * len(self.texts))
+        for place in (INSIDE, START, END):
+            phrases = np.flatnonzero(fit & (repeats.place == place))
+            phrases = phrases[np.argsort(-(support * repeats.words)[phrases], kind="stable")]
+            forms = self._exclusive(phrases[: settings.forms_tried].tolist())
+            pools.append([form for form in forms if support[form] >= settings.pool_ratio * support[forms].max()])
+        return [forms for forms in pools if len(forms) > 1]
+
+    def _pools(self, labels: Labels) -> list[Candidate]:
+        """Many forms, each too rare to be beyond chance by itself."""
+        settings, threshold, found = self.settings, labels.threshold(share=self.settings.pool_risk), []
+        for forms in self._pooled:
+            if (
+                table_evidence(self._table(forms, labels)) >= threshold
+                and self._excess(forms, labels) >= settings.group_excess
+            ):
+                covers = self.repeats.support[forms].sum() >= settings.most * len(labels)
+                found.append(self._candidate(forms, threshold, self._separation(forms, covers))._replace(priority=1.0))
+        return found
