@@ -1,169 +1,40 @@
 """Which of a table's columns are the text, the label and the options, and each row's options."""
 
-import ast
-import json
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, get_args
+from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
-from labelprobe.data.labels import label_text
-from labelprobe.data.nesting import LISTS, REPLY
+from labelprobe.data.nesting import REPLY, Offered, cell_text, offered
 from labelprobe.data.table import (
-    CHAT_NAMES,
-    CHOICES_NAMES,
-    CLASS_NAME_COLUMNS,
-    GOLD_NAMES,
-    INSTRUCTIONS,
-    LABEL_NAMES,
-    PAIRS,
-    PREFERENCE,
-    TEXT_NAMES,
-    Columns,
-    Table,
-    cleaned,
-    find,
-    matching,
-    several,
+    CHAT_NAMES, CHOICES_NAMES, CLASS_NAME_COLUMNS, GOLD_NAMES, INSTRUCTIONS, LABEL_NAMES, PAIRS, PREFERENCE,
+    TEXT_NAMES, Columns, Table, cleaned, find, letter, matching, several,
 )
-from labelprobe.data.task import ChatForm, GoldForm, Places, Reading, cell_text
-from perturbations import InputError
-from perturbations.errors import listing
-
-GOLD_FORMS: dict[GoldForm, str] = {
-    "key": "the option's own label",
-    "letter": "a letter",
-    "text": "the option's text",
-    "from-0": "a number from 0",
-    "from-1": "a number from 1",
-}
+from labelprobe.data.task import ChatForm, Reading
+from perturbations.errors import InputError, listing, option
 
 
-class Offered(NamedTuple):
-    """One row's options, and their own labels if they have any."""
-
-    texts: tuple[str, ...]
-    keys: tuple[str, ...] = ()
 
 
-def letter(place: int) -> str:
-    """A to Z, then AA, as a spreadsheet names its columns."""
-    return (letter(place // 26 - 1) if place >= 26 else "") + chr(ord("A") + place % 26)
 
 
-def holds_options(cells: pd.Series) -> bool:
-    """Whether a column has lists that differ by row. One list on every row only names the classes."""
-    return len({found.texts for cell in cells.head(200) if (found := offered(cell)) and len(found.texts) > 1}) > 1
 
 
-def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any], raw: bool) -> list[Offered]:
-    """From one column of lists, or from a column for each option. A row without text may have none."""
-    if len(columns) > 1:
-        # Columns called A and B, or 1 and 2, are their options' labels.
-        keys = tuple(name.rpartition(".")[2] for name in columns)
-        keys = keys if all(len(key) == 1 for key in keys) else ()
-        cells = zip(*(table.texts(name, raw=True) for name in columns), strict=True)
-        rows: list[Offered | None] = [Offered(texts, keys) for texts in cells]
-    else:
-        rows = list(map(offered, table.cells[columns[0]].tolist()))
-    options = []
-    for at, row in enumerate(rows):
-        texts = list(row.texts) if row else []
-        while texts and not texts[-1].strip():
-            texts.pop()
-        if has_text[at] and len(texts) < 2:
-            raise InputError(
-                f"{table.place(at)}: {listing(columns)} must hold two options or more. Give --choices-column a "
-                "column of lists, or repeat it with a column for each option."
-            )
-        if has_text[at] and (gaps := [place for place, text in enumerate(texts) if not text.strip()]):
-            column = columns[gaps[0] if len(columns) > 1 else 0]
-            raise InputError(
-                f'{table.place(at)}: option {letter(gaps[0])} in "{column}" is empty, and a later one is not. '
-                "Fill it in, or remove the row."
-            )
-        options.append(Offered(tuple(texts if raw else map(cleaned, texts)), row.keys[: len(texts)] if row else ()))
-    return options
 
 
-def gold_places(
-    golds: Sequence[str], options: Sequence[Offered], places: Places, form: str | None, likely: GoldForm | None = None
-) -> tuple[list[int], GoldForm]:
-    """Each right option's place, by the one way of reading the golds that fits every row. `likely` settles a tie."""
-    if form is not None and form not in GOLD_FORMS:
-        raise InputError(f'--gold-form takes {", ".join(get_args(GoldForm))}, not "{form}".')
-    rows = list(zip(golds, options, strict=True))
-    found = {name: [_READERS[name](*row) for row in rows] for name in GOLD_FORMS if form in (None, name)}
-    fitting = [name for name, places_found in found.items() if -1 not in places_found]
-    if not fitting:
-        best = min(found, key=lambda name: found[name].count(-1))
-        at, misses = found[best].index(-1), found[best].count(-1)
-        rest = f" Other rows give {GOLD_FORMS[best]}, and {misses:,} in all do not." if misses < len(rows) else ""
-        raise InputError(
-            f'{places.describe(at)}: the answer "{golds[at]}" is not among the options {listing(options[at].texts)}.'
-            f"{rest} Correct it, or choose another --label-column."
-        )
-    first = likely if likely in fitting else fitting[0]
-    if first not in ("key", likely) and (other := next((n for n in fitting if found[n] != found[first]), None)):
-        at = next(at for at in range(len(rows)) if found[first][at] != found[other][at])
-        raise InputError(
-            f'{places.describe(at)}: the answer "{golds[at]}" may be {GOLD_FORMS[first]} or {GOLD_FORMS[other]}, and '
-            f"every row fits both. Say which with --gold-form {first} or --gold-form {other}."
-        )
-    return found[first], first
 
 
-def unwritten(cell: Any) -> Any:
-    """A list or an object that was saved to CSV comes back as its text."""
-    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, _python_list):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return parse(cell.strip())
-    return cell
 
 
-def offered(cell: Any) -> Offered | None:
-    """The options in one cell, if that is what it holds."""
-    cell = unwritten(cell)
-    if isinstance(cell, dict):
-        texts, keys = (cell["text"], cell.get("label")) if "text" in cell else (list(cell.values()), list(cell))
-    elif isinstance(cell, LISTS) and all(isinstance(item, dict) and "text" in item for item in cell):
-        texts, keys = [item["text"] for item in cell], [item.get("label") for item in cell]
-    else:
-        texts, keys = cell, None
-    if not isinstance(texts, LISTS) or any(isinstance(text, (dict, *LISTS)) for text in texts):
-        return None
-    return Offered(tuple(map(cell_text, texts)), tuple(map(cell_text, keys)) if isinstance(keys, LISTS) else ())
 
 
-def _python_list(text: str) -> Any:
-    """NumPy writes no commas, and Python would join ['a' 'b'] into one string."""
-    string = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?"""
-    return ast.literal_eval(re.sub(string, lambda found: found[1] + "," * bool(found[2]), text))
 
 
-def _among(gold: str, names: Sequence[str]) -> int:
-    for spelt in (str, str.casefold):
-        if spelt(gold) in (spellings := [spelt(name) for name in names]):
-            return spellings.index(spelt(gold))
-    return -1
 
 
-def _by_number(gold: str, row: Offered, start: int) -> int:
-    return int(gold) - start if gold.isdecimal() and len(gold) < 9 and 0 <= int(gold) - start < len(row.texts) else -1
 
 
-_READERS: dict[GoldForm, Callable[[str, Offered], int]] = {
-    "key": lambda gold, row: (
-        _among(gold.strip("()."), [key.strip("(). ") for key in row.keys]) if gold.strip("().") else -1
-    ),
-    "letter": lambda gold, row: _among(gold.strip("()."), [letter(place) for place in range(len(row.texts))]),
-    "text": lambda gold, row: _among(gold, [label_text(text) for text in row.texts]),
-    "from-0": lambda gold, row: _by_number(gold, row, 0),
-    "from-1": lambda gold, row: _by_number(gold, row, 1),
-}
+
 
 
 def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> Reading:
@@ -216,6 +87,22 @@ def follow_columns(table: Table, asked: Columns, first: Reading) -> Reading:
     )
 
 
+def preference_columns(table: Table, asked: Columns) -> Reading | None:
+    """Where a table has chosen and rejected replies and no label: what is asked, then the two replies."""
+    if asked.label or matching(table.names(), ["label"]) or len(matching(table.names(), PREFERENCE)) != 2:
+        return None
+    sides = [find(table, "text", name) for name in PREFERENCE]
+    replies = [f"{side}.{REPLY}" if side in table.names("chat") else side for side in sides]
+    prompts = [find(table, "text", name) for name in several(asked.text) if not matching(sides, [name])]
+    if not prompts:
+        usual = ["system", *INSTRUCTIONS, "messages", "conversations", *TEXT_NAMES]
+        prompts = matching(table.names("plain", "chat"), usual)
+        prompts = [name for name in prompts if name.casefold() != "messages" or len(prompts) == 1]
+    if not prompts and sides[0] != replies[0]:
+        prompts = sides[:1]
+    return Reading(text_columns=(*prompts, *replies), chat="completion")
+
+
 def lone_text(table: Table, asked: Columns) -> str | None:
     """The text column, where this is a flat table with a label and just one column that could be the text."""
     flat = [name for name in table.names("plain") if name in set(map(str, table.frame.columns))]
@@ -265,7 +152,7 @@ def _usual_texts(table: Table, label: str | None, choices: Sequence[str]) -> lis
         if len(pairs) > 1:
             raise InputError(
                 f"{table.source} has several pairs of columns that could hold the text: "
-                f"{listing(' and '.join(pair) for pair in pairs)}. Choose with --text-column, once for each column."
+                f"{listing(' and '.join(pair) for pair in pairs)}. Name both columns with {option('text_column')}."
             )
         if pairs:
             return pairs[0]
@@ -290,7 +177,7 @@ def _instruction(table: Table) -> tuple[ChatForm, list[str], str | None] | None:
     for asked, replies in INSTRUCTIONS.items():
         if matching(names, [asked]) and (found := matching(names, replies)):
             before = [*matching(names, ["system"]), find(table, "text", asked), *matching(names, ["input"])]
-            before = [name for name in before if name.casefold() == asked or any(table.texts(name))]
+            before = [name for name in before if name.casefold() == asked or any(map(str.strip, table.texts(name)))]
             reply = f"{found[0]}.{REPLY}" if f"{found[0]}.{REPLY}" in names else found[0]
             return ("completion" if asked == "prompt" else "alpaca"), before, reply
     return None
@@ -302,3 +189,40 @@ def _ending_in(names: Sequence[str], ends: Sequence[str]) -> list[str]:
 
 def _outside(names: Sequence[str], columns: Sequence[str]) -> list[str]:
     return [name for name in names if not f"{name}.".startswith(tuple(f"{column}." for column in columns))]
+
+
+def holds_options(cells: pd.Series) -> bool:
+    """Whether a column has lists that differ by row. One list on every row only names the classes."""
+    return len({found.texts for cell in cells.head(200) if (found := offered(cell)) and len(found.texts) > 1}) > 1
+
+
+def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any]) -> list[Offered]:
+    """From one column of lists, or from a column for each option. A row without text may have none."""
+    if len(columns) > 1:
+        # Columns called A and B, or 1 and 2, are their options' labels.
+        keys = tuple(name.rpartition(".")[2] for name in columns)
+        keys = keys if all(len(key) == 1 for key in keys) else ()
+        cells = zip(*(table.texts(name) for name in columns), strict=True)
+        rows: list[Offered | None] = [Offered(texts, keys) for texts in cells]
+    else:
+        rows = list(map(offered, table.cells[columns[0]].tolist()))
+    options = []
+    for at, row in enumerate(rows):
+        texts = list(row.texts) if row else []
+        while texts and not texts[-1].strip():
+            texts.pop()
+        if has_text[at] and len(texts) < 2:
+            raise InputError(
+                f"{table.place(at)}: {listing(columns)} must hold two options or more. "
+                f"Give {option('choices_column')} one column of lists, or a column for each option."
+            )
+        if has_text[at] and (gaps := [place for place, text in enumerate(texts) if not text.strip()]):
+            column = columns[gaps[0] if len(columns) > 1 else 0]
+            raise InputError(
+                f'{table.place(at)}: option {letter(gaps[0])} in "{column}" is empty, and a later one is not. '
+                "Fill it in, or remove the row."
+            )
+        options.append(Offered(tuple(texts if table.raw else map(cleaned, texts)), row.keys[: len(texts)] if row else ()))
+    return options
+
+

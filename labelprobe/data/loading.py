@@ -3,29 +3,28 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict, Unpack, cast
 
 import numpy as np
 
-from labelprobe.data.columns import lone_text
-from labelprobe.data.files import split_named
-from labelprobe.data.gathering import Gathered, gather
-from labelprobe.data.labelling import Labelled, label_rows
-from labelprobe.data.labels import ClassNames
-from labelprobe.data.sources import Tables, read_source
-from labelprobe.data.splits import check_splits, complete_splits, gist, numbered_alike, training_copies, whole_texts
-from labelprobe.data.table import PAIRS, Columns, find, matching, several
+from labelprobe.data.columns import lone_text, preference_columns
+from labelprobe.data.labels import ClassNames, Labelled, label_rows
+from labelprobe.data.nesting import cell_text
+from labelprobe.data.reader import Gathered, Tables, gather, read_tables
+from labelprobe.data.splits import SPLIT_MADE, check_splits, complete_splits
+from labelprobe.data.table import PAIRS, PREFERENCE, Columns, find, matching, several, split_named
 from labelprobe.data.task import SPLITS, GoldForm, Places, Reading, Split, Task
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.notices import Notice
+from perturbations.errors import InputError, and_list, listing, option
 
 log = logging.getLogger("labelprobe")
 BUILT_IN = Path(__file__).with_name("everyday.csv")
+TICKETS = Path(__file__).with_name("tickets.csv")
 SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
 
 
@@ -47,37 +46,141 @@ class DataKeywords(TypedDict, total=False):
     raw: bool
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """The keywords of `load_task`, for the functions that take the same."""
+class Part(NamedTuple):
+    """The rows of the data itself or, under a `name`, of a further test set."""
 
-    text_column: str | Sequence[str] | None = None
-    label_column: str | None = None
-    class_names: ClassNames | None = None
-    label_separator: str | None = None
-    config: str | None = None
-    encoding: str | None = None
-    choices_column: str | Sequence[str] | None = None
-    gold_form: GoldForm | None = None
-    answer_pattern: str | None = None
-    also_eval: Mapping[str, Any] | None = None
-    group_column: str | None = None
-    time_column: str | None = None
-    raw: bool = False
+    rows: Gathered
+    labelled: Labelled
+    name: str = ""
+
+    def named(self, notices: Sequence[Notice]) -> list[Notice]:
+        return [Notice("in-test-set", name=self.name, notice=notice) if self.name else notice for notice in notices]
+
+
+class Source:
+    """Data and how to read it. It is read once, when it is first needed, however many tasks and scans are made of it.
+
+    With `allow_pairs`, chosen and rejected replies need no label: they are a row's options, and the first is right.
+    """
+
+    def __init__(self, data: Any, keywords: DataKeywords, *, allow_pairs: bool = False) -> None:
+        if unknown := keywords.keys() - DataKeywords.__optional_keys__:
+            raise InputError(f"There is no option {listing(sorted(unknown))}.")
+        if not isinstance(keywords.get("also_eval"), Mapping | None):
+            raise InputError('also_eval takes a mapping from a name to a source, such as {"revised": "revised.csv"}.')
+        self.data, self.keywords, self.allow_pairs = data, keywords, allow_pairs
+        self.also_eval = keywords.get("also_eval") or {}
+        texts, choices = several(keywords.get("text_column")), several(keywords.get("choices_column"))
+        self.columns = Columns(texts, keywords.get("label_column"), choices=choices)
+        # What is known before the data is seen. Its values are checked where they are used.
+        known = {key: value for key, value in keywords.items() if key in Reading.model_fields}
+        self.settings = Reading().model_copy(update=known)
 
     @property
-    def columns(self) -> Columns:
-        return Columns(several(self.text_column), self.label_column, choices=several(self.choices_column))
+    def name(self) -> str:
+        if not isinstance(self.data, str | PathLike):
+            return "data"
+        path = Path(self.data).expanduser()
+        return path.resolve().stem if path.exists() else str(self.data)
 
-    @property
-    def settings(self) -> Reading:
-        """The part of a Reading that is known before the data is seen. Its values are checked where they are used."""
-        return Reading().model_copy(
-            update={key: value for key, value in vars(self).items() if key in Reading.model_fields}
-        )
+    def read(self, data: Any, config: str | None = None) -> Tables:
+        tables = read_tables(data, self.columns.are_in, config, self.settings.encoding)
+        return tables if self.settings.raw else [(name, table.trimmed()) for name, table in tables]
 
-    def read(self, source: Any) -> Tables:
-        return read_source(source, self.columns, self.config, self.encoding, self.raw)
+    @cached_property
+    def tables(self) -> Tables:
+        return self.read(self.data, self.settings.config)
+
+    @cached_property
+    def pairs(self) -> Reading | None:
+        return preference_columns(self.tables[0][1], self.columns) if self.allow_pairs else None
+
+    @cached_property
+    def rows(self) -> Gathered:
+        if self.pairs:
+            reading = self.settings.model_copy(update=self.pairs.model_dump(exclude_unset=True))
+            return gather(self.tables, Columns(reading.text_columns, needs_label=False), reading, reading)
+        first = min(self.tables, key=lambda part: split_named(part[0]) != "train")[1]
+        try:
+            return gather(self.tables, self.columns, self.settings)
+        except InputError:
+            lone = None if self.columns.text else lone_text(first, self.columns)
+            if lone is None or not any(len(matching(first.names(), pair)) > 1 for pair in PAIRS):
+                raise
+            return gather(self.tables, self.columns._replace(text=(lone,)), self.settings)  # The other is no text.
+
+    @cached_property
+    def further(self) -> dict[str, Gathered]:
+        sets = {}
+        for name, data in self.also_eval.items():
+            if self.pairs:
+                raise InputError(f"{option('also_eval')} needs labels. Scan another file of pairs by itself.")
+            if not isinstance(name, str) or not SET_NAME.fullmatch(name):
+                raise InputError(
+                    f'{option("also_eval")} takes a name of up to 40 letters, digits, "-" and "_", not "{name}".'
+                )
+            if split_named(name) or len(matching(self.also_eval, [name])) > 1:
+                raise InputError(
+                    f'{option("also_eval")} cannot use the name "{name}", which is another split\'s. Choose a new one.'
+                )
+            sets[name] = gather(self.read(data), self.columns, self.settings, self.rows.reading, self.rows.columns)
+        return sets
+
+    def release(self) -> None:
+        """Free what was read."""
+        for name in ("tables", "rows", "further"):
+            vars(self).pop(name, None)
+
+    def parts(self, undivided: str = "train", *, partial: bool = False, keep_empty: bool = False) -> list[Part]:
+        """The data, whose rows that are in no split go to `undivided`, then each further test set.
+
+        With `partial`, named classes count though no row has them. With `keep_empty`, a labelled row needs no text.
+        """
+        rows = replace(self.rows, splits=[split or undivided for split in self.rows.splits])
+        if keep_empty:
+            cells = zip(rows.filled, rows.labels, strict=True)
+            rows.filled = [filled or bool(cell_text(label).strip()) for filled, label in cells]
+        class_names = self.keywords.get("class_names")
+        labelled = _first_is_right(rows) if self.pairs else label_rows(rows, class_names, partial=partial)
+        return [Part(rows, labelled), *(_test_set(*item, class_names, labelled) for item in self.further.items())]
+
+    def task(self, parts: Sequence[Part]) -> Task:
+        """The kept rows of these parts, in the splits that the data gives, with no notices yet."""
+        (rows, labelled, _), splits = parts[0], {}
+        for part in parts:
+            choices = [options.texts for options in part.rows.options] or ()
+            fields = part.rows.fields(rows.columns)
+            whole = Split(part.rows.texts, part.labelled.targets, fields, choices, part.rows.places)
+            splits |= {name: whole.take(kept) for name, kept in part.labelled.kept.items()}
+        reading = rows.reading.model_copy(update={"gold_form": labelled.gold_form})
+        return Task(self.name, labelled.classes, splits, labelled.multi_label, (), reading.text_columns, reading)
+
+    def splitting_columns(self) -> Iterator[tuple[str, str]]:
+        """The group's column and the time's, where they are given: each option's name, and the data's spelling."""
+        for kind, name in (("group", self.settings.group_column), ("time", self.settings.time_column)):
+            if name is not None:
+                yield f"{kind}_column", find(self.rows.tables[0], kind, name)
+
+
+def _first_is_right(rows: Gathered) -> Labelled:
+    if not any(rows.filled):
+        raise InputError(f"{rows.tables[0].source} has no pair of replies.")
+    targets = np.zeros((len(rows.texts), 1), dtype=int)
+    return Labelled({side: side for side in PREFERENCE}, False, rows.by_split(), targets, [])
+
+
+def _test_set(name: str, rows: Gathered, class_names: ClassNames | None, like: Labelled) -> Part:
+    """All of its source's rows, or the test split if it has several."""
+    labelled = label_rows(replace(rows, splits=[split or name for split in rows.splits]), class_names, like=like)
+    kept = labelled.kept
+    if not kept:
+        raise InputError(f'The test set "{name}" has no row with both a text and a label.')
+    if len(kept) > 1:
+        if "test" not in kept:
+            raise InputError(f'The test set "{name}" has the splits {listing(kept)}, but no test. Give one file.')
+        notice = Notice("only-test-used", splits=[split for split in kept if split != "test"])
+        rows = replace(rows, unread=[*rows.unread, notice])
+    return Part(rows, replace(labelled, kept={name: kept.get("test", next(iter(kept.values())))}), name)
 
 
 def load_task(
@@ -97,142 +200,73 @@ def load_task(
     time_column: str | None = None,
     raw: bool = False,
 ) -> Task:
-    """Read a file, a folder, a Hub id, a DataFrame, a Dataset or a DatasetDict.
+    """Read a file, a folder, a Hub id, a DataFrame, a Dataset, a list of rows, or a mapping from splits to those.
 
-    Without a source it is the built-in set, whose texts are model-written and model-labelled. `also_eval` maps names
-    to further test sets. With `raw`, texts are neither trimmed nor normalised.
+    Without a source it is the built-in set, whose texts are model-written and model-labelled.
+
+    Args:
+        text_column: the text's column, or several in order. Columns with usual names are found by themselves.
+        label_column: the label's column.
+        class_names: names in the order of the labels, or a mapping from label to name.
+        label_separator: what joins the labels of a multi-label row, or "none".
+        config: the configuration of a Hub data set.
+        encoding: that of a text file, if it is not UTF-8.
+        choices_column: the column that lists a row's options, or one column for each option.
+        gold_form: how the right option is given: "key", "letter", "text", "from-0" or "from-1".
+        answer_pattern: a regular expression that picks the label out of a longer reply.
+        also_eval: further test sets, by name.
+        group_column: rows with one value in it stay on one side of a split that is made.
+        time_column: the rows that are latest by it are held out.
+        raw: texts are neither trimmed nor normalised.
+
+    Returns:
+        The task. A validation or test split that the data lacks is cut out of train.
     """
-    options = DataOptions(**{key: value for key, value in locals().items() if key != "source"})
-    source = BUILT_IN if source is None else source
-    tables = options.read(source)
-    first = min(tables, key=lambda part: split_named(part[0]) != "train")[1]
-    lone = None if text_column else lone_text(first, options.columns)
-    try:
-        task = _trainable(source, tables, options)
-    except InputError:
-        if lone is None or not any(len(matching(first.names(), pair)) > 1 for pair in PAIRS):
-            raise
-        task = _trainable(source, tables, replace(options, text_column=lone))  # The other column is no text after all.
-    if lone and len(task.text_columns) > 1 and not (raw or group_column or time_column):
-        with suppress(InputError):  # Version 0.1 read the one column of this pair that has a usual name.
-            alone = _trainable(source, tables, replace(options, text_column=lone))
-            task = _with_earlier([*task.versions, alone.versions[-1]])
-    return said(task)
+    keywords = cast(DataKeywords, {key: value for key, value in locals().items() if key != "source"})
+    return _logged(trainable_task(Source(BUILT_IN if source is None else source, keywords)))
 
 
-def said(task: Task) -> Task:
-    for notice in task.notices:
-        log.warning(notice)
-    return task
-
-
-def given_task(source: Any, tables: Tables, options: DataOptions, undivided: str) -> tuple[Task, Gathered]:
-    """The task with the splits that the data gives. Rows that are in none go to the split `undivided`."""
-    rows = gather(tables, options.columns, options.settings)
-    rows.splits = [split or undivided for split in rows.splits]
-    labelled = label_rows(rows, options.class_names, partial=undivided != "train")
-    update: dict[str, Any] = {"gold_form": labelled.gold_form}
-    for kind, name in (("group", options.group_column), ("time", options.time_column)):
-        if name is not None:
-            update[f"{kind}_column"] = found = find(rows.tables[0], kind, name)
-            if found not in rows.columns:
-                raise InputError(f'--{kind}-column cannot be "{found}", which is the label or holds other columns.')
-    reading = rows.reading.model_copy(update=update)
-    notices = [*rows.unread, *rows.notices, *labelled.notices]
-    if rows.unused:
-        notices.append(
-            f"These columns are not part of the text: {listing(rows.unused, 30)}. To use one, give --text-column "
-            "for each column of the text, or name it in a --template."
-        )
-    splits = labelled.splits(rows)
-    for name, further, own in further_sets(options, rows, labelled):
-        splits |= own.splits(further, rows.columns)
-        notices += [f"{name}: {notice}" for notice in (*further.unread, *further.notices, *own.notices)]
-    task = Task(source_name(source), labelled.classes, splits, labelled.multi_label, tuple(notices))
-    return replace(task, text_columns=reading.text_columns, reading=reading), rows
-
-
-def _trainable(source: Any, tables: Tables, options: DataOptions) -> Task:
-    given, rows = given_task(source, tables, options, "train")
-    if "train" not in given.splits:
-        raise InputError(f"There are no labelled training rows, only {' and '.join(given.splits)}.")
-    unlabelled_test = "test" in rows.splits and "test" not in given.splits
-    if unlabelled_test:
-        notice = "The test split has no labels, so results are reported on validation."
-        given = replace(given, notices=(*given.notices, notice))
-    missing = [name for name in ("test", "validation")[unlabelled_test:] if name not in given.splits]
-    if not missing:
-        return replace(given, notices=(*given.notices, *check_splits(given)))
-    copies = training_copies(given)
-    # Version 0.2 kept together the texts that differ in letter case or spacing, and version 0.1 only exact copies.
-    texts = whole_texts(given.splits["train"])
-    released = [] if options.time_column and not options.group_column else [numbered_alike(map(gist, texts))]
-    is_new = options.raw or options.group_column or options.time_column or given.has_choices or rows.reading.chat
-    if not is_new and len(given.text_columns) == 1:
-        released.append(numbered_alike(texts))
-    tasks = [_completed(given, missing, copies)]
-    for later, own in pairwise([copies, *released]):
-        if not np.array_equal(later, own):
-            with suppress(InputError):
-                tasks.append(_completed(given, missing, own))
-    return _with_earlier(tasks)
-
-
-def _with_earlier(tasks: list[Task]) -> Task:
-    """The first task, from which `earlier` leads through those of the others that differ."""
-    task, *others = tasks
-    others = [other for other in others if other.fingerprint != task.fingerprint]
-    return replace(task, earlier=_with_earlier(others) if others else None)
-
-
-def _completed(given: Task, missing: list[str], copies: np.ndarray) -> Task:
-    splits, made = complete_splits(given.splits, missing, copies, given.reading or Reading())
-    further = {name: split for name, split in given.splits.items() if name not in splits}
-    task = replace(given, splits=splits | further, made=tuple(reversed(missing)))
-    return replace(task, notices=(*task.notices, *made, *check_splits(task)))
-
-
-def further_sets(options: DataOptions, main: Gathered, like: Labelled) -> Iterator[tuple[str, Gathered, Labelled]]:
-    """Each further test set: all of its source's rows, or the test split if it has several."""
-    if not isinstance(options.also_eval, Mapping | None):
-        raise InputError('also_eval takes a mapping from a name to a source, such as {"revised": "revised.csv"}.')
-    names = list(options.also_eval or {})
-    for name, source in (options.also_eval or {}).items():
-        if not isinstance(name, str) or not SET_NAME.fullmatch(name):
-            raise InputError(f'--also-eval takes a name of up to 40 letters, digits, "-" and "_", not "{name}".')
-        if split_named(name) or len(matching(names, [name])) > 1:
-            raise InputError(f'--also-eval cannot use the name "{name}", which is another split\'s. Choose a new one.')
-        tables = read_source(source, options.columns, None, options.encoding, options.raw)
-        rows = gather(tables, options.columns, options.settings, main.reading, main.columns)
-        labelled = label_rows(rows, options.class_names, like=like)
-        kept = labelled.kept
-        if not kept:
-            raise InputError(f'The test set "{name}" has no row with both a text and a label.')
-        if len(kept) > 1:
-            if "test" not in kept:
-                raise InputError(f'The test set "{name}" has the splits {listing(kept)}, but no test. Give one file.')
-            rows.unread.append(f"Only its test split is used, not {listing(part for part in kept if part != 'test')}.")
-        yield name, rows, replace(labelled, kept={name: kept.get("test", next(iter(kept.values())))})
-
-
-def source_name(source: Any) -> str:
-    if not isinstance(source, str | PathLike):
-        return "data"
-    path = Path(source).expanduser()
-    return path.resolve().stem if path.exists() else str(source)
-
-
-def load_held_out(source: Any = None, **options: Any) -> Task:
-    """As `load_task`, but data without splits is wholly `test`, and no split need be there for training."""
-    source, given = BUILT_IN if source is None else source, DataOptions(**options)
-    task, _ = given_task(source, given.read(source), given, "test")
+def load_held_out(source: Any = None, **keywords: Unpack[DataKeywords]) -> Task:
+    """As `load_task`, with its keywords. Data without splits is wholly `test`, and no training rows are needed."""
+    task = _given_task(Source(BUILT_IN if source is None else source, keywords), "test")
     if not task.splits.keys() & SPLITS[1:]:
         raise InputError(
             "Every labelled row is in the train split, so none can be scored as unseen. "
             "Give a file of rows that the model was not trained on."
         )
-    notices = [*task.notices, *check_splits(task, needs_training=False), _assumed(task)]
-    return said(replace(task, notices=tuple(notices)))
+    return _logged(_with_notices(task, *check_splits(task, needs_training=False), _taken_as_unseen(task)))
+
+
+def load_unsplit(source: Any, **keywords: Unpack[DataKeywords]) -> Task:
+    """As `load_task`, with only the splits that the data gives. Data without splits is wholly `train`."""
+    task = _given_task(Source(source, keywords), "train")
+    return _logged(_with_notices(task, *check_splits(task, needs_training=False)))
+
+
+def trainable_task(source: Source) -> Task:
+    """What `load_task` gives, with nothing logged."""
+    task = _given_task(source, "train")
+    if "train" not in task.splits:
+        raise InputError(f"There are no labelled training rows, only {and_list(task.splits)}.")
+    needed = ["test", "validation"]
+    if "test" in source.rows.splits and "test" not in task.splits:
+        task, needed = _with_notices(task, Notice("test-unlabelled")), ["validation"]
+    if missing := [name for name in needed if name not in task.splits]:
+        task = complete_splits(task, missing)
+    return _with_notices(task, *check_splits(task))
+
+
+def _given_task(source: Source, undivided: str) -> Task:
+    parts, notices = source.parts(undivided, partial=undivided != "train"), []
+    for part in parts:
+        notices += part.named([*part.rows.unread, *part.rows.notices, *part.labelled.notices])
+        if part.rows.unused and not part.name:
+            notices.append(Notice("columns-unused", columns=part.rows.unused))
+    task, columns = source.task(parts), dict(source.splitting_columns())
+    for name, column in columns.items():
+        if column not in source.rows.columns:
+            raise InputError(f'{option(name)} cannot be "{column}", which is the label or holds other columns.')
+    return replace(task, notices=tuple(notices), reading=task.reading and task.reading.model_copy(update=columns))
 
 
 def without_made_splits(task: Task) -> Task:
@@ -242,19 +276,10 @@ def without_made_splits(task: Task) -> Task:
     rest = {name: split for name, split in task.splits.items() if name not in ("train", *task.made)}
     home = "train" if rest.keys() & SPLITS else "test"
     whole = _rejoined([task.splits[name] for name in ("train", *task.made)])
-    stale = {*check_splits(task)}
-    kept = [notice for notice in task.notices if notice not in stale and "rows of train are set aside" not in notice]
-    task = replace(task, splits={home: whole, **rest}, made=(), earlier=None)
-    return replace(task, notices=(*kept, *check_splits(task, needs_training=False), _assumed(task)))
-
-
-def _assumed(task: Task) -> str:
-    scored = " and ".join(f"{len(task.splits[name]):,} {name}" for name in task.held_out)
-    left = f" The {len(task.splits['train']):,} train rows are not scored." if "train" in task.splits else ""
-    return (
-        f"All {scored} rows are taken to be rows that the model was not trained on. "
-        f"If it saw any of them, its scores are too high.{left}"
-    )
+    stale = {*SPLIT_MADE.values(), *(notice.code for notice in check_splits(task))}
+    kept = tuple(notice for notice in map(Notice.of, task.notices) if notice.code not in stale)
+    task = replace(task, splits={home: whole, **rest}, notices=kept, made=())
+    return _with_notices(task, *check_splits(task, needs_training=False), _taken_as_unseen(task))
 
 
 def _rejoined(parts: list[Split]) -> Split:
@@ -269,3 +294,20 @@ def _rejoined(parts: list[Split]) -> Split:
         Places(known[0].sources, source, row),
     )
     return whole.take(np.lexsort((row, source)))
+
+
+def _taken_as_unseen(task: Task) -> Notice:
+    scored = " and ".join(f"{len(task.splits[name]):,} {name}" for name in task.held_out)
+    if "train" in task.splits:
+        return Notice("taken-as-unseen-but-train", scored=scored, train=len(task.splits["train"]))
+    return Notice("taken-as-unseen", scored=scored)
+
+
+def _with_notices(task: Task, *notices: Notice) -> Task:
+    return replace(task, notices=(*task.notices, *notices))
+
+
+def _logged(task: Task) -> Task:
+    for notice in task.notices:
+        log.warning(notice)
+    return task

@@ -16,15 +16,23 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from labelprobe.data.copies import copy_groups, is_prose
-from labelprobe.data.labels import label_text
 from labelprobe.data.nesting import turn_columns
+from labelprobe.data.table import label_text
 from labelprobe.data.task import SPLITS, Reading, Split, Task
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.notices import Notice
+from perturbations.errors import InputError, listing
 
 SEED = 0
+HELD_OUT_SHARE = 0.1
+# The notice for a split that was made, by whether it has whole groups and whether it has the latest rows.
+SPLIT_MADE = {
+    (False, False): "split-made",
+    (True, False): "split-made-by-group",
+    (False, True): "split-made-by-time",
+    (True, True): "split-made-by-group-and-time",
+}
 
-WAY_OUT = "Write every time as in 2026-01, 2026-01-31 or 2026-01-31 14:05, or as a whole number that rises with time."
+TIME_FORMS = "as in 2026-01, 2026-01-31 or 2026-01-31 14:05, or as a whole number that rises with time"
 DAY, MONTH, YEAR = r"(?P<day>0?[1-9]|[12]\d|3[01])", r"(?P<month>0?[1-9]|1[0-2])", r"(?P<year>(?:19|20)\d\d)"
 PERIOD = r"(?P<month>0?[1-9]|[1-4]\d|5[0-3])"  # A month, a quarter or a week.
 SHORT_YEAR = r"(?P<year>\d\d)"
@@ -42,8 +50,6 @@ NUMBER_LIKE_DATES = (
         for year, digits in ((YEAR, 6), (SHORT_YEAR, 4))
     ),
 )
-
-HELD_OUT_SHARE = 0.1
 # What shows as nothing, and spaces beside Chinese or Japanese, which is written without them.
 UNSEEN = re.compile("[\u00ad\u200b\u2060\ufeff]|\\s+(?=[\u3000-\u9fff])|(?<=[\u3000-\u9fff])\\s+")
 
@@ -88,7 +94,7 @@ def sample_task(task: Task, train_per_class: int | None, eval_rows: int | None) 
         splits["train"] = splits["train"].take(np.flatnonzero(rank < train_per_class))
     for name in task.held_out:
         splits[name] = task.splits[name].take(stratified_rows(task.splits[name], eval_rows))
-    return replace(task, splits=splits, earlier=task.earlier and sample_task(task.earlier, train_per_class, eval_rows))
+    return replace(task, splits=splits)
 
 
 def _rank_in_class(targets: NDArray[np.integer]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
@@ -124,13 +130,14 @@ def read_times(split: Split, column: str) -> NDArray[np.integer]:
         at, fault = int(min(tried, key=lambda times: times.isna().sum()).isna().argmax()), "is not a time like the rest"
     elif (differ := orders[0] != orders[-1]).any():
         at, fault = int(differ.argmax()), "may have the day or the month first"
-    elif rivals := [own for own in _as_dates(cells) if (own != orders[0]).any()]:
+    elif rivals := [order for order in _as_dates(cells) if (order != orders[0]).any()]:
         at, fault = int((rivals[0] != orders[0]).argmax()), "may be a date or a number, and their orders differ"
     else:
         return orders[0]
     place = split.places.describe(at) if split.places else f"Row {at + 1}"
     raise InputError(
-        f'{place}: "{column}" {f"holds {cells[at]!r}, which {fault}" if cells[at] else "is empty"}. {WAY_OUT}'
+        f'{place}: "{column}" {f"holds {cells[at]!r}, which {fault}" if cells[at] else "is empty"}. '
+        f"Write every time {TIME_FORMS}."
     )
 
 
@@ -143,14 +150,14 @@ def _as_dates(cells: pd.Series) -> Iterator[NDArray[np.integer]]:
             yield np.unique((year * 100 + month) * 100 + day, return_inverse=True)[1] + 1
 
 
-def gist(text: str) -> str:
-    """What is left of a text without its letter case and spacing."""
+def _name_key(text: str) -> str:
+    """A group's or an option's name, without its letter case and spacing."""
     if not text.isascii():
         text = UNSEEN.sub("", unicodedata.normalize("NFC", text))
     return " ".join(text.casefold().split())
 
 
-def numbered_alike(keys: Iterable[Hashable]) -> NDArray[np.integer]:
+def _first_places(keys: Iterable[Hashable]) -> NDArray[np.integer]:
     """For each key, the place where it first occurs."""
     first: dict[Hashable, int] = {}
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
@@ -160,7 +167,7 @@ def whole_texts(split: Split) -> Sequence[str]:
     """One question with other options is another example."""
     if not split.choices:
         return split.texts
-    return ["\n".join([text, *sorted(row, key=gist)]) for text, row in zip(split.texts, split.choices, strict=True)]
+    return ["\n".join([text, *sorted(row, key=_name_key)]) for text, row in zip(split.texts, split.choices, strict=True)]
 
 
 def repeats(texts: Sequence[str]) -> NDArray[np.integer]:
@@ -168,13 +175,13 @@ def repeats(texts: Sequence[str]) -> NDArray[np.integer]:
     return copy_groups(_column(texts), near=False)
 
 
-def training_copies(task: Task) -> NDArray[np.integer]:
+def _training_copies(task: Task) -> NDArray[np.integer]:
     """For each training row, the place of its first copy. Options in another order make no new row."""
     splits, train = list(task.splits.values()), task.splits["train"]
-    same = numbered_alike(repeats(whole_texts(train)).tolist())
+    same = _first_places(repeats(whole_texts(train)).tolist())
     is_chat = task.reading and task.reading.chat
     # As in a scan, copies are looked for among all the rows, in the inputs that are running text and in the options.
-    names = [own for name in task.text_columns for own in turn_columns(name, train.fields if is_chat else ()) or [name]]
+    names = [turn for name in task.text_columns for turn in turn_columns(name, train.fields if is_chat else ()) or [name]]
     if len(names) > 1:
         inputs = [_column([cell for split in splits for cell in split.fields[name]]) for name in names]
     else:
@@ -185,23 +192,21 @@ def training_copies(task: Task) -> NDArray[np.integer]:
         return same
     start = sum(map(len, splits[: splits.index(train)]))
     near = copy_groups(*(prose or inputs), *options)[start : start + len(train)]
-    return numbered_alike(_joined(numbered_alike(near.tolist()), same).tolist())
+    return _first_places(_joined(_first_places(near.tolist()), same).tolist())
 
 
 def complete_splits(
-    splits: dict[str, Split], missing: Sequence[str], copies: NDArray[np.integer], reading: Reading
-) -> tuple[dict[str, Split], list[str]]:
-    """Take the missing splits out of train. `copies` numbers its rows, and those with one number stay together."""
-    splits, notices, train = dict(splits), [], splits["train"]
+    task: Task, missing: Sequence[str]) -> Task:
+    """Take the missing splits out of train. Copies stay together, unless the split is by time alone."""
+    splits, notices, train = dict(task.splits), [], task.splits["train"]
+    reading, copies = task.reading or Reading(), _training_copies(task)
     times = read_times(train, reading.time_column) if reading.time_column else None
     groups = _groups(train, reading.group_column, copies) if reading.group_column else None
-    how = f', in whole groups of "{reading.group_column}"' if groups is not None else ""
-    if times is not None:
-        how += f'{", those that begin last" if how else ", the latest"} by "{reading.time_column}"'
-        if groups is not None:
-            starts = np.full(groups.max() + 1, times.max())
-            np.minimum.at(starts, groups, times)
-            times = starts[groups]
+    if times is not None and groups is not None:
+        starts = np.full(groups.max() + 1, times.max())
+        np.minimum.at(starts, groups, times)
+        times = starts[groups]
+    code = SPLIT_MADE[groups is not None, times is not None]
     rest = np.arange(len(train))
     for name in missing:
         share = HELD_OUT_SHARE * len(train) / len(rest)
@@ -211,19 +216,18 @@ def complete_splits(
             held = hold_out_groups(train.targets[rest], groups[rest], share)
             need = f'Each class needs at least three groups of "{reading.group_column}".'
         else:
-            held, need = (
-                hold_out(train.targets[rest], copies[rest], share),
-                "Each class needs at least three different ones.",
-            )
+            held = hold_out(train.targets[rest], copies[rest], share)
+            need = "Each class needs at least three different ones."
         if not held.any():
             raise InputError(f"There are too few texts to make a {name} split. {need}")
         splits[name], rest = train.take(rest[held]), rest[~held]
-        notices.append(f"There is no {name} split, so {held.sum():,} rows of train are set aside for it{how}.")
+        notices.append(Notice(code, split=name, rows=int(held.sum()), group=reading.group_column, time=reading.time_column))
     splits["train"] = train.take(rest)
-    return {name: splits[name] for name in SPLITS if name in splits}, notices
+    ordered = {name: splits[name] for name in SPLITS if name in splits} | splits
+    return replace(task, splits=ordered, notices=(*task.notices, *notices), made=tuple(reversed(missing)))
 
 
-def check_splits(task: Task, needs_training: bool = True) -> list[str]:
+def check_splits(task: Task, needs_training: bool = True) -> list[Notice]:
     """Refuse classes that training never sees, and report what else would bias a score."""
     counts, notices = task.counts(), []
     for name in task.held_out:
@@ -233,65 +237,60 @@ def check_splits(task: Task, needs_training: bool = True) -> list[str]:
                     f"The {name} split has classes that train lacks: {listing(unseen)}. "
                     "Check their spelling, add training rows, or remove them."
                 )
-            notices.append(f"The {name} split has right options in places where train has none: {listing(unseen)}.")
+            notices.append(Notice("option-places-untrained", split=name, places=list(unseen)))
         if len(absent := counts.index[counts[name] == 0]):
-            notices.append(f"The {name} split has no row of {listing(absent)}.")
+            notices.append(Notice("classes-absent", split=name, classes=list(absent)))
     # A further test set is often made from the test split, and only what was trained or chosen on can flatter it.
     pairs = [pair for pair in combinations(task.splits, 2) if pair[1] in SPLITS or pair[0] in SPLITS[:2]]
     return notices + _shared_texts(task, pairs) + _shared_groups(task, pairs) + _out_of_order(task)
 
 
-def _shared_texts(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
+def _shared_texts(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[Notice]:
     texts = {name: whole_texts(split) for name, split in task.splits.items()}
-    numbers = repeats([text for own in texts.values() for text in own])
+    numbers = repeats([text for part in texts.values() for text in part])
     groups = dict(zip(texts, np.split(numbers, np.cumsum(list(map(len, texts.values())))[:-1]), strict=True))
     notices = []
     for first, second in pairs:
         if shared := np.flatnonzero(np.isin(groups[second], groups[first])).tolist():
             exact = set(texts[first])
             loose = sum(texts[second][row] not in exact for row in shared)
-            how = f", {loose:,} of them but for letter case, spacing or punctuation" if loose else ""
-            notices.append(
-                f"{len(shared):,} of {len(texts[second]):,} {second} texts are also in {first}{how}. "
-                "That is a leak too, and flatters the score."
-            )
+            counts = {"shared": len(shared), "rows": len(texts[second]), "loose": loose}
+            notices.append(Notice("copies-shared" if loose else "texts-shared", split=second, other=first, **counts))
     return notices
 
 
-def _shared_groups(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[str]:
+def _shared_groups(task: Task, pairs: Sequence[tuple[str, ...]]) -> list[Notice]:
     if not (column := task.reading and task.reading.group_column):
         return []
     names = {name: _group_names(split, column) for name, split in task.splits.items()}
     notices = [
-        f'{count:,} {name} rows have no "{column}", and each counts as a group of its own.'
+        Notice("rows-without-group", rows=count, split=name, column=column)
         for name in SPLITS
         if (count := names.get(name, []).count(""))
     ]
     for first, second in pairs:
         seen = set(names[first]) - {""}
         if shared := sum(name in seen for name in names[second]):
-            notices.append(
-                f'{shared:,} of {len(names[second]):,} {second} rows share their "{column}" with {first}. '
-                "Splits that the data gives are kept as they are."
-            )
+            counts = {"shared": shared, "rows": len(names[second])}
+            notices.append(Notice("groups-shared", split=second, other=first, column=column, **counts))
     return notices
 
 
-def _out_of_order(task: Task) -> list[str]:
+def _out_of_order(task: Task) -> list[Notice]:
     if not (column := task.reading and task.reading.time_column):
         return []
     given = [name for name in SPLITS[1:] if name in task.splits and name not in task.made]
-    return [f'The data gives the {name} split, so it is kept, and is not chosen by "{column}".' for name in given]
+    return [Notice("split-not-by-time", split=name, column=column) for name in given]
 
 
 def _group_names(split: Split, column: str) -> list[str]:
-    names = {cell: gist(label_text(cell)) for cell in set(split.fields[column])}
+    names = {cell: _name_key(label_text(cell)) for cell in set(split.fields[column])}
     return [names[cell] for cell in split.fields[column]]
 
 
 def _groups(train: Split, column: str, copies: NDArray[np.integer]) -> NDArray[np.integer]:
     """Groups that share a text count as one, unless a common text would join most of them."""
-    groups = numbered_alike(name or row for row, name in enumerate(_group_names(train, column)))
+    groups = _first_places(name or row for row, name in enumerate(_group_names(train, column)))
     joined = _joined(groups, copies)
     return joined if np.bincount(joined).max() <= len(groups) / 2 else groups
 

@@ -1,8 +1,9 @@
-"""Table: cells as they were read, the names under which the text and the label are looked for, and limits on size."""
+"""Table: cells as they were written, the names under which text and label are looked for, and limits on size."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import filterfalse
 from pathlib import Path
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from labelprobe.data import table as limits
 from labelprobe.data.nesting import unfolded
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.notices import Notice
+from perturbations.errors import InputError, listing, option
 
 FILE_BYTES = 2 * 1024**3
 TEXT_CHARACTERS = 1_000_000
@@ -21,32 +21,10 @@ CLASSES = 10_000
 
 # The first name wins outright. Any other must be the only usual name in the table.
 TEXT_NAMES = (
-    *(
-        "text",
-        "texts",
-        "sentence",
-        "review",
-        "content",
-        "document",
-        "utterance",
-        "tweet",
-        "comment",
-        "message",
-    ),
+    *("text", "texts", "sentence", "review", "content", "document", "utterance", "tweet", "comment", "message"),
     *("body", "question", "query", "input", "文本", "句子", "内容"),
 )
-LABEL_NAMES = (
-    "label",
-    "labels",
-    "class",
-    "category",
-    "target",
-    "intent",
-    "sentiment",
-    "topic",
-    "标签",
-    "类别",
-)
+LABEL_NAMES = ("label", "labels", "class", "category", "target", "intent", "sentiment", "topic", "标签", "类别")
 CLASS_NAME_COLUMNS = ("label_text", "label_name")
 PAIRS = (
     *(("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("text1", "text2"), ("text_a", "text_b")),
@@ -59,6 +37,13 @@ CHAT_NAMES = ("messages", "conversations", "conversation")
 # What is asked, and the names of its reply.
 INSTRUCTIONS = {"prompt": ("completion", "response"), "instruction": ("output", "response")}
 PREFERENCE = ("chosen", "rejected")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
 
 
 class Origin(NamedTuple):
@@ -73,20 +58,31 @@ class Origin(NamedTuple):
 class Table:
     """The frame's index numbers its rows as a user would count them in `source`.
 
-    `class_labels` has the names that the source itself gives to a column's numbers.
+    `class_labels` has the names that the source itself gives to a column's numbers. A table is from a file, at its
+    `origin`, or from memory, where `dataset` is the Hugging Face Dataset if it was one.
     """
 
     frame: pd.DataFrame
     source: str
     class_labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    notices: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     origin: Origin | None = None
+    dataset: Any = None
+    raw: bool = True
+
+    def trimmed(self) -> "Table":
+        """A view whose texts are trimmed and normalised. A CSV file's line endings become newlines in every cell."""
+        frame = self.frame
+        if self.origin and self.origin.dialect and any(cell and "\r" in cell for cell in frame.to_numpy().flat):
+            frame = frame.replace("\r\n?", "\n", regex=True)
+        notices = tuple(notice for notice in self.notices if notice.code != "spaces-after-separators")
+        return replace(self, frame=frame, notices=notices, raw=False)
 
     @cached_property
     def _unfolded(self) -> list[tuple[str, pd.Series, str]]:
         inside = [list(unfolded(str(name), cells)) for name, cells in self.frame.items()]
-        own = {columns[0][0] for columns in inside}  # A column that is really called "a.b" wins.
-        return [column for columns in inside for column in columns if column is columns[0] or column[0] not in own]
+        outer = {columns[0][0] for columns in inside}  # A column that is really called "a.b" wins.
+        return [column for columns in inside for column in columns if column is columns[0] or column[0] not in outer]
 
     @cached_property
     def cells(self) -> dict[str, pd.Series]:
@@ -97,28 +93,29 @@ class Table:
         """The columns of these kinds, as `unfolded` has them, or all."""
         return [name for name, _, kind in self._unfolded if not kinds or kind in kinds]
 
-    def texts(self, column: str, raw: bool = False) -> list[str]:
+    def texts(self, column: str) -> list[str]:
         """A column's cells as text, empty where there is none."""
         cells = self.cells[column].tolist()
-        is_sound = set(map(type, cells)) == {str} and max(map(len, cells)) <= limits.TEXT_CHARACTERS
+        is_sound = set(map(type, cells)) == {str} and max(map(len, cells)) <= TEXT_CHARACTERS
         is_sound = is_sound and all(map(is_unicode, filterfalse(str.isascii, cells)))
         for at, cell in enumerate(() if is_sound else cells):
             if not isinstance(cell, str):
                 if not pd.api.types.is_scalar(cell) or isinstance(cell, bytes):
                     inner = [name for name in self.names() if name.startswith(f"{column}.")]
+                    such = f", such as {listing(inner)}," if inner else ""
                     raise InputError(
                         f'{self.place(at)}: "{column}" holds a {type(cell).__name__}, not text. '
-                        f"Choose another column with --text-column{f', such as {listing(inner)}' if inner else ''}."
+                        f"Choose another column{such} with {option('text_column')}."
                     )
                 cell = cells[at] = "" if pd.isna(cell) else str(cell)
-            if len(cell) > limits.TEXT_CHARACTERS:
+            if len(cell) > TEXT_CHARACTERS:
                 raise InputError(
                     f"{self.place(at)}: the text has {len(cell):,} characters, and the limit is "
-                    f"{limits.TEXT_CHARACTERS:,}. Shorten it."
+                    f"{TEXT_CHARACTERS:,}. Shorten it."
                 )
             if not cell.isascii() and not is_unicode(cell):
                 raise InputError(f"{self.place(at)}: the text holds half of a Unicode surrogate pair.")
-        return cells if raw else list(map(cleaned, cells))
+        return cells if self.raw else list(map(cleaned, cells))
 
     def place(self, at: int) -> str:
         return f"{self.source}, row {self.frame.index[at]}"
@@ -164,6 +161,34 @@ def cleaned(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
 
 
+def label_text(cell: Any) -> str:
+    """One spelling for a value: 1, 1.0 and " 1 " are all "1". Empty where the cell is."""
+    if not pd.api.types.is_scalar(cell):
+        raise InputError(
+            f"The label {str(cell)[:60]} is not a name or a number. Choose another {option('label_column')}."
+        )
+    if pd.isna(cell):
+        return ""
+    if not is_unicode(str(cell)):
+        raise InputError(f"The label {cell!a} holds half of a Unicode surrogate pair.")
+    text = " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", str(cell))).split())
+    whole = re.fullmatch(r"\+?(-?\d+)(?:\.0+|,00?)?", text.replace("\u2212", "-"))
+    return whole[1] if whole else text
+
+
+def split_named(name: object) -> str | None:
+    return SPLIT_NAMES.get(str(name).strip().casefold())
+
+
+def numbered(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+
+
+def letter(place: int) -> str:
+    """A to Z, then AA, as a spreadsheet names its columns."""
+    return (letter(place // 26 - 1) if place >= 26 else "") + chr(ord("A") + place % 26)
+
+
 def is_unicode(text: str) -> bool:
     try:
         text.encode()
@@ -184,9 +209,10 @@ def find(table: Table, kind: str, given: str | None = None, *, usual: Sequence[s
     if found:
         raise InputError(
             f"{table.source} has several columns that could hold the {kind}: {listing(found)}. "
-            f"Choose {'with' if kind == 'text' else 'one with'} --{kind}-column, or rename the others."
+            f"Choose {'with' if kind == 'text' else 'one with'} {option(f'{kind}_column')}, or rename the others."
         )
-    options = "--text-column and --label-column" if kind in ("text", "label") else f"--{kind}-column"
+    kinds = ("text", "label") if kind in ("text", "label") else (kind,)
+    options = " and ".join(option(f"{each}_column") for each in kinds)
     raise InputError(
         f'{table.source} has no column "{given or kind}". Its columns are {listing(header, 30)}.\n'
         f"Choose with {options}. A file's columns need a header row."

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
@@ -10,19 +11,18 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from labelprobe.data.nesting import LISTS
+from labelprobe.data.nesting import cell_text
 from labelprobe.data.table import cleaned
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.notices import Notice
+from perturbations.errors import InputError, listing
 from perturbations.wording import Language, detect_language
 
 ChatForm = Literal["messages", "completion", "alpaca"]
 GoldForm = Literal["key", "letter", "text", "from-0", "from-1"]
-
-
 SPLITS = ("train", "validation", "test")
 
 
@@ -73,6 +73,16 @@ class Fields(Mapping[str, list[str]]):
     def take(self, rows: NDArray[np.integer]) -> "Fields":
         return Fields(self._cells, self._rows[rows], self._raw)
 
+    def array(self, name: str) -> pa.Array | pa.ChunkedArray:
+        """A column as Arrow strings. Raw cells that are all text go there without becoming a list."""
+        cells = self._cells[name]
+        if self._raw and (cells.dtype == object or pd.api.types.is_string_dtype(cells.dtype)):
+            with suppress(pa.ArrowException, UnicodeError, OverflowError):  # The cells are of several kinds.
+                texts = pa.array(cells.iloc[self._rows], from_pandas=True)
+                if pa.types.is_string(texts.type) or pa.types.is_large_string(texts.type):
+                    return texts.cast(pa.large_string())
+        return pa.array(self[name], pa.large_string())
+
 
 @dataclass(frozen=True, eq=False)
 class Places:
@@ -89,19 +99,6 @@ class Places:
         return f"{self.sources[self.source[at]]}, row {self.row[at]}"
 
 
-def cell_text(cell: Any) -> str:
-    """Any cell as text: a list has a line for each item, an object is JSON, and bytes are nothing."""
-    if isinstance(cell, str):
-        return cell if cell.isascii() else cell.encode(errors="replace").decode()
-    if isinstance(cell, LISTS):
-        return "\n".join(map(cell_text, cell))
-    if isinstance(cell, dict) and cell.keys() == {"label", "text"}:  # An option.
-        return cell_text(cell["text"])
-    if isinstance(cell, dict):
-        return cell_text(
-            json.dumps({str(key): value for key, value in cell.items()}, ensure_ascii=False, default=cell_text)
-        )
-    return "" if isinstance(cell, bytes) or pd.isna(cell) is True else str(cell)
 
 
 @dataclass(frozen=True)
@@ -159,18 +156,16 @@ class Split:
 class Task:
     """A classification task. From `load_task` it has train and validation, and test where there are test labels.
 
-    Further test sets are more `splits`. `made` names those that were cut out of train. `earlier` is the task that
-    an earlier release read from the same call, where that differs, so that its output folders can keep their split.
+    Further test sets are more `splits`. `made` names those that were cut out of train.
     """
 
     name: str
     classes: tuple[str, ...]
     splits: dict[str, Split]
     multi_label: bool = False
-    notices: tuple[str, ...] = field(default=())
+    notices: tuple[Notice, ...] = ()
     text_columns: tuple[str, ...] = ()
     reading: Reading | None = None
-    earlier: "Task | None" = None
     made: tuple[str, ...] = ()
 
     @property
@@ -178,10 +173,6 @@ class Task:
         usual = [name for name in SPLITS[1:] if name in self.splits]
         return usual + [name for name in self.splits if name not in SPLITS]
 
-    @property
-    def versions(self) -> list["Task"]:
-        """This task and each earlier one, the newest first."""
-        return [self, *(self.earlier.versions if self.earlier else ())]
 
     @property
     def has_choices(self) -> bool:
@@ -215,7 +206,7 @@ class Task:
             for column in wanted:
                 self._check_filled(name, column)
             splits[name] = replace(split, fields={column: split.fields[column] for column in kept})
-        return replace(self, splits=splits, earlier=self.earlier and self.earlier.keeping(wanted))
+        return replace(self, splits=splits)
 
     def _check_filled(self, name: str, column: str) -> None:
         split = self.splits[name]

@@ -1,26 +1,89 @@
-"""Rows to classify, read as a run's own data was."""
+"""Rows without labels: those to classify, and the prompts of `eval`. Both are read as the labelled data was."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
+from itertools import compress, repeat
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from labelprobe.data.columns import read_options
-from labelprobe.data.files import numbered
-from labelprobe.data.gathering import joined_texts
-from labelprobe.data.nesting import is_chat
-from labelprobe.data.sources import read_source
-from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, several
-from labelprobe.data.task import Example, Fields, Reading
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.data.formats import DELIMITERS, lines_of, read_text
+from labelprobe.data.nesting import LISTS, is_chat
+from labelprobe.data.reader import joined_texts, read_tables
+from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, numbered, several
+from labelprobe.data.task import Example, Fields, Reading, Task
+from labelprobe.notices import Notice
+from perturbations.errors import InputError, listing, option
 
 log = logging.getLogger("labelprobe")
+PROMPT_NAMES = (*TEXT_NAMES, "prompt")
+
+
+def read_prompts(source: Any, columns: Sequence[str], reading: Reading) -> tuple[dict[str, list[str]], list[Notice]]:
+    """The prompts that a model will be served, by column, and what of them was not read.
+
+    They may lack some of the training rows' `columns`, which is itself worth knowing.
+    """
+    prompts, unread = dict[str, list[str]](), list[Notice]()
+    for table in _prompt_tables(source, columns, reading.encoding):
+        table = table if reading.raw else table.trimmed()
+        names = {name: same[0] for name in columns if (same := matching(table.names(), [name]))}
+        if not names and len(columns) == 1 and len(usual := matching(table.names(), PROMPT_NAMES)) == 1:
+            names = {columns[0]: usual[0]}
+        if not names:
+            raise InputError(
+                f"{table.source}, given as {option('eval')}, has none of the input columns {listing(columns)}. "
+                f"Its columns are {listing(table.names(), 30)}. Give it the same columns, under a header row."
+            )
+        cells = {name: table.texts(column) for name, column in names.items()}
+        filled = list(map(any, zip(*cells.values(), strict=True)))
+        if not any(filled):
+            raise InputError(f"{table.source}, given as {option('eval')}, has no prompt in {listing(names.values())}.")
+        for name, texts in cells.items():
+            prompts.setdefault(name, []).extend(compress(texts, filled))
+        unread += table.notices
+    return prompts, unread
+
+
+def prompts_for(task: Task, source: Any, fields: Sequence[str]) -> dict[str, list[str]]:
+    """The prompts in each of these fields, empty where they lack it. A name that is no field stands for the text."""
+    texts, known = task.text_columns or ("text",), next(iter(task.splits.values())).fields
+    whole = [name for name in fields if name not in known or (name == "text" and len(texts) == 1)]
+    columns = list(dict.fromkeys([*texts, *(name for name in fields if name not in whole)]))
+    prompts, unread = read_prompts(source, columns, task.reading or Reading())
+    for notice in unread:
+        log.warning(notice)
+    joined = list(map("\n".join, zip(*(prompts[name] for name in texts if name in prompts), strict=False)))
+    return {name: (joined if name in whole else prompts.get(name)) or [""] for name in fields}
+
+
+def _prompt_tables(source: Any, columns: Sequence[str], encoding: str | None) -> list[Table]:
+    def is_header(cells: Sequence[Any]) -> bool:
+        return bool(matching(cells, [*columns, *PROMPT_NAMES]))
+
+    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".txt":
+        lines = [line.rstrip("\r\n") for line in lines_of(read_text(Path(source).expanduser(), encoding))]
+        source = source if is_header(re.split(f"[{DELIMITERS}]", lines[0])) else lines
+    if not isinstance(source, (*LISTS, pd.Series)):
+        return [table for _, table in read_tables(source, is_header, None, encoding)]
+    if not columns:
+        raise InputError(f"{option('eval')} compares prompts, and this data has only replies.")
+    name = next((name for name in columns if name.endswith(".user")), columns[0])
+    if len(columns) > 1 and not name.endswith(".user") and any(isinstance(row, str) for row in source):
+        raise InputError(f"The inputs are {listing(columns)}, so the prompts of {option('eval')} need those columns.")
+
+    def as_row(item: Any) -> dict[str, Any]:
+        if isinstance(item, Example):
+            return {name: item.text, **item.fields}
+        return dict(item) if isinstance(item, Mapping) else {name.split(".")[0] if is_chat(item) else name: item}
+
+    return [Table(numbered(pd.DataFrame(list(map(as_row, source)), dtype=object)), "The prompts")]
 
 
 def read_examples(
@@ -42,21 +105,21 @@ def read_examples(
     asked = Columns(texts, needs_label=False, choices=several(choices_column) or known.choices_columns)
     if reading and len(texts) != len(known.text_columns) and known.text_columns:
         raise InputError(
-            f"The run reads its text from {listing(known.text_columns)}. Give one --text-column for each, in order."
+            f"The run reads its text from {listing(known.text_columns)}. "
+            f"Give {option('text_column')} a column for each, in order."
         )
     if reading and asked.choices and not known.choices_columns:
-        raise InputError("The run was not trained on multiple choice. Leave out --choices-column.")
+        raise InputError(f"The run was not trained on multiple choice. Leave out {option('choices_column')}.")
     if isinstance(data, list | tuple | pd.Series | np.ndarray):
-        frame, examples = _from_list(list(data), known, asked, fields)
-        return frame, examples
+        return _from_list(list(data), known, asked, fields)
     # A file's encoding is its own: reading UTF-8 in the run's encoding would garble it without an error.
-    tables = read_source(data, asked, config, encoding, known.raw)
+    tables = read_tables(data, asked.are_in, config, encoding)
     frames, examples = [], []
     for name, table in tables:
         found, frame = _examples(table, known, asked, fields), table.frame
         if isinstance(data, str | PathLike):
-            filled = (frame.notna() & (frame.astype("str") != "")).any(axis=1).to_numpy()
-            found = [example for example, is_row in zip(found, filled, strict=True) if is_row]
+            filled = frame.map(lambda cell: pd.isna(cell) is not True and str(cell).strip(" ") != "").any(axis=1).to_numpy()
+            found = list(compress(found, filled))
             frame = frame.loc[filled, (frame.columns != "") | frame.notna().any().to_numpy()]
         frames.append(frame.assign(split=name) if len(tables) > 1 and "split" not in frame else frame)
         examples += found
@@ -74,17 +137,14 @@ def _from_list(
         frame = pd.DataFrame([dict(item) for item in items], dtype=object)
         return frame, _examples(Table(numbered(frame), "The rows"), known, asked, fields)
     if items and all(isinstance(item, Example) for item in items):
+        read = [name for name in dict.fromkeys([*fields, *names]) if (name,) != names]
         for row, item in enumerate(items, start=1):
-            if lacking := [
-                name
-                for name in (*fields, *names[: len(names) * (len(names) > 1)])
-                if name not in item.fields and (name,) != names
-            ]:
+            if lacking := [name for name in read if name not in item.fields]:
                 raise InputError(f"Example {row} lacks the fields {listing(lacking)}, which the run reads.")
             if known.choices_columns and item.text and len(item.choices) < 2:
                 raise InputError(f"Example {row} needs two choices or more, as the run is one of multiple choice.")
-        own = {name for name in fields if (name,) == names}
-        examples = [replace(item, fields={**dict.fromkeys(own, item.text), **item.fields}) for item in items]
+        whole = {name for name in fields if (name,) == names}
+        examples = [replace(item, fields={**dict.fromkeys(whole, item.text), **item.fields}) for item in items]
         return pd.DataFrame({"text": [item.text for item in items]}, dtype=object), examples
     if len(needed := list(dict.fromkeys([*names, *fields, *asked.choices]))) > 1 and not any(map(is_chat, items)):
         raise InputError(f"The run reads {listing(needed)}, so texts alone are not enough. Give a table or mappings.")
@@ -94,27 +154,26 @@ def _from_list(
 
 
 def _examples(table: Table, known: Reading, asked: Columns, fields: tuple[str, ...]) -> list[Example]:
+    table = table if known.raw else table.trimmed()
     if asked.text:
         columns = [_column(table, "text", name, known.text_columns) for name in several(asked.text)]
     else:
         columns = [find(table, "text", usual=TEXT_NAMES)]
         if others := [name for name in table.names("plain") if name not in columns and _has_prose(table, name)]:
-            log.warning(
-                f'The text is read from "{columns[0]}", not {listing(others)}. This run does not record which column '
-                "it was trained on. Choose another with --text-column."
-            )
-    texts, notices = joined_texts(table, columns, known.raw)
+            log.warning(Notice("text-column-guessed", column=columns[0], others=others))
+    texts, notices = joined_texts(table, columns)
+    texts = ["" if text.isspace() else text for text in texts]
     for notice in (*table.notices, *notices):
         log.warning(notice)
-    own = dict(zip(known.text_columns or columns, columns, strict=True))
-    wanted = {name: own.get(name) or _column(table, "", name, fields) for name in fields}
-    cells = {name: table.cells[column] for name, column in ((own if len(own) > 1 else {}) | wanted).items()}
+    renamed = dict(zip(known.text_columns or columns, columns, strict=True))
+    wanted = {name: renamed.get(name) or _column(table, "", name, fields) for name in fields}
+    cells = {name: table.cells[column] for name, column in ((renamed if len(renamed) > 1 else {}) | wanted).items()}
     read = Fields(cells, np.arange(len(texts)), known.raw)
     for name in fields:
         if empty := [at for at, cell in enumerate(read[name]) if texts[at] and not cell]:
             raise InputError(f'{table.place(empty[0])}: "{name}" is empty, and the run\'s template needs it.')
     options = [_column(table, "choices", name, known.choices_columns) for name in asked.choices]
-    choices = [row.texts for row in read_options(table, options, texts, known.raw)] if options else repeat(())
+    choices = [row.texts for row in read_options(table, options, texts)] if options else repeat(())
     return [
         Example(text, dict(zip(read, row, strict=True)), choices=offered)
         for text, offered, *row in zip(texts, choices, *read.values(), strict=False)
@@ -123,7 +182,7 @@ def _examples(table: Table, known: Reading, asked: Columns, fields: tuple[str, .
 
 def _column(table: Table, kind: str, name: str, remembered: Sequence[str]) -> str:
     if name in remembered and not matching(table.names(), [name]):
-        way_out = f"Name the one to read with --{kind}-column" if kind else "Add it, or rename another"
+        way_out = f"Name the one to read with {option(f'{kind}_column')}" if kind else "Add it, or rename another"
         raise InputError(
             f'The run reads the column "{name}", which {table.source} lacks. Its columns are '
             f"{listing(table.names(), 30)}. {way_out}."

@@ -1,18 +1,28 @@
-"""Corpus: the rows that the detector looks at, exactly as they were written."""
+"""Corpus: the rows that the detector looks at, by column and exactly as they were written."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from labelprobe.data.task import Task
+from labelprobe.data.labels import Labelled
+from labelprobe.data.loading import TICKETS, DataKeywords, Part, Source
+from labelprobe.data.nesting import REPLY, cell_text, content, is_chat, role_of, turn_columns, turn_names
+from labelprobe.data.reader import Gathered, answer_spans
+from labelprobe.data.table import matching, several
+from labelprobe.data.task import Fields, Reading, Split, Task
+from labelprobe.data.unlabelled import read_prompts
+from labelprobe.notices import Notice
 from perturbations.errors import InputError, listing
 
 Rows = NDArray[np.intp]
-UNLABELLED = -1
+Chat = list[dict[str, str]]
+BEFORE_ANSWER = "{} before the answer"
 
 
 def _by_number(row: int) -> str:
@@ -25,7 +35,7 @@ class Corpus:
 
     `columns` takes lists, pandas or Arrow, and holds Arrow strings, with "" for a missing cell. Those not named in
     `inputs` are judged as "would leak if used"; with no `inputs`, all are inputs. `targets` is `[row, slot]`: one class
-    index, or a 0 or 1 for each class. Rows with `UNLABELLED` are mended, but not searched. `aliases` has other
+    index, or a 0 or 1 for each class. Rows with -1 are mended, but not searched. `aliases` has other
     spellings of each class, such as its code.
 
     For multiple choice, `options` names the columns that hold each row's options, in order, and the target is the
@@ -67,32 +77,40 @@ class Corpus:
             raise InputError(f"{self.name} has {len(self):,} labels, but {listing(uneven)} has another number of rows.")
 
     @classmethod
-    def of(cls, task: Task, fields: Sequence[str] = ()) -> "Corpus":
-        """A task's rows, with `fields` as the inputs. "text" is its whole text, which is also the default."""
-        parts = list(task.splits.values())
+    def of(
+        cls, task: Task, fields: Sequence[str] = (), others: Sequence[str] = (), options: Sequence[str] = ()
+    ) -> "Corpus":
+        """A task's rows, split by split, with `fields` as the inputs and `others` beside them.
+
+        The input "text", which is the default, is the whole text, unless it is one of several text columns.
+        `options` names the places of multiple choice.
+        """
+        parts, inputs = list(task.splits.values()), list(fields or ["text"])
         columns = {}
-        for name in fields or ["text"]:
-            if name != "text" and name not in parts[0].fields:
+        for name in (*inputs, *others):
+            if name == "text" and name in inputs and not (len(task.text_columns) > 1 and name in task.text_columns):
+                columns[name] = _joined(pa.array(part.texts, pa.large_string()) for part in parts)
+            elif name in parts[0].fields:
+                columns[name] = _joined(_field(part, name) for part in parts)
+            else:
                 raise InputError(f'{task.name} has no field "{name}". Its fields are: {listing(parts[0].fields)}.')
-            columns[name] = [cell for part in parts for cell in (part.texts if name == "text" else part.fields[name])]
-        choices = [own for part in parts for own in part.choices]
-        options = {
-            f"choice {at + 1}": [own[at] if at < len(own) else "" for own in choices]
-            for at in range(max(map(len, choices), default=0))
-        }
-        ends = np.cumsum([len(part) for part in parts])
-        splits = {
-            name: np.arange(end - len(task.splits[name]), end) for name, end in zip(task.splits, ends, strict=True)
-        }
+        choices = [row for part in parts for row in part.choices]
+        options = options or [f"choice {at + 1}" for at in range(max(map(len, choices), default=0))]
+        columns |= {name: [row[at] if at < len(row) else "" for row in choices] for at, name in enumerate(options)}
+        starts = np.cumsum([0, *map(len, parts)])
+        splits = {name: np.arange(starts[at], starts[at + 1]) for at, name in enumerate(task.splits)}
+        origins = [(name, split.places) for name, split in task.splits.items()]
 
         def place(row: int) -> str:
-            name = list(splits)[int(np.searchsorted(ends, row, side="right"))]
-            return f"{name} example {row - splits[name][0] + 1}"
+            at = int(np.searchsorted(starts, row, side="right")) - 1
+            (name, places), row = origins[at], row - starts[at]
+            return places.describe(row) if places else f"{name} example {row + 1}"
 
         return cls(
-            columns | options,
+            columns,
             np.concatenate([part.targets for part in parts]),
             task.classes,
+            inputs=tuple(inputs),
             multi_label=task.multi_label,
             options=tuple(options),
             splits=splits,
@@ -124,3 +142,161 @@ def _strings(cells: Any) -> pa.Array:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
     return cells.fill_null("") if cells.null_count else cells
+
+
+def _field(split: Split, name: str) -> pa.Array | pa.ChunkedArray:
+    return split.fields.array(name) if isinstance(split.fields, Fields) else _strings(split.fields[name])
+
+
+def _joined(parts: Iterable[Any]) -> pa.Array:
+    chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
+    return _strings(pa.chunked_array(chunks, pa.large_string()))
+
+
+@dataclass(frozen=True, eq=False)
+class Scanned:
+    """A corpus, with what of the data is not in it, `unread`, and `notices` on how the rest was read.
+
+    Its first rows are the `rows` of `source`. A Task has no source.
+    """
+
+    corpus: Corpus
+    unread: list[Notice]
+    notices: list[Notice] = field(default_factory=list)
+    source: Source | None = None
+    rows: NDArray[np.integer] = field(default_factory=lambda: np.arange(0))
+
+    def chat(self, row: int) -> Chat:
+        """A row as the conversation that a trainer would make of it, the reply last. Other data has no turns."""
+        if self.source is None or row >= len(self.rows):
+            return []
+        gathered, at, number = self.source.rows, int(self.rows[row]), 0
+        while at >= len(gathered.tables[number].frame):
+            at, number = at - len(gathered.tables[number].frame), number + 1
+        table, reading = gathered.tables[number], gathered.reading
+        names = [*reading.text_columns[: -1 if self.corpus.paired else None], *several(reading.label_column)]
+        turns: Chat = []
+        for name in names:
+            column = gathered.spellings[number].get(name) or next(iter(matching(table.names(), [name])), None)
+            whole = table.frame[column].iloc[at] if column in table.frame else ()
+            if is_chat(whole):
+                before = whole[: -1 if turn_names(whole)[-1] == REPLY else None]
+                turns += [{"role": role_of(turn), "content": content(turn)} for turn in before]
+            elif column and (text := cell_text(table.cells[column].iloc[at])):
+                role = "assistant" if name == names[-1] else "system" if name.casefold() == "system" else "user"
+                if turns and turns[-1]["role"] == role == "user":
+                    text = f"{turns.pop()['content']}\n{text}"
+                turns.append({"role": role, "content": text})
+        return turns
+
+    @property
+    def has_chats(self) -> bool:
+        return self.source is not None and self.source.rows.reading.chat is not None
+
+
+def scan_source(data: Any, keywords: DataKeywords) -> Source:
+    """Data as a scan reads it: raw, and by default the built-in tickets."""
+    if isinstance(data, Source):
+        return data
+    return Source(TICKETS if data is None else data, {**keywords, "raw": True}, allow_pairs=True)
+
+
+def read_corpus(source: Source, served: Any = None) -> Scanned:
+    """Every column of every row, labelled or not. `served` has the prompts that the model will get."""
+    # A labelled row without text is scanned too: being empty can follow the class.
+    parts = source.parts(partial=source.keywords.get("class_names") is not None, keep_empty=True)
+    (rows, labelled, _), kept = parts[0], parts[0].rows.by_split()
+    parts[0] = Part(rows, replace(labelled, kept=kept))
+    unread = [notice for part in parts for notice in part.named(part.rows.unread)]
+    notices = [notice for part in parts for notice in part.named([*part.rows.notices, *part.labelled.notices])]
+    notices += [Notice("scan-makes-no-splits", column=column) for _, column in source.splitting_columns()]
+
+    inputs, others = _columns(rows)
+    if others and not (source.pairs or rows.notices or source.columns.label):
+        notices.insert(0, Notice("scan-columns", label=rows.reading.label_column, inputs=inputs))
+    if rows.reading.answer_pattern and not source.pairs:
+        others.append(BEFORE_ANSWER.format(rows.reading.label_column))
+        parts = [_with_before_answers(part, others[-1], rows.reading.answer_pattern) for part in parts]
+    options = _option_names(rows.reading, len(labelled.names)) if rows.options else ()
+    corpus = Corpus.of(source.task(parts), inputs, others, options)
+
+    others = [name for name in others if pc.max(pc.binary_length(corpus.columns[name])).as_py()]
+    corpus = replace(
+        corpus,
+        columns={name: cells for name, cells in corpus.columns.items() if name in (*corpus.inputs, *others)},
+        aliases=_aliases(rows, labelled),
+        place=_by_file_name(corpus.place, parts),
+    )
+    if source.pairs:
+        corpus = replace(corpus, options=rows.reading.text_columns[-2:], paired=True)
+        unread += [Notice("only-replies-compared", columns=others)] if others else []
+    if served is not None:
+        prompts, skipped = read_prompts(served, [name for name in inputs if name not in corpus.options], rows.reading)
+        corpus, unread = replace(corpus, served=prompts), unread + skipped
+    return Scanned(corpus, unread, notices, source, np.concatenate(list(kept.values())))
+
+
+def task_corpus(task: Task) -> Scanned:
+    """Only a task's text and options."""
+    used = [*task.text_columns, *(task.reading.choices_columns if task.reading else ()), "split"]
+    inside = tuple(f"{name}." for name in used)
+    others = [name for name in next(iter(task.splits.values())).fields if not f"{name}.".startswith(inside)]
+    unread = [Notice("task-fields-unscanned", fields=others)] if others else []
+    if not (task.reading and task.reading.raw):
+        unread.append(Notice("task-trimmed"))
+    return Scanned(Corpus.of(task, task.text_columns if len(task.text_columns) > 1 else ()), unread)
+
+
+def _columns(rows: Gathered) -> tuple[list[str], list[str]]:
+    """The inputs and the other columns. A chat is scanned turn by turn, or whole if its rows differ in their turns."""
+    table, reading = rows.tables[0], rows.reading
+    names, inputs = rows.columns, list(reading.text_columns)
+    for chat in table.names("chat"):
+        turns = [name for name in names if name.startswith(f"{chat}.") and name != f"{chat}.{REPLY}"]
+        if chat in inputs and turn_columns(chat, turns) == turns:
+            inputs[inputs.index(chat) : inputs.index(chat) + 1] = turns
+        hidden = [chat] if chat not in inputs and (set(turns) & set(inputs) or not turns) else turns
+        names = [name for name in names if name not in hidden]
+    inside = tuple(f"{name}." for name in reading.choices_columns)
+    others = [
+        name
+        for name in names
+        if name not in (*inputs, *rows.name_columns)
+        and not f"{name}.".startswith(inside)
+        and not matching([name], ["split"])
+    ]
+    return list(dict.fromkeys(inputs)), others
+
+
+def _option_names(reading: Reading, count: int) -> Sequence[str]:
+    columns = reading.choices_columns
+    return columns[:count] if len(columns) > 1 else [f"{columns[0]}[{at}]" for at in range(count)]
+
+
+def _with_before_answers(part: Part, name: str, pattern: str) -> Part:
+    """What a reply says before its answer, which the model has in front of it when it learns that answer."""
+    replies = []
+    for table in part.rows.tables:
+        found = matching(table.names(), several(part.rows.reading.label_column))
+        replies += list(map(cell_text, table.cells[found[0]].tolist())) if found else [""] * len(table.frame)
+    spans = answer_spans(pattern, replies)
+    before = [reply[: span[0]] if span else "" for reply, span in zip(replies, spans, strict=True)]
+    cells = pd.Series(before if len(set(before) - {""}) > 1 else [""] * len(before), dtype=object)
+    return part._replace(rows=replace(part.rows, derived={name: cells}))
+
+
+def _by_file_name(place: Callable[[int], str], parts: Sequence[Part]) -> Callable[[int], str]:
+    """Rows that are all from one folder need not name it."""
+    origin = parts[0].rows.tables[0].origin
+    folder = str(origin.path).removesuffix(origin.path.name) if origin and len(parts) == 1 else ""
+    return lambda row: place(row).removeprefix(folder)
+
+
+def _aliases(rows: Gathered, labelled: Labelled) -> dict[str, list[str]]:
+    """A class's value in the file and the name that the file gives it, beside the name that it goes by."""
+    return {
+        name: [other for other in dict.fromkeys((value, rows.class_labels.get(value, value))) if other != name]
+        for value, name in labelled.names.items()
+    }
+
+

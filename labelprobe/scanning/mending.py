@@ -11,12 +11,11 @@ from typing import Any, overload
 import numpy as np
 import pyarrow as pa
 
-from labelprobe.data.task import cell_text
+from labelprobe.data.nesting import cell_text, flat, with_cells
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
 from labelprobe.scanning.markers import Choices, Marker
 from labelprobe.scanning.patterns import FINAL_PUNCTUATION, FINAL_SPACE, FIRST_SPACE, PatternMarker
-from labelprobe.scanning.records import flat, with_cells
 from perturbations.errors import InputError, listing
 
 FORMAT = 2

@@ -2,32 +2,30 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pyarrow.compute as pc
 
-from labelprobe.data.files import SUFFIXES
-from labelprobe.data.loading import DataOptions
-from labelprobe.data.sources import OTHER_DATA
+from labelprobe.data.formats import SUFFIXES
+from labelprobe.data.loading import TICKETS, DataKeywords, Source
+from labelprobe.data.reader import OTHER_DATA
 from labelprobe.data.table import several
 from labelprobe.data.task import Task
-from labelprobe.notices import keeping_notices, notices_so_far
-from labelprobe.scanning.account import Account
+from labelprobe.notices import Notice, keeping_notices, notices_so_far
 from labelprobe.scanning.characters import quoted
-from labelprobe.scanning.corpus import Corpus
+from labelprobe.scanning.corpus import Corpus, read_corpus, scan_source, task_corpus
 from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
-from labelprobe.scanning.reading import TICKETS, Scanned, read_corpus
 from labelprobe.scanning.result import Scan
-from labelprobe.scanning.writing import check_free, check_target, local, write_copy
-from perturbations import InputError
-from perturbations.errors import listing
+from labelprobe.scanning.tokenized import with_tokenizer
+from labelprobe.scanning.writing import Account, check_free, check_target, local, write_copy
+from perturbations.errors import InputError, option
 
 log = logging.getLogger("labelprobe")
 
@@ -47,81 +45,65 @@ def scan(
     overwrite: bool = False,
     out: Location | None = None,
     progress: bool = True,
-    **options: Any,
+    **keywords: Unpack[DataKeywords],
 ) -> Scan:
-    """Find what gives the class away in anything that `load_task` reads, or in chosen and rejected replies.
+    """Find what gives the class away in a data set. Nothing is trimmed, normalised or split.
 
-    `options` are those of `load_task`, and nothing is trimmed, normalised or split. `eval` has the prompts that the
-    model will be served, and `model` adds what its tokenizer sees. `mend` is where to write a copy without the leaks.
-    The mend itself is saved beside that copy, or at `save_mend`. Neither replaces a file, unless `overwrite` is set.
-    `out` is a folder for a page.
-    Without data it scans built-in support tickets, which are model-written and model-labelled.
+    Args:
+        data: anything that `load_task` reads, chosen and rejected replies, or a Task. By default it is the built-in
+            support tickets, which are model-written and model-labelled.
+        eval: the prompts that the model will be served, without labels.
+        model: a Hub id or a folder. The scan then adds what its tokenizer sees.
+        max_length: the tokens to which that model's inputs are cut.
+        trust_remote_code: run the code that comes with the model.
+        mend: where to write a copy without the leaks.
+        save_mend: where to save the mend itself. By default it goes beside the copy.
+        overwrite: let those two replace what is there. Never the data.
+        out: a folder for a page.
+        progress: show a bar.
+        **keywords: those of `load_task`.
+
+    Returns:
+        The findings, the verdict and the mend, and the account of the copy if one was written.
     """
-    if unknown := options.keys() - {each.name for each in fields(DataOptions)}:
-        raise InputError(f"scan has no option {listing(sorted(unknown))}.")
     if max_length is not None and (model is None or max_length < 1):
-        raise InputError("--max-length is a number of tokens above 0, and needs --model to count them.")
-    command = _mend_command(data, options)
-    data, given = TICKETS if data is None else data, DataOptions(**options)
-    copy = Path(mend).expanduser() if mend else None
-    saved = Path(save_mend).expanduser() if save_mend else copy and _beside(copy)
-    if copy and saved and copy.resolve() == saved.resolve():
-        raise InputError("--mend and --save-mend name one file. The first is the data, and the second how it changed.")
-    for option, target in (("--mend", copy), ("--save-mend", saved)):
-        if target:
-            check_free(target, option, [data, eval, *(given.also_eval or {}).values()], overwrite)
-    if saved and saved.is_dir():
-        raise InputError(f"--save-mend takes a file, and {saved} is a folder.")
+        raise InputError(f"{option('max_length')} is a number of tokens above 0, and needs {option('model')}.")
+    if isinstance(data, Task) and (keywords or mend or eval is not None):
+        raise InputError("A Task is already read. For these options, give scan the data itself.")
+    source, notices = scan_source(data, keywords), list[Notice]()
+    copy, saved = _targets(mend, save_mend, [source.data, eval, *source.also_eval.values()], overwrite)
+    command = _mend_command(source)
 
-    # Python drops what is only information before it can be kept.
-    said = list[str]()
-
-    def say(level: int, notice: str) -> None:
-        log.log(level, notice)
-        said.append(notice)
-
-    with _bar(progress) as tell:
+    with _progress_bar(progress) as tell:
         tell(0.0, "reading")
-        if isinstance(data, Task):
-            if options or copy or eval is not None:
-                raise InputError("A Task is already read. For these options, give scan the data itself.")
-            scanned, (corpus, unread) = None, _of_task(data)
-        else:
-            scanned = read_corpus(data, given, eval)
-            corpus, unread = scanned.corpus, scanned.unread
-            for notice in scanned.notices:
-                say(logging.WARNING, notice)
-            if copy:
-                check_target(copy, data, scanned)
-            elif not model:
-                scanned = None  # The tables take more memory than the corpus.
+        scanned = task_corpus(data) if isinstance(data, Task) else read_corpus(source, eval)
+        corpus = scanned.corpus
+        notices += _logged(logging.WARNING, *scanned.notices)
+        if copy:
+            check_target(copy, source)
+        elif not model and source is not data:
+            source.release()  # The tables take more memory than the corpus.
         found = detect(corpus, progress=tell)
-        found = replace(found, unchecked=(*unread, *found.unchecked), mend_command=command)
+        found = replace(found, unchecked=(*scanned.unread, *found.unchecked), mend_command=command)
         if saved:
             found = _with_bared(found, corpus, tell)
         if model:
             tell(1.0, "tokenizing")
-            found = _through_tokenizer(found, corpus, scanned, model, max_length, trust_remote_code)
-        if copy and scanned:
+            chats = scanned.chat if scanned.has_chats else None
+            found = with_tokenizer(
+                found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code
+            )
+        if copy:
             tell(1.0, "writing")
-            account = write_copy(data, given, scanned, found.mend, copy)
-            left = _left_in(copy, given, found) if account.rows_changed else found
-            found = replace(found, account=(account := replace(account, left=_listed(left))))
-            is_clear = not (left.at("leak") or account.wording_left or account.emptied)
-            say(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left))
-            if given.also_eval and found.mend:
-                say(
-                    logging.WARNING,
-                    f"The further test sets are not copied: {listing(given.also_eval)}. Apply the saved mend to them.",
-                )
+            found = _with_copy(found, source, copy, notices)
     if saved:
         saved.resolve().parent.mkdir(parents=True, exist_ok=True)
         found.mend.save(saved.resolve())
-        say(logging.INFO, f"The mend is in {saved}. Apply it to live inputs with labelprobe.load_mend.")
+        notices += _logged(logging.INFO, Notice("mend-saved", path=str(saved)))
     if out:
-        page = replace(found, notices=notices_so_far(*said)).write_report(Path(out).expanduser())
-        say(logging.INFO, f"The page is {page}.")
-    return replace(found, notices=notices_so_far(*said))
+        page = replace(found, notices=notices_so_far(*notices)).write_report(Path(out).expanduser())
+        notices += _logged(logging.INFO, Notice("scan-page-written", path=str(page)))
+    return replace(found, notices=notices_so_far(*notices))
 
 
 def load_mend(path: Location) -> Mend:
@@ -129,17 +111,30 @@ def load_mend(path: Location) -> Mend:
     return Mend.load(Path(path).expanduser())
 
 
-def _of_task(task: Task) -> tuple[Corpus, list[str]]:
-    used = [*task.text_columns, *(task.reading.choices_columns if task.reading else ()), "split"]
-    others = [
-        name
-        for name in next(iter(task.splits.values())).fields
-        if not f"{name}.".startswith(tuple(f"{own}." for own in used))
-    ]
-    unread = [f"Of a Task only the text is scanned, not {listing(others)}. Scan the data itself."] * bool(others)
-    if not (task.reading and task.reading.raw):
-        unread.append("A Task's texts are trimmed, so spaces and line endings round them are not seen.")
-    return Corpus.of(task, task.text_columns if len(task.text_columns) > 1 else ()), unread
+def _logged(level: int, *notices: Notice) -> tuple[Notice, ...]:
+    """Python drops what is only information before `keeping_notices` can see it, so the scan keeps its own."""
+    for notice in notices:
+        log.log(level, notice)
+    return notices
+
+
+def _targets(
+    mend: Location | None, save_mend: Location | None, sources: Sequence[Any], overwrite: bool
+) -> tuple[Path | None, Path | None]:
+    """Where the copy and the mend go. Both must be free."""
+    copy = Path(mend).expanduser() if mend else None
+    saved = Path(save_mend).expanduser() if save_mend else copy and _beside(copy)
+    if copy and saved and copy.resolve() == saved.resolve():
+        raise InputError(
+            f"{option('mend')} and {option('save_mend')} name one file. "
+            "The first is the data, and the second how it changed."
+        )
+    for name, target in (("mend", copy), ("save_mend", saved)):
+        if target:
+            check_free(target, name, sources, overwrite)
+    if saved and saved.is_dir():
+        raise InputError(f"{option('save_mend')} takes a file, and {saved} is a folder.")
+    return copy, saved
 
 
 def _beside(copy: Path) -> Path:
@@ -147,27 +142,21 @@ def _beside(copy: Path) -> Path:
     return copy.with_name(f"{copy.stem}.mend.json")
 
 
-def _mend_command(data: Any, options: Mapping[str, Any]) -> str:
+def _mend_command(source: Source) -> str:
     """The command that reads the data as this scan does, and writes its copy to a free place."""
-    sources = (
-        [data or "", *(options.get("also_eval") or {}).values()] if isinstance(data, str | PathLike | None) else [data]
-    )
-    if not all(isinstance(source, str | PathLike) for source in sources):
+    if not all(isinstance(data, str | PathLike) for data in (source.data, *source.also_eval.values())):
         return ""
-    path = TICKETS if data is None else local(data)
-    words = ["labelprobe", "scan"] + ([] if data is None else [str(path or data)])
-    for name, value in options.items():
-        if value is None or name == "raw":
-            continue
+    path = local(source.data)
+    words = ["labelprobe", "scan"] if path == TICKETS else ["labelprobe", "scan", str(path or source.data)]
+    keywords: dict[str, Any] = {name: value for name, value in source.keywords.items() if name != "raw"}
+    for name, value in keywords.items():
         values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else several(value)
-        for each in [",".join(values)] if name == "class_names" else values:
+        for each in [",".join(values)] if values and name == "class_names" else values:
             words += [f"--{name.replace('_', '-')}", each]
     is_inside = path and path.resolve() in (Path.cwd(), *Path.cwd().parents)
-    folder, suffix = (
-        path.resolve().parent if path and is_inside else Path(),
-        path.suffix if path and path.is_file() else "",
-    )
-    targets = (folder / f"mended{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+    folder = path.resolve().parent if path and is_inside else Path()
+    suffix = path.suffix if path and path.is_file() else ""
+    targets = (folder / (f"mended-{number}{suffix}" if number > 1 else f"mended{suffix}") for number in count(1))
     target = next(each for each in targets if not each.exists() and not _beside(each).exists())
     return shlex.join([*words, "--mend", str(target)])
 
@@ -192,10 +181,23 @@ def _blank(corpus: Corpus) -> int:
     return sum(pc.sum(pc.equal(pc.utf8_trim_whitespace(cells), "")).as_py() or 0 for cells in corpus.columns.values())
 
 
-def _left_in(copy: Path, given: DataOptions, found: Scan) -> Scan:
+def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -> Scan:
+    """Write the copy, add to `notices` what came of it, and give the scan with its account."""
+    account = write_copy(source, found.mend, copy)
+    left = _left_in(copy, source, found) if account.rows_changed else found
+    listed = (f"{each.level} in {quoted(each.column)}: {each.marker}" for each in left.at("leak") + left.at("suspect"))
+    account = replace(account, left=tuple(listed))
+    is_clear = not (left.at("leak") or account.wording_left or account.emptied)
+    notices += _logged(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left))
+    if source.also_eval and found.mend:
+        notices += _logged(logging.WARNING, Notice("test-sets-not-copied", names=list(source.also_eval)))
+    return replace(found, account=account)
+
+
+def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
     """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
     try:
-        written = read_corpus(copy.resolve(), replace(given, config=None, also_eval=None)).corpus
+        written = read_corpus(scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})).corpus
     except InputError as error:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
@@ -206,36 +208,25 @@ def _left_in(copy: Path, given: DataOptions, found: Scan) -> Scan:
     return replace(left, findings=(*(each for each in kept if (each.column, each.marker) not in again), *left.findings))
 
 
-def _listed(left: Scan) -> tuple[str, ...]:
-    return tuple(
-        f"{each.level} in {quoted(each.column)}: {each.marker}" for each in (*left.at("leak"), *left.at("suspect"))
-    )
 
 
-def _written(copy: Path, account: Account, left: Scan) -> str:
+def _written(copy: Path, account: Account, left: Scan) -> Notice:
     """There is no all-clear where the count finds what the scan does not, or data was copied unread."""
-    first, *rest = account.sentences()
+    unread = any(Path(name).suffix.lower() in (*SUFFIXES, *OTHER_DATA) for name in account.unmended_files)
     if left.at("leak"):
-        verdict = " It STILL LEAKS."
+        code = "copy-leaks"
     elif left.verdict == "inconclusive":
-        verdict = " It has too few rows for a scan to tell whether it leaks."
+        code = "copy-too-small"
     else:
-        unread = any(Path(name).suffix.lower() in (*SUFFIXES, *OTHER_DATA) for name in account.unmended_files)
-        verdict = "" if account.wording_left or unread else " A scan of it finds no leak."
-    return "\n".join([f"Wrote {copy}. {first}{verdict}", *rest])
+        code = "copy-in-doubt" if account.wording_left or unread else "copy-clean"
+    changes, *details = account.sentences()
+    return Notice(code, path=str(copy), changes=changes, details="".join(f"\n{line}" for line in details))
 
 
-def _through_tokenizer(
-    found: Scan, corpus: Corpus, scanned: Scanned | None, model: str, max_length: int | None, trust_remote_code: bool
-) -> Scan:
-    from labelprobe.scanning.tokenized import with_tokenizer
-
-    chats = scanned.chat if scanned and scanned.gathered.reading.chat else None
-    return with_tokenizer(found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code)
 
 
 @contextmanager
-def _bar(show: bool) -> Iterator[Progress]:
+def _progress_bar(show: bool) -> Iterator[Progress]:
     from rich import progress
     from rich.console import Console
 

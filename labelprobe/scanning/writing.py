@@ -1,14 +1,18 @@
-"""The mended copy: where it may go, which cells change, and a file or folder like the source."""
+"""The mended copy: where it may go, a file or folder like the source, and the account of what changed."""
 
 import json
 import os
 import re
 import shutil
 import stat
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass
+from difflib import SequenceMatcher
+from heapq import nlargest
+from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,26 +20,89 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from labelprobe.data.columns import offered
-from labelprobe.data.delimited import HEADER_WITHIN, find_header, under_header
-from labelprobe.data.files import numbered, read_file, split_named
-from labelprobe.data.loading import DataOptions
-from labelprobe.data.nesting import LISTS
-from labelprobe.data.table import TEXT_NAMES, Columns, Origin, Table, matching
-from labelprobe.data.task import cell_text
-from labelprobe.scanning.account import Account, Cells, count_changes
+from labelprobe.data.formats import IsHeader, RowEdits, edited_columns, edited_table, format_of, read_file
+from labelprobe.data.loading import Source
+from labelprobe.data.nesting import LISTS, CellEdit, cell_text, edited, edits, offered
+from labelprobe.data.reader import splits_in_name
+from labelprobe.data.table import TEXT_NAMES, Table, matching, split_named
+from labelprobe.scanning.characters import quoted, visible
+from labelprobe.scanning.kinds import is_prose_mark
 from labelprobe.scanning.mending import Mend
-from labelprobe.scanning.reading import Scanned
-from labelprobe.scanning.records import CellEdit, edited, edits
-from labelprobe.scanning.rewriting import edited_table, rewritten
-from perturbations.errors import InputError, listing
+from perturbations.errors import InputError, listing, option
 
 FROM_MEMORY = (".csv", ".tsv", ".jsonl", ".parquet")
-RowEdits = dict[int, list[CellEdit]]
+SHOWN = 3
+MOST_COMPARED, MOST_WORDINGS = 2000, 30  # Changed cells that are searched for recurring wording, and wordings counted.
+RECURRING = 0.02  # The share of those cells that a wording must have gone from.
+CONTEXT = 20  # Characters shown on either side of a change.
+WORD_PAIR = re.compile(r"(?<!\w)(?=(\w+[^\w\n]{1,2}\w+))")
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Change:
+    """A cell before and after, cut down to where they differ."""
+
+    place: str
+    column: str
+    deleted: int
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Account:
+    """What a mend did to the columns that it changes, and what it left.
+
+    `characters` counts those columns in the source, and `deleted` what the copy has fewer. `emptied` has the cells left
+    blank, by column. `wording_left` has wording that was deleted from many rows, and how many rows or lines still have
+    it. `unmended_files` were copied as they are. `left` names each leak and suspect of the copy.
+    """
+
+    rows: int
+    rows_changed: int
+    characters: int
+    deleted: int
+    largest: tuple[Change, ...]
+    emptied: Mapping[str, int]
+    wording_left: Mapping[str, int]
+    unmended_files: tuple[str, ...]
+    left: tuple[str, ...] = ()
+
+    @property
+    def share_deleted(self) -> float:
+        return self.deleted / max(self.characters, 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"share_deleted": round(self.share_deleted, 6)}
+
+    def sentences(self) -> Iterator[str]:
+        """What was done, then what is left."""
+        yield (
+            f"{self.rows_changed:,} of {self.rows:,} rows changed. {self.deleted:,} characters were deleted, "
+            f"{self.share_deleted:.1%} of the mended columns."
+            if self.rows_changed
+            else "No row changed."
+        )
+        if self.largest:
+            yield "The largest changes:"
+        for change in self.largest:
+            before, after = visible(change.before), visible(change.after)
+            yield f'- {change.place}, {quoted(change.column)}: "{before}" became "{after}"'
+        for column, count in self.emptied.items():
+            yield f"{quoted(column)} is left empty in {count:,} rows, since the marker was all it held."
+        if self.wording_left:
+            counts = ", ".join(f"{quoted(wording)} in {count:,}" for wording, count in self.wording_left.items())
+            yield f"Wording that was deleted elsewhere is still in some rows: {counts}. It may be content. Read them."
+        if self.unmended_files:
+            yield f"Copied as they are, with no column found to mend: {', '.join(self.unmended_files)}."
+        if self.left:
+            yield "Left in the copy:"
+        yield from (f"- {each}" for each in self.left)
+
+
+class _Part(NamedTuple):
     """A table of the source. `columns` has its own name for each column to mend, and `name` its split's, if any."""
 
     table: Table
@@ -49,58 +116,60 @@ def local(source: Any) -> Path | None:
     return path if path and path.exists() else None
 
 
-def check_free(target: Path, option: str, sources: Iterable[Any], overwrite: bool) -> None:
+def check_free(target: Path, name: str, sources: Iterable[Any], overwrite: bool) -> None:
     """Refuse a place where writing would touch what is read or, without `overwrite`, replace anything."""
-    place = target.resolve()
+    place, given = target.resolve(), option(name, str(target))
     taken = [each for each in (place, *(place.iterdir() if place.is_dir() else ())) if each.exists()]
     for path in filter(None, map(local, sources)):
         if path.resolve() in place.parents:
-            raise InputError(f"{option} {target} is inside {path}, which is being read. Choose a place outside it.")
-        own = [each for each in (path, *(path.iterdir() if path.is_dir() else ())) if each.exists()]
-        if any(one.samefile(other) for one in own for other in taken):
-            raise InputError(f"{option} {target} would overwrite {path}, which is being read. Choose another place.")
+            raise InputError(f"{given} is inside {path}, which is being read. Choose a place outside it.")
+        read = [each for each in (path, *(path.iterdir() if path.is_dir() else ())) if each.exists()]
+        if any(one.samefile(other) for one in read for other in taken):
+            raise InputError(f"{given} would overwrite {path}, which is being read. Choose another place.")
     if not overwrite and (place.is_file() or len(taken) > 1):
-        raise InputError(f"{target} exists. Give {option} another place, or add --overwrite to replace it.")
+        raise InputError(
+            f"{target} exists. Give {option(name)} another place, or add {option('overwrite', True)} to replace it."
+        )
 
 
-def check_target(target: Path, source: Any, scanned: Scanned) -> None:
+def check_target(target: Path, source: Source) -> None:
     """Refuse a file for a folder, a folder for a file, another format, and a folder that holds other things."""
-    path, place = local(source), target.resolve()
-    if not _is_folder(target, source, scanned):
+    path, place = local(source.data), target.resolve()
+    if not _is_folder(target, source):
         suffixes = (path.suffix.lower(),) if path else FROM_MEMORY
         if place.is_dir() or target.suffix.lower() not in suffixes:
             raise InputError(
-                f"--mend writes a copy in the same format, so it takes a file that ends in {' or '.join(suffixes)}, "
-                f"such as mended{suffixes[0]}."
+                f"{option('mend')} writes a copy in the same format, so it takes a file that ends in "
+                f"{' or '.join(suffixes)}, such as mended{suffixes[0]}."
             )
         return
     if place.is_file():
-        raise InputError(f"The data is a folder of splits, so --mend takes a folder, and {target} is a file.")
+        raise InputError(f"The data is a folder of splits, so {option('mend')} takes a folder, and {target} is a file.")
     held = {each.name for each in place.iterdir()} if place.exists() else set()
     ours = {each.name for each in path.iterdir()} if path else {name for name in held if name.endswith(".parquet")}
     if theirs := sorted(held - ours):
-        raise InputError(f"--mend {target} already holds {listing(theirs, 3)}. Choose a new or empty folder.")
+        raise InputError(f"{target} already holds {listing(theirs, 3)}. Give {option('mend')} a new or empty folder.")
 
 
-def _is_folder(target: Path, source: Any, scanned: Scanned) -> bool:
-    if path := local(source):
+def _is_folder(target: Path, source: Source) -> bool:
+    if path := local(source.data):
         return path.is_dir()
-    is_divided = isinstance(source, str | Mapping)
-    return is_divided and (len(scanned.gathered.tables) > 1 or target.suffix.lower() not in FROM_MEMORY)
+    is_divided = isinstance(source.data, str | Mapping)
+    return is_divided and (len(source.rows.tables) > 1 or target.suffix.lower() not in FROM_MEMORY)
 
 
-def write_copy(source: Any, options: DataOptions, scanned: Scanned, mend: Mend, target: Path) -> Account:
+def write_copy(source: Source, mend: Mend, target: Path) -> Account:
     """Write the source with every table mended, whole or not at all, and compare what was written with it."""
-    path, place, writer = local(source), target.resolve(), _Writer(options, scanned, mend)
+    path, place, writer = local(source.data), target.resolve(), _Writer(source, mend)
     place.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=place.parent, prefix=".mend-") as folder:
         draft = Path(folder) / place.name
-        if _is_folder(target, source, scanned):
+        if _is_folder(target, source):
             draft.mkdir()
-        if path and scanned.gathered.tables[0].origin:
+        if path and source.rows.tables[0].origin:
             writer.files(path, draft)
         else:
-            writer.data_sets(source, draft)
+            writer.data_sets(draft)
         if path:
             _copy_permissions(path, draft)
         account = count_changes(writer.compared, writer.rows, writer.unmended)
@@ -117,7 +186,7 @@ def _copy_permissions(source: Path, copy: Path) -> None:
         shutil.copymode(source, copy)
         return
     for each in copy.iterdir():
-        for like in [own for own in (source / each.name, *source.glob(f"*{each.suffix}")) if own.exists()][:1]:
+        for like in [file for file in (source / each.name, *source.glob(f"*{each.suffix}")) if file.exists()][:1]:
             _copy_permissions(like, each)
     copy.chmod(stat.S_IMODE(source.stat().st_mode) | stat.S_IRWXU)
 
@@ -125,8 +194,8 @@ def _copy_permissions(source: Path, copy: Path) -> None:
 class _Writer:
     """As it writes, it gathers the cells of the source and of the copy, and the files that it could not mend."""
 
-    def __init__(self, options: DataOptions, scanned: Scanned, mend: Mend) -> None:
-        self.options, self.gathered, self.mend = replace(options, raw=True), scanned.gathered, mend
+    def __init__(self, source: Source, mend: Mend) -> None:
+        self.source, self.gathered, self.mend, self.encoding = source, source.rows, mend, source.settings.encoding
         self.rows, self.compared, self.unmended = 0, list[Cells](), dict[str, list[str]]()
 
     def files(self, path: Path, draft: Path) -> None:
@@ -134,8 +203,9 @@ class _Writer:
             copy, parts = draft / file.name if path.is_dir() else draft, self._parts(file)
             changes = [(part.table, part.table.origin, self._edits(part)) for part in parts if part.table.origin]
             if any(rows for _, _, rows in changes):
-                copy.write_bytes(rewritten(file, changes, self.options.encoding))
-                written = {table.origin.part: table for table in self._read(copy, parts) if table.origin}
+                copy.write_bytes(format_of(file).patch(file, changes, self.encoding))
+                tables = format_of(copy).read(copy, _header_of(parts), self.encoding).values()
+                written = {table.origin.part: table for table in tables if table.origin}
             else:
                 shutil.copyfile(file, copy)
                 written = {origin.part: table for table, origin, _ in changes}
@@ -143,48 +213,29 @@ class _Writer:
                 name = part.table.source.replace(str(file), file.name, 1)
                 self._compare(part, written[origin.part], name)
             if self.mend and not any(part.columns for part in parts):
-                self.unmended[file.name] = _lines(copy, self.options.encoding)
+                self.unmended[file.name] = _lines(copy, self.encoding)
 
-    def _parts(self, file: Path) -> list[Part]:
+    def _parts(self, file: Path) -> list[_Part]:
         """Every table of a file that the scan read, or that has a column to mend."""
         parts = {
-            table.origin.part: Part(table, self._columns(table, spellings))
+            table.origin.part: _Part(table, self._columns(table, spellings))
             for table, spellings in zip(self.gathered.tables, self.gathered.spellings, strict=True)
             if table.origin and table.origin.path == file
         }
-        if not self.mend or (parts and file.suffix.lower() not in (".xlsx", ".json")):
+        if not self.mend or None in parts:  # Only a file of sheets or keys may hold more tables.
             return list(parts.values())
-        is_split = any(map(split_named, re.split(r"[\W_]+", file.stem)))
+        is_split = bool(splits_in_name(file))
         with suppress(InputError):  # It is no table, and the account says that it was not mended.
-            for table in self._read(file):
-                if table.origin and (
-                    columns := self._columns(table, {}, is_split or bool(split_named(table.origin.part)))
-                ):
-                    parts.setdefault(table.origin.part, Part(table, columns))
+            for table in format_of(file).read(file, self._has_a_column, self.encoding).values():
+                part = table.origin and table.origin.part
+                if table.origin and (columns := self._columns(table, {}, is_split or bool(split_named(part)))):
+                    parts.setdefault(table.origin.part, _Part(table, columns))
         return list(parts.values())
 
-    def _read(self, file: Path, like: Sequence[Part] = ()) -> list[Table]:
-        """All of its tables, labelled or not."""
-        names = [str(name) for part in like for name in part.table.frame.columns]
-        columns = (
-            _Header(tuple(names), needs_label=False)
-            if like
-            else _AnyColumn(tuple(self.mend.columns), needs_label=False)
-        )
-        if file.suffix.lower() != ".xlsx":
-            return list(read_file(file, columns, self.options.encoding, raw=True).values())
-        try:
-            sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object, keep_default_na=False)
-        except Exception as error:  # The library has many kinds of error for a damaged file.
-            raise InputError(f"{file} is not a readable workbook: {error}") from error
-        tables, headers = [], {part.table.origin.part: part.table for part in like if part.table.origin}
-        for name, grid in sheets.items():
-            if len(grid):
-                own = _Header(tuple(map(str, headers[name].frame.columns))) if name in headers else columns
-                at = find_header(grid.head(HEADER_WITHIN).to_numpy().tolist(), own)
-                table = under_header(numbered(grid).iloc[at:], f'{file}, sheet "{name}"')
-                tables.append(replace(table, origin=Origin(file, name)))
-        return tables
+    def _has_a_column(self, header: Sequence[Any]) -> bool:
+        """A file that the scan did not read may have only some of the columns to mend, or a usual name for its text."""
+        outer = [name.partition(".")[0].partition("[")[0] for name in self.mend.columns]
+        return bool(matching(header, [*self.mend.columns, *outer, *TEXT_NAMES]))
 
     def _columns(self, table: Table, spellings: Mapping[str, str], is_split: bool = False) -> dict[str, str]:
         """In a split's table, a lone text may go by another usual name."""
@@ -193,77 +244,67 @@ class _Writer:
             stem, bracket, place = (
                 column.rpartition("[") if _is_item(column, [*spellings, *names]) else (column, "", "")
             )
-            own = [spellings[stem]] if stem in spellings else matching(names, [stem])
-            if not own and is_split and self.gathered.reading.text_columns == (column,):
-                own = usual if len(usual := matching(names, TEXT_NAMES)) == 1 else []
-            if own:
-                found[column] = own[0] + bracket + place
+            same = [spellings[stem]] if stem in spellings else matching(names, [stem])
+            if not same and is_split and self.gathered.reading.text_columns == (column,):
+                same = usual if len(usual := matching(names, TEXT_NAMES)) == 1 else []
+            if same:
+                found[column] = same[0] + bracket + place
         return found
 
-    def _edits(self, part: Part) -> RowEdits:
+    def _edits(self, part: _Part) -> RowEdits:
         """The edits of each changed row, by that row's number."""
         frame, changes = part.table.frame, defaultdict[int, list[CellEdit]](list)
         numbers = frame.index.tolist()
-        for column, own in part.columns.items():
-            holders = {name: cells.tolist() for name, cells in list(frame.items())[::-1] if own.startswith(str(name))}
-            for row, old in enumerate(_texts(part.table, own)):
+        for column, spelling in part.columns.items():
+            holders = {name: cells.tolist() for name, cells in list(frame.items())[::-1] if spelling.startswith(str(name))}
+            for row, old in enumerate(_texts(part.table, spelling)):
                 if (text := self.mend.cell(column, old)) == old:
                     continue
                 record = {name: cells[row] for name, cells in holders.items()}
                 for keys, new in changes[numbers[row]]:  # Options that share a cell are changed in turn.
                     record = edited(record, keys, new) if keys[0] in record else record
-                changes[numbers[row]] += edits(record, own, text)
+                changes[numbers[row]] += edits(record, spelling, text)
         return changes
 
-    def _compare(self, part: Part, written: Table, name: str) -> None:
+    def _compare(self, part: _Part, written: Table, name: str) -> None:
         self.rows += len(part.table.frame)
-        for own in part.columns.values():
+        for column in part.columns.values():
             rows = part.table.frame.index.tolist()
-            self.compared.append(Cells(name, own, rows, _texts(part.table, own), _texts(written, own)))
+            self.compared.append(Cells(name, column, rows, _texts(part.table, column), _texts(written, column)))
 
-    def data_sets(self, source: Any, draft: Path) -> None:
+    def data_sets(self, draft: Path) -> None:
         """A save_to_disk folder stays one. Other data that has no file goes by the target's suffix, or to Parquet."""
-        known = {table.source: own for table, own in zip(self.gathered.tables, self.gathered.spellings, strict=True)}
+        known = dict(zip((table.source for table in self.gathered.tables), self.gathered.spellings, strict=True))
         parts = [
-            Part(table, self._columns(table, known.get(table.source, {}), is_split=True), name)
-            for name, table in self.options.read(source)
+            _Part(table, self._columns(table, known.get(table.source, {}), is_split=True), name)
+            for name, table in self.source.tables
         ]
-        data = _loaded(source, self.options.config)
-        originals = [data[part.name] for part in parts] if isinstance(data, Mapping) else [data]
-        mended = [_edited(part.table, own, self._edits(part)) for part, own in zip(parts, originals, strict=True)]
-        if local(source):
+        mended = [(part, _edited(part.table, self._edits(part))) for part in parts]
+        if local(self.source.data):
             from datasets import Dataset, DatasetDict
 
-            sets = [Dataset(table, old.info, old.split) for table, old in zip(mended, originals, strict=True)]
-            whole = DatasetDict(zip(data, sets, strict=True)) if isinstance(data, Mapping) else sets[0]
-            whole.save_to_disk(draft)
-            written = [table for _, table in self.options.read(draft)]
+            sets = {part.name: Dataset(rows, part.table.dataset.info, part.table.dataset.split) for part, rows in mended}
+            (sets[""] if "" in sets else DatasetDict(sets)).save_to_disk(draft)
+            written = [table for _, table in self.source.read(draft)]
+        elif len(parts) > 1 and not draft.is_dir():
+            names = listing(part.name for part in parts)
+            raise InputError(f"The data has the parts {names}, so {option('mend')} takes a folder, such as mended.")
         else:
             written = []
-            if len(parts) > 1 and not draft.is_dir():
-                raise InputError(f"The data has the parts {listing(data)}, so --mend takes a folder, such as mended.")
-            for part, rows in zip(parts, mended, strict=True):
+            for part, rows in mended:
                 name = split_named(part.name) or re.sub(r"[^\w-]", "_", part.name)
                 _write(rows, file := draft / f"{name}.parquet" if draft.is_dir() else draft)
-                columns = _Header(tuple(map(str, part.table.frame.columns)), needs_label=False)
-                written.append(read_file(file, columns, None, raw=True)[""])
+                written.append(read_file(file, _header_of([part]), None)[""])
         for part, table in zip(parts, written, strict=True):
             self._compare(part, table, part.table.source)
 
 
-class _AnyColumn(Columns):
-    """A file that the scan did not read may have only some of the columns to mend, or a usual name for its text."""
-
-    def are_in(self, header: Sequence[Any]) -> bool:
-        names = [name.partition(".")[0].partition("[")[0] for name in self.text or ()]
-        return bool(matching(header, [*(self.text or ()), *names, *TEXT_NAMES]))
 
 
-class _Header(Columns):
-    """The columns of a table that was read before."""
-
-    def are_in(self, header: Sequence[Any]) -> bool:
-        return {str(name).strip() for name in self.text or ()} - {""} <= {str(name).strip() for name in header}
+def _header_of(parts: Sequence[_Part]) -> IsHeader:
+    """Knows the header of a table that was read before."""
+    headers = [{str(name).strip() for name in part.table.frame.columns} - {""} for part in parts]
+    return lambda cells: any(header <= {str(cell).strip() for cell in cells} for header in headers)
 
 
 def _is_item(column: str, names: Sequence[str]) -> bool:
@@ -276,7 +317,7 @@ def _texts(table: Table, column: str) -> list[str]:
         return list(map(cell_text, table.cells[column].tolist())) if column in table.cells else []
     stem, _, place = column[:-1].rpartition("[")
     options = map(offered, table.cells[stem].tolist() if stem in table.cells else ())
-    return [own.texts[int(place)] if own and int(place) < len(own.texts) else "" for own in options]
+    return [row.texts[int(place)] if row and int(place) < len(row.texts) else "" for row in options]
 
 
 def _lines(file: Path, encoding: str | None) -> list[str]:
@@ -288,26 +329,15 @@ def _lines(file: Path, encoding: str | None) -> list[str]:
         return []
 
 
-def _loaded(source: Any, config: str | None) -> Any:
-    if not isinstance(source, str | PathLike):
-        return source
-    from datasets import load_dataset, load_from_disk
-
-    return load_from_disk(str(path)) if (path := local(source)) else load_dataset(source, config)
 
 
-def _edited(table: Table, original: Any, rows: RowEdits) -> pa.Table | pd.DataFrame:
+def _edited(table: Table, rows: RowEdits) -> pa.Table | pd.DataFrame:
     """A Dataset is changed in Arrow, since pandas turns whole numbers with a gap among them into rounded floats."""
-    if hasattr(original, "features") and hasattr(original, "num_rows"):
-        about = {b"huggingface": json.dumps({"info": {"features": original.features.to_dict()}})}
-        return edited_table(original.with_format("arrow")[:], rows).replace_schema_metadata(about)
+    if table.dataset is not None:
+        about = {b"huggingface": json.dumps({"info": {"features": table.dataset.features.to_dict()}})}
+        return edited_table(table.dataset.with_format("arrow")[:], rows).replace_schema_metadata(about)
     frame = table.frame.copy()
-    for name in {keys[0] for own in rows.values() for keys, _ in own}:
-        cells = frame[name].tolist()
-        for number, own in rows.items():
-            for keys, new in own:
-                if keys[0] == name:
-                    cells[number - 1] = edited(cells[number - 1], keys[1:], new)
+    for name, cells in edited_columns(lambda name: frame[name].tolist(), rows).items():
         frame[name] = pd.Series(cells, index=frame.index, dtype=object)
     return frame
 
@@ -343,3 +373,109 @@ def _json_lines(frame: pd.DataFrame) -> Iterator[str]:
 
     for record in frame.to_dict("records"):
         yield json.dumps(plain(record), ensure_ascii=False, default=str) + "\n"
+
+
+# The account is counted from the source and from the copy as written, and knows of no marker.
+
+
+
+
+class Cells(NamedTuple):
+    """One column of one table, in the source and in the copy. `rows` numbers the source's rows as a user does."""
+
+    table: str
+    column: str
+    rows: Sequence[int]
+    before: Sequence[str]
+    after: Sequence[str]
+
+
+
+
+
+
+def count_changes(columns: Iterable[Cells], rows: int, unmended: Mapping[str, Sequence[str]]) -> Account:
+    """`rows` counts the source's rows, and `unmended` has the lines of each file that was copied as it is."""
+    columns = list(columns)
+    changed = [
+        (cells, row, before, after)
+        for cells in columns
+        for row, before, after in zip_longest(cells.rows, cells.before, cells.after, fillvalue="")
+        if before != after
+    ]
+    largest = nlargest(SHOWN, changed, key=lambda each: (len(each[2]) - len(each[3]), len(each[2])))
+    wordings = _deleted_wording(
+        [(before, after) for _, _, before, after in changed[:: len(changed) // MOST_COMPARED + 1]]
+    )
+    return Account(
+        rows=rows,
+        rows_changed=len({(cells.table, row) for cells, row, _, _ in changed}),
+        characters=sum(len(text) for cells in columns for text in cells.before),
+        deleted=sum(max(len(before) - len(after), 0) for _, _, before, after in changed),
+        largest=tuple(
+            Change(f"{cells.table}, row {row}", cells.column, len(before) - len(after), *_excerpts(before, after))
+            for cells, row, before, after in largest
+        ),
+        emptied=Counter(cells.column for cells, _, before, after in changed if before.strip() and not after.strip()),
+        wording_left=_still_there(wordings, [*(cells.after for cells in columns), *unmended.values()]),
+        unmended_files=tuple(unmended),
+    )
+
+
+def common_ends(before: str, after: str) -> tuple[int, int]:
+    """How many characters two texts share at their start, and then at their end."""
+    start = shared_start(before, after)
+    return start, shared_start(before[start:][::-1], after[start:][::-1])
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of what two texts, or two lists, both begin with."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda at: one[: at + 1] != other[: at + 1])
+
+
+def _deleted_wording(changed: Sequence[tuple[str, str]]) -> list[str]:
+    """What went from many cells: a whole stretch, or two words that stood side by side."""
+    counts = Counter[str]()
+    for before, after in changed:
+        before, after = before.lower(), after.lower()
+        start, end = common_ends(before, after)
+        gone = set(Counter(WORD_PAIR.findall(before)) - Counter(WORD_PAIR.findall(after)))
+        stretch = before[start : len(before) - end].strip()
+        if start + end == len(after) and not all(each.isspace() or is_prose_mark(each) for each in stretch):
+            gone.add(stretch)
+        counts.update(sorted(gone))
+    return [
+        wording for wording, count in counts.most_common(MOST_WORDINGS) if count >= max(3, RECURRING * len(changed))
+    ]
+
+
+def _still_there(wordings: Sequence[str], texts: Sequence[Sequence[str]]) -> dict[str, int]:
+    """The first few that some texts have, and how many those are."""
+    cells, found = pa.chunked_array([pa.array(each, pa.large_string()) for each in texts], pa.large_string()), {}
+    for wording in wordings:
+        first, last = (r"\b" if each.isascii() and each.isalnum() else "" for each in (wording[0], wording[-1]))
+        pattern = first + "".join(f"\\x{{{ord(each):x}}}" for each in wording) + last
+        if count := pc.sum(pc.match_substring_regex(cells, pattern, ignore_case=True)).as_py():
+            found[wording] = count
+        if len(found) == SHOWN:
+            break
+    return found
+
+
+def _excerpts(before: str, after: str) -> tuple[str, str]:
+    """Both texts round the longest stretch in which they differ."""
+    start, end = common_ends(before, after)
+    old, new = (re.findall(r"\w+|\W", text[start : len(text) - end]) for text in (before, after))
+    edits = [each for each in SequenceMatcher(None, old, new).get_opcodes() if each[0] != "equal"]
+    _, *places = max(edits, key=lambda each: len("".join(old[each[1] : each[2]])))
+    excerpts = []
+    for text, words, span in ((before, old, places[:2]), (after, new, places[2:])):
+        first, stop = (start + len("".join(words[:at])) for at in span)
+        first, stop = max(first - CONTEXT, 0), stop + CONTEXT
+        part = (
+            text[first:stop]
+            if stop - first < 8 * CONTEXT
+            else f"{text[first : first + 5 * CONTEXT]}…{text[stop - 3 * CONTEXT : stop]}"
+        )
+        excerpts.append(("…" if first else "") + part + ("…" if stop < len(text) else ""))
+    return excerpts[0], excerpts[1]
