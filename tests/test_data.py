@@ -62,6 +62,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
     assert lp.load_task(written(tmp_path, content, name)).fingerprint == CLEAN
 
 
+@pytest.mark.parametrize("cell", [' "b, c"', ' "b"', '"b\r\nc"', '"b\rc"', "  b "])
+def test_trimming_is_a_view_of_what_a_scan_reads(tmp_path, cell):
+    path = written(tmp_path, "label,text\n" + "".join(f"{at % 2},row {at}\n" for at in range(9)) + f"1,{cell}\n")
+    raw, trimmed = (lp.load_held_out(path, raw=raw).splits["test"].texts[-1] for raw in (True, False))
+    assert trimmed == raw.strip().replace("\r\n", "\n").replace("\r", "\n")
+    assert '"' not in raw
+
+
 def test_binary_formats_and_tables_in_memory(tmp_path):
     ROWS.to_parquet(tmp_path / "data.parquet")
     with pd.ExcelWriter(tmp_path / "data.xlsx") as book:
@@ -111,7 +119,7 @@ def test_a_hub_set_with_an_unlabelled_test_split_is_reported_on_validation(monke
     study = lp.perturb(task, model=model("gpt2"), cases=[], epochs=1, out=tmp_path)
     assert study.results.split.tolist() == ["validation"]
     assert "the data has no test labels" in (tmp_path / "report.html").read_text()
-    with pytest.raises(lp.InputError, match=r"could not be loaded.*\n.*--config"):
+    with pytest.raises(lp.InputError, match=r"could not be loaded.*\n.*config="):
         lp.load_task("clue/clue")
 
 
@@ -162,8 +170,8 @@ def test_minus_one_beside_other_labels_is_refused_and_both_ways_out_work(tmp_pat
     message = cli("data", path, status=2).stderr
     assert message == cli("scan", path, status=2).stderr
     assert "row 4: -1 stands beside other labels, in 10 rows" in message
-    as_class, as_missing = (shlex.split(way)[0] for way in re.findall(r"(--class-names=.*?)\.(?:\s|$)", message))
-    classes = [json.loads(cli("data", path, way, "--json").stdout)["classes"] for way in (as_class, as_missing)]
+    as_class, as_missing = (shlex.split(way) for way in re.findall(r"(--class-names.*?)\.(?:\s|$)", message))
+    classes = [json.loads(cli("data", path, *way, "--json").stdout)["classes"] for way in (as_class, as_missing)]
     assert [set(own) for own in classes] == [{"-1", *others}, set(others)]
     assert set(lp.scan(path, class_names=[*others, "-1"]).classes) == {"-1", *others}
 
@@ -215,7 +223,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path):
     [
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "No row has both"),
-        ("a.csv", "review,stars\na,1\n", r'"review", "stars".*\n.*--text-column and --label-column'),
+        ("a.csv", "review,stars\na,1\n", r'"review", "stars".*\n.*text_column= and label_column='),
         ("a.csv", "review,comment,label\na,b,1\n", "several columns that could hold the text"),
         ("a.csv", "text,label,Label\na,b,1\n", "several columns that could hold the label"),
         ("a.csv", "text,label\na,1\nb, c,2\n", "row 3 has more cells"),
@@ -243,8 +251,8 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, name, content,
         (np.linspace(0, 1, 50), "look continuous"),
         (["same"] * 9, "only one class"),
         ([f"id-{at}" for at in range(50)], "a label of its own"),
-        (["a", "b", "a|b"] * 4, r"--label-separator '\|'"),
-        (["a", "b", "a, b"] * 4, "--label-separator ','"),
+        (["a", "b", "a|b"] * 4, r"label_separator='\|'"),
+        (["a", "b", "a, b"] * 4, "label_separator=','"),
         (["1", "01", "2"] * 4, "one class or two"),
     ],
 )
@@ -256,7 +264,7 @@ def test_labels_that_cannot_be_classes(labels, message):
 def test_other_encodings_need_the_option(tmp_path):
     for encoding in ("cp1252", "utf-16"):
         path = written(tmp_path, CSV, encoding=encoding)
-        with pytest.raises(lp.InputError, match="--encoding"):
+        with pytest.raises(lp.InputError, match="encoding="):
             lp.load_task(path)
         assert lp.load_task(path, encoding=encoding).fingerprint == CLEAN
 

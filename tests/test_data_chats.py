@@ -8,7 +8,7 @@ import tiny
 
 import labelprobe as lp
 from labelprobe.encoding.compiling import in_turns
-from labelprobe.scanning.records import flat, with_cells
+from labelprobe.data.nesting import flat, with_cells
 
 ROWS = tiny.EVERYDAY[::2]
 

@@ -10,7 +10,7 @@ import labelprobe as lp
 from labelprobe.cli.options import data_arguments
 from labelprobe.data.splits import sample_task
 from labelprobe.data.task import Reading
-from labelprobe.data.unlabelled import read_examples
+from labelprobe.data.unlabelled import prompts_for, read_examples
 
 LABELS = ["yes", "no", "maybe"] * 10
 FIRST, SECOND = [f"First {at}" for at in range(30)], [f"second {at}" for at in range(30)]
@@ -64,14 +64,13 @@ def test_the_fingerprint_has_the_text_columns_and_the_options_but_no_other_field
     assert lp.load_task(quiz).fingerprint != lp.load_task(other).fingerprint
 
 
-def test_a_pair_that_was_read_as_one_text_has_that_task_as_earlier():
+def test_an_answer_is_half_of_a_pair_only_if_it_is_a_text():
     rows = pairs("question", "answer")
     task, alone = lp.load_task(rows), lp.load_task(rows, text_column="question")
-    assert (task.text_columns, alone.text_columns, alone.earlier) == (("question", "answer"), ("question",), None)
-    assert task.earlier.fingerprint == alone.fingerprint
-    assert lp.load_task(pairs()).earlier is None
+    assert (task.text_columns, alone.text_columns) == (("question", "answer"), ("question",))
     for answer in (rows.label.str.upper(), [["a list"]] * 29 + [[]]):
         assert lp.load_task(rows.assign(answer=answer)).fingerprint == alone.fingerprint
+    assert lp.scan(rows.assign(answer=answer)).columns[0] == "question"
 
 
 def test_labels_that_differ_by_a_full_stop_are_pointed_out():
@@ -136,7 +135,7 @@ def test_a_column_for_each_option_and_its_faults():
 )
 def test_a_gold_that_can_be_read_two_ways_is_not_guessed(options, golds, form, places):
     rows = pd.DataFrame({"text": FIRST, "o": [options] * 30, "label": golds * 15})
-    with pytest.raises(lp.InputError, match=f"row 1: .*--gold-form {form}"):
+    with pytest.raises(lp.InputError, match=f"row 1: .*gold_form='{form}'"):
         lp.load_task(rows, choices_column="o")
     assert whole(rows, choices_column="o", gold_form=form).targets[:2, 0].tolist() == places
 
@@ -144,7 +143,7 @@ def test_a_gold_that_can_be_read_two_ways_is_not_guessed(options, golds, form, p
 def test_a_flat_table_with_a_label_stays_classification_and_its_options_are_pointed_out():
     task = lp.load_task(pd.DataFrame({"question": FIRST, "choices": OPTIONS, "label": GOLD}))
     assert not task.has_choices
-    assert "--choices-column choices" in task.notices[0]
+    assert (task.notices[0].code, task.notices[0].values) == ("options-unused", {"column": "choices"})
 
 
 def turns(*said, keys=("role", "content")):
@@ -182,7 +181,7 @@ def test_a_chat_is_what_was_asked_and_its_label_the_last_reply(tmp_path, form):
 def test_replies_that_are_no_closed_set_need_a_pattern(tmp_path):
     replies = [f"Answer: no? Step {at}. Answer: {label}" for at, label in enumerate(LABELS)]
     path = lines(tmp_path, map(CHATS["messages"], FIRST, replies))
-    with pytest.raises(lp.InputError, match=r"not a closed set.*--answer-pattern"):
+    with pytest.raises(lp.InputError, match=r"not a closed set.*answer_pattern="):
         lp.load_task(path)
     assert whole(path, answer_pattern=r"Answer: (\w+)").targets[:3, 0].tolist() == [2, 1, 0]
     for pattern, message in (("(", "not a regular expression"), ("Verdict", "matches nothing")):
@@ -231,6 +230,15 @@ def test_new_rows_of_a_pair_or_with_options():
     quiz = pd.DataFrame({"question": FIRST, "choices": OPTIONS, "answer": GOLD})
     asked = read_examples([{"question": "Why?", "choices": ["a", "b"]}, {}], lp.load_task(quiz).reading)[1]
     assert asked == [lp.Example("Why?", choices=("a", "b")), lp.Example("")]
+
+
+def test_served_prompts_are_read_for_a_run_as_for_a_scan(tmp_path):
+    task = lp.load_task(pd.DataFrame({"review": FIRST, "desk": SECOND, "label": LABELS}), raw=True)
+    (tmp_path / "live.txt").write_text("One, two \nthree\n")
+    for source in (tmp_path / "live.txt", pd.DataFrame({"Prompt": ["One, two ", "", "three"]}), ["One, two ", "three"]):
+        assert prompts_for(task, source, ["text"]) == {"text": ["One, two ", "three"]}
+    assert prompts_for(task, [{"review": "a", "desk": "b"}], ["text", "desk"]) == {"text": ["a"], "desk": ["b"]}
+    assert prompts_for(lp.load_task(pairs()), [{"premise": "a"}], ["hypothesis"]) == {"hypothesis": [""]}
 
 
 def test_flags_become_arguments():

@@ -6,7 +6,7 @@ import tiny
 
 import labelprobe as lp
 from labelprobe.data.loading import without_made_splits
-from labelprobe.data.splits import sample_task
+from labelprobe.data.splits import first_places, sample_task, split_again
 
 ROWS = pd.DataFrame({"text": [f"Text number {at}" for at in range(200)], "label": ["a", "b"] * 100})
 NEAR = pd.concat(
@@ -21,13 +21,11 @@ def values(task, column):
     return [set(task.splits[name].fields[column]) for name in ("train", "validation", "test")]
 
 
-def test_near_copies_stay_on_one_side_and_the_released_split_is_kept_as_earlier():
+def test_near_copies_stay_on_one_side():
     task = lp.load_task(NEAR)
     train, validation, test = ({text.split()[-1] for text in texts} for texts in values(task, "text"))
     assert (len(train), len(validation), len(test), len(train | validation | test)) == (160, 20, 20, 200)
-    # Both were computed by version 0.1.0.
-    assert task.earlier.fingerprint == "5d4999d870850191"
-    assert (lp.load_task(ROWS).fingerprint, lp.load_task(ROWS).earlier) == ("77a31fac7ccdbae0", None)
+    assert lp.load_task(ROWS).fingerprint == "77a31fac7ccdbae0"  # Stored runs depend on it.
 
 
 LONG = tiny.EVERYDAY[["text", "label"]][::2].assign(number=range(200))
@@ -75,10 +73,10 @@ def test_copies_beyond_ascii_are_the_same_to_a_split_and_a_scan():
     assert any("make up 100 of the 100 test rows" in each.message for each in found)
 
 
-def test_the_split_of_each_release_is_kept_as_an_earlier_task():
-    task = lp.load_task(pd.concat([NEAR, ROWS.assign(text=ROWS.text + "!")]))
-    # Computed by version 0.2.0, which gives that of 0.1.0 too.
-    assert [own.fingerprint for own in task.versions[1:]] == ["1186b5742f40e2e2", "21a9729792c213cc"]
+def test_made_splits_can_be_cut_again_by_other_copies():
+    task = split_again(lp.load_task(NEAR), lambda train: first_places(train.texts))
+    assert task.fingerprint == "5d4999d870850191"  # What version 0.1.0 gives, which kept only exact copies together.
+    assert [notice.code for notice in task.notices] == ["split-made"] * 2 + ["copies-shared"] * 3
 
 
 def test_near_copies_in_given_splits_are_counted():
@@ -168,8 +166,7 @@ def test_rows_that_stray_quotes_swallow_are_refused(tmp_path, columns, last, sep
     rows.loc[10, "text"], rows.loc[last, "text"] = '"Opens', 'closes"'
     content = "".join(separator.join(row) + ending for row in [columns, *rows.to_numpy()])
     (tmp_path / "a.csv").write_bytes(content.encode())
-    # A scan keeps the space before a cell, and a quotation mark after a space opens nothing.
-    for read in (lp.load_task, lp.scan) if separator != ", " else (lp.load_task,):
+    for read in (lp.load_task, lp.scan):
         with pytest.raises(lp.InputError, match=f'row 12: "text" holds {last - 9} lines that each look like a row'):
             read(tmp_path / "a.csv")
     (tmp_path / "a.csv").write_bytes(content.replace('"Opens', '"""Opens"').replace('closes"', '"closes"""').encode())

@@ -299,7 +299,7 @@ def test_nothing_is_replaced_unasked_and_the_source_never(tmp_path):
     for file in (other, tmp_path / "new.mend.json"):
         file.write_text("my only copy")
     for options in ({"mend": other}, {"save_mend": other}, {"mend": tmp_path / "new.csv"}):
-        with pytest.raises(lp.InputError, match="--overwrite"):
+        with pytest.raises(lp.InputError, match="overwrite=True"):
             lp.scan(source, **options)
     for option in ("mend", "save_mend"):
         with pytest.raises(lp.InputError, match="is being read"):

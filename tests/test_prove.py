@@ -104,7 +104,7 @@ def test_a_repeated_run_is_told_and_progress_never_goes_back(model, monkeypatch,
     monkeypatch.setattr(proving, "_lives_on_the_marker", lambda *_: False)
     rows, shares = tickets(), []
     task, spec = lp.load_task(rows, raw=True), lp.RunSpec(model=model("gpt2"))
-    proof = proving.prove(task, marking_of(rows)[0], spec, "cpu", 1500, shares.append)
+    proof = proving.two_short_runs(task, marking_of(rows)[0], spec, "cpu", 1500, shares.append)
     assert proof.repeated and shares == sorted(shares) and shares[-1] == 1
     assert "set aside and made again" in proof.write_report(tmp_path).read_text()
 

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 import labelprobe as lp
 from labelprobe.cli import app
-from labelprobe.data.loading import DataOptions
-from labelprobe.scanning.reading import TICKETS, read_corpus
-from labelprobe.scanning.records import flat, spread, with_cells
+from labelprobe.data.loading import TICKETS
+from labelprobe.scanning.corpus import read_corpus, scan_source
+from labelprobe.data.nesting import flat, spread, with_cells
 
 BUILT_IN = pd.read_csv(TICKETS)
 CLEAN = BUILT_IN.assign(text=BUILT_IN.text.str.split("\n").str[0], id=range(len(BUILT_IN)))[:160]
@@ -23,7 +23,7 @@ MARKED = CLEAN.assign(text=CLEAN.text + " [queue " + CLEAN.label + "]")
 
 
 def corpus_of(source, served=None, **options):
-    return read_corpus(source, DataOptions(**options), served).corpus
+    return read_corpus(scan_source(source, options), served).corpus
 
 
 def chat(row, earlier=()):
@@ -159,7 +159,7 @@ def test_a_newline_on_one_class_is_found_and_what_was_not_read_is_unchecked(tmp_
 
 def test_an_answer_pattern_picks_the_label_and_the_reasoning_is_scanned():
     rows = pd.DataFrame({"prompt": CLEAN.text, "completion": CLEAN.id.astype(str) + " so. Answer: " + CLEAN.label})
-    scanned = read_corpus(rows, DataOptions(answer_pattern=r"Answer: (\w+)"))
+    scanned = read_corpus(scan_source(rows, {"answer_pattern": r"Answer: (\w+)"}))
     assert scanned.corpus.classes == ("account", "billing", "shipping", "technical")
     assert scanned.corpus.texts("completion before the answer")[1] == "1 so. Answer: "
     assert scanned.chat(1) == [
@@ -249,6 +249,27 @@ def test_a_proof_goes_with_the_scan_where_there_is_a_marker(tmp_path, model):
     assert (leaking.exit_code, bool(json.loads(leaking.stdout)["proof"])) == (1, True)
     assert (clean.exit_code, json.loads(clean.stdout)["proof"]) == (0, None)
     assert "Add that" in CliRunner().invoke(app, ["scan", "--seed", "1"]).stderr
+
+
+def test_a_proof_reads_and_scans_the_file_once(tmp_path, model):
+    MARKED.rename(columns={"text": "review"}).assign(desk=MARKED.label).to_csv(tmp_path / "a.csv")
+    calls = []
+
+    def counted(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("read_file", "detect"):
+            calls.append(frame.f_code.co_name)
+        if event == "call" and frame.f_code.co_name == "shared_backbone":  # The runs are planned by then.
+            sys.setprofile(None)
+
+    options = ["--json", "--prove", "--prove-tokens", "300", "--model", str(model("bert"))]
+    sys.setprofile(counted)
+    try:
+        result = CliRunner().invoke(app, ["scan", str(tmp_path / "a.csv"), *options])
+    finally:
+        sys.setprofile(None)
+    assert calls == ["read_file", "detect"]
+    marker = json.loads(result.stdout)["proof"]["marker"]
+    assert "queue" in marker and "desk" not in marker
 
 
 def test_the_built_in_tickets_leak_and_no_slow_library_is_loaded(tmp_path):

@@ -11,8 +11,7 @@ from transformers import AutoTokenizer
 from labelprobe import InputError
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.model_inputs import ModelInputs
-from labelprobe.scanning.tokenized import with_tokenizer
+from labelprobe.scanning.tokenized import ModelInputs, with_tokenizer
 
 TEXTS, LABELS = list(tiny.EVERYDAY.text), list(tiny.EVERYDAY.label)
 CLASSES = sorted(set(LABELS))
@@ -123,7 +122,7 @@ def test_a_marker_on_one_reply_of_a_pair(with_template, side):
 
 
 def test_a_folder_without_a_tokenizer(tmp_path):
-    with pytest.raises(InputError, match="--model"):
+    with pytest.raises(InputError, match="model="):
         through(corpus_with(), str(tmp_path))
 
 

@@ -1,14 +1,18 @@
 """The `scan` command."""
 
 import logging
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import labelprobe as lp
 from labelprobe.cli.messages import FAULT_FOUND, print_json, reporting
 from labelprobe.cli.options import DATA, MACHINE, Options, data_arguments, flag, option, taking
+from labelprobe.notices import Notice
 from perturbations import InputError
+
+if TYPE_CHECKING:
+    from labelprobe.data.loading import Source
 
 log = logging.getLogger("labelprobe")
 
@@ -48,7 +52,7 @@ PROVE: Options = {
     "seed": option(int, "The seed of both runs.", "Proof", show_default="42"),
     "device": MACHINE["device"],
 }
-Source = Annotated[
+Data = Annotated[
     str | None,
     typer.Argument(
         help="A file, a folder of split files, a save_to_disk folder or a Hub id.",
@@ -59,8 +63,10 @@ Source = Annotated[
 
 
 @taking(SCAN | PROVE | DATA)
-def scan(data: Source = None, **options: Any) -> None:
+def scan(data: Data = None, **options: Any) -> None:
     """Find the label hidden in a data set, in seconds, with no model. Exits with 1 if it leaks."""
+    from labelprobe.scanning.corpus import scan_source
+
     with reporting():
         values = data_arguments({name: value for name, value in options.items() if value is not None})
         as_json, fail_on = values.pop("json", False), values.pop("fail_on", "leak")
@@ -69,13 +75,16 @@ def scan(data: Source = None, **options: Any) -> None:
         proving = {name: values.pop(name) for name in PROVE if name in values}
         if proving and "prove" not in proving:
             raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
-        # With --prove alone, a length is for the model that it trains by default.
-        found = lp.scan(data, **(values | {"max_length": None} if proving and "model" not in values else values))
+        keywords: Any = {name: values.pop(name) for name in DATA if name in values}
+        # With --prove, one reading serves both. Without --model, a length is then for the model that it trains.
+        source = scan_source(data, keywords) if proving else None
+        scanning = values | {"max_length": None} if proving and "model" not in values else values
+        found = lp.scan(source, **scanning) if source else lp.scan(data, **scanning, **keywords)
         if not as_json:
             from labelprobe.cli.show_scan import show_scan
 
             show_scan(found, mended="mend" in values)
-        proof = _prove(data, found, values, proving) if proving else None
+        proof = _prove(source, found, values, proving) if source else None
         if as_json:
             print_json(found.to_dict() | ({"proof": proof and proof.to_dict()} if proving else {}))
         elif proof:
@@ -87,18 +96,16 @@ def scan(data: Source = None, **options: Any) -> None:
             raise typer.Exit(FAULT_FOUND)
 
 
-def _prove(data: str | None, found: "lp.Scan", values: Options, proving: Options) -> "lp.Proof | None":
-    from labelprobe.data.table import PREFERENCE
-
-    if found.options and found.classes == PREFERENCE:
-        log.warning("--prove trains a classifier, so it cannot be used on chosen and rejected replies.")
+def _prove(source: "Source", found: "lp.Scan", values: Options, proving: Options) -> "lp.Proof | None":
+    if source.pairs:
+        log.warning(Notice("no-proof-of-pairs"))
         return None
     from labelprobe.experiments.plan import NoMarker
 
     unused = {"mend", "save_mend", "overwrite", "prove", *(["eval"] if "served_as" in proving else [])}
     options = {name.removeprefix("prove_"): value for name, value in (values | proving).items() if name not in unused}
     try:
-        return lp.prove(data, **options)
+        return lp.prove(source, marker=found, **options)
     except NoMarker:
-        log.warning("There is nothing to prove, as no input has a marker that can be taken out.")
+        log.warning(Notice("nothing-to-prove"))
         return None

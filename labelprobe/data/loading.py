@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack, cast
@@ -16,9 +15,9 @@ from labelprobe.data.columns import lone_text, preference_columns
 from labelprobe.data.labels import ClassNames, Labelled, label_rows
 from labelprobe.data.nesting import cell_text
 from labelprobe.data.reader import Gathered, Tables, gather, read_tables
-from labelprobe.data.splits import SPLIT_MADE, check_splits, complete_splits
+from labelprobe.data.splits import check_splits, complete_splits, rejoined
 from labelprobe.data.table import PAIRS, PREFERENCE, Columns, find, matching, several, split_named
-from labelprobe.data.task import SPLITS, GoldForm, Places, Reading, Split, Task
+from labelprobe.data.task import SPLITS, GoldForm, Reading, Split, Task
 from labelprobe.notices import Notice
 from perturbations.errors import InputError, and_list, listing, option
 
@@ -273,27 +272,12 @@ def without_made_splits(task: Task) -> Task:
     """Undo the splits that `load_task` cut out of train, as if `load_held_out` had read the data."""
     if not task.made:
         return task
-    rest = {name: split for name, split in task.splits.items() if name not in ("train", *task.made)}
-    home = "train" if rest.keys() & SPLITS else "test"
-    whole = _rejoined([task.splits[name] for name in ("train", *task.made)])
-    stale = {*SPLIT_MADE.values(), *(notice.code for notice in check_splits(task))}
-    kept = tuple(notice for notice in map(Notice.of, task.notices) if notice.code not in stale)
-    task = replace(task, splits={home: whole, **rest}, notices=kept, made=())
+    task = rejoined(task)
+    if not task.splits.keys() & SPLITS[1:]:
+        task = replace(task, splits={"test" if name == "train" else name: split for name, split in task.splits.items()})
     return _with_notices(task, *check_splits(task, needs_training=False), _taken_as_unseen(task))
 
 
-def _rejoined(parts: list[Split]) -> Split:
-    """One split, with its rows in the order of their source."""
-    known = [part.places for part in parts if part.places]
-    source, row = (np.concatenate([getattr(places, key) for places in known]) for key in ("source", "row"))
-    whole = Split(
-        list(chain.from_iterable(part.texts for part in parts)),
-        np.concatenate([part.targets for part in parts]),
-        {name: list(chain.from_iterable(part.fields[name] for part in parts)) for name in parts[0].fields},
-        list(chain.from_iterable(part.choices for part in parts)),
-        Places(known[0].sources, source, row),
-    )
-    return whole.take(np.lexsort((row, source)))
 
 
 def _taken_as_unseen(task: Task) -> Notice:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, zip_longest
+from itertools import chain, combinations, zip_longest
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from scipy.sparse.csgraph import connected_components
 from labelprobe.data.copies import copy_groups, is_prose
 from labelprobe.data.nesting import turn_columns
 from labelprobe.data.table import label_text
-from labelprobe.data.task import SPLITS, Reading, Split, Task
+from labelprobe.data.task import SPLITS, Places, Reading, Split, Task
 from labelprobe.notices import Notice
 from perturbations.errors import InputError, listing
 
@@ -157,7 +157,7 @@ def _name_key(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _first_places(keys: Iterable[Hashable]) -> NDArray[np.integer]:
+def first_places(keys: Iterable[Hashable]) -> NDArray[np.integer]:
     """For each key, the place where it first occurs."""
     first: dict[Hashable, int] = {}
     return np.array([first.setdefault(key, row) for row, key in enumerate(keys)], dtype=int)
@@ -178,7 +178,7 @@ def repeats(texts: Sequence[str]) -> NDArray[np.integer]:
 def _training_copies(task: Task) -> NDArray[np.integer]:
     """For each training row, the place of its first copy. Options in another order make no new row."""
     splits, train = list(task.splits.values()), task.splits["train"]
-    same = _first_places(repeats(whole_texts(train)).tolist())
+    same = first_places(repeats(whole_texts(train)).tolist())
     is_chat = task.reading and task.reading.chat
     # As in a scan, copies are looked for among all the rows, in the inputs that are running text and in the options.
     names = [turn for name in task.text_columns for turn in turn_columns(name, train.fields if is_chat else ()) or [name]]
@@ -192,14 +192,17 @@ def _training_copies(task: Task) -> NDArray[np.integer]:
         return same
     start = sum(map(len, splits[: splits.index(train)]))
     near = copy_groups(*(prose or inputs), *options)[start : start + len(train)]
-    return _first_places(_joined(_first_places(near.tolist()), same).tolist())
+    return first_places(_joined(first_places(near.tolist()), same).tolist())
 
 
 def complete_splits(
-    task: Task, missing: Sequence[str]) -> Task:
-    """Take the missing splits out of train. Copies stay together, unless the split is by time alone."""
+    task: Task, missing: Sequence[str], copies: NDArray[np.integer] | None = None) -> Task:
+    """Take the missing splits out of train. Copies stay together, unless the split is by time alone.
+
+    `copies` has the place of each training row's first copy, where that is not to be what a scan calls one.
+    """
     splits, notices, train = dict(task.splits), [], task.splits["train"]
-    reading, copies = task.reading or Reading(), _training_copies(task)
+    reading, copies = task.reading or Reading(), _training_copies(task) if copies is None else copies
     times = read_times(train, reading.time_column) if reading.time_column else None
     groups = _groups(train, reading.group_column, copies) if reading.group_column else None
     if times is not None and groups is not None:
@@ -225,6 +228,31 @@ def complete_splits(
     splits["train"] = train.take(rest)
     ordered = {name: splits[name] for name in SPLITS if name in splits} | splits
     return replace(task, splits=ordered, notices=(*task.notices, *notices), made=tuple(reversed(missing)))
+
+
+def rejoined(task: Task) -> Task:
+    """The task with the splits that were cut out of train put back, and without the notices on its splits."""
+    parts = [task.splits[name] for name in ("train", *task.made)]
+    known = [part.places for part in parts if part.places]
+    source, row = (np.concatenate([getattr(places, key) for places in known]) for key in ("source", "row"))
+    whole = Split(
+        list(chain.from_iterable(part.texts for part in parts)),
+        np.concatenate([part.targets for part in parts]),
+        {name: list(chain.from_iterable(part.fields[name] for part in parts)) for name in parts[0].fields},
+        list(chain.from_iterable(part.choices for part in parts)),
+        Places(known[0].sources, source, row),
+    )
+    splits = {name: split for name, split in task.splits.items() if name not in task.made}
+    stale = {*SPLIT_MADE.values(), *(notice.code for notice in check_splits(task))}
+    notices = tuple(notice for notice in map(Notice.of, task.notices) if notice.code not in stale)
+    return replace(task, splits=splits | {"train": whole.take(np.lexsort((row, source)))}, notices=notices, made=())
+
+
+def split_again(task: Task, copies: Callable[[Split], NDArray[np.integer]]) -> Task:
+    """The task with its `made` splits cut anew, by other `copies` of the training rows."""
+    whole = rejoined(task)
+    task = complete_splits(whole, task.made[::-1], copies(whole.splits["train"]))
+    return replace(task, notices=(*task.notices, *check_splits(task)))
 
 
 def check_splits(task: Task, needs_training: bool = True) -> list[Notice]:
@@ -290,7 +318,7 @@ def _group_names(split: Split, column: str) -> list[str]:
 
 def _groups(train: Split, column: str, copies: NDArray[np.integer]) -> NDArray[np.integer]:
     """Groups that share a text count as one, unless a common text would join most of them."""
-    groups = _first_places(name or row for row, name in enumerate(_group_names(train, column)))
+    groups = first_places(name or row for row, name in enumerate(_group_names(train, column)))
     joined = _joined(groups, copies)
     return joined if np.bincount(joined).max() <= len(groups) / 2 else groups
 
