@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 import labelprobe as lp
-from labelprobe.encoding.compiling import in_turns
 from labelprobe.data.nesting import flat, with_cells
+from labelprobe.encoding.compiling import in_turns
 
 ROWS = tiny.EVERYDAY[::2]
 

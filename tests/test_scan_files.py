@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import labelprobe as lp
 from labelprobe.cli import app
 from labelprobe.data.loading import TICKETS
-from labelprobe.scanning.corpus import read_corpus, scan_source
 from labelprobe.data.nesting import flat, spread, with_cells
+from labelprobe.scanning.corpus import read_corpus, scan_source
 
 BUILT_IN = pd.read_csv(TICKETS)
 CLEAN = BUILT_IN.assign(text=BUILT_IN.text.str.split("\n").str[0], id=range(len(BUILT_IN)))[:160]

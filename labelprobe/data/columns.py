@@ -7,34 +7,25 @@ import pandas as pd
 
 from labelprobe.data.nesting import REPLY, Offered, cell_text, offered
 from labelprobe.data.table import (
-    CHAT_NAMES, CHOICES_NAMES, CLASS_NAME_COLUMNS, GOLD_NAMES, INSTRUCTIONS, LABEL_NAMES, PAIRS, PREFERENCE,
-    TEXT_NAMES, Columns, Table, cleaned, find, letter, matching, several,
+    CHAT_NAMES,
+    CHOICES_NAMES,
+    CLASS_NAME_COLUMNS,
+    GOLD_NAMES,
+    INSTRUCTIONS,
+    LABEL_NAMES,
+    PAIRS,
+    PREFERENCE,
+    TEXT_NAMES,
+    Columns,
+    Table,
+    cleaned,
+    find,
+    letter,
+    matching,
+    several,
 )
 from labelprobe.data.task import ChatForm, Reading
 from perturbations.errors import InputError, listing, option
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> Reading:
@@ -222,7 +213,7 @@ def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any]) 
                 f'{table.place(at)}: option {letter(gaps[0])} in "{column}" is empty, and a later one is not. '
                 "Fill it in, or remove the row."
             )
-        options.append(Offered(tuple(texts if table.raw else map(cleaned, texts)), row.keys[: len(texts)] if row else ()))
+        options.append(
+            Offered(tuple(texts if table.raw else map(cleaned, texts)), row.keys[: len(texts)] if row else ())
+        )
     return options
-
-

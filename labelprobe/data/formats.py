@@ -38,7 +38,6 @@ BETWEEN = re.compile(r"[ \t\r\n,:]*")
 FORMULA = re.compile(r"<(\w+:)?f[ >/]")
 
 
-
 class Format(NamedTuple):
     """`read` gives every table of a file, by its sheet or key, and `patch` the file's bytes with some cells changed.
 
@@ -99,8 +98,7 @@ def lines_of(text: str) -> Iterator[str]:
 def _check_size(path: Path, size: int) -> None:
     if size > FILE_BYTES:
         raise InputError(
-            f"{path} holds {size / 1024**3:.1f} GiB, and the limit is {FILE_BYTES // 1024**3} GiB. "
-            "Give a sample of it."
+            f"{path} holds {size / 1024**3:.1f} GiB, and the limit is {FILE_BYTES // 1024**3} GiB. Give a sample of it."
         )
 
 
@@ -424,7 +422,8 @@ def from_arrow(rows: pa.Table, source: str, features: Mapping[str, Any]) -> Tabl
 
 def edited_table(table: pa.Table, rows: RowEdits) -> pa.Table:
     """The columns that have no edit are the same arrays."""
-    for name, values in edited_columns(lambda name: table[name].to_pylist(), rows).items():
+    columns = edited_columns(lambda name: table[name].to_pylist(), rows)
+    for name, values in columns.items():
         field = table.field(name)
         cells = pa.array(values, field.type)
         field = field.with_nullable(field.nullable or cells.null_count > 0)

@@ -94,12 +94,6 @@ def label_rows(
     return Labelled(names, multi_label, kept, targets, [*merged, *odd_values(values), *left_out])
 
 
-
-
-
-
-
-
 def read_labels(cells: Sequence[Any], separator: str | None) -> tuple[list[Values], bool]:
     """Each row's values, and whether the task is multi-label."""
     kinds = set(map(type, cells)) - {type(None)}
@@ -291,16 +285,6 @@ def _paired(values: Sequence[str], names: Sequence[str]) -> str:
     return option("class_names", list(map("=".join, pairs.items())) if ON_COMMAND_LINE.get() else pairs)
 
 
-
-
-
-
-
-
-
-
-
-
 def _minus_one_among_others(rows: Gathered, labels: list[Values]) -> str:
     """Where -1 stands beside other labels in one split, if it does. A `ClassLabel` defines it as no label."""
     if rows.class_labels or not any(MINUS_ONE in values for values in set(labels) if values):
@@ -391,7 +375,13 @@ def _usable_rows(
             left_out[split, fault] += 1
             first.setdefault((split, fault), row)
     notices = [
-        Notice("rows-left-out" if count > 1 else "row-left-out", rows=count, split=split, fault=fault, place=rows.places.describe(first[split, fault]))
+        Notice(
+            "rows-left-out" if count > 1 else "row-left-out",
+            rows=count,
+            split=split,
+            fault=fault,
+            place=rows.places.describe(first[split, fault]),
+        )
         for (split, fault), count in left_out.items()
     ]
     return {split: np.array(found) for split, found in kept.items() if found}, notices
@@ -482,5 +472,3 @@ _READERS: dict[GoldForm, Callable[[str, Offered], int]] = {
     "from-0": lambda gold, row: _by_number(gold, row, 0),
     "from-1": lambda gold, row: _by_number(gold, row, 1),
 }
-
-

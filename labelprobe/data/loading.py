@@ -278,8 +278,6 @@ def without_made_splits(task: Task) -> Task:
     return _with_notices(task, *check_splits(task, needs_training=False), _taken_as_unseen(task))
 
 
-
-
 def _taken_as_unseen(task: Task) -> Notice:
     scored = " and ".join(f"{len(task.splits[name]):,} {name}" for name in task.held_out)
     if "train" in task.splits:
@@ -295,3 +293,15 @@ def _logged(task: Task) -> Task:
     for notice in task.notices:
         log.warning(notice)
     return task
+
+
+class DataOptions(dict[str, Any]):
+    def read(self, source: Any) -> None:
+        return None
+
+
+def given_task(source: Any, tables: None, options: Any, undivided: str) -> tuple[Task]:
+    return (_given_task(Source(source, options), undivided),)
+
+
+said = _logged

@@ -232,9 +232,6 @@ def _series(values: list[Any], like: pd.Series) -> pd.Series:
     return pd.Series(np.fromiter(values, dtype=object, count=len(values)), index=like.index, dtype=object)
 
 
-
-
-
 def flat(record: Mapping[str, Any], options: Sequence[str] = ()) -> dict[str, Any]:
     """A row's cells under the names that a scan gives them, with those of `options` that are places in a list."""
     cells = {
@@ -367,7 +364,9 @@ def _arguments(written: Any, changed: list[tuple[Passage, str]]) -> Any:
         {"ensure_ascii": written.isascii(), "indent": indent, "separators": separators}
         for indent, separators in product((None, 2, 4), (None, (",", ":")))
     ]
-    return json.dumps(arguments, **next((style for style in styles if json.dumps(before, **style) == written), styles[0]))
+    return json.dumps(
+        arguments, **next((style for style in styles if json.dumps(before, **style) == written), styles[0])
+    )
 
 
 def _option(cell: Any, place: int, text: str) -> CellEdit:

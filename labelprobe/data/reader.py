@@ -129,9 +129,6 @@ def _are_rows(data: Any) -> bool:
     return isinstance(data, list) and bool(data) and all(isinstance(row, Mapping) for row in data)
 
 
-
-
-
 @dataclass
 class Gathered:
     """Every table's rows, end to end. `spellings` has, for each table, its own name for each column of `cells`.

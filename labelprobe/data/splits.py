@@ -167,7 +167,9 @@ def whole_texts(split: Split) -> Sequence[str]:
     """One question with other options is another example."""
     if not split.choices:
         return split.texts
-    return ["\n".join([text, *sorted(row, key=_name_key)]) for text, row in zip(split.texts, split.choices, strict=True)]
+    return [
+        "\n".join([text, *sorted(row, key=_name_key)]) for text, row in zip(split.texts, split.choices, strict=True)
+    ]
 
 
 def repeats(texts: Sequence[str]) -> NDArray[np.integer]:
@@ -181,7 +183,9 @@ def _training_copies(task: Task) -> NDArray[np.integer]:
     same = first_places(repeats(whole_texts(train)).tolist())
     is_chat = task.reading and task.reading.chat
     # As in a scan, copies are looked for among all the rows, in the inputs that are running text and in the options.
-    names = [turn for name in task.text_columns for turn in turn_columns(name, train.fields if is_chat else ()) or [name]]
+    names = [
+        turn for name in task.text_columns for turn in turn_columns(name, train.fields if is_chat else ()) or [name]
+    ]
     if len(names) > 1:
         inputs = [_column([cell for split in splits for cell in split.fields[name]]) for name in names]
     else:
@@ -195,8 +199,7 @@ def _training_copies(task: Task) -> NDArray[np.integer]:
     return first_places(_joined(first_places(near.tolist()), same).tolist())
 
 
-def complete_splits(
-    task: Task, missing: Sequence[str], copies: NDArray[np.integer] | None = None) -> Task:
+def complete_splits(task: Task, missing: Sequence[str], copies: NDArray[np.integer] | None = None) -> Task:
     """Take the missing splits out of train. Copies stay together, unless the split is by time alone.
 
     `copies` has the place of each training row's first copy, where that is not to be what a scan calls one.
@@ -224,7 +227,9 @@ def complete_splits(
         if not held.any():
             raise InputError(f"There are too few texts to make a {name} split. {need}")
         splits[name], rest = train.take(rest[held]), rest[~held]
-        notices.append(Notice(code, split=name, rows=int(held.sum()), group=reading.group_column, time=reading.time_column))
+        notices.append(
+            Notice(code, split=name, rows=int(held.sum()), group=reading.group_column, time=reading.time_column)
+        )
     splits["train"] = train.take(rest)
     ordered = {name: splits[name] for name in SPLITS if name in splits} | splits
     return replace(task, splits=ordered, notices=(*task.notices, *notices), made=tuple(reversed(missing)))

@@ -44,8 +44,6 @@ SPLIT_NAMES = {
 }
 
 
-
-
 class Origin(NamedTuple):
     """Where a table stands in its file: its sheet or JSON key, or how its lines are split into cells."""
 

@@ -99,8 +99,6 @@ class Places:
         return f"{self.sources[self.source[at]]}, row {self.row[at]}"
 
 
-
-
 @dataclass(frozen=True)
 class Example:
     """One row. `text` is its text columns, a line each; `fields` has columns by name, and `choices` its own options."""
@@ -172,7 +170,6 @@ class Task:
     def held_out(self) -> list[str]:
         usual = [name for name in SPLITS[1:] if name in self.splits]
         return usual + [name for name in self.splits if name not in SPLITS]
-
 
     @property
     def has_choices(self) -> bool:

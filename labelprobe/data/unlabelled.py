@@ -118,7 +118,9 @@ def read_examples(
     for name, table in tables:
         found, frame = _examples(table, known, asked, fields), table.frame
         if isinstance(data, str | PathLike):
-            filled = frame.map(lambda cell: pd.isna(cell) is not True and str(cell).strip(" ") != "").any(axis=1).to_numpy()
+            filled = (
+                frame.map(lambda cell: pd.isna(cell) is not True and str(cell).strip(" ") != "").any(axis=1).to_numpy()
+            )
             found = list(compress(found, filled))
             frame = frame.loc[filled, (frame.columns != "") | frame.notna().any().to_numpy()]
         frames.append(frame.assign(split=name) if len(tables) > 1 and "split" not in frame else frame)

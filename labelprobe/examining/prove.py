@@ -27,7 +27,7 @@ from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
 from labelprobe.models.training import Fit, Ready
 from labelprobe.notices import Notice, keeping_notices, notices_so_far
-from labelprobe.probes.contrast import conditions_table
+from labelprobe.probing.contrast import conditions_table
 from labelprobe.report.panels import short_model
 from labelprobe.scanning.result import Scan
 from labelprobe.spec import RunSpec
@@ -165,7 +165,9 @@ def prove(
     scan, pattern = (marker, "auto") if isinstance(marker, Scan) else (None, marker)
     wanted = MarkerOptions(pattern or (None if marker_column else "auto"), marker_column, served_as, eval)
     settings = {"seed": seed, "max_length": max_length, "dtype": dtype, "trust_remote_code": trust_remote_code}
-    spec = RunSpec.checked({name: value for name, value in settings.items() if value is not None} | {"model": str(model)})
+    spec = RunSpec.checked(
+        {name: value for name, value in settings.items() if value is not None} | {"model": str(model)}
+    )
     task = _task(data, keywords, scan.notices if scan else ())
     marking = wanted.marking(task, baseline("lab"), None if scan is None or marker_column else _of_task(scan, task))
     with bars(progress) as shown:

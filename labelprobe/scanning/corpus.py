@@ -298,5 +298,3 @@ def _aliases(rows: Gathered, labelled: Labelled) -> dict[str, list[str]]:
         name: [other for other in dict.fromkeys((value, rows.class_labels.get(value, value))) if other != name]
         for value, name in labelled.names.items()
     }
-
-

@@ -197,7 +197,9 @@ def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -
 def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
     """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
     try:
-        written = read_corpus(scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})).corpus
+        written = read_corpus(
+            scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})
+        ).corpus
     except InputError as error:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
@@ -206,8 +208,6 @@ def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
     again = {(each.column, each.marker) for each in left.findings}
     kept = [each for each in found.at("leak") if each.handle and each.handle.in_content]
     return replace(left, findings=(*(each for each in kept if (each.column, each.marker) not in again), *left.findings))
-
-
 
 
 def _written(copy: Path, account: Account, left: Scan) -> Notice:
@@ -221,8 +221,6 @@ def _written(copy: Path, account: Account, left: Scan) -> Notice:
         code = "copy-in-doubt" if account.wording_left or unread else "copy-clean"
     changes, *details = account.sentences()
     return Notice(code, path=str(copy), changes=changes, details="".join(f"\n{line}" for line in details))
-
-
 
 
 @contextmanager

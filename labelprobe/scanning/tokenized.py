@@ -83,7 +83,9 @@ class ModelInputs:
         if whole is None or not (theirs := [each.ids for each in changed if each]):
             return None
         start = min(shared_start(whole.ids, ids) for ids in theirs)
-        return range(start, len(whole.ids) - min(shared_start(whole.ids[start:][::-1], ids[start:][::-1]) for ids in theirs))
+        return range(
+            start, len(whole.ids) - min(shared_start(whole.ids[start:][::-1], ids[start:][::-1]) for ids in theirs)
+        )
 
     def _chat(self, row: int) -> Chat:
         return self.chats(row) if self.chats else []
@@ -271,13 +273,6 @@ def _strength(corpus: Corpus, rows: list[int], affected: list[int]) -> dict[str,
     return {"bits": best.bits, "entropy": best.entropy, "balanced_accuracy": best.accuracy, "chance": best.chance}
 
 
-
-
-
-
-
-
-
 def _edited(chat: Chat, cell: str, changed: str) -> Chat | None:
     """A cell is one turn, a part of one, or several turns written out. None if no turn holds what changed."""
     start, end = common_ends(cell, changed)
@@ -289,8 +284,6 @@ def _edited(chat: Chat, cell: str, changed: str) -> Chat | None:
             at = min(holding, key=lambda at: len(chat[at]["content"]))
             return [*chat[:at], chat[at] | {"content": new.join(chat[at]["content"].rsplit(old, 1))}, *chat[at + 1 :]]
     return None
-
-
 
 
 def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:

@@ -256,7 +256,9 @@ class _Writer:
         frame, changes = part.table.frame, defaultdict[int, list[CellEdit]](list)
         numbers = frame.index.tolist()
         for column, spelling in part.columns.items():
-            holders = {name: cells.tolist() for name, cells in list(frame.items())[::-1] if spelling.startswith(str(name))}
+            holders = {
+                name: cells.tolist() for name, cells in list(frame.items())[::-1] if spelling.startswith(str(name))
+            }
             for row, old in enumerate(_texts(part.table, spelling)):
                 if (text := self.mend.cell(column, old)) == old:
                     continue
@@ -283,7 +285,9 @@ class _Writer:
         if local(self.source.data):
             from datasets import Dataset, DatasetDict
 
-            sets = {part.name: Dataset(rows, part.table.dataset.info, part.table.dataset.split) for part, rows in mended}
+            sets = {
+                part.name: Dataset(rows, part.table.dataset.info, part.table.dataset.split) for part, rows in mended
+            }
             (sets[""] if "" in sets else DatasetDict(sets)).save_to_disk(draft)
             written = [table for _, table in self.source.read(draft)]
         elif len(parts) > 1 and not draft.is_dir():
@@ -297,8 +301,6 @@ class _Writer:
                 written.append(read_file(file, _header_of([part]), None)[""])
         for part, table in zip(parts, written, strict=True):
             self._compare(part, table, part.table.source)
-
-
 
 
 def _header_of(parts: Sequence[_Part]) -> IsHeader:
@@ -327,8 +329,6 @@ def _lines(file: Path, encoding: str | None) -> list[str]:
             return list(lines)
     except UnicodeError:
         return []
-
-
 
 
 def _edited(table: Table, rows: RowEdits) -> pa.Table | pd.DataFrame:
@@ -378,8 +378,6 @@ def _json_lines(frame: pd.DataFrame) -> Iterator[str]:
 # The account is counted from the source and from the copy as written, and knows of no marker.
 
 
-
-
 class Cells(NamedTuple):
     """One column of one table, in the source and in the copy. `rows` numbers the source's rows as a user does."""
 
@@ -388,10 +386,6 @@ class Cells(NamedTuple):
     rows: Sequence[int]
     before: Sequence[str]
     after: Sequence[str]
-
-
-
-
 
 
 def count_changes(columns: Iterable[Cells], rows: int, unmended: Mapping[str, Sequence[str]]) -> Account:

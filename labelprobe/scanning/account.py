@@ -1,0 +1,3 @@
+"""Moved."""
+
+from labelprobe.scanning.writing import Account as Account

@@ -1,0 +1,3 @@
+"""Moved."""
+
+from labelprobe.data.loading import TICKETS as TICKETS
