@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from labelprobe.data.splits import sample_task
-from labelprobe.data.task import SPLITS, Example, Task
-from labelprobe.data.unlabelled import read_examples
+from labelprobe.data.task import SPLITS, Task
+from labelprobe.data.unlabelled import prompts_for
 from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.marking import WHOLE, Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
@@ -24,6 +24,7 @@ from labelprobe.scanning.given import marker_from_column, marker_from_pattern
 from labelprobe.scanning.kinds import ColumnMarker
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import Scan, ScanFinding
+from labelprobe.scanning.tokenized import reaches
 from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.record import DataRecord, ModelRecord, Plan, TextTokens, Tuning
 from labelprobe.store.run import Run
@@ -32,7 +33,6 @@ from perturbations.errors import listing, option
 from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, split_template
 
 log = logging.getLogger("labelprobe")
-ROWS_TRIED = 200
 WHOLE_FIELD_FROM = 0.5  # The reliability of a field alone: nearer to always right than to guessing.
 DEFAULT_MAX_LENGTH = 512
 TEXTS_CHECKED, MOST_UNKNOWN = 2000, 0.1  # A tokenizer for the texts' language knows nearly all of their tokens.
@@ -81,14 +81,13 @@ class MarkerOptions:
         marking = Marking(tuple(markers), (), len(task.text_columns) < 2)
         if self.served_as is not None:
             return replace(marking, served=(self.served_as,) * len(markers))
-        return marking if self.eval is None else replace(marking, served=self._served_values(marking, task, fields))
+        return marking if self.eval is None else replace(marking, served=self._served_values(marking, task))
 
-    def _served_values(self, marking: Marking, task: Task, fields: Sequence[str]) -> tuple[str | None, ...]:
-        named = {marker.column for marker in marking.markers} & set(fields) - {WHOLE, *task.text_columns}
+    def _served_values(self, marking: Marking, task: Task) -> tuple[str | None, ...]:
+        prompts = prompts_for(task, self.eval, [marker.column for marker in marking.markers])
         served: list[str | None] = []
-        examples = [row for row in read_examples(self.eval, task.reading, fields=named)[1] if row.text]
         for marker in marking.markers:
-            texts = [example.fields.get(marker.column, example.text) for example in examples]
+            texts = prompts[marker.column]
             served.append(marker.served_filling(texts))
             if served[-1] is None and sum(marker.value(text) is not None for text in texts) > len(texts) / 5:
                 log.warning(Notice("no-usual-served-value", marker=marker.description))
@@ -178,24 +177,11 @@ def _strength(found: ScanFinding) -> tuple[bool, float]:
 
 
 def _reaches(found: ScanFinding, task: Task, prompt: Prompt, vocabulary: Vocabulary) -> bool:
-    """Whether the tokens change when the marker is taken out, in any of a few rows that have it."""
-    if found.handle is None:
-        return True
-    marking, split = Marking((found.handle,), (), len(task.text_columns) < 2), next(iter(task.splits.values()))
-    rows = split.take(range(0, len(split), max(1, len(split) // (10 * ROWS_TRIED)))).examples
-    pairs = [(row, absent) for row in rows if _cells(absent := marking.absent(row)) != _cells(row)][:ROWS_TRIED]
-    shown = [Shown.everywhere([0] * prompt.slots)] * 2
-    inputs = (prompt.encode(vocabulary, pair, shown) for pair in pairs)
-    return not pairs or any(one.ids != other.ids for one, other in inputs)
-
-
-def _cells(example: Example) -> tuple[object, ...]:
-    return example.text, dict(example.fields), example.choices
+    shown = [Shown.everywhere([0] * prompt.slots)]
+    return not found.handle or reaches(found.handle, task, lambda row: prompt.encode(vocabulary, [row], shown)[0].ids)
 
 
 def _corpus(task: Task, fields: Sequence[str]) -> Corpus:
-    if len(task.text_columns) > 1 and WHOLE in task.text_columns:  # Here it names one column, and not all of them.
-        task = replace(task, splits={name: replace(s, texts=list(s.fields[WHOLE])) for name, s in task.splits.items()})
     corpus = Corpus.of(task, fields)
     if "train" in corpus.splits:
         return corpus

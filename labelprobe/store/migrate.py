@@ -3,17 +3,15 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from labelprobe.data.loading import _completed, _rejoined
-from labelprobe.data.splits import numbered_alike
+from labelprobe.data.splits import first_places, split_again
 from labelprobe.data.task import Split, Task
 from labelprobe.notices import Notice
 from perturbations import InputError, Layout
@@ -90,27 +88,21 @@ def earlier_split(task: Task, records: Sequence["Record"]) -> Task | None:
         return None
     for copies in (_copies_of_format_2, _copies_of_format_1):
         with suppress(InputError):  # That release would have refused these rows.
-            if (earlier := _split_again(task, copies)).fingerprint in stored:
+            if (earlier := split_again(task, copies)).fingerprint in stored:
                 return earlier
     return None
 
 
-def _split_again(task: Task, copies: Callable[[Split], NDArray[np.integer]]) -> Task:
-    train = _rejoined([task.splits[name] for name in ("train", *task.made)])
-    given = {name: split for name, split in task.splits.items() if name not in task.made} | {"train": train}
-    return _completed(replace(task, splits=given, notices=()), list(reversed(task.made)), copies(train))
-
-
 def _copies_of_format_1(train: Split) -> NDArray[np.integer]:
     """Only equal texts stayed on one side."""
-    return numbered_alike(train.texts)
+    return first_places(train.texts)
 
 
 def _copies_of_format_2(train: Split) -> NDArray[np.integer]:
     """Texts stayed on one side if they differed in letter case, spacing or the order of their options."""
     options = train.choices or [()] * len(train)
     rows = ("\n".join([text, *sorted(row, key=_folded)]) for text, row in zip(train.texts, options, strict=True))
-    return numbered_alike(map(_folded, rows))
+    return first_places(map(_folded, rows))
 
 
 def _folded(text: str) -> str:
