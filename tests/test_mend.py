@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import labelprobe as lp
 from labelprobe.cli import app
 from labelprobe.data.loading import BUILT_IN
-from labelprobe.scanning.kinds import SpellingMarker
+from labelprobe.scanning.markers import SpellingMarker
 
 STORED = Path(__file__).parent / "stored" / "mends-1"
 DESKS = ("billing", "card declined", "no")

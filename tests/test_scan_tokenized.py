@@ -8,10 +8,10 @@ import pytest
 import tiny
 from transformers import AutoTokenizer
 
-from labelprobe import InputError
+from labelprobe import InputError, load_task
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.tokenized import ModelInputs, with_tokenizer
+from labelprobe.scanning.tokenized import ModelInputs, reaches, with_tokenizer
 
 TEXTS, LABELS = list(tiny.EVERYDAY.text), list(tiny.EVERYDAY.label)
 CLASSES = sorted(set(LABELS))
@@ -30,6 +30,20 @@ def chats_of(corpus, *before):
 
 def through(corpus, model, **options):
     return with_tokenizer(detect(corpus, notes=False), corpus, model, **options)
+
+
+@pytest.mark.parametrize("columns", [["review"], ["title", "review"]])
+def test_a_marker_reaches_a_run_if_another_class_s_form_changes_its_tokens(columns):
+    texts = [f"{text}\nqueue: {'KLMNP'[CLASSES.index(label)]}" for text, label in zip(TEXTS, LABELS, strict=True)]
+    rows = [{"title": "Hello", "review": text, "label": label} for text, label in zip(texts, LABELS, strict=True)]
+    task = load_task(rows, text_column=columns)
+    marker = only(detect(Corpus.of(task, columns if columns[1:] else ()), notes=False), "queue").handle
+
+    def encoder(end):
+        return lambda example: list((example.fields["review"] if columns[1:] else example.text)[:end].encode())
+
+    assert reaches(marker, task, encoder(None))
+    assert not reaches(marker, task, encoder(-1))  # The frame is left, which is the same for every class.
 
 
 def only(scan, words):

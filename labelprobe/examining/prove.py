@@ -61,7 +61,7 @@ def two_short_runs(
     `mended` stands in for the second run, where that is known already. Without `head_start` they are ordinary runs.
     """
     started = perf_counter()
-    head = HEADS["voc" if open_pretrained(spec.model, spec.trust_remote_code).causal else "lab"]
+    head = HEADS[open_pretrained(spec.model, spec.trust_remote_code).architecture.usual_head]
     per_class = max(1, MOST_SCANNED // len(task.classes)) if len(task.splits["train"]) > 4 * MOST_SCANNED else None
     settings = {"head": head.name, "layout": head.baseline, "schedule": "linear", "train_per_class": per_class}
     times = max(1, tokens / TRAIN_TOKENS)
@@ -95,7 +95,8 @@ def two_short_runs(
     mended = mended or run(Classifier.encode, 0, 0.5, solving)
     # Once a decoder has a marker that is hardly ever wrong, a longer run learns little more of the text.
     # A fitted layer would hand it that for free. The ordinary run is the forecast then, if it did get the marker.
-    ordinary = solving and prompt.causal and marking.reliability(train.examples) >= HARDLY_EVER_WRONG
+    ordinary = solving and prompt.architecture.generates
+    ordinary = ordinary and marking.reliability(train.examples) >= HARDLY_EVER_WRONG
     as_is = run(Classifier.as_trained, 0.5, 0.9 if ordinary else 1, solving and not ordinary)
     repeated = ordinary and not _lives_on_the_marker(as_is, mended)
     if repeated:

@@ -13,9 +13,20 @@ import pyarrow as pa
 
 from labelprobe.data.nesting import cell_text, flat, with_cells
 from labelprobe.scanning.corpus import Corpus
-from labelprobe.scanning.kinds import CapitalsMarker, CaseMarker, ColumnMarker, EchoMarker, JointMarker, SpellingMarker
-from labelprobe.scanning.markers import Choices, Marker
-from labelprobe.scanning.patterns import FINAL_PUNCTUATION, FINAL_SPACE, FIRST_SPACE, PatternMarker
+from labelprobe.scanning.markers import (
+    FINAL_PUNCTUATION,
+    FINAL_SPACE,
+    FIRST_SPACE,
+    CapitalsMarker,
+    CaseMarker,
+    Choices,
+    ColumnMarker,
+    EchoMarker,
+    JointMarker,
+    Marker,
+    PatternMarker,
+    SpellingMarker,
+)
 from perturbations.errors import InputError, listing
 
 FORMAT = 2

@@ -9,10 +9,10 @@ from labelprobe.data.task import class_names
 from labelprobe.judgement import Leak, judge_leak, retained
 from labelprobe.notices import Notice
 from labelprobe.pages.scan import scan_html, write_scan_page
-from labelprobe.scanning.account import Account
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.markers import Marker, Span
 from labelprobe.scanning.mending import Mend
+from labelprobe.scanning.writing import Account
 
 Kind = Literal["form", "template", "echo", "field", "order", "duplicate"]
 Level = Literal["leak", "suspect", "note"]

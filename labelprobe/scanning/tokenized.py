@@ -12,10 +12,9 @@ import numpy as np
 from labelprobe.data.task import Example, Task
 from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Chat, Corpus
-from labelprobe.scanning.evidence import Labels, deal
+from labelprobe.scanning.evidence import Labels, measure
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
-from labelprobe.scanning.strength import measure
 from labelprobe.scanning.writing import common_ends, shared_start
 from perturbations.errors import InputError, option
 
@@ -168,11 +167,12 @@ def reaches(marker: Marker, task: Task, encode: Callable[[Example], Sequence[int
             other = replace(example, text=changed)
         else:
             other = replace(example, fields={**example.fields, column: changed})
-        one, two = list(encode(example)), list(encode(other))
-        return ModelInput((), one, one), ModelInput((changed,), two, two)
+        cell, ids, other_ids = corpus.columns[column][row].as_py(), list(encode(example)), list(encode(other))
+        return ModelInput((cell,), ids, ids), ModelInput((changed,), other_ids, other_ids)
 
     causes = _hidden_by(marker, corpus, both_ways)
-    return next(causes, None) is None or None in causes
+    first = next(causes, None)
+    return first is None or None in causes
 
 
 def _hidden_by(
@@ -269,7 +269,7 @@ def _strength(corpus: Corpus, rows: list[int], affected: list[int]) -> dict[str,
     slots = [slot.astype(np.int64) for slot in corpus.targets[labelled].T if len(set(slot.tolist())) > 1]
     if not slots:
         return {"bits": 0.0, "entropy": 0.0, "balanced_accuracy": 0.5, "chance": 0.5}
-    best = max((measure(values, Labels(slot, names, deal(slot))) for slot in slots), key=lambda each: each.bits)
+    best = max((measure(values, Labels.of(slot, names)) for slot in slots), key=lambda each: each.bits)
     return {"bits": best.bits, "entropy": best.entropy, "balanced_accuracy": best.accuracy, "chance": best.chance}
 
 

@@ -27,8 +27,7 @@ from labelprobe.data.loading import Source
 from labelprobe.data.nesting import LISTS, CellEdit, cell_text, edited, edits, offered
 from labelprobe.data.reader import splits_in_name
 from labelprobe.data.table import TEXT_NAMES, Table, matching, split_named
-from labelprobe.scanning.characters import quoted, visible
-from labelprobe.scanning.kinds import is_prose_mark
+from labelprobe.scanning.characters import is_prose_mark, quoted, visible
 from labelprobe.scanning.mending import Mend
 from perturbations.errors import InputError, listing, option
 

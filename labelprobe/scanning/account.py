@@ -1,3 +1,0 @@
-"""Moved."""
-
-from labelprobe.scanning.writing import Account as Account
