@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from itertools import pairwise
 
 import pytest
@@ -354,5 +353,6 @@ def test_the_option_that_the_command_advises_works_when_pasted(cli, model, gpt2,
     assert (
         all(line in printed.stdout for line in (*data["notes"], *data["unchecked"])) and "note:" not in printed.stderr
     )
-    (advised,) = re.findall(r"--answer-after.*(?=\.$)", data["findings"][0]["mend"])
-    assert "Verdict: safe" in cli(*command, *shlex.split(advised)).stdout
+    (advised,) = re.findall(r'(--[a-z-]+), such as "(.*)"', data["findings"][0]["mend"])
+    assert "Verdict: safe" in cli(*command, *advised).stdout
+    assert "answer_after=" in lp.audit(gpt2[0], rows, tokenizer=gpt2[1]).findings[0].mend

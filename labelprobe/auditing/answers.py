@@ -12,6 +12,7 @@ from labelprobe.auditing.examples import Supervised, are_chats, by_line, last_re
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.notices import Notice
 from perturbations import Role
 
 FULL_STOPS = ".。"
@@ -123,7 +124,7 @@ def sort_out(
     """The whole answers, and a finding for each way in which the others supervise nothing of the class."""
     if subject.classifies:
         unlabelled = rows_of(answer for answer in answers if not answer.value)
-        finding = Finding("no-target", f"{len(unlabelled):,} rows have the label -100.", "Drop them.", unlabelled)
+        finding = Finding.of("no-target", Notice("rows-ignored", count=len(unlabelled)), unlabelled)
         return [answer for answer in answers if answer.value], [finding] if unlabelled else []
 
     def is_filler(token: int) -> bool:
@@ -149,26 +150,14 @@ def sort_out(
         elif not continuations:  # An answer that is cut after it has told something is no fault, and no class.
             groups["whole"].append(answer)
 
-    marker = f'"{after}"' if after else "the response marker"
-    room = "Shorten the text and not the end of the row, or raise the maximum length."
-    if closing:
-        room = f"Pack whole examples only, and split none between two rows. {room}"
-    reasons = {
-        "nothing": (
-            f"no {'answer ' * bool(after)}token is supervised: truncation cut the answer, or {marker} was not matched",
-            f"{room} Check that {marker} is written and tokenized as it is in the row.",
-        ),
-        "filler": (
-            "only a full stop, a space or an end token is supervised, whatever the class",
-            "Supervise the label's own tokens, and check that truncation leaves them in.",
-        ),
-        "cut": ("the answer is cut off before it tells the classes apart", room),
-    }
-    findings = [
-        Finding("no-target", f"In {len(own):,} of {len(answers):,} examples {cause}.", mend, rows_of(own), drawn)
-        for name, (cause, mend) in reasons.items()
-        if (own := groups[name]) and (drawn := own[0].draw(subject)) is not None
-    ]
+    room = Notice("make-room-when-packing", room=Notice("make-room")) if closing else Notice("make-room")
+    codes = {"nothing": "nothing-supervised-after" if after else "nothing-supervised"}
+    codes |= {"filler": "filler-supervised", "cut": "answer-cut-off"}
+    findings = []
+    for name, code in codes.items():
+        if group := groups[name]:
+            message = Notice(code, count=len(group), total=len(answers), after=after, room=room)
+            findings.append(Finding.of("no-target", message, rows_of(group), group[0].draw(subject)))
     return groups["whole"], findings
 
 

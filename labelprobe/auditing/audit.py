@@ -2,12 +2,13 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 from transformers import TrainerCallback
 
 from labelprobe.auditing.answers import (
@@ -25,8 +26,6 @@ from labelprobe.auditing.examples import (
     gather,
     read_rows,
     split_examples,
-    supervised_tool_results,
-    thoughts_closed_twice,
 )
 from labelprobe.auditing.leak_checks import find_leaks
 from labelprobe.auditing.model_checks import (
@@ -41,7 +40,6 @@ from labelprobe.auditing.model_checks import (
 )
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject, TrainingLoop, loop_of, same_random_state
-from labelprobe.auditing.token_checks import UNCHECKED as PAIRS_UNCHECKED
 from labelprobe.auditing.token_checks import (
     impossible_classes,
     mismatches,
@@ -49,118 +47,126 @@ from labelprobe.auditing.token_checks import (
     pair_findings,
     shifted_already,
     shifted_twice,
+    supervised_tool_results,
+    thoughts_closed_twice,
 )
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.models.foreign import is_saved_classifier, load_foreign, tokenizer_of
+from labelprobe.notices import Notice
 from perturbations import InputError
+from perturbations.errors import option
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer
+
+Batches = Iterable[Any] | Mapping[str, Any] | str | Path
 
 MAX_ROWS, FEWEST_EXAMPLES = 5000, 16
-IMBALANCED = 10
-ANSWER_AFTER = 'as in answer_after="Answer:" or --answer-after "Answer:"'
+IMBALANCED_RATIO, IMBALANCED_SHARE = 10, 0.85  # Of the largest class: to the smallest, and of all examples.
 
 
 @dataclass
 class _Remarks:
+    """What the checks have given so far. One that has nothing to say gives None."""
+
     findings: list[Finding | None] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unchecked: list[str | None] = field(default_factory=list)
+    notes: list[Notice] = field(default_factory=list)
+    unchecked: list[Notice | None] = field(default_factory=list)
+
+    def not_checked(self, code: str, applies: object = True, **values: Any) -> None:
+        if applies:
+            self.unchecked.append(Notice(code, **values))
+
+    def audit(self, rows: int = 0, classes: int = 0, example: pd.DataFrame | None = None) -> Audit:
+        findings, unchecked = list(filter(None, self.findings)), list(filter(None, self.unchecked))
+        return Audit(findings, self.notes, unchecked, rows, classes, example)
 
 
-def audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_after: str | None, max_rows: int) -> Audit:
+def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_after: str | None, max_rows: int) -> Audit:
     if answer_after is not None and not answer_after.strip():
-        raise InputError('answer_after takes the words before the answer, such as "Answer:".')
+        raise InputError(f'{option("answer_after")} takes the words before the answer, such as "Answer:".')
     if max_rows < FEWEST_EXAMPLES:
-        raise InputError(f"max_rows must be at least {FEWEST_EXAMPLES}.")
-    said, shared = _Remarks(), (subject.model, subject.base, subject.tokenizer)
+        raise InputError(f"{option('max_rows')} must be at least {FEWEST_EXAMPLES}.")
+    remarks, shared = _Remarks(), (subject.model, subject.base, subject.tokenizer)
     with same_random_state(), subject.without_dropout():
         sample = gather(batches, max_rows, shared)
         if not sample.batches and subject.loop.loss is not None:
-            return nothing_left(subject.loop)
+            return _nothing_left(subject.loop)
         if any(batch.has_pairs for batch in sample.batches):
             return _audit_pairs(subject.loop, sample, max_rows)
         examples = split_examples(subject, sample.batches)
-        _check_sample(subject, sample, examples, max_rows, said)
-        answers = _whole_answers(subject, examples, answer_after, said)
-        _check_model(subject, examples, answers, said)
+        _check_coverage(subject.loop, sample, max_rows, remarks)
+        _check_sample(subject, sample, examples, remarks)
+        answers = _whole_answers(subject, examples, answer_after, remarks)
+        _check_model(subject, examples, answers, remarks)
 
         obstacle = _obstacle(subject, answers, answer_after)
         stem = () if obstacle or subject.classifies else common_stem([answer.value for answer in answers])
         if obstacle:
-            said.findings.append(obstacle if answers else None)
-            said.unchecked.append("markers of the class")
+            remarks.findings.append(obstacle if answers else None)
+            remarks.not_checked("unchecked-markers")
         else:
             search = find_leaks(subject, answers, stem)
-            said.findings += search.findings
-            said.notes += [*search.notes, *_class_notes(subject, answers)]
-            said.unchecked += search.unchecked
-        said.notes += never_stops(subject, answers)
-        said.notes += [*supervised_tool_results(subject, examples), *thoughts_closed_twice(subject, examples)]
+            remarks.findings += search.findings
+            remarks.notes += [*search.notes, *_class_notes(subject, answers)]
+            remarks.unchecked += search.unchecked
+        remarks.notes += never_stops(subject, answers)
+        remarks.notes += [*supervised_tool_results(subject, examples), *thoughts_closed_twice(subject, examples)]
 
         located = answers and not (answer_after is None and supervises_everything(subject, answers))
         if eval_batches is not None and located:
             given = gather(eval_batches, max_rows, shared)
-            said.findings += mismatches(
+            remarks.findings += mismatches(
                 subject, answers, stem, split_examples(subject, given.batches, need_labels=False)
             )
-            said.unchecked.append(None if given.is_whole else f"inference prompts beyond a sample of {max_rows:,}")
+            remarks.not_checked("unchecked-prompts-beyond-sample", not given.is_whole, rows=max_rows)
         else:
-            said.unchecked.append("the prompts at inference" + " (none were given)" * (eval_batches is None))
+            remarks.not_checked("unchecked-prompts-not-given" if eval_batches is None else "unchecked-prompts")
     classes = 0 if obstacle else len({answer.value for answer in answers})
     if classes and are_class_sets(subject, answers):
         classes = len(answers[0].value)
     example = answers[0].draw(subject, len(stem)) if answers else None
-    findings, unchecked = filter(None, said.findings), filter(None, said.unchecked)
-    return Audit(findings, said.notes, unchecked, len(rows_of(examples)), classes, example)
+    return remarks.audit(len(rows_of(examples)), classes, example)
 
 
 def _audit_pairs(loop: TrainingLoop, sample: Sample, most: int) -> Audit:
-    unchecked = [*PAIRS_UNCHECKED, "rows dropped before batching"]
-    unchecked += ["how many were dropped (unknown)"] * (loop.dropped is None)
-    unchecked += [f"rows beyond a sample of {most:,}"] * (not sample.is_whole)
-    rows = sum(len(batch.rows) for batch in sample.batches)
-    return Audit(pair_findings(sample.batches, loop.max_length), _dropped_notes(loop), unchecked, rows, 0, None)
+    remarks = _Remarks([*pair_findings(sample.batches, loop.max_length)])
+    for code in ("unchecked-pair-markers", "unchecked-pair-model", "unchecked-prompts"):
+        remarks.not_checked(code)
+    _check_coverage(loop, sample, most, remarks)
+    return remarks.audit(sum(len(batch.rows) for batch in sample.batches))
 
 
-def nothing_left(loop: TrainingLoop) -> Audit:
-    finding = Finding(
-        "no-target",
-        _dropping(loop, "every one") if loop.dropped else "The trainer has no row left to train on.",
-        "Raise max_length, or shorten the texts: TRL's trainers drop a row whose answer does not fit.",
-    )
-    return Audit([finding], [], ["everything else, since there are no rows"], 0, 0, None)
+def _nothing_left(loop: TrainingLoop) -> Audit:
+    message = Notice("no-rows-to-train-on")
+    if loop.dropped:
+        message = Notice("all-rows-dropped", dropped=loop.dropped, limit=loop.max_length)
+    return Audit([Finding("no-target", message, Notice("make-rows-fit"))], [], [Notice("unchecked-everything")])
 
 
-def _dropping(loop: TrainingLoop, share: str) -> str:
-    return f"The trainer dropped {loop.dropped:,} rows, {share}, whose answer did not fit max_length={loop.max_length}."
+def _check_coverage(loop: TrainingLoop, sample: Sample, most: int, remarks: _Remarks) -> None:
+    """The rows that the audit never saw."""
+    if loop.dropped:
+        total = loop.dropped + loop.kept
+        counts = {"dropped": loop.dropped, "total": total, "share": loop.dropped / total}
+        remarks.notes.append(Notice("trainer-dropped-rows", limit=loop.max_length, **counts))
+    remarks.not_checked("unchecked-dropped-rows")
+    remarks.not_checked("unchecked-dropped-count", loop.dropped is None)
+    remarks.not_checked("unchecked-beyond-sample", not sample.is_whole, rows=most)
 
 
-def _dropped_notes(loop: TrainingLoop) -> list[str]:
-    if not loop.dropped:
-        return []
-    total = loop.dropped + loop.kept
-    share = f"{loop.dropped / total:.0%} of {total:,}"
-    return [f"{_dropping(loop, share)} The model will never see them. Raise max_length, or shorten the texts."]
-
-
-def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervised], most: int, said: _Remarks) -> None:
-    loop = subject.loop
-    said.notes += _dropped_notes(loop)
+def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervised], remarks: _Remarks) -> None:
     one_by_one = all(len(batch.rows) == 1 for batch in sample.batches) and len(by_line(examples)) == len(examples)
-    unseen = {
-        "rows dropped before batching": True,
-        "how many were dropped (unknown)": loop.dropped is None,
-        f"rows beyond a sample of {most:,}": not sample.is_whole,
-        "a loss other than the model's own": loop.loss is None,
-        "padding and packing (the rows came one by one)": one_by_one and loop.loss is None,
-        "pictures and sound, and the padding of their rows": any(batch.has_media for batch in sample.batches),
-        "whether the model has as many classes as the labels": subject.has_stand_in_head,
-    }
-    said.unchecked += [what for what, applies in unseen.items() if applies]
+    remarks.not_checked("unchecked-other-loss", subject.loop.loss is None)
+    remarks.not_checked("unchecked-padding", one_by_one and subject.loop.loss is None)
+    remarks.not_checked("unchecked-media", any(batch.has_media for batch in sample.batches))
+    remarks.not_checked("unchecked-class-count", subject.has_stand_in_head)
 
 
 def _whole_answers(
-    subject: Subject, examples: Sequence[Supervised], after: str | None, said: _Remarks
+    subject: Subject, examples: Sequence[Supervised], after: str | None, remarks: _Remarks
 ) -> list[RowAnswer]:
     examples, impossible = impossible_classes(subject, examples)
     loss = check_loss(subject, examples)
@@ -168,12 +174,10 @@ def _whole_answers(
     answers = find_answers(subject, examples, after, set(shifted))
     whole, no_target = sort_out(subject, answers, after) if answers else ([], [])
     twice = shifted_twice(subject, shifted) if shifted and not loss.reads_in_place else None
-    said.findings += [impossible, twice, loss.finding, *no_target]
-    said.unchecked.append(loss.unchecked)
-    if any(answer.reasoning for answer in whole):
-        said.unchecked.append("the reasoning before the answer, which the model is trained to write itself")
-    if any(_has_earlier_answer(subject, answer) for answer in whole):
-        said.unchecked.append("answers before a row's last, and whether they are turns of one chat or other examples")
+    remarks.findings += [impossible, twice, loss.finding, *no_target]
+    remarks.unchecked.append(loss.unchecked)
+    remarks.not_checked("unchecked-reasoning", any(answer.reasoning for answer in whole))
+    remarks.not_checked("unchecked-earlier-answers", any(_has_earlier_answer(subject, answer) for answer in whole))
     return whole
 
 
@@ -187,14 +191,16 @@ def _has_earlier_answer(subject: Subject, answer: RowAnswer) -> bool:
 
 
 def _check_model(
-    subject: Subject, examples: Sequence[Supervised], answers: Sequence[RowAnswer], said: _Remarks
+    subject: Subject, examples: Sequence[Supervised], answers: Sequence[RowAnswer], remarks: _Remarks
 ) -> None:
     if subject.classifies:
         pooled = pooled_positions(subject, examples)
-        said.findings.append(wrong_pooling(subject, examples, pooled) or moves_with_padding(subject, answers, pooled))
-        said.unchecked.append(None if pooled else "where the classifier pools")
+        remarks.findings.append(
+            wrong_pooling(subject, examples, pooled) or moves_with_padding(subject, answers, pooled)
+        )
+        remarks.not_checked("unchecked-pooling", not pooled)
         return
-    said.findings.append(padding_before_targets(subject, examples))
+    remarks.findings.append(padding_before_targets(subject, examples))
     broken = None if subject.architecture.looks_ahead else broken_causal_mask(subject, examples, answers)
     crossed = cross_talk(subject, examples)
     packed = [line[0] for line in by_line(examples) if len(line) > 1 and "use_cache" not in line[0].batch.values]
@@ -202,13 +208,9 @@ def _check_model(
         caches = subject.caches(line_of(packed[0], end=int(packed[0].positions[-1]) + 1))
         if caches is not False and (with_cache := cross_talk(subject, examples, use_cache=True)):
             crossed = with_cache if caches else None
-            said.unchecked.append(
-                None
-                if caches
-                else "whether training passes use_cache=False, without which packed examples see each other"
-            )
+            remarks.not_checked("unchecked-cache", not caches)
     alone = {line[0] for line in by_line(examples) if len(line) == 1}
-    said.findings += [broken or moves_with_padding(subject, [a for a in answers if a.example in alone], {}), crossed]
+    remarks.findings += [broken or moves_with_padding(subject, [a for a in answers if a.example in alone], {}), crossed]
 
 
 def _obstacle(subject: Subject, answers: Sequence[RowAnswer], answer_after: str | None) -> Finding | None:
@@ -216,68 +218,47 @@ def _obstacle(subject: Subject, answers: Sequence[RowAnswer], answer_after: str 
     distinct = list({(answer.example.ids, answer.value): answer for answer in answers}.values())
     counts = Counter(answer.value for answer in distinct)
     if answer_after is None and supervises_everything(subject, answers):
-        return Finding(
-            "inconclusive",
-            "The loss is on every token, so the answer cannot be located.",
-            f"Give the words before it, {ANSWER_AFTER}.",
-        )
-    if len(distinct) >= FEWEST_EXAMPLES and len(counts) == 1:
-        return Finding(
-            "no-target",
-            f"Every example has the same target, {answers[0].name(subject)}, so nothing depends on the class.",
-            "Supervise the label's own tokens. If the data is sorted by class, audit rows from all of it.",
-            rows_of(answers),
-            answers[0].draw(subject),
-        )
-    if len(distinct) >= FEWEST_EXAMPLES and are_class_sets(subject, answers):
-        return None
-    if len(distinct) >= FEWEST_EXAMPLES and not is_closed_set(distinct):
-        return Finding(
-            "inconclusive",
-            f"The answers are no closed set: {len(distinct):,} examples have {len(counts):,} different ones.",
-            f"Audit more rows. If a label follows free text, give the words before it, {ANSWER_AFTER}.",
-        )
-    if len(distinct) < FEWEST_EXAMPLES or sum(count > 1 for count in counts.values()) < 2:
-        return Finding(
-            "inconclusive",
-            f"{len(distinct):,} different examples are too few to tell a marker from chance.",
-            f"Give at least {FEWEST_EXAMPLES}, with several of each class.",
-        )
-    return None
+        return Finding.of("inconclusive", Notice("loss-on-every-token"))
+    if len(distinct) >= FEWEST_EXAMPLES:
+        if len(counts) == 1:
+            message = Notice("same-target", target=answers[0].name(subject))
+            return Finding.of("no-target", message, rows_of(answers), answers[0].draw(subject))
+        if are_class_sets(subject, answers):
+            return None
+        if not is_closed_set(distinct):
+            return Finding.of("inconclusive", Notice("open-answers", examples=len(distinct), answers=len(counts)))
+        if sum(count > 1 for count in counts.values()) >= 2:
+            return None
+    return Finding.of("inconclusive", Notice("too-few-examples", examples=len(distinct), least=FEWEST_EXAMPLES))
 
 
-def _class_notes(subject: Subject, answers: Sequence[RowAnswer]) -> list[str]:
+def _class_notes(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
     if are_class_sets(subject, answers):
         return []
     notes = []
     by_value = {answer.value: answer for answer in answers}
     (most, largest), *_, (_, smallest) = Counter(answer.value for answer in answers).most_common()
-    if largest >= IMBALANCED * smallest or largest >= 0.85 * len(answers):
-        notes.append(
-            f"The classes are imbalanced: {by_value[most].name(subject)} has {largest / len(answers):.0%} of the "
-            f"examples, {largest / smallest:.0f} times as many as the rarest. Judge by macro-F1, not accuracy."
-        )
+    if largest >= IMBALANCED_RATIO * smallest or largest >= IMBALANCED_SHARE * len(answers):
+        name, share = by_value[most].name(subject), largest / len(answers)
+        notes.append(Notice("imbalanced-answers", answer=name, share=share, ratio=largest / smallest))
     ((first, sharing),) = Counter(value[0] for value in by_value).most_common(1)
     if sharing > 1 and subject.shift:
-        notes.append(
-            f"{sharing} answers share their first token, {subject.quote([first])}. "
-            "Score whole answers, since that token's logit cannot tell them apart."
-        )
+        notes.append(Notice("answers-share-first-token", count=sharing, token=subject.quote([first])))
     return notes
 
 
 class AuditCallback(TrainerCallback):
     """Warns of a fault or a note before the first step, or with `stop` raises InputError on a fault.
 
-    `result` keeps the audit.
+    `tokenizer`, `eval_batches`, `answer_after` and `max_rows` are as for `audit`. `result` keeps the audit.
     """
 
     def __init__(
         self,
         *,
         stop: bool = False,
-        tokenizer: Any = None,
-        eval_batches: Any = None,
+        tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None" = None,
+        eval_batches: Batches | None = None,
         answer_after: str | None = None,
         max_rows: int = MAX_ROWS,
     ) -> None:
@@ -289,7 +270,7 @@ class AuditCallback(TrainerCallback):
         tokenizer = tokenizer_of(model, self._tokenizer, given.get("processing_class"))
         loader = given["train_dataloader"]
         loop = loop_of(args, getattr(loader, "dataset", None))
-        self.result = audit_batches(Subject(model, tokenizer, loop), loader, *self._options)
+        self.result = _audit_batches(Subject(model, tokenizer, loop), loader, *self._options)
         if self.stop and self.result.has_fault:
             # Trainer looks at its stop flag only after a step.
             raise InputError(f"The audit stopped training. {self.result}")
@@ -298,11 +279,11 @@ class AuditCallback(TrainerCallback):
 
 
 def audit(
-    model: Any,
-    batches: Any = None,
+    model: "Trainer | torch.nn.Module | str | Path",
+    batches: Batches | None = None,
     *,
-    tokenizer: Any = None,
-    eval_batches: Any = None,
+    tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None" = None,
+    eval_batches: Batches | None = None,
     answer_after: str | None = None,
     max_rows: int = MAX_ROWS,
     device: str = "auto",
@@ -310,38 +291,50 @@ def audit(
 ) -> Audit:
     """Judge a Trainer, or a model and its batches. Nothing is trained, and nothing is changed.
 
-    `batches` and `eval_batches` are a DataLoader, batches or single rows with `input_ids` (and for training `labels`),
-    or a JSON Lines file of rows. `answer_after` is the text before the answer, for a loss on every token.
-    `model` may be a name too, and is then loaded on `device`.
+    Args:
+        model: A Transformers or TRL trainer, a model, or a model's name or folder.
+        batches: A DataLoader, batches or single rows with `input_ids` and `labels`, or a JSON Lines file of rows.
+            With a trainer, its own training batches by default.
+        tokenizer: By default the trainer's, or the one saved with the model.
+        eval_batches: The tokenized prompts at inference, in any form that `batches` takes. They need no labels.
+        answer_after: The text before the answer, for a loss on every token of rows that are no chats.
+        max_rows: How many rows to audit, drawn from all over the data.
+        device: Where a model that is given by name is loaded: "auto", "cpu", "cuda" or a numbered GPU.
+        trust_remote_code: Whether code that comes with such a model may run.
+
+    Returns:
+        The `verdict`, with its `findings`, `notes`, and what is left `unchecked`.
     """
     loop, has_stand_in_head = TrainingLoop(), False
     with same_random_state():
         if hasattr(model, "get_train_dataloader"):
-            trainer, model = model, model.model
+            trainer: Any = model
+            model = trainer.model
             if batches is None and trainer.train_dataset is None:
                 raise InputError("The trainer has no train_dataset to audit.")
             dataset = trainer.train_dataset if batches is None else None
             loop = loop_of(trainer.args, dataset, trainer)
             if isinstance(dataset, Sized) and not len(dataset):
-                return nothing_left(loop)
+                return _nothing_left(loop)
             batches = trainer.get_train_dataloader() if batches is None else batches
-            own = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
-            tokenizer = tokenizer_of(model, tokenizer, *own)
+            candidates = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
+            tokenizer = tokenizer_of(model, tokenizer, *candidates)
         elif batches is None:
             raise InputError("Give a Trainer, or a model and its batches: lp.audit(model, batches, tokenizer=...).")
         elif isinstance(model, str | Path):
             batches = read_rows(batches) if isinstance(batches, str | Path) else batches
             batches = batches if hasattr(batches, "__len__") else list(batches)
             outputs = _outputs(batches)
-            model, own = load_foreign(str(model), None, device, trust_remote_code, outputs)
-            tokenizer = tokenizer_of(model, tokenizer, own)
+            model, saved = load_foreign(str(model), None, device, trust_remote_code, outputs)
+            tokenizer = tokenizer_of(model, tokenizer, saved)
             has_stand_in_head = outputs is not None and not is_saved_classifier(model.config)
         subject = Subject(model, tokenizer_of(model, tokenizer), loop, has_stand_in_head)
-        return audit_batches(subject, batches, eval_batches, answer_after, max_rows)
+        return _audit_batches(subject, batches, eval_batches, answer_after, max_rows)
 
 
 def _outputs(batches: Any) -> int | None:
     """Rows with one label, or a row of values, call for a sequence classifier. Its head's size does not matter."""
-    values = [batch.values for batch in gather(batches, 100).batches if "labels" in batch.values]
-    per_token = [own["labels"].shape == own["input_ids"].shape or (own["labels"] == IGNORED).any() for own in values]
-    return 2 if 2 * sum(per_token) < len(per_token) or any(own["labels"].ndim == 1 for own in values) else None
+    labelled = [batch.values for batch in gather(batches, 100).batches if "labels" in batch.values]
+    pairs = [(values["input_ids"], values["labels"]) for values in labelled]
+    per_token = [labels.shape == ids.shape or (labels == IGNORED).any() for ids, labels in pairs]
+    return 2 if 2 * sum(per_token) < len(per_token) or any(labels.ndim == 1 for _, labels in pairs) else None

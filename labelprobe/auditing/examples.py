@@ -1,7 +1,6 @@
 """Batches to the examples that they hold, without their padding, and each chat's last reply."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -23,14 +22,8 @@ from perturbations import InputError
 
 USUAL_BATCH_SIZE = 8
 MEDIA = ("pixel_values", "input_features", "image_embeds")
-
 SHORTEST_EXAMPLE, MOST_START_TOKENS = 3, 3
 Positions = NDArray[np.integer]
-
-# Data may have these in its text, whatever the template writes.
-RESULT_TAGS = ("<tool_response>", "<|tool_response>", "<tool_result>", "<tool_output>", "<function_response>")
-THOUGHT_TAGS = (("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
-FIRST_TOKENS = 4
 
 
 class Batch(NamedTuple):
@@ -46,7 +39,7 @@ class Batch(NamedTuple):
 
     @property
     def has_media(self) -> bool:
-        """Pictures or sound, which cannot be dealt out to the batch's lines."""
+        """Pictures or sound, which cannot be split among the batch's lines."""
         return any(key.startswith(MEDIA) for key in self.values)
 
 
@@ -211,8 +204,8 @@ def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool
             targets = None if labels is None or subject.classifies else labels[line]
             for positions in _pieces(subject, batch, line, ids, targets, opening):
                 row = _row_at(batch, line, positions[0])
-                own = [] if labels is None else labels[line].ravel() if targets is None else targets[positions]
-                examples.append(Supervised(batch, line, row, positions, _tuple(ids[positions]), _tuple(own)))
+                given = [] if labels is None else labels[line].ravel() if targets is None else targets[positions]
+                examples.append(Supervised(batch, line, row, positions, _tuple(ids[positions]), _tuple(given)))
     if not examples:
         raise InputError("There are no rows to audit.")
     return examples
@@ -363,60 +356,3 @@ def last_reply(subject: Subject, chat: ChatFrame, ids: Ids) -> Reply:
     # A further turn that has no reply was cut off, and the reply before it is only a demonstration.
     goes_on = len(ids) - end > len(chat.closing) or subject.has(ids[concludes:], chat.asking)
     return nothing if goes_on else Reply(start, concludes, end)
-
-
-def supervised_tool_results(subject: Subject, examples: Sequence[Supervised]) -> list[str]:
-    if not subject.shift:
-        return []
-    openings = [tag for tag in (subject.chat.reporting if subject.chat else "", *RESULT_TAGS) if tag]
-
-    def is_affected(example: Supervised) -> bool:
-        text = "".join(subject.vocabulary.decode(example.ids).split())
-        return any("".join(tag.split()) in text and _has_loss_after(subject, example, tag) for tag in openings)
-
-    if not (affected := list(filter(is_affected, examples))):
-        return []
-    return [
-        f"The loss is on a tool's result in {_counted(affected, examples)}, so the model learns to make results up. "
-        f"Give those tokens the label {IGNORED}; in SFTTrainer, assistant_only_loss=True does so for tool turns."
-    ]
-
-
-def thoughts_closed_twice(subject: Subject, examples: Sequence[Supervised]) -> list[str]:
-    if not subject.shift:
-        return []
-    chat, tags = subject.chat, list(THOUGHT_TAGS)
-    if chat and (opening := chat.thinking.removeprefix(chat.replying).strip()):
-        tags += [(opening, end.strip()) for end in chat.ends_of_thought if chat.replying not in end]
-
-    def is_affected(example: Supervised) -> bool:
-        replies = [subject.vocabulary.decode(example.ids)]
-        if chat and chat.replying.strip() in replies[0]:  # An instruction may name the tags as often as it likes.
-            replies = replies[0].split(chat.replying.strip())[1:]
-            replies = [reply.partition(chat.asking.strip())[0] if chat.asking.strip() else reply for reply in replies]
-        return any(
-            start in reply and reply.rpartition(start)[2].count(end) > 1 for reply in replies for start, end in tags
-        )
-
-    if not (affected := list(filter(is_affected, examples))):
-        return []
-    return [
-        f"A think block is opened once and closed twice in {_counted(affected, examples)}, and the model learns to "
-        "write it so. Let either the chat template or the reply's text close it, and not both."
-    ]
-
-
-def _has_loss_after(subject: Subject, example: Supervised, opening: str) -> bool:
-    """After any `opening` that has something in it. An instruction may show an empty pair of tags."""
-    end = len(example.ids)
-    while end and (start := subject.place_after(example.ids[:end], opening)):
-        first = range(start, min(start + FIRST_TOKENS, len(example.ids)))
-        is_empty = re.match(r"\s*</", subject.vocabulary.decode(example.ids[start : first.stop]))
-        if first and not is_empty and all(example.labels[at] != IGNORED for at in first[:2]):
-            return True
-        end = start - 1
-    return False
-
-
-def _counted(affected: Sequence[Supervised], examples: Sequence[Supervised]) -> str:
-    return f"{len(affected):,} of {len(examples):,} examples, such as row {affected[0].row}"

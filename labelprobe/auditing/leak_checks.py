@@ -14,6 +14,7 @@ from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import Ids
+from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import MARKER, OwnDemonstrations, own_demonstrations
 from labelprobe.scanning.detector import detect
@@ -25,13 +26,13 @@ from labelprobe.scanning.result import ScanFinding
 COLUMN = "input"
 IN_A_WORD = re.compile(r"[0-9A-Za-z_\u00c0-\u052f]{2}")  # The scripts that put spaces between words.
 
-# Some twenty rows hold too little evidence for the scan's bar, even of a marker that is never wrong. There a false
-# alarm is the lesser harm, so the bar is lowered. With still less evidence, the audit is inconclusive.
+# Some twenty rows hold too little evidence for the scan's threshold, even of a marker that is never wrong. There a false
+# alarm is the lesser harm, so the threshold is lowered. With still less, the audit is inconclusive.
 AMPLE_EVIDENCE, LEAST_EVIDENCE, RISK_IN_FEW_ROWS = 12.0, 7.0, 0.1
 
 
-class Sights:
-    """`stem` is the start that all answers share, so the class is read after it.
+class VisibleTexts:
+    """What each read position sees, as text. `stem` is the start that all answers share: the class is read after it.
 
     What all rows begin and end with is left out. A long template would make them look like copies of each other, and
     a short one would make a text's first word look like the value in a slot.
@@ -54,7 +55,7 @@ class Sights:
         if choices:
             yield choices
         if len(set(hidden := self._hidden_tokens())) > 1:
-            texts = [f"{text}\ntoken ids: {own}" for text, own in zip(corpus.texts(COLUMN), hidden, strict=True)]
+            texts = [f"{text}\ntoken ids: {ids}" for text, ids in zip(corpus.texts(COLUMN), hidden, strict=True)]
             yield replace(corpus, columns={COLUMN: texts})
 
     def prompts(self) -> Corpus:
@@ -116,7 +117,7 @@ class Sights:
         again = self.subject.tokenizer(self.texts, add_special_tokens=False, split_special_tokens=False, verbose=False)
         odd = (Counter(ids) - Counter(usual) for ids, usual in zip(self._ids, again["input_ids"], strict=True))
         unknown = self.subject.vocabulary.unknown
-        return ["-".join(str(token) for token in own if token != unknown) or "none" for own in odd]
+        return ["-".join(str(token) for token in ids if token != unknown) or "none" for ids in odd]
 
 
 def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
@@ -126,8 +127,10 @@ def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
     names = EchoMarker(names=tuple((name,) for name in corpus.classes))
     texts, targets = corpus.texts(COLUMN), corpus.targets[:, 0].tolist()
     mentions = [names.mentions(text) for text in texts]
-    offers = [[own for _, own in row] for row in mentions]
-    fair = [own in offer and len(offer) == len(set(offer)) > 1 for own, offer in zip(targets, offers, strict=True)]
+    offers = [[value for _, value in row] for row in mentions]
+    fair = [
+        target in offer and len(offer) == len(set(offer)) > 1 for target, offer in zip(targets, offers, strict=True)
+    ]
     if np.mean(fair) < MOSTLY or len({frozenset(offer) for offer in offers}) == 1:
         return None
 
@@ -142,7 +145,9 @@ def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
         for at in range(width)
     }
     blanks = [blanked(text, [span for span, _ in row]) for text, row in zip(texts, mentions, strict=True)]
-    gold = [offer.index(own) if is_fair else -1 for own, offer, is_fair in zip(targets, offers, fair, strict=True)]
+    gold = [
+        offer.index(target) if is_fair else -1 for target, offer, is_fair in zip(targets, offers, fair, strict=True)
+    ]
     return Corpus(
         {COLUMN: blanks} | options, np.array(gold), tuple(options), options=tuple(options), place=corpus.place
     )
@@ -150,73 +155,67 @@ def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
 
 class MarkerSearch(NamedTuple):
     findings: list[Finding]
-    notes: list[str]
-    unchecked: list[str]
+    notes: list[Notice]
+    unchecked: list[Notice]
 
 
 def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> MarkerSearch:
     """A `leak` of the detector's is a finding, and a `suspect` a note."""
     sizes = Counter(answer.value for answer in answers)
     searched = [answer for answer in answers if sizes[answer.value] > 1 or are_class_sets(subject, [answer])]
-    sights, scans = Sights(subject, searched, stem), []
-    distinct = Counter(value for _, value in {*zip(sights.texts, (a.value for a in searched), strict=True)})
+    visible, scans = VisibleTexts(subject, searched, stem), []
+    distinct = Counter(value for _, value in {*zip(visible.texts, (a.value for a in searched), strict=True)})
     classes = np.array([*distinct.values()])
     is_ample = are_class_sets(subject, searched) or could_find(classes, 1.0, AMPLE_EVIDENCE)
-    for corpus in sights.corpora():
+    for corpus in visible.corpora():
         scan = detect(corpus, notes=False, risk=RISK if is_ample else RISK_IN_FEW_ROWS)
         # Demonstrations are judged below, in the whole prompts.
         scans.append(replace(scan, findings=tuple(found for found in scan.findings if found.marker != MARKER)))
         if scans[-1].at("leak"):
             break
-    findings = [_leak(sights, corpus, found) for found in scans[-1].at("leak")]
-    notes = [f"Suspect: {found.message}" for found in scans[0].at("suspect")]
-    if searched and (shown := own_demonstrations(sights.prompts(), [COLUMN], np.arange(len(searched)))):
+    findings = [_leak(visible, corpus, found) for found in scans[-1].at("leak")]
+    notes = [Notice("suspect-in-sight", finding=found.message) for found in scans[0].at("suspect")]
+    if searched and (shown := own_demonstrations(visible.prompts(), [COLUMN], np.arange(len(searched)))):
         if shown.finding.level == "leak":
-            findings.insert(0, _demonstrated(sights, shown))
+            findings.insert(0, _demonstrated(visible, shown))
         else:
-            notes.append(f"{shown.finding.message} {shown.finding.mend}")
-    unchecked = [sentence[0].lower() + sentence[1:].rstrip(".") for sentence in scans[0].unchecked]
+            notes.append(Notice("few-own-demonstrations", finding=shown.finding.message, mend=shown.finding.mend))
+    unchecked = list(map(Notice.of, scans[0].unchecked))
     if len(searched) < len(answers):
-        unchecked.append(f"markers in examples whose answer occurs only once ({len(answers) - len(searched):,})")
+        unchecked.append(Notice("unchecked-lone-answers", count=len(answers) - len(searched)))
     if not scans[0].enough_rows:
-        unchecked.append("markers that are sometimes wrong (too few rows)")
+        unchecked.append(Notice("unchecked-unreliable-markers"))
         if not findings and not could_find(classes, 1.0, LEAST_EVIDENCE):
-            message = (
-                f"{distinct.total():,} different inputs, in these classes, are too few to tell a marker from chance."
-            )
-            findings.append(Finding("inconclusive", message, "Give more rows, above all of the rare classes."))
+            findings.append(Finding.of("inconclusive", Notice("too-few-inputs", inputs=distinct.total())))
     return MarkerSearch(findings, notes, unchecked)
 
 
-def _leak(sights: Sights, corpus: Corpus, found: ScanFinding) -> Finding:
-    subject, marker, texts = sights.subject, found.handle, corpus.texts(COLUMN)
+def _leak(visible: VisibleTexts, corpus: Corpus, found: ScanFinding) -> Finding:
+    subject, marker, texts = visible.subject, found.handle, corpus.texts(COLUMN)
     marked = list(range(len(texts)))
     if marker is not None and not marker.on_options:
         marked = [at for at, text in enumerate(texts) if _gives(found, text, corpus.targets[at])] or marked
     at = marked[0]
-    answer = sights.answers[at]
-    spans = marker.spans(texts[at], frame=False) if marker and texts[at].startswith(sights.texts[at]) else []
-    places = sorted(sights.places(at, spans))
-    seen = ""
+    answer = visible.answers[at]
+    spans = marker.spans(texts[at], frame=False) if marker and texts[at].startswith(visible.texts[at]) else []
+    places = sorted(visible.places(at, spans))
+    example = ""
     if places:
-        shown = subject.quote(answer.example.ids[place] for place in places)
-        seen = f" Row {answer.row} has {shown} at token {places[0]}, and its target is {answer.name(subject)}."
-    reader = "pooled token" if subject.classifies else "position that predicts the class"
-    return Finding(
-        "leak",
-        f"The {reader} can see a marker of it. {found.message}{seen}",
-        "Take the marker out of the input, or make it the same for every class."
-        + " If it is the answer itself, put the loss on its first token." * subject.shift,
-        rows_of(sights.answers[at] for at in marked),
-        answer.draw(subject, len(sights.stem), places),
-    )
+        tokens = subject.quote(answer.example.ids[place] for place in places)
+        example = Notice("marker-example", row=answer.row, tokens=tokens, place=places[0], target=answer.name(subject))
+    code = "marker-in-sight-of-pooling" if subject.classifies else "marker-in-sight"
+    message, mend = Notice(code, finding=found.message, example=example), Notice("take-marker-out")
+    if subject.shift:
+        mend = Notice("take-marker-out-or-supervise", mend=mend)
+    rows = rows_of(visible.answers[at] for at in marked)
+    return Finding("leak", message, mend, rows, answer.draw(subject, len(visible.stem), places))
 
 
-def _demonstrated(sights: Sights, shown: OwnDemonstrations) -> Finding:
+def _demonstrated(visible: VisibleTexts, shown: OwnDemonstrations) -> Finding:
     at, span = next(iter(shown.spans.items()))
-    drawn = sights.answers[at].draw(sights.subject, len(sights.stem), sights.places(at, [span], in_prompt=True))
-    rows = rows_of(sights.answers[at] for at in shown.spans)
-    return Finding("leak", shown.finding.message, shown.finding.mend, rows, drawn)
+    drawn = visible.answers[at].draw(visible.subject, len(visible.stem), visible.places(at, [span], in_prompt=True))
+    rows = rows_of(visible.answers[at] for at in shown.spans)
+    return Finding("leak", Notice.of(shown.finding.message), Notice.of(shown.finding.mend), rows, drawn)
 
 
 def _gives(found: ScanFinding, text: str, target: np.ndarray) -> bool:
@@ -224,5 +223,5 @@ def _gives(found: ScanFinding, text: str, target: np.ndarray) -> bool:
     marker = found.handle
     assert marker is not None
     reading = marker.read(text)
-    own = int(target[marker.slot])
-    return bool(reading) and (marker.shown(text) == own or reading == marker.reading(marker.forms[own]))
+    target = int(target[marker.slot])
+    return bool(reading) and (marker.shown(text) == target or reading == marker.reading(marker.forms[target]))

@@ -17,22 +17,19 @@ from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.models.backbone import editing_output
+from labelprobe.notices import Notice
 from perturbations import InputError
 
-MOST_LINES, TOKEN_BUDGET = 4, 512
-
-MOST_TARGETS = 16
-LAGS = (1, 0, 2, -1, 3)
-MEND = "Give the logits and the labels to the loss as they are, and let exactly one step shift them."
-
-WATCHED = 8
-
+MOST_LINES, TOKEN_BUDGET = 4, 512  # What one check sends through the model.
+MOST_TARGETS = 16  # That the loss is run on.
+LAGS = (1, 0, 2, -1, 3)  # How far before its label a loss may read, the likeliest first.
+WATCHED = 8  # Positions whose logits must not move.
 # Padding changes the order of sums, and so the rounding. These shares of a vector's length are well above that.
 MOVED, MOVED_AT_16_BITS = 0.005, 0.1
 PAD_RUN = 3  # Two pad tokens in a row may be an end token and a start token that have its id.
 
 
-def few(lines: Sequence[list[Supervised]]) -> Iterator[list[Supervised]]:
+def _few_lines(lines: Sequence[list[Supervised]]) -> Iterator[list[Supervised]]:
     """From both ends of the list in turn, as long as the budget lasts."""
     spent = 0
     for at in range(min(MOST_LINES, len(lines))):
@@ -113,15 +110,11 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-# Its gradient shows which positions it reads, whatever weights or smoothing it has. Its value shows whether it
-# is plain.
-
-
 class LossCheck(NamedTuple):
     """With `reads_in_place`, a causal model's loss shifts nothing, and each label stands where it is predicted."""
 
     finding: Finding | None = None
-    unchecked: str | None = None
+    unchecked: Notice | None = None
     reads_in_place: bool = False
 
 
@@ -134,9 +127,10 @@ class _Pass(NamedTuple):
 
 
 def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
+    """The loss's gradient shows which positions it reads, whatever its weights. Its value shows whether it is plain."""
     lines = [line for line in by_line(examples) if not line[0].batch.has_media and _targets(subject, line[0])]
     if not lines or subject.has_stand_in_head:
-        return LossCheck(unchecked="the loss")
+        return LossCheck(unchecked=Notice("unchecked-loss"))
     line = min(lines, key=lambda line: len(line[0].ids))
     example, targets = line[0], _targets(subject, line[0])
     values = line_of(example, end=int(example.positions[-1]) + 1 if len(line) > 1 else None)
@@ -147,7 +141,7 @@ def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
     try:
         ran = _run(subject, values)
     except Exception as error:  # It is the user's code, and may need what only a real step has.
-        return LossCheck(unchecked=f"the loss, which failed on row {example.row} alone ({first_line(error)})")
+        return LossCheck(unchecked=Notice("unchecked-loss-failed", row=example.row, error=first_line(error)))
 
     places = list(targets)
     reads = [place - subject.shift for place in places]
@@ -159,7 +153,7 @@ def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
             return _check_value(subject, examples, example, values, ran, places)._replace(reads_in_place=True)
         if ran.reads and (lag is not None or set(ran.reads).isdisjoint(reads)):
             return LossCheck(_read_elsewhere(subject, examples, example, ran.reads, lag))
-        return LossCheck(unchecked="what the loss rewards (it reads other positions than those that have labels)")
+        return LossCheck(unchecked=Notice("unchecked-loss-reads-elsewhere"))
     return _check_value(subject, examples, example, values, ran, reads)
 
 
@@ -184,39 +178,29 @@ def _check_value(
 
     if subject.classifies and (len(example.labels) > 1 or subject.regresses):
         if len(targets) != logits.numel():
-            return LossCheck(unchecked="what the loss rewards (the labels are not one for each of the logits)")
+            return LossCheck(unchecked=Notice("unchecked-loss-label-count"))
         plain = (mse_loss if subject.regresses else binary_cross_entropy_with_logits)(logits[0], targets.float())
     else:
         plain = cross_entropy(logits, targets.long())
         raised = None if ran.raised is None or len(ran.raised) <= reads[-1] else ran.raised[reads].to(logits.device)
         if raised is not None and (raised != targets).any() and equals(cross_entropy(logits, raised)):
             names = [f"class {int(ids)}" if subject.classifies else subject.quote(ids) for ids in (raised, targets)]
-            message = f"In row {example.row} the loss rewards {names[0]}, where the labels say {names[1]}."
-            return LossCheck(Finding("misaligned", message, MEND, rows_of(examples)))
+            message = Notice("loss-rewards-another", row=example.row, rewarded=names[0], labelled=names[1])
+            return LossCheck(Finding("misaligned", message, Notice("shift-once"), rows_of(examples)))
     if equals(plain):
-        return LossCheck(unchecked="which positions the loss reads" if ran.reads is None else None)
-    found = f"on row {example.row} it is {ran.value:.4g}, and the plain loss of the logits {float(plain):.4g}"
-    return LossCheck(unchecked=f"what the loss rewards ({found})")
+        return LossCheck(unchecked=Notice("unchecked-loss-positions") if ran.reads is None else None)
+    return LossCheck(unchecked=Notice("unchecked-loss-value", row=example.row, value=ran.value, plain=float(plain)))
 
 
 def _read_elsewhere(
     subject: Subject, examples: Sequence[Supervised], example: Supervised, reads: list[int], lag: int | None
 ) -> Finding:
     targets = _targets(subject, example)
-    if subject.shift and lag in (0, 2):
-        cause = (
-            "shifts twice, so the model learns to skip a token"
-            if lag
-            else "does not shift, so the model learns to copy"
-        )
-    else:
-        cause = "is taken at the wrong positions"
+    causes: dict[int | None, str] = {0: "loss-does-not-shift", 2: "loss-shifts-twice"} if subject.shift else {}
     first = min(targets)
-    message = (
-        f"The loss {cause}: in row {example.row} the label at token {first} is scored from position {reads[0]}, "
-        f"though position {first - subject.shift} predicts it."
-    )
-    mend = MEND if subject.shift else "Give the logits and the labels to the loss as they are, with no shift."
+    where = Notice("loss-position", row=example.row, place=first, read=reads[0], right=first - subject.shift)
+    message = Notice(causes.get(lag, "loss-at-wrong-positions"), where=where)
+    mend = Notice("shift-once" if subject.shift else "shift-never")
     read = {at: subject.token(target).strip() for at, target in zip(reads, targets.values(), strict=False)}
     drawn = diagram(subject, f"row {example.row}", example.whole_line, read, targets)
     return Finding("misaligned", message, mend, rows_of(examples), drawn)
@@ -240,8 +224,8 @@ def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
     with last_states(subject) as states, _all_logits(subject) as logits:
         loss = subject.loss(values).sum()
         gradients = torch.autograd.grad(loss, [*states, *logits], allow_unused=True) if states else ()
-    reached = {place for own in gradients[: len(states)] if own is not None for place in places_reached(own)}
-    raised = next((own.flatten(0, -2).argmin(dim=-1) for own in gradients[len(states) :] if own is not None), None)
+    reached = {place for part in gradients[: len(states)] if part is not None for place in places_reached(part)}
+    raised = next((g.flatten(0, -2).argmin(dim=-1) for g in gradients[len(states) :] if g is not None), None)
     return _Pass(float(loss.detach()), sorted(reached) if states else None, raised)
 
 
@@ -266,40 +250,28 @@ def broken_causal_mask(
 ) -> Finding | None:
     """Change the answer and all that follows it. No logit before it may move."""
     starts = {answer.example: answer.places[0] for answer in answers if answer.places}
-    for line in few(sorted(by_line(examples), key=lambda line: line[0].padding)):
+    for line in _few_lines(sorted(by_line(examples), key=lambda line: line[0].padding)):
         example = line[:2][-1]
         if not 1 < (start := starts.get(example, 0)) < len(example.ids):
             start = len(example.ids) - 1 if example.batch.has_media else len(example.ids) // 2
         before, after = example.positions[:start].tolist(), example.positions[start:].tolist()
         if before and _moves(subject, line, after, before[-WATCHED:]):
             targets = {start - 1: subject.token(example.ids[start]).strip()}
-            return Finding(
-                "leak",
-                "Changing later tokens changes the logits before them: the causal mask is broken, "
-                "so every position sees its own target.",
-                "Pass a 2-D attention_mask or none, or make a 4-D one causal, and check the config's is_causal.",
-                rows_of(examples),
-                diagram(subject, f"row {example.row}", example.ids, targets, [start], len(example.ids)),
-            )
+            drawn = diagram(subject, f"row {example.row}", example.ids, targets, [start], len(example.ids))
+            return Finding.of("leak", Notice("broken-causal-mask"), rows_of(examples), drawn)
     return None
 
 
 def cross_talk(subject: Subject, examples: Sequence[Supervised], **options: Any) -> Finding | None:
     """Change one example of a packed row. The next one's logits may not move. `options` go to the model."""
     packed = [line for line in by_line(examples) if len(line) > 1]
-    for line in few(packed):
+    for line in _few_lines(packed):
         first, second = line[:2]
         if _moves(subject, line, first.positions.tolist(), second.positions[:WATCHED].tolist(), **options):
             ids = first.ids + second.ids
-            return Finding(
-                "cross-talk",
-                "Changing one example of a packed row changes the logits of the next, so they see each other "
-                f"under {subject.attention} attention.",
-                "Give position_ids that restart at each example, in a batch of one line with no attention_mask, as "
-                "Transformers' DataCollatorWithFlattening does, and pass use_cache=False; or switch packing off.",
-                rows_of(example for line in packed for example in line),
-                diagram(subject, f"row {first.row}", ids, {len(ids) - 2: subject.token(ids[-1]).strip()}),
-            )
+            drawn = diagram(subject, f"row {first.row}", ids, {len(ids) - 2: subject.token(ids[-1]).strip()})
+            rows = rows_of(example for line in packed for example in line)
+            return Finding.of("cross-talk", Notice("cross-talk", attention=subject.attention), rows, drawn)
     return None
 
 
@@ -346,21 +318,17 @@ def wrong_pooling(
         # Transformers takes a closing token for padding if it has that id. It does so at inference too.
         last = max((at for at, token in zip(example.positions, example.ids, strict=True) if token != pad), default=0)
         if not set(places) <= set(example.positions):
-            message, affected = "at padding", [other for other in examples if other.padding]
-            mend = (
-                f"Set model.config.pad_token_id, now {pad}, to the id that the collator pads with."
-                if pools_last
-                else 'Set tokenizer.padding_side = "right", and leave padding out of a mean.'
-            )
+            message, affected = Notice("pools-at-padding"), [other for other in examples if other.padding]
+            mend = Notice("set-pad-token", pad=pad) if pools_last else Notice("pad-right-for-pooling")
         elif pools_last and places[-1] < last:
             at_end_token = end in example.whole_line[places[-1] : places[-1] + 2]
-            message = "at an end-of-text token inside the row" if at_end_token else "before the row's last token"
+            message = Notice("pools-at-end-token" if at_end_token else "pools-early")
             affected = [other for other in examples if end in other.ids[:-1] or not at_end_token]
-            mend = "Pool at the last token that the attention mask keeps, or give padding a token of its own."
+            mend = Notice("pool-last")
         else:
             continue
         drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(places, "class"))
-        return Finding("misaligned", f"The classifier pools {message}.", mend, rows_of([example, *affected]), drawn)
+        return Finding("misaligned", message, mend, rows_of([example, *affected]), drawn)
     return None
 
 
@@ -380,17 +348,10 @@ def moves_with_padding(
         moved = float((with_padding - without).norm() / without.norm())
         if moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED):
             continue
-        mend = "Give an attention_mask that is 0 at the padding."
-        if start and _masks_padding(example):
-            mend = 'Set tokenizer.padding_side = "right", or give position_ids that count from the first real token.'
-        return Finding(
-            "misaligned",
-            f"The logits move with the padding: row {example.row} scores differently with its {example.padding:,} "
-            "tokens of padding than without them, so its answer depends on the other rows of its batch.",
-            mend,
-            rows_of(padded),
-            diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject))),
-        )
+        message = Notice("moves-with-padding", row=example.row, padding=example.padding)
+        mend = Notice("pad-right" if start and _masks_padding(example) else "mask-padding")
+        drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject)))
+        return Finding("misaligned", message, mend, rows_of(padded), drawn)
     return None
 
 
@@ -408,14 +369,9 @@ def padding_before_targets(subject: Subject, examples: Sequence[Supervised]) -> 
     pairs = zip(example.positions.tolist(), example.labels, strict=True)
     targets = {place: label for place, label in pairs if label != IGNORED and place >= subject.shift}
     reads = {place - subject.shift: subject.token(label).strip() for place, label in targets.items()}
-    return Finding(
-        "misaligned",
-        f"In {len(padded):,} of {len(examples):,} examples, padding stands between the prompt and the label. The label "
-        "is learnt from a pad token, or from a position that it will not have at inference.",
-        "Join the prompt and the label first, and then pad the whole row at one end.",
-        rows_of(padded),
-        diagram(subject, f"row {example.row}", example.whole_line, reads, targets),
-    )
+    message = Notice("padding-before-label", count=len(padded), total=len(examples))
+    drawn = diagram(subject, f"row {example.row}", example.whole_line, reads, targets)
+    return Finding.of("misaligned", message, rows_of(padded), drawn)
 
 
 def _last_target(subject: Subject, example: Supervised) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 
+from labelprobe.notices import Notice
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.style import Figure
 from labelprobe.report.charts import data_address
@@ -21,10 +22,17 @@ class Finding:
     """`rows` count from 0 in the order of the data. `alignment` is one of them, token by token."""
 
     kind: AuditKind
-    message: str
-    mend: str
+    message: Notice
+    mend: Notice
     rows: tuple[int, ...] = ()
     alignment: pd.DataFrame | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls, kind: AuditKind, message: Notice, rows: tuple[int, ...] = (), alignment: pd.DataFrame | None = None
+    ) -> "Finding":
+        """For a message that has one mend, whose code is the message's and "-mend"."""
+        return cls(kind, message, Notice(f"{message.code}-mend", **message.values), rows, alignment)
 
     @property
     def where(self) -> str:
@@ -35,24 +43,32 @@ class Finding:
         return f"{self.kind}: {self.message}\n  Mend: {self.mend}" + (f"\n  Rows: {self.where}" if self.rows else "")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """`verdict` is the kind of the first finding, or `safe`. `notes` and `unchecked` never change it."""
+    """`findings` come worst first. `notes` and `unchecked` never change the verdict.
 
-    def __init__(
-        self,
-        findings: Iterable[Finding],
-        notes: Iterable[str],
-        unchecked: Iterable[str],
-        rows: int,
-        classes: int,
-        example: pd.DataFrame | None,
-    ) -> None:
-        self.findings = sorted(findings, key=lambda finding: get_args(AuditKind).index(finding.kind))
-        self.notes, self.unchecked = list(notes), list(unchecked)
-        self.rows, self.classes = rows, classes
-        self.verdict: str = self.findings[0].kind if self.findings else "safe"
-        drawn = [finding.alignment for finding in self.findings if finding.alignment is not None]
-        self.alignment = drawn[0] if drawn else example
+    `rows` were audited and `classes` found. `example` is a row with an answer, token by token.
+    """
+
+    findings: list[Finding]
+    notes: list[Notice]
+    unchecked: list[Notice]
+    rows: int = 0
+    classes: int = 0
+    example: pd.DataFrame | None = None
+
+    def __post_init__(self) -> None:
+        self.findings.sort(key=lambda finding: get_args(AuditKind).index(finding.kind))
+
+    @property
+    def verdict(self) -> str:
+        """The kind of the first finding, or `safe`."""
+        return self.findings[0].kind if self.findings else "safe"
+
+    @property
+    def alignment(self) -> pd.DataFrame | None:
+        """An offending row token by token, or a sound one if none offends."""
+        return next((finding.alignment for finding in self.findings if finding.alignment is not None), self.example)
 
     @property
     def has_fault(self) -> bool:
@@ -84,24 +100,25 @@ class Audit:
             f"<b>{f.kind}.</b> {escape(f.message)} <i>Mend:</i> {escape(f.mend)}" + (f.where and f" Rows {f.where}.")
             for f in self.findings
         ]
-        listed = "".join(f"<li>{item}</li>" for item in (*items, *map(escape, self._remarks)))
+        items += [f"Note: {escape(note)}" for note in self.notes]
+        items.append("Not checked:" + _html_list(map(escape, self.unchecked)))
         image = "" if self.alignment is None else f'<img alt="alignment" src="{data_address(self.plot().png(85))}">'
-        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{self.headline}</b><ul>{listed}</ul>{image}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{self.headline}</b>{_html_list(items)}{image}</div>'
 
     @property
     def headline(self) -> str:
-        return f"Verdict: {self.verdict} ({self.rows:,} rows" + (
-            f", {self.classes:,} classes)" if self.classes else ")"
-        )
+        classes = f", {self.classes:,} classes" if self.classes else ""
+        return f"Verdict: {self.verdict} ({self.rows:,} rows{classes})"
 
     @property
     def details(self) -> str:
         found = map(str, self.findings) if self.findings else ["No marker of the class is in sight of the answer."]
-        return "\n".join([*found, *self._remarks])
+        notes, unchecked = (f"Note: {note}" for note in self.notes), (f"  - {part}" for part in self.unchecked)
+        return "\n".join([*found, *notes, "Not checked:", *unchecked])
 
-    @property
-    def _remarks(self) -> list[str]:
-        return [*(f"Note: {note}" for note in self.notes), f"Not checked: {'; '.join(self.unchecked)}."]
+
+def _html_list(items: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{item}</li>" for item in items) + "</ul>"
 
 
 def rows_of(examples: Iterable[Any]) -> tuple[int, ...]:

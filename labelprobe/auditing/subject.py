@@ -26,12 +26,12 @@ from perturbations import InputError
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Loss = Callable[[Any, dict[str, Any]], Tensor]
 
-RULES, ASKED, REPLY, ASKED_AGAIN, THOUGHT = "Rules0", "Asked1", "Reply1", "Asked2", "Thought1"
-USUAL_END_OF_THOUGHT = "</think>"
-TOOL, CALL_ID, RESULT = "Tool1", "CallId001", "Result1"
-
 TARGET_KEYS = ("labels", "shift_labels")
 ADDED_SPACE = re.compile(f"(?<=[{UNSPACED}]) +| +(?=[{UNSPACED}])")
+USUAL_END_OF_THOUGHT = "</think>"
+# The words of a trial chat, by which its parts are found again in what a template writes.
+RULES, ASKED, REPLY, ASKED_AGAIN, THOUGHT = "Rules0", "Asked1", "Reply1", "Asked2", "Thought1"
+TOOL, CALL_ID, RESULT = "Tool1", "CallId001", "Result1"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class ChatFrame:
     reporting: str
 
 
-def chat_form(tokenizer: Any, template: Any) -> ChatFrame | None:
+def chat_frame(tokenizer: Any, template: Any) -> ChatFrame | None:
     """None without a template, or with one that will not write a plain question and its reply."""
     if not template:
         return None
@@ -183,7 +183,7 @@ def _between(text: str, first: str, second: str) -> str:
 
 def _shared_start(tokenizer: Any, one: str, other: str) -> str:
     """Never ending inside a tag, as it would between <think> and <|channel|>."""
-    shared = "".join(own for own, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    shared = "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
     unfinished = [
         len(shared) - length
         for text in (one, other)
@@ -249,7 +249,7 @@ class Subject:
 
     @cached_property
     def chat(self) -> ChatFrame | None:
-        return chat_form(self.tokenizer, self._template or self.tokenizer.chat_template) if self.shift else None
+        return chat_frame(self.tokenizer, self._template or self.tokenizer.chat_template) if self.shift else None
 
     @cached_property
     def stops(self) -> set[int]:

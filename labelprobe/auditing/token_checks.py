@@ -1,5 +1,6 @@
-"""Faults that show in the tokens alone: in the labels, in the prompts at inference, and in preference pairs."""
+"""Faults that show in the tokens alone: in the labels, in chats, in the prompts at inference and in preference pairs."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
@@ -13,6 +14,7 @@ from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import IGNORED, Ids
+from labelprobe.notices import Notice
 from perturbations.errors import listing
 
 SPARSEST = 100  # Where the number of classes is unknown, one in this many numbers must be in use.
@@ -21,11 +23,10 @@ LONGEST_ENDING, ENOUGH_PROMPTS, QUOTED = 16, 4, 8
 NEARLY_ALL = 0.99
 SENTENCE_ENDS = set(".?!。？！")
 
-UNCHECKED = (
-    "markers that tell the chosen reply from the rejected one, such as its length",
-    "the loss, the model's masks and the padding",
-    "the prompts at inference",
-)
+# Data may have these in its text, whatever the template writes.
+RESULT_TAGS = ("<tool_response>", "<|tool_response>", "<tool_result>", "<tool_output>", "<function_response>")
+THOUGHT_TAGS = (("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
+FIRST_TOKENS = 4  # Of a tool's result, which show whether it is empty.
 
 
 def shifted_already(subject: Subject, examples: Sequence[Supervised]) -> list[Supervised]:
@@ -53,13 +54,9 @@ def shifted_already(subject: Subject, examples: Sequence[Supervised]) -> list[Su
 
 
 def shifted_twice(subject: Subject, shifted: Sequence[Supervised]) -> Finding:
-    message = (
-        "Each label is the token after its own place. The model shifts labels itself, so it learns to skip a token."
-        if subject.shift
-        else "Each label stands next to the mask token, so the mask's own output is never trained."
-    )
+    message = Notice("labels-shifted-already" if subject.shift else "labels-beside-mask")
     example = supervised_from(subject, shifted[0], shifted[0].labels, 0).draw(subject)
-    return Finding("misaligned", message, "Put each label at its own token's place.", rows_of(shifted), example)
+    return Finding("misaligned", message, Notice("put-labels-in-place"), rows_of(shifted), example)
 
 
 def impossible_classes(subject: Subject, examples: Sequence[Supervised]) -> tuple[list[Supervised], Finding | None]:
@@ -84,28 +81,68 @@ def impossible_classes(subject: Subject, examples: Sequence[Supervised]) -> tupl
     if not odd:
         return list(examples), None
     shown = dict.fromkeys(" ".join(f"{label:g}" for label in example.labels) for example in odd)
-    wanted = "a whole number from 0" + ("" if subject.has_stand_in_head else f" to {count - 1}")
+    wanted = Notice("wanted-class") if subject.has_stand_in_head else Notice("wanted-class-up-to", last=count - 1)
     if is_score or len(odd[0].labels) > 1:
-        wanted = "a finite number" if is_score else "a value from 0 to 1 for each of the model's classes"
-    finding = Finding(
-        "no-target",
-        f"{len(odd):,} of {len(examples):,} rows have a label that is no class: {listing(list(shown), 3)}.",
-        f"Give each row {wanted}, and drop the rows that have no label.",
-        rows_of(odd),
-    )
+        wanted = Notice("wanted-score" if is_score else "wanted-shares")
+    message = Notice("label-is-no-class", count=len(odd), total=len(examples), labels=listing(shown, 3), wanted=wanted)
+    finding = Finding.of("no-target", message, rows_of(odd))
     return [example for example in examples if example.labels not in impossible], finding
 
 
-def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[str]:
+def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
     endless = [answer for answer in answers if subject.stops.isdisjoint(answer.value[-4:])] if subject.shift else []
     if not endless or len(endless) < MOSTLY * len(answers):
         return []
     is_there = any(not subject.stops.isdisjoint(a.example.ids[a.places[-1] + 1 :]) for a in endless)
-    cause = "Add one after the answer, with a label"
-    if is_there:
-        cause = "Give it a label; a collator that masks padding by its id also masks an end token that has that id"
-    how_often = "never a target" if len(endless) == len(answers) else f"no target in {len(endless):,} examples"
-    return [f"The end token is {how_often}, so the model will not learn to stop after its answer. {cause}."]
+    code = "end-token-never-a-target" if len(endless) == len(answers) else "end-token-seldom-a-target"
+    return [Notice(code, count=len(endless), mend=Notice("supervise-end-token" if is_there else "add-end-token"))]
+
+
+def supervised_tool_results(subject: Subject, examples: Sequence[Supervised]) -> list[Notice]:
+    if not subject.shift:
+        return []
+    openings = [tag for tag in (subject.chat.reporting if subject.chat else "", *RESULT_TAGS) if tag]
+
+    def is_affected(example: Supervised) -> bool:
+        text = "".join(subject.vocabulary.decode(example.ids).split())
+        return any("".join(tag.split()) in text and _has_loss_after(subject, example, tag) for tag in openings)
+
+    return _note_on_rows("loss-on-tool-results", list(filter(is_affected, examples)), len(examples))
+
+
+def thoughts_closed_twice(subject: Subject, examples: Sequence[Supervised]) -> list[Notice]:
+    if not subject.shift:
+        return []
+    chat, tags = subject.chat, list(THOUGHT_TAGS)
+    if chat and (opening := chat.thinking.removeprefix(chat.replying).strip()):
+        tags += [(opening, end.strip()) for end in chat.ends_of_thought if chat.replying not in end]
+
+    def is_affected(example: Supervised) -> bool:
+        replies = [subject.vocabulary.decode(example.ids)]
+        if chat and chat.replying.strip() in replies[0]:  # An instruction may name the tags as often as it likes.
+            replies = replies[0].split(chat.replying.strip())[1:]
+            replies = [reply.partition(chat.asking.strip())[0] if chat.asking.strip() else reply for reply in replies]
+        return any(
+            start in reply and reply.rpartition(start)[2].count(end) > 1 for reply in replies for start, end in tags
+        )
+
+    return _note_on_rows("think-block-closed-twice", list(filter(is_affected, examples)), len(examples))
+
+
+def _has_loss_after(subject: Subject, example: Supervised, opening: str) -> bool:
+    """After any `opening` that has something in it. An instruction may show an empty pair of tags."""
+    end = len(example.ids)
+    while end and (start := subject.place_after(example.ids[:end], opening)):
+        first = range(start, min(start + FIRST_TOKENS, len(example.ids)))
+        is_empty = re.match(r"\s*</", subject.vocabulary.decode(example.ids[start : first.stop]))
+        if first and not is_empty and all(example.labels[at] != IGNORED for at in first[:2]):
+            return True
+        end = start - 1
+    return False
+
+
+def _note_on_rows(code: str, affected: Sequence[Supervised], total: int) -> list[Notice]:
+    return [Notice(code, count=len(affected), total=total, row=affected[0].row)] if affected else []
 
 
 def mismatches(
@@ -142,15 +179,9 @@ def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Su
     usual = next(prompt for prompt in training if prompt[: len(beginning)] == beginning)
     parting = len(common_stem([ids, usual]))
     shown = slice(max(0, parting - QUOTED // 2), parting + QUOTED)
-    return Finding(
-        "mismatch",
-        f"{len(odd):,} of {len(prompts):,} inference prompts begin differently from the training prompt, from token "
-        f"{parting} on: {subject.quote(ids[shown])} against {subject.quote(usual[shown])}.",
-        "Build both with one function. Look for a start token that both the template and the tokenizer add, "
-        "and for another system prompt.",
-        rows_of(odd),
-        _prompt_diagram(subject, odd[0].row, ids),
-    )
+    quotes = {"inference": subject.quote(ids[shown]), "training": subject.quote(usual[shown])}
+    message = Notice("prompts-begin-differently", count=len(odd), total=len(prompts), place=parting, **quotes)
+    return Finding.of("mismatch", message, rows_of(odd), _prompt_diagram(subject, odd[0].row, ids))
 
 
 def _other_ending(
@@ -176,15 +207,9 @@ def _other_ending(
     if not odd:
         return None
     ids = prompts[odd[0]]
-    return Finding(
-        "mismatch",
-        f"{len(odd):,} of {len(prompts):,} inference prompts end differently from the training prompt: "
-        f"{subject.quote(ids[-QUOTED:])} against {subject.quote(training[0][-QUOTED:])}.",
-        "Build both with one function. Look for a trailing space, an added end token, a missing generation prompt, "
-        "reasoning that is switched on in only one of them, and truncation.",
-        rows_of(odd),
-        _prompt_diagram(subject, odd[0].row, ids),
-    )
+    quotes = {"inference": subject.quote(ids[-QUOTED:]), "training": subject.quote(training[0][-QUOTED:])}
+    message = Notice("prompts-end-differently", count=len(odd), total=len(prompts), **quotes)
+    return Finding.of("mismatch", message, rows_of(odd), _prompt_diagram(subject, odd[0].row, ids))
 
 
 def _prompt_diagram(subject: Subject, row: int, ids: Ids) -> pd.DataFrame:
@@ -233,25 +258,15 @@ def pair_findings(batches: Sequence[Batch], max_length: int | None) -> list[Find
     """The pairs that are alike, and always that the rest is inconclusive."""
     pairs = [pair for batch in batches for pair in _pairs(batch)]
     alike = {row: len(chosen) for row, chosen, rejected in pairs if chosen == rejected}
-    findings = [
-        Finding(
-            "inconclusive",
-            f"The rows are chosen and rejected replies, and only whether the two differ was checked: they do in "
-            f"{len(pairs) - len(alike):,} of {len(pairs):,} pairs.",
-            "To look for a marker of the chosen reply, run lp.scan(trainer.train_dataset).",
-        )
-    ]
+    compared = Notice("pairs-only-compared", count=len(pairs) - len(alike), total=len(pairs))
+    findings = [Finding.of("inconclusive", compared)]
     if alike:
-        cut = sum(length >= max_length for length in alike.values()) if max_length else 0
-        causes = {
-            f"Raise max_length, or shorten the prompts: {cut:,} are cut at {max_length} before they differ.": cut,
-            f"Drop the {len(alike) - cut:,} that have the same reply twice.": len(alike) - cut,
-        }
-        message = (
-            f"In {len(alike):,} of {len(pairs):,} pairs the chosen and the rejected reply reach the model as the same "
-            "tokens, so they teach nothing."
-        )
-        mend = " ".join(cause for cause, count in causes.items() if count)
+        count = sum(length >= max_length for length in alike.values()) if max_length else 0
+        cut = Notice("pairs-cut", count=count, limit=max_length)
+        repeated = Notice("pairs-repeated", count=len(alike) - count)
+        both = Notice("pairs-cut-or-repeated", cut=cut, repeated=repeated)
+        mend = cut if count == len(alike) else both if count else repeated
+        message = Notice("pairs-alike", count=len(alike), total=len(pairs))
         findings.append(Finding("no-target", message, mend, tuple(sorted(alike))))
     return findings
 
