@@ -26,8 +26,8 @@ from labelprobe.scanning.result import ScanFinding
 COLUMN = "input"
 IN_A_WORD = re.compile(r"[0-9A-Za-z_\u00c0-\u052f]{2}")  # The scripts that put spaces between words.
 
-# Some twenty rows hold too little evidence for the scan's threshold, even of a marker that is never wrong. There a false
-# alarm is the lesser harm, so the threshold is lowered. With still less, the audit is inconclusive.
+# Some twenty rows hold too little evidence for the scan's threshold, even of a marker that is never wrong. A false
+# alarm is the lesser harm there, so the threshold is lowered. With still less, the audit is inconclusive.
 AMPLE_EVIDENCE, LEAST_EVIDENCE, RISK_IN_FEW_ROWS = 12.0, 7.0, 0.1
 
 

@@ -1,4 +1,4 @@
-"""Faults that show in the tokens alone: in the labels, in chats, in the prompts at inference and in preference pairs."""
+"""Faults that show in the tokens alone: in labels, chats, the prompts at inference and preference pairs."""
 
 import re
 from collections import Counter
