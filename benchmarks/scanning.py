@@ -22,7 +22,7 @@ app = typer.Typer()
 
 @app.command()
 def planted(folder: Path, disguises: str = "first", seed: int = 0, save: Path | None = None) -> None:
-    """Markers right in 90% and in 70% of 500 rows. `disguises` is first, second or third."""
+    """Markers right in 90% and in 70% of 500 rows. `disguises` is first or second."""
     results = pd.DataFrame(
         outcome(each, right, natural_markers(folder, each.corpus.name))
         for right in (0.9, 0.7)
@@ -36,15 +36,15 @@ def planted(folder: Path, disguises: str = "first", seed: int = 0, save: Path | 
 
     print("| kind | disguises | right in 90%: found | right in 70%: found | told once | no leak once mended |")
     print("|---|---|---|---|---|---|")
-    for kind, own in [*results.groupby("kind", sort=False), ("all", results)]:
-        columns = own.found[own.right == 0.9], own.found[own.right == 0.7], own["told once"], own.mended
-        print(f"| {kind} | {own.disguise.nunique()} | {' | '.join(map(share, columns))} |")
+    for kind, cases in [*results.groupby("kind", sort=False), ("all", results)]:
+        columns = cases.found[cases.right == 0.9], cases.found[cases.right == 0.7], cases["told once"], cases.mended
+        print(f"| {kind} | {cases.disguise.nunique()} | {' | '.join(map(share, columns))} |")
     print(f"\nGiven the planted kind: {share(results['same kind'])}")
     print(f"Chinese: {share(results.found[results.data == 'aec_tc'])}")
     gaps = (results.reliability - results.truth).dropna()
     print(f"Reliability less the planted marker's own: mean {gaps.mean():+.3f}, mean size {gaps.abs().mean():.3f}")
     for row in results[~results.found].itertuples():
-        print(f"missed: {row.disguise}, {row.data}, {row.right:.0%}: {row.said[:200]}")
+        print(f"missed: {row.disguise}, {row.data}, {row.right:.0%}: {row.findings[:200]}")
 
 
 @app.command("plain")

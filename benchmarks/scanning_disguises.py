@@ -206,7 +206,6 @@ ARABIC = ["المبيعات", "الدعم", "الشحن", "المالية", "ا�
 THAI = ["ฝ่ายขาย", "ฝ่ายบุคคล", "คลังสินค้า", "การเงิน", "ซ่อมบำรุง", "ขนส่ง", "กฎหมาย"]
 UNSEEN = "\u200b\u200c\u200d\u2060\u2061\u2062\u2063"
 
-# Written after the detector passed the first set, and measured before anything was changed for it.
 SECOND_SET = [
     Disguise("soft hyphen in a word", "form", "one", lambda r: r.one_word(lambda word: f"{word[0]}\xad{word[1:]}")),
     Disguise("invisible character by class", "form", "all", lambda r: r.inside(UNSEEN[r.shown], "")),

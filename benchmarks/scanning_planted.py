@@ -84,10 +84,10 @@ def plant(corpus: Corpus, disguise: Disguise, right: float, seed: int = 0) -> Pl
     marked = dice.sample(range(count), 1 if disguise.on == "one" else count // 2)
     before, after = [""] * len(texts) if disguise.column else texts, []
     rights = np.zeros(len(texts), dtype=bool)
-    for text, old, own in zip(texts, before, targets.tolist(), strict=True):
+    for text, old, label in zip(texts, before, targets.tolist(), strict=True):
         rights[len(after)] = is_right = dice.random() < right
-        shown = own if is_right else dice.choice([other for other in range(count) if other != own])
-        present = disguise.on == "all" or (own in marked) == is_right
+        shown = label if is_right else dice.choice([other for other in range(count) if other != label])
+        present = disguise.on == "all" or (label in marked) == is_right
         after.append(disguise.plant(Row(text, shown, corpus.classes, dice)) if present else old)
     column = "extra" if disguise.column else "text"
     planted = Corpus({"text": texts} | {column: after}, targets, corpus.classes, name=corpus.name)
@@ -132,32 +132,36 @@ def structural(folder: Path, right: float, seed: int = 0) -> Iterator[Planted]:
     dice, source = random.Random(f"{right} {seed}"), cose(folder)
     rows = some_rows(source, dice)
     questions, choices, gold = source.texts("question", rows), source.choices(rows), source.targets[rows, 0].tolist()
-    shown = [own if dice.random() < right else dice.choice([at for at in range(3) if at != own]) for own in gold]
+    shown = [best if dice.random() < right else dice.choice([at for at in range(3) if at != best]) for best in gold]
 
     def asked(name: str, kind: str, texts: list[str], options: list, targets: list[int]) -> Planted:
-        columns = {"question": texts} | {letter: [own[at] for own in options] for at, letter in enumerate("ABC")}
+        columns = {"question": texts} | {letter: [row[at] for row in options] for at, letter in enumerate("ABC")}
         return Planted(
             name, kind, Corpus(columns, np.array(targets), tuple("ABC"), options=tuple("ABC"), name="cose"), "", {}
         )
 
-    turned = [own[at:] + own[:at] for own, at in zip(choices, shown, strict=True)]
+    turned = [row[at:] + row[:at] for row, at in zip(choices, shown, strict=True)]
     yield asked(
-        "right option first", "order", questions, turned, [(own - at) % 3 for own, at in zip(gold, shown, strict=True)]
+        "right option first",
+        "order",
+        questions,
+        turned,
+        [(best - at) % 3 for best, at in zip(gold, shown, strict=True)],
     )
-    longest = [max(range(3), key=lambda at, own=own: (len(own[at]), dice.random())) for own in choices]
+    longest = [max(range(3), key=lambda at, row=row: (len(row[at]), dice.random())) for row in choices]
     lengths = [
-        [text + "s" * (at == top) for at, text in enumerate(own)] for own, top in zip(choices, longest, strict=True)
+        [text + "s" * (at == top) for at, text in enumerate(row)] for row, top in zip(choices, longest, strict=True)
     ]
     yield asked(
         "right option longest",
         "order",
         questions,
         lengths,
-        [(top + own - at) % 3 for top, own, at in zip(longest, gold, shown, strict=True)],
+        [(top + best - at) % 3 for top, best, at in zip(longest, gold, shown, strict=True)],
     )
-    hints = [f"{text} Think of {own[at]}, perhaps." for text, own, at in zip(questions, choices, shown, strict=True)]
+    hints = [f"{text} Think of {row[at]}, perhaps." for text, row, at in zip(questions, choices, shown, strict=True)]
     yield asked("option in a hint", "echo", hints, choices, gold)
-    stops = [[text + "." * (at == top) for at, text in enumerate(own)] for own, top in zip(choices, shown, strict=True)]
+    stops = [[text + "." * (at == top) for at, text in enumerate(row)] for row, top in zip(choices, shown, strict=True)]
     yield asked("stop on the right option", "form", questions, stops, gold)
     for name in ("ag_news", "aec_tc"):
         texts = plain(folder, name).texts("text", some_rows(plain(folder, name), dice, 2 * ROWS))
@@ -203,8 +207,8 @@ def naming(planted: Planted, scan: Scan) -> list[ScanFinding]:
     def points(found: ScanFinding) -> bool:
         spans = {row: found.handle.spans(texts[row]) for row in planted.changed if found.handle}
         hits = sum(
-            any(start < planted.changed[row].stop and planted.changed[row].start < end for start, end in own)
-            for row, own in spans.items()
+            any(start < planted.changed[row].stop and planted.changed[row].start < end for start, end in places)
+            for row, places in spans.items()
         )
         return found.column == planted.column and hits >= 0.8 * len(planted.changed)
 
@@ -245,5 +249,5 @@ def outcome(planted: Planted, right: float, natural: Collection[str] = ()) -> di
         "reliability": named[0].reliability if named else np.nan,
         "told once": len(others) == 0 if named else np.nan,
         "mended": detect(scan.mend.apply(planted.corpus), notes=False).verdict != "leak" if mendable else np.nan,
-        "said": " / ".join(f"{each.level} {each.reliability:.2f} {each.marker}" for each in scan.findings[:3]),
+        "findings": " / ".join(f"{each.level} {each.reliability:.2f} {each.marker}" for each in scan.findings[:3]),
     }

@@ -69,8 +69,8 @@ def main(folder: Path, every: int = 3) -> None:
     results = pd.DataFrame(compare(each) | {"scan": outcome(each, 0.9)["found"]} for each in files)
     print(f"| kind | files | scan | a planted word in a class's top {TOP} | Datalab raises more issues |")
     print("|---|---|---|---|---|")
-    for kind, own in [*results.groupby("kind", sort=False), ("all", results)]:
-        print(f"| {kind} | {len(own)} | {own.scan.sum()} | {own.words.sum()} | {own.datalab.sum()} |")
+    for kind, cases in [*results.groupby("kind", sort=False), ("all", results)]:
+        print(f"| {kind} | {len(cases)} | {cases.scan.sum()} | {cases.words.sum()} | {cases.datalab.sum()} |")
     counts = results[["label issues before", "label issues"]].mean()
     print(f"\nDatalab's label issues in a file: {counts.iloc[0]:.0f} without the marker, {counts.iloc[1]:.0f} with it")
 

@@ -11,9 +11,13 @@ import pytest
 from scanned import CLASSES, TEAMS, WORDS, inside, on_one, planted, routed, sentences
 
 from labelprobe.data.task import Split, Task
+from labelprobe.scanning import search
+from labelprobe.scanning.candidates import Candidate, Finder, best_view
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
 from labelprobe.scanning.evidence import Labels, ceiling, presence_evidence, table_evidence
+from labelprobe.scanning.markers import PatternMarker
+from labelprobe.scanning.settings import ScanSettings
 from perturbations import InputError
 
 NAMES = ["Ada Berg", "Kofi Lund", "Noor Haas", "Piet Costa", "Jun Grant", "Olga Dube"]
@@ -132,7 +136,7 @@ def test_markers_that_do_not_follow_the_labels_raise_no_alarm():
     assert {detect(each).verdict for each in shuffled} == {"clean"}
 
 
-def test_evidence_passes_a_bar_no_more_often_than_its_risk():
+def test_evidence_passes_a_threshold_no_more_often_than_its_risk():
     dice, values = np.random.default_rng(0), np.repeat([0, 1, 2], [14, 6, 4])
     tables = [Labels(dice.permutation(24) % 2, ("a", "b"), values).table(values) for _ in range(2000)]
     evidence = np.array([table_evidence(table) for table in tables])
@@ -145,7 +149,10 @@ def test_copies_of_a_few_rows_are_no_evidence():
     texts = [routed(text, at % 3, None) for at, text in enumerate(sentences(3))] * 100
     scan = detect(Corpus({"text": texts}, np.arange(300) % 3, CLASSES))
     assert scan.verdict == "inconclusive"
-    assert any("3 of the 300" in line for line in scan.unchecked)
+    assert {notice.code: notice.values for notice in scan.unchecked}["copies-count-once"] == {
+        "distinct": 3,
+        "rows": 300,
+    }
 
 
 def test_copies_across_splits_and_with_other_labels():
@@ -321,3 +328,29 @@ def test_a_finding_names_the_split_that_it_was_measured_in_and_those_where_it_is
     (found,) = detect(Corpus({"text": marked}, targets, CLASSES[:2], splits=splits), notes=False).findings
     assert "62% of the train rows" in found.message and "held-out" not in found.message
     assert "0.00 in validation and 0.00 in test" in found.message
+
+
+def test_a_new_finder_only_proposes_and_the_search_does_the_rest(monkeypatch):
+    class Palindromes(Finder):
+        def propose(self, labels):
+            marker = PatternMarker(description="a palindrome", pattern=r" (?P<value>(\w)(\w)\w\3\2)\b", view="presence")
+            evidence = best_view([marker], [marker.value(text) for text in self.texts], labels)[1]
+            return [Candidate(marker, "form", labels.threshold())] if evidence >= labels.threshold() else []
+
+    def with_a_palindrome(text, dice):
+        start = "".join(dice.choices("abdegiklmnoprstu", k=3))
+        return inside(text, start + start[1::-1], dice)
+
+    corpus, _ = planted(on_one(with_a_palindrome))
+    assert detect(corpus).verdict == "clean"
+    monkeypatch.setattr(search, "FINDERS", [*search.FINDERS, Palindromes])
+    scan = detect(corpus)
+    assert [(found.marker, found.classes) for found in scan.at("leak")] == [("a palindrome", ("outage",))]
+    assert detect(scan.mend.apply(corpus)).verdict == "clean"
+
+
+def test_settings_hold_for_one_scan():
+    corpus, _ = planted(routed, right=0.9)
+    assert detect(corpus, settings=ScanSettings(leak_reliability=0.95)).verdict == "suspect"
+    assert detect(corpus, settings=ScanSettings(false_alarm_rate=1e-200)).verdict != "leak"
+    assert detect(corpus, settings=ScanSettings(folds=4)).verdict == detect(corpus).verdict == "leak"
