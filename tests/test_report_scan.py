@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from labelprobe.cli.show_scan import show_scan
+from labelprobe.cli.scan import show_scan
 from labelprobe.pages.text import marked_text
 from labelprobe.scanning.result import Exhibit, Scan, ScanFinding
 
@@ -73,6 +73,6 @@ def test_too_few_rows_are_no_all_clear(capsys, tmp_path, enough, start):
 
 
 def test_the_views_load_nothing_heavy():
-    code = "import sys, labelprobe.cli.show_scan, labelprobe.pages.scan; print(*sys.modules)"
+    code = "import sys, labelprobe.cli.scan, labelprobe.pages.scan; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"matplotlib", "seaborn", "sklearn", "torch", "statsmodels"} & set(loaded)

@@ -1,20 +1,30 @@
-"""The `scan` command."""
+"""The `scan` command. It prints the answer, the rows that show it, the way to mend it, and what was not checked."""
 
-import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 import labelprobe as lp
-from labelprobe.cli.messages import FAULT_FOUND, print_json, reporting
-from labelprobe.cli.options import DATA, MACHINE, Options, data_arguments, flag, option, taking
-from labelprobe.notices import Notice
+from labelprobe.cli.examine import show_proof
+from labelprobe.cli.options import DATA, DATA_HELP, MACHINE, Options, flag, given, option, taking
+from labelprobe.cli.terminal import (
+    FAULT_FOUND,
+    STYLES,
+    console,
+    marked_line,
+    print_indented,
+    print_json,
+    printable,
+    reporting,
+)
+from labelprobe.notices import Notice, log
 from perturbations import InputError
 
 if TYPE_CHECKING:
     from labelprobe.data.loading import Source
-
-log = logging.getLogger("labelprobe")
+    from labelprobe.scanning.result import ScanFinding
 
 # The verdicts that each level of --fail-on turns into exit status 1.
 FAILING = {
@@ -52,48 +62,45 @@ PROVE: Options = {
     "seed": option(int, "The seed of both runs.", "Proof", show_default="42"),
     "device": MACHINE["device"],
 }
-Data = Annotated[
-    str | None,
-    typer.Argument(
-        help="A file, a folder of split files, a save_to_disk folder or a Hub id.",
-        metavar="DATA",
-        show_default="built-in support tickets",
-    ),
-]
+Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="built-in support tickets")]
 
 
 @taking(SCAN | PROVE | DATA)
 def scan(data: Data = None, **options: Any) -> None:
     """Find the label hidden in a data set, in seconds, with no model. Exits with 1 if it leaks."""
-    from labelprobe.scanning.corpus import scan_source
-
     with reporting():
-        values = data_arguments({name: value for name, value in options.items() if value is not None})
+        values = given(options)
         as_json, fail_on = values.pop("json", False), values.pop("fail_on", "leak")
         if fail_on not in FAILING:
             raise InputError(f'--fail-on takes {", ".join(FAILING)}, not "{fail_on}".')
         proving = {name: values.pop(name) for name in PROVE if name in values}
         if proving and "prove" not in proving:
             raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
-        keywords: Any = {name: values.pop(name) for name in DATA if name in values}
-        # With --prove, one reading serves both. Without --model, a length is then for the model that it trains.
-        source = scan_source(data, keywords) if proving else None
-        scanning = values | {"max_length": None} if proving and "model" not in values else values
-        found = lp.scan(source, **scanning) if source else lp.scan(data, **scanning, **keywords)
-        if not as_json:
-            from labelprobe.cli.show_scan import show_scan
-
-            show_scan(found, mended="mend" in values)
-        proof = _prove(source, found, values, proving) if source else None
-        if as_json:
-            print_json(found.to_dict() | ({"proof": proof and proof.to_dict()} if proving else {}))
-        elif proof:
-            from labelprobe.cli.show_marker import show_proof
-
-            print()
-            show_proof(proof)
+        if proving:
+            found = _scan_and_prove(data, values, proving, as_json)
+        else:
+            found = lp.scan(data, **values)
+            print_json(found.to_dict()) if as_json else show_scan(found, mended="mend" in values)
         if found.verdict in FAILING[fail_on]:
             raise typer.Exit(FAULT_FOUND)
+
+
+def _scan_and_prove(data: str | None, values: Options, proving: Options, as_json: bool) -> "lp.Scan":
+    """One reading serves both. The scan is printed before the training starts."""
+    from labelprobe.scanning.corpus import scan_source
+
+    keywords: Any = {name: values.pop(name) for name in DATA if name in values}
+    source = scan_source(data, keywords)
+    # Without --model, a length is for the model that the proof trains.
+    found = lp.scan(source, **(values if "model" in values else values | {"max_length": None}))
+    if not as_json:
+        show_scan(found, mended="mend" in values)
+    proof = _prove(source, found, values, proving)
+    if as_json:
+        print_json(found.to_dict() | {"proof": proof and proof.to_dict()})
+    elif proof:
+        show_proof(proof)
+    return found
 
 
 def _prove(source: "Source", found: "lp.Scan", values: Options, proving: Options) -> "lp.Proof | None":
@@ -109,3 +116,45 @@ def _prove(source: "Source", found: "lp.Scan", values: Options, proving: Options
     except NoMarker:
         log.warning(Notice("nothing-to-prove"))
         return None
+
+
+def show_scan(scan: "lp.Scan", mended: bool = False) -> None:
+    """With `mended`, a copy has been written, so it is not proposed."""
+    from labelprobe.pages import scan as words
+
+    out, serious = console(), words.serious(scan)
+    in_full, rest = serious[: words.MOST_IN_FULL], serious[words.MOST_IN_FULL :]
+    verdict = Text(words.VERDICTS[scan.verdict], f"bold {STYLES.get(scan.verdict, '')}")
+    out.print(Text.assemble(verdict, " ", printable(scan.summary)))
+    for found in in_full:
+        if found is not in_full[0]:
+            out.print(Text.assemble("\n", (f"Also {found.level}: ", "bold"), printable(found.message)))
+        _print_evidence(out, found, words.RISKS[found.level] if found is in_full[0] else "")
+    _print_list(out, "More findings", [f"{found.level}: {found.message}" for found in rest])
+    if scan.mend and not mended:  # A line break would cut the command.
+        out.print(Text(printable(f"\n{words.mend_advice(scan)}")), soft_wrap=True)
+    _print_list(out, "For you to judge", [found.message for found in scan.at("note")], words.NOTES)
+    _print_list(out, "Not checked", list(scan.unchecked))
+    marks = "»« mark the marker." if any(row.spans for found in in_full for row in found.examples) else ""
+    out.print(printable("\n" + " ".join(filter(None, (words.scope(scan), marks, words.key(in_full))))), style="dim")
+
+
+def _print_evidence(out: Console, found: "ScanFinding", risk: str) -> None:
+    from labelprobe.pages import scan as words
+
+    out.print()
+    for place, stretches in words.rows(found):
+        print_indented(out, Text(printable(place), "dim"))
+        print_indented(out, marked_line(stretches), 4)
+    if found.examples:
+        out.print()
+    if sentences := " ".join(filter(None, (words.strength(found), risk))):
+        print_indented(out, Text(printable(sentences)))
+    print_indented(out, Text.assemble(("What to do: ", "bold"), printable(found.mend)))
+
+
+def _print_list(out: Console, title: str, items: list[str], note: str = "") -> None:
+    if items:
+        out.print(Text.assemble("\n", (f"{title}.", "bold"), f" {note}".rstrip()))
+    for item in items:
+        print_indented(out, Text(printable(f"- {item}")))

@@ -14,11 +14,10 @@ from labelprobe.data.metrics import (
     resampled_macro_f1,
     score_interval,
 )
-from labelprobe.judgement import HELD_FROM, Leaning, Score, beats_chance, judge_leaning
+from labelprobe.judgement import Leaning, Score, beats_chance, judge_leaning
 from perturbations.errors import ON_COMMAND_LINE, option
 
 NAMES = ("present", "absent", "reversed", "served")
-KEPT_FROM = HELD_FROM
 LEAST_GROUP = 5  # Texts. A smaller group is not called the worst, unless all are.
 
 OPENINGS = {

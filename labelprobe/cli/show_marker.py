@@ -1,1 +1,0 @@
-from labelprobe.cli.examine import show_proof  # noqa: F401
