@@ -11,7 +11,7 @@ from contenders import ours
 from distributed import Client
 
 import labelprobe as lp
-from labelprobe.experiments.allocator import reusing_memory
+from labelprobe.experiments.cluster import reusing_memory
 from labelprobe.experiments.plan import plan_runs
 from perturbations import baseline
 
