@@ -13,9 +13,11 @@ from typer.main import get_command
 import labelprobe as lp
 import perturbations
 from labelprobe.cli import app
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.experiments.designs import DataEntry, StudyFile
 from labelprobe.spec import SettingKeywords
 from labelprobe.store.migrate import upgraded_record
+from labelprobe.store.record import TextTokens
 from labelprobe.store.results import COLUMNS
 
 HERE = Path(__file__).parent
@@ -24,7 +26,7 @@ PINNED = json.loads((HERE / "surface.json").read_text())
 
 def arguments(function):
     """Its parameters, with the keys of a TypedDict in place of `**options`."""
-    for name, parameter in signature(function, eval_str=True).parameters.items():
+    for name, parameter in signature(function).parameters.items():
         if parameter.kind is not Parameter.VAR_KEYWORD:
             yield name
         else:
@@ -81,6 +83,13 @@ def test_a_folder_of_format_3_opens_whole(tmp_path, blank_figures):
     assert "data-leaks" in [notice.code for notice in run.record.notices]
     assert {"present", "absent", "reversed"} <= set(excl.conditions().scores)
     assert "queue" in study.write_report().read_text()
+
+
+def test_a_stored_runs_rows_get_the_tokens_that_it_recorded(model):
+    """Otherwise it would be trained again."""
+    run = lp.load_study(HERE / "stored/format-3").get(case=0)
+    vocabulary = open_pretrained(model("gpt2")).vocabulary
+    assert TextTokens.of(run.record.prompt, vocabulary, run.task) == run.record.text_tokens
 
 
 def test_a_folder_of_format_2_opens_whole(tmp_path, blank_figures):

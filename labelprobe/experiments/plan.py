@@ -18,11 +18,10 @@ from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
 from labelprobe.notices import Notice
+from labelprobe.scanning.candidates import marker_from_column, marker_from_pattern
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.given import marker_from_column, marker_from_pattern
-from labelprobe.scanning.kinds import ColumnMarker
-from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.markers import ColumnMarker, Marker
 from labelprobe.scanning.result import Scan, ScanFinding
 from labelprobe.scanning.tokenized import reaches
 from labelprobe.spec import TUNABLE, RunSpec, digest

@@ -14,12 +14,12 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 
-from labelprobe.data.nesting import LISTS
-from labelprobe.data.task import Example, cell_text, class_names
+from labelprobe.data.nesting import LISTS, cell_text
+from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
 from labelprobe.notices import Notice
-from labelprobe.report.rendering import to_csv
+from labelprobe.pages.rendering import to_csv
 from labelprobe.store.run import Run
 from perturbations import InputError
 

@@ -12,6 +12,7 @@ import pandas as pd
 from labelprobe.data.metrics import Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.notices import Notice
+from labelprobe.pages.text import tokens_html
 from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.migrate import is_outdated_probe, stored_notice, upgraded_table
@@ -178,8 +179,6 @@ class Run:
         )
 
     def _repr_html_(self) -> str:
-        from labelprobe.plots.tokens import tokens_html
-
         stages = self.table("alignment").groupby("stage", sort=False)
         return f"<p>{escape(repr(self))}</p>" + "".join(tokens_html(rows, str(stage)) for stage, rows in stages)
 
