@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from labelprobe import probes
     from labelprobe.auditing.audit import AuditCallback, audit
     from labelprobe.auditing.result import Audit
-    from labelprobe.data.loading import load_held_out, load_task
+    from labelprobe.data.loading import TICKETS, load_held_out, load_task
     from labelprobe.data.task import Example, Task
     from labelprobe.examining.examine import examine
     from labelprobe.examining.prove import prove
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from labelprobe.experiments.probe import probe
     from labelprobe.experiments.study import Study, load_run, load_study
     from labelprobe.scanning.mending import Mend
-    from labelprobe.scanning.reading import TICKETS
     from labelprobe.scanning.result import Scan
     from labelprobe.scanning.scan import load_mend, scan
     from labelprobe.spec import RunSpec
@@ -41,7 +40,7 @@ _HOMES = {
     "RunSpec": "labelprobe.spec",
     "Scan": "labelprobe.scanning.result",
     "Study": "labelprobe.experiments.study",
-    "TICKETS": "labelprobe.scanning.reading",
+    "TICKETS": "labelprobe.data.loading",
     "Task": "labelprobe.data.task",
     "audit": "labelprobe.auditing.audit",
     "examine": "labelprobe.examining.examine",

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from labelprobe.data.loading import load_held_out, without_made_splits
+from labelprobe.data.loading import TICKETS, load_held_out, without_made_splits
 from labelprobe.data.task import Task
 from labelprobe.examining.inputs import Examined, InputKeywords, as_served, split_keywords
 from labelprobe.examining.marker_checks import check_marker
@@ -20,7 +20,6 @@ from labelprobe.notices import keeping_notices
 from labelprobe.probing import PROBES, probe_names
 from labelprobe.probing.measuring import Trained, measured_files
 from labelprobe.probing.probe import ProbeOptions
-from labelprobe.scanning.reading import TICKETS
 from labelprobe.store.folder import Folder
 from labelprobe.store.run import Run
 from perturbations import Layout

@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 import torch
 
-from labelprobe.data.gathering import answer_spans
 from labelprobe.data.loading import DataKeywords
+from labelprobe.data.reader import answer_spans
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.compiling import ServedCompiler

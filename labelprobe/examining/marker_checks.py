@@ -12,7 +12,8 @@ from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.models.classifier import Classifier
 from labelprobe.probing.contrast import Contrast, conditions_table
 from labelprobe.scanning.candidates import best_view
-from labelprobe.scanning.evidence import RISK, Labels
+from labelprobe.scanning.evidence import Labels
+from labelprobe.scanning.settings import DEFAULTS
 from labelprobe.store.conditions import Conditions
 from perturbations import InputError, Role
 from perturbations.errors import option
@@ -81,7 +82,7 @@ def _follows_the_class(marking: Marking, task: Task) -> bool:
     for marker in marking.markers:
         classes = np.array([example.target[marker.slot] for example in examples])
         values = [marker.value(example.fields.get(marker.column, example.text)) for example in examples]
-        labels = Labels(classes, ("no", "yes") if task.multi_label else task.classes, classes)
-        if best_view([marker], values, labels)[1] > -log(RISK):
+        labels = Labels.of(classes, ("no", "yes") if task.multi_label else task.classes)
+        if best_view([marker], values, labels)[1] > -log(DEFAULTS.false_alarm_rate):
             return True
     return False

@@ -14,9 +14,9 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.loading import DataOptions, given_task, said
+from labelprobe.data.loading import load_unsplit
 from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_macro_f1
-from labelprobe.data.splits import HELD_OUT_SHARE, check_splits, repeats, stratified_rows, whole_texts
+from labelprobe.data.splits import HELD_OUT_SHARE, repeats, stratified_rows, whole_texts
 from labelprobe.data.task import Split, Task
 from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
 from labelprobe.examining.class_order import is_unnamed
@@ -256,13 +256,6 @@ def _lost(before: pd.DataFrame, after: pd.DataFrame) -> bool:
     old, new = (resampled_macro_f1(np.stack(table.gold), np.stack(table.predicted)) for table in tables)
     first, last = Conditions.of(before), Conditions.of(after)
     return percentile_interval(old - new)[0] > 0 or not holds(last["absent"], first["absent"], first.chance)
-
-
-def load_unsplit(source: Any, **reading: Any) -> Task:
-    """With only the splits that the data gives."""
-    options = DataOptions(**reading)
-    task = given_task(source, options.read(source), options, "train")[0]
-    return said(replace(task, notices=(*task.notices, *check_splits(task, needs_training=False))))
 
 
 def _with_unseen_rows(task: Task) -> tuple[Task, str]:
