@@ -145,7 +145,7 @@ class Source:
 
     def task(self, parts: Sequence[Part]) -> Task:
         """The kept rows of these parts, in the splits that the data gives, with no notices yet."""
-        (rows, labelled, _), splits = parts[0], {}
+        (rows, labelled, _), splits = parts[0], dict[str, Split]()
         for part in parts:
             choices = [options.texts for options in part.rows.options] or ()
             fields = part.rows.fields(rows.columns)
@@ -293,15 +293,3 @@ def _logged(task: Task) -> Task:
     for notice in task.notices:
         log.warning(notice)
     return task
-
-
-class DataOptions(dict[str, Any]):
-    def read(self, source: Any) -> None:
-        return None
-
-
-def given_task(source: Any, tables: None, options: Any, undivided: str) -> tuple[Task]:
-    return (_given_task(Source(source, options), undivided),)
-
-
-said = _logged

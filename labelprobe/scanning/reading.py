@@ -1,3 +1,0 @@
-"""Moved."""
-
-from labelprobe.data.loading import TICKETS as TICKETS
