@@ -37,14 +37,16 @@ def classifier_folder(model, tmp_path_factory):
         ("scan d.csv --mend m.csv --out o --fail-on never", ["scan"]),
         ("scan d.csv --prove --model {base} --prove-tokens 100 --out o --fail-on never", ["scan", "proof"]),
         ("examine d.csv --model {trained} --marker auto --eval live.csv --probes none --out o", ["report"]),
-        ("repair d.csv --model {trained} --train-rows 8 --eval-rows 12 --out o", ["repair"]),
+        ("repair split.csv --model {trained} --train-rows 8 --eval-rows 12 --out o", ["repair"]),
     ],
 )
 def test_printed_notes_are_kept(cli, model, classifier_folder, tmp_path, monkeypatch, blank_figures, command, pages):
     monkeypatch.chdir(tmp_path)
     tickets()[["text", "label"]].rename(columns={"text": "message"}).to_csv("d.csv", index=False)
+    tickets().rename(columns={"text": "message"}).to_csv("split.csv", index=False)
     tickets().text.rename("message").to_csv("live.csv", index=False)
-    result = cli(*command.format(base=model("bert"), trained=classifier_folder).split(), "--json")
+    words = command.format(base=model("bert"), trained=classifier_folder).split()
+    result = cli(*words, "--json", status=1 if words[0] == "repair" else 0)  # An untrained model is not cured.
     printed = [" ".join(note.split()) for note in re.findall(r"^note: (.*(?:\n {6}.*)*)", result.stderr, re.MULTILINE)]
     answer = json.loads(result.stdout)
     kept = {" ".join(n.split()) for one in (answer if isinstance(answer, list) else [answer]) for n in one["notices"]}
