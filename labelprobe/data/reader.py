@@ -134,7 +134,7 @@ class Gathered:
     """Every table's rows, end to end. `spellings` has, for each table, its own name for each column of `cells`.
 
     `filled` says which rows have a text. `unread` says what was left out of the tables, and `notices` how the rest was
-    read. `derived` has columns that no table has.
+    read. With an answer pattern, `before_answers` has what each reply says before its label.
     """
 
     reading: Reading
@@ -143,6 +143,7 @@ class Gathered:
     texts: list[str] = field(default_factory=list)
     filled: list[bool] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
+    before_answers: list[str] = field(default_factory=list)
     names: list[Any] = field(default_factory=list)
     options: list[Offered] = field(default_factory=list)
     splits: list[str] = field(default_factory=list)
@@ -151,7 +152,6 @@ class Gathered:
     unread: list[Notice] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     name_columns: set[str] = field(default_factory=set)
-    derived: dict[str, pd.Series] = field(default_factory=dict)
 
     @property
     def places(self) -> Places:
@@ -181,7 +181,7 @@ class Gathered:
     def fields(self, also: Sequence[str] = ()) -> Fields:
         """Every column but the label. Those of `also` that are not there are empty."""
         cells = {name: self.cells(name) for name in dict.fromkeys([*also, *self.columns])}
-        return Fields(cells | self.derived, np.arange(len(self.texts)), self.reading.raw)
+        return Fields(cells, np.arange(len(self.texts)), self.reading.raw)
 
 
 def gather(
@@ -251,7 +251,11 @@ def _add(rows: Gathered, table: Table, reading: Reading, asked: Columns, known: 
     rows.notices += notices
     rows.unread += _nameless(table)
     rows.name_columns.update(beside)
-    rows.labels += _label_cells(table, reading) if label else [None] * len(texts)
+    labels = _label_cells(table, label) if label else [None] * len(texts)
+    if reading.answer_pattern:
+        labels, before = _answers(table, reading, list(map(cell_text, labels)))
+        rows.before_answers += before
+    rows.labels += labels
     rows.names += table.cells[beside[0]].astype("str").tolist() if beside else [None] * len(texts)
     if reading.choices_columns:
         rows.options += read_options(table, reading.choices_columns, filled)
@@ -302,21 +306,23 @@ def _nameless(table: Table) -> list[Notice]:
     return [Notice("column-unnamed", source=table.source, number=number) for number in lost]
 
 
-def _label_cells(table: Table, reading: Reading) -> list[Any]:
-    column = str(reading.label_column)
+def _label_cells(table: Table, column: str) -> list[Any]:
     cells = table.cells[column].tolist()
-    if reading.answer_pattern:
-        replies = list(map(cell_text, cells))
-        spans = answer_spans(reading.answer_pattern, replies)
-        if any(replies) and not any(spans):
-            raise InputError(
-                f'{option("answer_pattern")} matches nothing in "{column}" of {table.source}, which has texts such as '
-                f"{listing([next(filter(None, replies))])}."
-            )
-        return [span and reply[slice(*span)] for reply, span in zip(replies, spans, strict=True)]
     if column.casefold() == "gold_label":  # As SNLI and MNLI mark a pair on which the annotators disagreed.
         return [None if isinstance(cell, str) and cell.strip() == "-" else cell for cell in cells]
     return cells
+
+
+def _answers(table: Table, reading: Reading, replies: list[str]) -> tuple[list[Any], list[str]]:
+    """Each reply's answer, and what stands before it."""
+    found = list(zip(replies, answer_spans(str(reading.answer_pattern), replies), strict=True))
+    if any(replies) and not any(span for _, span in found):
+        raise InputError(
+            f'{option("answer_pattern")} matches nothing in "{reading.label_column}" of {table.source}, which has '
+            f"texts such as {listing([next(filter(None, replies))])}."
+        )
+    answers = [span and reply[slice(*span)] for reply, span in found]
+    return answers, [reply[: span[0]] if span else "" for reply, span in found]
 
 
 def _found_notices(table: Table, asked: Columns, reading: Reading) -> list[Notice]:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from labelprobe.data.columns import read_options
 from labelprobe.data.formats import DELIMITERS, lines_of, read_text
-from labelprobe.data.nesting import LISTS, is_chat
+from labelprobe.data.nesting import LISTS, cell_text, is_chat
 from labelprobe.data.reader import joined_texts, read_tables
 from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, numbered, several
 from labelprobe.data.task import Example, Fields, Reading, Task
@@ -110,7 +110,7 @@ def read_examples(
         )
     if reading and asked.choices and not known.choices_columns:
         raise InputError(f"The run was not trained on multiple choice. Leave out {option('choices_column')}.")
-    if isinstance(data, list | tuple | pd.Series | np.ndarray):
+    if isinstance(data, (*LISTS, pd.Series)):
         return _from_list(list(data), known, asked, fields)
     # A file's encoding is its own: reading UTF-8 in the run's encoding would garble it without an error.
     tables = read_tables(data, asked.are_in, config, encoding)
@@ -118,9 +118,7 @@ def read_examples(
     for name, table in tables:
         found, frame = _examples(table, known, asked, fields), table.frame
         if isinstance(data, str | PathLike):
-            filled = (
-                frame.map(lambda cell: pd.isna(cell) is not True and str(cell).strip(" ") != "").any(axis=1).to_numpy()
-            )
+            filled = frame.map(lambda cell: cell_text(cell).strip(" ") != "").any(axis=1).to_numpy()
             found = list(compress(found, filled))
             frame = frame.loc[filled, (frame.columns != "") | frame.notna().any().to_numpy()]
         frames.append(frame.assign(split=name) if len(tables) > 1 and "split" not in frame else frame)

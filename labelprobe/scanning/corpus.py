@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from labelprobe.data.labels import Labelled
 from labelprobe.data.loading import TICKETS, DataKeywords, Part, Source
 from labelprobe.data.nesting import REPLY, cell_text, content, is_chat, role_of, turn_columns, turn_names
-from labelprobe.data.reader import Gathered, answer_spans
+from labelprobe.data.reader import Gathered
 from labelprobe.data.table import matching, several
 from labelprobe.data.task import Fields, Reading, Split, Task
 from labelprobe.data.unlabelled import read_prompts
@@ -22,7 +21,6 @@ from perturbations.errors import InputError, listing
 
 Rows = NDArray[np.intp]
 Chat = list[dict[str, str]]
-BEFORE_ANSWER = "{} before the answer"
 
 
 def _by_number(row: int) -> str:
@@ -189,10 +187,6 @@ class Scanned:
                 turns.append({"role": role, "content": text})
         return turns
 
-    @property
-    def has_chats(self) -> bool:
-        return self.source is not None and self.source.rows.reading.chat is not None
-
 
 def scan_source(data: Any, keywords: DataKeywords) -> Source:
     """Data as a scan reads it: raw, and by default the built-in tickets."""
@@ -214,18 +208,18 @@ def read_corpus(source: Source, served: Any = None) -> Scanned:
     inputs, others = _columns(rows)
     if others and not (source.pairs or rows.notices or source.columns.label):
         notices.insert(0, Notice("scan-columns", label=rows.reading.label_column, inputs=inputs))
-    if rows.reading.answer_pattern and not source.pairs:
-        others.append(BEFORE_ANSWER.format(rows.reading.label_column))
-        parts = [_with_before_answers(part, others[-1], rows.reading.answer_pattern) for part in parts]
     options = _option_names(rows.reading, len(labelled.names)) if rows.options else ()
     corpus = Corpus.of(source.task(parts), inputs, others, options)
 
     others = [name for name in others if pc.max(pc.binary_length(corpus.columns[name])).as_py()]
+    columns = {name: cells for name, cells in corpus.columns.items() if name in (*corpus.inputs, *others)}
+    if len(set(rows.before_answers) - {""}) > 1:  # The model has this in front of it when it learns the answer.
+        before = [
+            part.rows.before_answers[row] for part in parts for split in part.labelled.kept.values() for row in split
+        ]
+        columns[f"{rows.reading.label_column} before the answer"] = before
     corpus = replace(
-        corpus,
-        columns={name: cells for name, cells in corpus.columns.items() if name in (*corpus.inputs, *others)},
-        aliases=_aliases(rows, labelled),
-        place=_by_file_name(corpus.place, parts),
+        corpus, columns=columns, aliases=_aliases(rows, labelled), place=_by_file_name(corpus.place, parts)
     )
     if source.pairs:
         corpus = replace(corpus, options=rows.reading.text_columns[-2:], paired=True)
@@ -271,18 +265,6 @@ def _columns(rows: Gathered) -> tuple[list[str], list[str]]:
 def _option_names(reading: Reading, count: int) -> Sequence[str]:
     columns = reading.choices_columns
     return columns[:count] if len(columns) > 1 else [f"{columns[0]}[{at}]" for at in range(count)]
-
-
-def _with_before_answers(part: Part, name: str, pattern: str) -> Part:
-    """What a reply says before its answer, which the model has in front of it when it learns that answer."""
-    replies = []
-    for table in part.rows.tables:
-        found = matching(table.names(), several(part.rows.reading.label_column))
-        replies += list(map(cell_text, table.cells[found[0]].tolist())) if found else [""] * len(table.frame)
-    spans = answer_spans(pattern, replies)
-    before = [reply[: span[0]] if span else "" for reply, span in zip(replies, spans, strict=True)]
-    cells = pd.Series(before if len(set(before) - {""}) > 1 else [""] * len(before), dtype=object)
-    return part._replace(rows=replace(part.rows, derived={name: cells}))
 
 
 def _by_file_name(place: Callable[[int], str], parts: Sequence[Part]) -> Callable[[int], str]:

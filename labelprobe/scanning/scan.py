@@ -89,7 +89,7 @@ def scan(
             found = _with_bared(found, corpus, tell)
         if model:
             tell(1.0, "tokenizing")
-            chats = scanned.chat if scanned.has_chats else None
+            chats = scanned.chat if scanned.source and source.rows.reading.chat else None
             found = with_tokenizer(
                 found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code
             )
