@@ -37,7 +37,7 @@ def classifier_folder(model, tmp_path_factory):
         ("scan d.csv --mend m.csv --out o --fail-on never", ["scan"]),
         ("scan d.csv --prove --model {base} --prove-tokens 100 --out o --fail-on never", ["scan", "proof"]),
         ("examine d.csv --model {trained} --marker auto --eval live.csv --probes none --out o", ["report"]),
-        ("repair split.csv --model {trained} --train-rows 8 --eval-rows 12 --out o", ["repair"]),
+        ("repair split.csv --model {trained} --base {base} --train-rows 8 --eval-rows 12 --out o", ["repair"]),
     ],
 )
 def test_printed_notes_are_kept(cli, model, classifier_folder, tmp_path, monkeypatch, blank_figures, command, pages):
