@@ -27,19 +27,6 @@ CASES: tuple[Layout, ...] = (
     Layout("case-8", _appended("{label}{trailer}"), EVALUATION),
 )
 
-DESCRIPTIONS = {
-    BASELINE_NAME: "no label",
-    "case-0": "label appended",
-    "case-1": "label prepended",
-    "case-2": "random label appended",
-    "case-3": "random label prepended",
-    "case-4": "synonym appended",
-    "case-5": "synonym prepended",
-    "case-6": "paraphrase appended",
-    "case-7": "paraphrase prepended",
-    "case-8": "label and trailer appended",
-}
-
 
 def baseline(head: str) -> Layout:
     """The `excl` layout. A `lab` head fills no slot, so it gets the bare text."""

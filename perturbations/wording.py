@@ -40,11 +40,6 @@ class Wording:
         source = resources.files("perturbations") / "languages" / f"{language}.toml"
         return cls(**tomllib.loads(source.read_text(encoding="utf-8")))
 
-    @classmethod
-    def from_toml(cls, path: str | Path, language: Language = "en") -> Self:
-        """The built-in wording with a file's keys laid over it."""
-        return cls.builtin(language).updated(read_wording(path))
-
     def updated(self, changes: Mapping[str, Any]) -> Self:
         changes = check_wording(changes)
         instructions = {**self.instructions, **changes.get("instructions", {})}

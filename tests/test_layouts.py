@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from perturbations import CASES, InputError, Layout, Role, Wording, choose_forms, draw_shown
-from perturbations.wording import detect_language
+from perturbations.wording import detect_language, read_wording
 
 ENGLISH = Wording.builtin("en")
 FORMS = choose_forms(["sport", "money"], ENGLISH)
@@ -71,7 +71,7 @@ def test_a_wording_file_overrides_only_its_keys(tmp_path):
     path.write_bytes(
         '\ufeffcue = " Topic: "\r\n[classes.money]\r\ncode = "0"\r\nparaphrase = "on\xa0cash"\r\n'.encode()
     )
-    wording = Wording.from_toml(path)
+    wording = ENGLISH.updated(read_wording(path))
     forms = choose_forms(["sport", "money"], wording)
     assert (wording.cue, wording.lead) == ("Topic:", LEAD)
     assert (forms.codes, forms.paraphrases) == (("1", "0"), ("sport category", "on cash"))

@@ -13,7 +13,7 @@ from labelprobe.models.heads import HEADS
 from labelprobe.spec import DEFAULT_MODEL, TUNABLE, RunSpec
 from labelprobe.store.record import About, Published
 from perturbations import CASES, InputError, Layout
-from perturbations.cases import DESCRIPTIONS
+from perturbations.cases import BASELINE_NAME
 from perturbations.errors import listing, option, read_toml
 from perturbations.wording import read_wording
 
@@ -47,7 +47,8 @@ def perturb_specs(
     if not all(isinstance(layout, Layout) for layout in layouts):
         raise InputError('layouts takes Layout objects, such as Layout("mine", "{text} Answer: {label}").')
     names = [layout.name.casefold() for layout in layouts if layout not in CASES]
-    if taken := [name for name in names if name in DESCRIPTIONS or names.count(name) > 1]:
+    built_in = {BASELINE_NAME, *(case.name for case in CASES)}
+    if taken := [name for name in names if name in built_in or names.count(name) > 1]:
         raise InputError(f'The layout name "{taken[0]}" is taken. Give each layout a name of its own.')
     shown = [*(CASES[number] for number in numbers), *layouts]
     if strategies is None:

@@ -154,9 +154,6 @@ class Run:
     def probe_splits(self, name: str) -> list[str]:
         return list(dict.fromkeys(options["split"] for options in self.probe_files(name).values()))
 
-    def probe_split(self, name: str) -> str | None:
-        return next(iter(self.probe_splits(name)), None)
-
     def skipped_probes(self) -> list[Notice]:
         """Why each deeper probe that was asked for could not be run."""
         return [
