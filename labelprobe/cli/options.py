@@ -107,12 +107,9 @@ def data_arguments(values: Options) -> Options:
         names = [item.strip() for item in values["class_names"].split(",")]
         values["class_names"] = by_name(names, "class-names") if all("=" in n for n in names) else names
     if isinstance(values.get("also_eval"), list):
-        sets = [item.partition("=") for item in values["also_eval"]]
-        if not all(name and file for name, _, file in sets):
+        if not all(all(item.partition("=")) for item in values["also_eval"]):
             raise InputError("--also-eval takes a name, an equals sign and a file, as in revised=revised.csv.")
-        values["also_eval"] = {name: file for name, _, file in sets}
-        if len(values["also_eval"]) < len(sets):
-            raise InputError("--also-eval has one name twice. Give each test set its own.")
+        values["also_eval"] = by_name(values["also_eval"], "also-eval")
     return values
 
 

@@ -228,15 +228,6 @@ class ShownTable(NamedTuple):
     terms: Sequence[str] = ()
 
 
-def embed_figure(name: str, title: str, caption: str, figure: "Figure", data: pd.DataFrame) -> ShownFigure:
-    """`name` is that of its files, and its anchor."""
-    return stored_figure(name, title, caption, figure_files(figure, data), Geometry.of(figure))
-
-
-def embed_picture(figure: "Figure") -> Picture:
-    return Picture(data_address(figure.file("png")), Geometry.of(figure))
-
-
 def figure_files(figure: "Figure", data: pd.DataFrame) -> dict[str, bytes]:
     """The figure is laid out once, for its first file, and then stays as it is."""
     files = {"csv": to_csv(data).encode()}
@@ -246,7 +237,8 @@ def figure_files(figure: "Figure", data: pd.DataFrame) -> dict[str, bytes]:
     return files
 
 
-def stored_figure(name: str, title: str, caption: str, files: Mapping[str, bytes], geometry: Geometry) -> ShownFigure:
+def embed_figure(name: str, title: str, caption: str, files: Mapping[str, bytes], geometry: Geometry) -> ShownFigure:
+    """`name` is that of its files, and its anchor."""
     downloads = [download(f"{name}.{form}", files[form]) for form in ("pdf", "svg", "csv")]
     return ShownFigure(name, title, caption, Picture(data_address(files["png"]), geometry), downloads)
 

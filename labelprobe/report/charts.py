@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -19,10 +19,10 @@ from labelprobe.pages.rendering import (
     ShownTable,
     TextTable,
     data_address,
+    embed_figure,
     embed_table,
     figure_files,
     fixed_text,
-    stored_figure,
     table_files,
     to_csv,
 )
@@ -86,9 +86,6 @@ class Chart(NamedTuple):
 
     def draw(self) -> Figure:
         return PLOTS[self.kind](self.data)
-
-    def draw_narrow(self) -> Figure:
-        return NARROW_PLOTS[self.kind](self.data, narrow=True)
 
 
 def score_chart(panel: Panel) -> Chart:
@@ -186,11 +183,12 @@ class ReportFiles:
         stem = f"{slug(chart.subject)}-{chart.kind}"
         names = {form: f"figures/{stem}.{form}" for form in (*FIGURE_FORMATS, "csv")}
         drawn = self._drawing(chart, names, chart.draw, lambda figure: figure_files(figure, chart.data))
-        shown = stored_figure(stem, *chart.words, *drawn)._replace(layouts=chart.layouts)
+        shown = embed_figure(stem, *chart.words, *drawn)._replace(layouts=chart.layouts)
         if chart.kind not in NARROW_PLOTS:
             return shown
         names = {"png": f"work/{stem}-narrow.png"}
-        contents, geometry = self._drawing(chart, names, chart.draw_narrow, lambda figure: {"png": figure.file("png")})
+        draw = partial(NARROW_PLOTS[chart.kind], chart.data, narrow=True)
+        contents, geometry = self._drawing(chart, names, draw, lambda figure: {"png": figure.file("png")})
         return shown._replace(narrow=Picture(data_address(contents["png"]), geometry))
 
     def _drawing(

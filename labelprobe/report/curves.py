@@ -176,7 +176,7 @@ def attention_by_role(variant: Variant) -> pd.DataFrame:
 
 def field_table(panel: Panel) -> pd.DataFrame:
     """A row for each layout and field, in the training layout. Empty unless there are fields to tell apart."""
-    tables = {variant.name: table for variant in panel.variants if (table := _by_field(variant)) is not None}
+    tables = {variant.name: _by_field(variant) for variant in panel.variants}
     if len({field for table in tables.values() for field in table.field} - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
     return pd.concat(tables, names=["layout"]).reset_index(level=0).reset_index(drop=True)
@@ -188,10 +188,8 @@ def part_names(tokens: pd.DataFrame) -> pd.Series:
     return tokens.field.mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
 
 
-def _by_field(variant: Variant) -> pd.DataFrame | None:
-    stored = [table for run in variant.runs if "field" in (table := _attention(run))]
-    if not stored:
-        return None
+def _by_field(variant: Variant) -> pd.DataFrame:
+    stored = map(_attention, variant.runs)
     table = _fields_over_seeds(
         [_summed(shares.assign(field=part_names(shares)), ["field"], ["row", "layer", "head"]) for shares in stored]
     )

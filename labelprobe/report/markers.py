@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from labelprobe.judgement import HARMED, judge_cost
 from labelprobe.pages.rendering import (
+    Geometry,
+    Picture,
     TextTable,
     data_address,
     embed_figure,
-    embed_picture,
     embed_table,
+    figure_files,
     fixed_text,
+    percent,
     render,
 )
 from labelprobe.plots.scores import plot_conditions
@@ -22,7 +25,6 @@ from labelprobe.store.conditions import (
     leaning_advice,
     mend_advice,
     opening,
-    points,
     repair_help,
     scores_in_words,
 )
@@ -77,11 +79,12 @@ class MarkerReport(NamedTuple):
         scores, table = conditions_frame(self.models), self.table
         terms = [term for term in ("marker", *table.header) if term in fixed_text("terms")]
         heading, caption = fixed_text("captions")["conditions"]
-        figure = embed_figure("marker-scores", heading, caption, plot_conditions(scores), scores)
+        wide, narrow = plot_conditions(scores), plot_conditions(scores, narrow=True)
+        figure = embed_figure("marker-scores", heading, caption, figure_files(wide, scores), Geometry.of(wide))
         page = render(
             "marker.html",
             report=self,
-            shown=figure._replace(narrow=embed_picture(plot_conditions(scores, narrow=True))),
+            shown=figure._replace(narrow=Picture(data_address(narrow.png()), Geometry.of(narrow))),
             scores=embed_table("conditions", table, terms),
             details={name: evidence(conditions) for name, conditions in self.models.items()},
         )
@@ -124,7 +127,7 @@ def proof_report(proof: "Proof") -> MarkerReport:
 def _proof_headline(proof: "Proof") -> str:
     leans = proof.as_is.leaning == "leans"
     if proof.retained is None:
-        chance = points(proof.mended.chance)
+        chance = percent(proof.mended.chance)
         return f"Inconclusive: {proof.steps} steps are too few to learn the task (chance is {chance})."
     if proof.outcome == "held":
         return f"Losing the marker costs little{', but a wrong one misleads the model' if leans else ''}."
@@ -139,13 +142,13 @@ def _proof_headline(proof: "Proof") -> str:
 def _proof_scores(proof: "Proof") -> str:
     as_is = proof.as_is
     rows = "that were set aside from the training data" if proof.set_aside else f"of your {proof.split} set"
-    scores = f"{points(as_is['present'])} with the marker, {points(as_is['absent'])} once it is gone"
+    scores = f"{percent(as_is['present'])} with the marker, {percent(as_is['absent'])} once it is gone"
     if as_is.live == "served":
-        scores += f" and {points(as_is['served'])} as it will be served"
+        scores += f" and {percent(as_is['served'])} as it will be served"
     return (
         f"On {as_is.rows:,} rows {rows}, a short run of {proof.model} scores {scores}. "
-        f"With another class's marker it scores {points(as_is['reversed'])}. "
-        f"Trained and scored without the marker, it scores {points(proof.mended['absent'])}."
+        f"With another class's marker it scores {percent(as_is['reversed'])}. "
+        f"Trained and scored without the marker, it scores {percent(proof.mended['absent'])}."
     )
 
 
@@ -211,13 +214,13 @@ def _repair_headline(repair: "Repair") -> str:
 
 
 def _repair_scores(repair: "Repair") -> str:
-    before = f"It scored {scores_in_words(repair.before)} (chance is {points(repair.before.chance)})."
+    before = f"It scored {scores_in_words(repair.before)} (chance is {percent(repair.before.chance)})."
     if repair.method is None:
         return f"{before} Nothing was changed."
     if repair.retrained is None:
         against = "No retraining was given or made, and one may score more."
     else:
-        against = f"A retraining scores {points(repair.retrained['absent'])}"
+        against = f"A retraining scores {percent(repair.retrained['absent'])}"
         if repair.retained is None:
             against += ", which is no better than chance. A better one may score more."
         else:

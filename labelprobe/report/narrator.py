@@ -10,6 +10,7 @@ import pandas as pd
 
 from labelprobe.encoding.verdict import Verdict
 from labelprobe.judgement import HARMED, beats_chance, follows
+from labelprobe.pages.rendering import percent
 from labelprobe.probing import PROBES
 from labelprobe.report.curves import repair_table  # noqa: F401
 from labelprobe.report.panels import (
@@ -20,7 +21,7 @@ from labelprobe.report.panels import (
     label_comes_last,
     list_inputs,
 )
-from labelprobe.store.conditions import Conditions, evidence, leaning_advice, opening, points
+from labelprobe.store.conditions import Conditions, evidence, leaning_advice, opening
 from labelprobe.store.run import Run
 from perturbations.errors import and_list, option
 from perturbations.templates import CHOICES
@@ -278,9 +279,11 @@ def _safe(tried: Sequence[Result]) -> Conclusion:
 
 def _baselines_alone(results: Sequence[Result]) -> Conclusion:
     best, *rest = sorted(results, key=lambda result: -result.variant.mean.macro_f1)
-    scores = f"{best.panel.plain_title} scores {points(best.variant.mean.macro_f1)} {_scale(best)}"
+    scores = f"{best.panel.plain_title} scores {percent(best.variant.mean.macro_f1)} {_scale(best)}"
     if rest:
-        scores = f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {points(rest[-1].variant.mean.macro_f1)}"
+        scores = (
+            f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {percent(rest[-1].variant.mean.macro_f1)}"
+        )
     happened = f"No run has the label put in its input. {scores}."
     return Conclusion("safe", happened, shown=best, command=_scan_command(best))
 
@@ -335,18 +338,18 @@ def _scores(result: Result, one_of_many: bool = False, baseline: str = "with no 
     panel, variant = result
     mean, model = variant.mean, panel.plain_title
     if variant.outcome == "inconclusive":
-        clean = f"scores {points(panel.excl.mean.macro_f1)} {_scale(result)}, which is" if panel.excl else "is"
+        clean = f"scores {percent(panel.excl.mean.macro_f1)} {_scale(result)}, which is" if panel.excl else "is"
         return f"These runs are too weak to measure it: even trained {baseline}, {model} {clean} too near guessing."
-    scores = f"{points(mean.macro_f1)} in use {_scale(result)}"
-    if points(mean.training_layout_f1) != points(mean.macro_f1):
-        scores = f"{points(mean.training_layout_f1)} on inputs like those it trained on, and {scores}"
+    scores = f"{percent(mean.macro_f1)} in use {_scale(result)}"
+    if percent(mean.training_layout_f1) != percent(mean.macro_f1):
+        scores = f"{percent(mean.training_layout_f1)} on inputs like those it trained on, and {scores}"
     means = {split: variant.mean_score(split) for split in panel.further_splits}
-    if further := [f"{points(score)} on {split}" for split, score in means.items() if pd.notna(score)]:
+    if further := [f"{percent(score)} on {split}" for split, score in means.items() if pd.notna(score)]:
         scores += f", and {and_list(further)}"
     return _joined(
         f"The worst is {variant.plain_name}:" if one_of_many else "",
         f"{model} scores {scores}.",
-        f"Trained {baseline}, it scores {points(panel.excl.mean.macro_f1)}." if panel.excl else "",
+        f"Trained {baseline}, it scores {percent(panel.excl.mean.macro_f1)}." if panel.excl else "",
     )
 
 
@@ -375,14 +378,14 @@ def _reading(result: Result) -> str:
 def _marker_cost(result: Result) -> str:
     mean, marker = result.variant.mean, result.variant.measured_marker
     given = "it" if marker in ("", result.verdict.marker, result.verdict.suspect) else marker
-    scores = f"With {given}, {result.panel.plain_title} scores {points(mean.macro_f1)} {_scale(result)}"
+    scores = f"With {given}, {result.panel.plain_title} scores {percent(mean.macro_f1)} {_scale(result)}"
     if pd.isna(mean.macro_f1_without_marker):
         return f"{SCORED_WITH_IT} {scores}, and may score far less without it."
-    cost = f"{scores}, and without it {points(mean.macro_f1_without_marker)}."
+    cost = f"{scores}, and without it {percent(mean.macro_f1_without_marker)}."
     if pd.notna(mean.swap_follow):
         cost += f" Given another class's, it follows that on {mean.swap_follow:.0%} of texts."
     if (excl := result.panel.excl) and not excl.keeps_marker:
-        cost += f" Trained without it, it scores {points(excl.mean.macro_f1)}."
+        cost += f" Trained without it, it scores {percent(excl.mean.macro_f1)}."
     return cost
 
 
@@ -433,7 +436,7 @@ def _layout_names(variants: Sequence[Variant]) -> str:
 def _scale(result: Result) -> str:
     seeds = len(result.variant.runs)
     repeats = f", mean of {seeds} repeats" if seeds > 1 else ""
-    return f"(macro-F1 out of 100{repeats}; guessing gets {points(result.variant.rows.chance.mean())})"
+    return f"(macro-F1 out of 100{repeats}; guessing gets {percent(result.variant.rows.chance.mean())})"
 
 
 def _joined(*sentences: str) -> str:

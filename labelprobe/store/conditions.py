@@ -15,6 +15,7 @@ from labelprobe.data.metrics import (
     score_interval,
 )
 from labelprobe.judgement import Leaning, Score, beats_chance, judge_leaning
+from labelprobe.pages.rendering import percent
 from perturbations.errors import ON_COMMAND_LINE, option
 
 NAMES = ("present", "absent", "reversed", "served")
@@ -124,19 +125,15 @@ class Conditions:
         }
 
 
-def points(score: float) -> str:
-    return f"{100 * score:.1f}"
-
-
 def opening(conditions: Conditions, model: str, marker: str) -> str:
     return OPENINGS[conditions.leaning].format(model=model, marker=marker, rows=conditions.rows)
 
 
 def scores_in_words(conditions: Conditions) -> str:
-    served = f"{points(conditions['served'])} as it will be served, " if conditions.live == "served" else ""
+    served = f"{percent(conditions['served'])} as it will be served, " if conditions.live == "served" else ""
     return (
-        f"{served}{points(conditions['present'])} with the marker, {points(conditions['absent'])} without it and "
-        f"{points(conditions['reversed'])} with another class's"
+        f"{served}{percent(conditions['present'])} with the marker, {percent(conditions['absent'])} without it and "
+        f"{percent(conditions['reversed'])} with another class's"
     )
 
 
@@ -149,7 +146,7 @@ def evidence(conditions: Conditions) -> str:
     )
     given = f"the marker of {group.shown}" if group.shown else "no marker"
     return (
-        f"Its macro-F1 is {scores_in_words(conditions)} (chance is {points(conditions.chance)}). {follows} "
+        f"Its macro-F1 is {scores_in_words(conditions)} (chance is {percent(conditions.chance)}). {follows} "
         f"It does worst on {group.label} with {given}: {group.accuracy:.0%} right of {group.rows:,}."
     )
 
