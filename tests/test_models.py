@@ -103,7 +103,7 @@ def test_custom_code_runs_only_when_trusted(refused, model, task, tmp_path, monk
     settings = {"trust_remote_code": True, "lora_targets": ["o_proj", "up_proj"], "epochs": 1}
     run = lp.perturb(task, model=own, cases=[], out=tmp_path / "out", **settings).get()
     assert run.record.fitting.path == "plain"
-    assert set(json.loads((run.adapter / "adapter_config.json").read_text())["target_modules"]) == {"o_proj", "up_proj"}
+    assert set(json.loads((run.weights / "adapter_config.json").read_text())["target_modules"]) == {"o_proj", "up_proj"}
     with pytest.raises(lp.InputError, match="trust_remote_code=True"):
         lp.predict(run, ["Fry the onions"])
     assert len(lp.predict(run, ["Fry the onions"], trust_remote_code=True)) == 1

@@ -1,4 +1,6 @@
-"""What the deeper probes show, store and conclude."""
+"""What the probes show, store and conclude."""
+
+import inspect
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,8 @@ from setups import load
 import labelprobe as lp
 from labelprobe.probing import PROBES
 from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.probe import ProbeKeywords, ProbeOptions
+from labelprobe.store.record import FORMAT
 from perturbations import CASES, Layout, Role
 
 SHORT = {"epochs": 1, "probe_rows": 9, "progress": False}
@@ -46,9 +50,17 @@ def test_a_smaller_probe_or_another_split_takes_nothing_away(run):
     small, other = lp.probes.logit_lens(run, texts=3), lp.probes.logit_lens(run, split="validation", texts=9)
     assert (small.table.texts == 3).all() and (other.table.texts == 6).all()
     assert run.probe_table("logit_lens").equals(large)
-    assert run.probe_table("logit_lens").attrs == {"split": "test", "texts": 6, "format": 2}
+    assert run.probe_table("logit_lens").attrs == {"split": "test", "texts": 6, "format": FORMAT}
     assert run.probe_table("logit_lens", "validation").equals(other.per_text)
     assert lp.probes.attribution(run, split="validation", texts=1).finding.endswith("(Measured on validation.)")
+
+
+def test_each_probe_is_a_function_that_help_describes():
+    for name in PROBES:
+        function = getattr(lp.probes, name)
+        assert inspect.isfunction(function) and name in lp.probes.__all__ and "`texts`" in function.__doc__
+    assert set(ProbeKeywords.__annotations__) == set(ProbeOptions.model_fields)
+    assert all(f"{name}:" in lp.probe.__doc__ for name in ProbeOptions.model_fields)
 
 
 def test_a_probe_table_from_a_later_release_is_refused(run):

@@ -1,4 +1,6 @@
-"""The deeper probes, on models whose mechanism is known because it was put there."""
+"""The probes, on models whose mechanism is known because it was put there."""
+
+import json
 
 import numpy as np
 import pandas as pd
@@ -137,7 +139,10 @@ def test_a_model_without_a_bridge_gets_the_other_probes(cli, model, task, tmp_pa
     lp.perturb(task, model=model("distilbert"), cases=[1], epochs=1, out=tmp_path, progress=False)
     result = cli("probe", tmp_path, "--probes", "patching,logit-lens", "--texts", 3)
     assert "TransformerLens has no working adapter" in result.stderr
-    assert lp.load_study(tmp_path).get(case=1).probe_table("logit_lens") is not None
+    run = lp.load_study(tmp_path).get(case=1)
+    assert run.probe_table("logit_lens") is not None
+    assert json.loads((run.folder / "probes/patching.skipped").read_text())["code"] == "no-bridge"
+    assert "no working adapter for this distilbert model" in run.skipped_probes()[0]
     assert 'no probe "lens"' in cli("probe", tmp_path, "--probes", "lens", status=2).stderr
 
 

@@ -18,10 +18,10 @@ from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import MARKER, OwnDemonstrations, own_demonstrations
 from labelprobe.scanning.detector import detect
-from labelprobe.scanning.evidence import RISK, could_find
-from labelprobe.scanning.kinds import EchoMarker
-from labelprobe.scanning.markers import Span
+from labelprobe.scanning.evidence import could_find
+from labelprobe.scanning.markers import EchoMarker, Span
 from labelprobe.scanning.result import ScanFinding
+from labelprobe.scanning.settings import ScanSettings
 
 COLUMN = "input"
 IN_A_WORD = re.compile(r"[0-9A-Za-z_\u00c0-\u052f]{2}")  # The scripts that put spaces between words.
@@ -167,8 +167,9 @@ def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Mar
     distinct = Counter(value for _, value in {*zip(visible.texts, (a.value for a in searched), strict=True)})
     classes = np.array([*distinct.values()])
     is_ample = are_class_sets(subject, searched) or could_find(classes, 1.0, AMPLE_EVIDENCE)
+    settings = ScanSettings() if is_ample else ScanSettings(false_alarm_rate=RISK_IN_FEW_ROWS)
     for corpus in visible.corpora():
-        scan = detect(corpus, notes=False, risk=RISK if is_ample else RISK_IN_FEW_ROWS)
+        scan = detect(corpus, notes=False, settings=settings)
         # Demonstrations are judged below, in the whole prompts.
         scans.append(replace(scan, findings=tuple(found for found in scan.findings if found.marker != MARKER)))
         if scans[-1].at("leak"):
@@ -180,7 +181,7 @@ def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Mar
             findings.insert(0, _demonstrated(visible, shown))
         else:
             notes.append(Notice("few-own-demonstrations", finding=shown.finding.message, mend=shown.finding.mend))
-    unchecked = list(map(Notice.of, scans[0].unchecked))
+    unchecked = list(scans[0].unchecked)
     if len(searched) < len(answers):
         unchecked.append(Notice("unchecked-lone-answers", count=len(answers) - len(searched)))
     if not scans[0].enough_rows:

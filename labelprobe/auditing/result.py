@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from labelprobe.notices import Notice
-from labelprobe.plots.alignment import plot_alignment
+from labelprobe.pages.rendering import data_address
+from labelprobe.plots.mechanism import plot_alignment
 from labelprobe.plots.style import Figure
-from labelprobe.report.charts import data_address
 from perturbations import InputError
 
 AuditKind = Literal["leak", "misaligned", "no-target", "cross-talk", "mismatch", "inconclusive"]

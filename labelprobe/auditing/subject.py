@@ -53,7 +53,7 @@ def loop_of(args: Any, dataset: Any, trainer: Any = None) -> TrainingLoop:
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else getattr(args, "mixed_precision", "no")
     dropped, limit = _dropped(args, dataset), getattr(args, "max_length", None)
     kept = len(dataset) if dropped else 0
-    return TrainingLoop(AUTOCAST.get(precision), loss, dropped, kept, limit, args.gradient_checkpointing)
+    return TrainingLoop(AUTOCAST.get(precision), loss, dropped, kept, limit, args.activation_checkpointing)
 
 
 def _loss_of(trainer: Any) -> Loss:

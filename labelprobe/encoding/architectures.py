@@ -75,9 +75,6 @@ class Architecture(ABC):
         """Where a sequence classifier reads an input that has no padding."""
         return 0 if self.pooling == "first" else length - 1
 
-    def __bool__(self) -> bool:  # TEMPORARY
-        return self.generates
-
     def __repr__(self) -> str:
         return self.name
 

@@ -16,8 +16,8 @@ from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec
 from perturbations import CASES, InputError, LabelForms, Role, Wording, choose_forms
 from perturbations.errors import listing, option
-from perturbations.instructions import write_instruction
 from perturbations.templates import CHOICES, LABEL_FIELDS, Part, parse_parts
+from perturbations.wording import write_instruction
 
 if TYPE_CHECKING:
     from labelprobe.models.heads.head import Head
@@ -206,7 +206,7 @@ class Compiler:
         parts = self._parts(template)
         return [Part(Role.INSTRUCTION, self.instruction), *parts] if self.instruction else parts
 
-    def _pieces(self, template: str, set_off: bool = False) -> tuple[Piece, ...]:
+    def _pieces(self, template: str) -> tuple[Piece, ...]:
         parts = self._instructed(template)
         pieces = [Piece(Role.SPECIAL, (self.wrapping.before,))]
         turn = [Piece(Role.SPECIAL, (self.wrapping.between,))]
@@ -216,7 +216,7 @@ class Compiler:
             if part.role is Role.TEXT:
                 pieces += self._filled(part, lists_choices=any(other.field == CHOICES for other in parts))
             elif part.field:
-                pieces += self._answer_or_label(part, parts[at - 1] if at else None, at == len(parts) - 1, set_off)
+                pieces += self._answer_or_label(part, parts[at - 1] if at else None, at == len(parts) - 1)
             else:
                 opens = at == 0 and not self.spec.chat_template
                 tokenize = self.vocabulary.start if opens else self.vocabulary.phrase
@@ -248,18 +248,17 @@ class Compiler:
         letters = [f"{chr(10) if at else space}{code}." for at, code in enumerate(self.forms.codes)]
         return Piece(Role.TEXT, tuple(map(self.vocabulary.phrase, letters)), field=CHOICES)
 
-    def _answer_or_label(self, part: Part, previous: Part | None, last: bool, set_off: bool) -> list[Piece]:
-        """`set_off` parts any label from its space, as digits are."""
+    def _answer_or_label(self, part: Part, previous: Part | None, last: bool) -> list[Piece]:
         forms = self.forms.of(part.field or "")
         apart = self.spelling.all_apart(forms)
         options: Sequence[Ids] = [self.vocabulary.phrase(part.text + form) for form in forms]
         single = [self.spelling.ids(form, part.text) for form in forms]
         if apart:
             options = single
-        elif self.spelling.apart and (set_off or (part.is_answer and self._is_unseen(single, last))):
+        elif self.spelling.apart and part.is_answer and self._is_unseen(single, last):
             # An unseen label stands where a code is predicted, after the code's space, and must stay unseen.
             bare = [self.vocabulary.phrase(form) for form in forms]
-            apart, options = True, bare if set_off or self._is_unseen(bare, last) else single
+            apart, options = True, bare if self._is_unseen(bare, last) else single
         pieces = []
         if apart and part.text and part.slot == 0:
             role = Role.LEAD if previous is None or previous.role is Role.LEAD else Role.CUE
@@ -281,8 +280,7 @@ class Compiler:
 
     def _room(self, *layouts: tuple[Piece, ...]) -> int:
         """Leave room for the longest form in the longest Case, or the cut itself would give the class away."""
-        # The room enters the keys of all layouts, so it allows for labels that are set off, as format 1 had them.
-        frames = [*layouts, *(self._pieces(case.train, set_off) for case in CASES for set_off in (False, True))]
+        frames = [*layouts, *(self._pieces(case.train) for case in CASES)]
         reserved = max(sum(piece.longest for piece in frame) for frame in frames)
         if self.head.whole_answer:
             reserved += max(map(len, self.targets))
@@ -346,7 +344,7 @@ class ServedCompiler(Compiler):
             if not part.field:
                 pieces.append(Piece(part.role, (self.vocabulary.phrase(part.text),)))
             elif part.role is not Role.TEXT:
-                pieces += self._answer_or_label(part, parts[at - 1], at == len(parts) - 1, set_off=False)
+                pieces += self._answer_or_label(part, parts[at - 1], at == len(parts) - 1)
         return parts[:first], tuple(pieces)
 
     def _room(self, *layouts: tuple[Piece, ...]) -> int:

@@ -8,8 +8,7 @@ from typing import Any
 
 from labelprobe.data.task import Example, Task
 from labelprobe.encoding.content import Marked
-from labelprobe.scanning.kinds import ColumnMarker
-from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.markers import ColumnMarker, Marker
 from labelprobe.scanning.mending import marker_from_dict
 from perturbations.errors import and_list
 

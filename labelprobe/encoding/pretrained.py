@@ -33,10 +33,6 @@ class Pretrained:
     options: dict[str, Any]
 
     @property
-    def causal(self) -> Any:  # TEMPORARY
-        return self.architecture
-
-    @property
     def language_model_class(self) -> Any:
         return self.architecture.language_model_class(self.config)
 

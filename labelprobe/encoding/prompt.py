@@ -1,13 +1,11 @@
 """Prompt: a layout in one tokenizer's ids. It turns an example into an input with read positions."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from random import Random
-from typing import Any, NamedTuple
-
-from pydantic import model_validator
+from typing import NamedTuple
 
 from labelprobe.data.task import Example
 from labelprobe.encoding.architectures import Architecture, ReadRule
@@ -74,17 +72,6 @@ class Prompt:
     serving: Serving | None = None
 
     @property
-    def causal(self) -> bool:  # TEMPORARY
-        return self.architecture.generates
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_causal(cls, stored: Any) -> Any:  # TEMPORARY
-        if isinstance(stored, dict) and "causal" in stored:
-            return {"architecture": "decoder" if stored["causal"] else "encoder", **stored}
-        return stored
-
-    @property
     def choices(self) -> int:
         return len(self.targets)
 
@@ -101,13 +88,6 @@ class Prompt:
     def forced(self, choice: int) -> int:
         """How many tokens of an answer are fed to the model after the read position."""
         return len(self.targets[choice]) - len(self.stem) - 1
-
-    def keyed(self) -> dict[str, Any]:
-        """What enters a key. A piece without a field leaves that entry out, as a setting at its default does."""
-        unset = ("field", ""), ("serving", None)
-        fields = asdict(self, dict_factory=lambda items: dict(item for item in items if item not in unset))
-        fields["causal"] = fields.pop("architecture").generates  # TEMPORARY
-        return fields
 
     def filled(self, training: bool) -> list[Piece]:
         """The pieces that an example fills."""

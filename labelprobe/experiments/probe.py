@@ -1,5 +1,6 @@
 """`probe`: the probes on stored runs, and new runs beside a leaking one: with a less reliable label, or repaired."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Unpack
 
 from labelprobe.encoding.verdict import judge
 from labelprobe.experiments.command import call
-from labelprobe.experiments.conducting import Machine
+from labelprobe.experiments.executing import Machine
 from labelprobe.experiments.plan import Planned, plan_beside
 from labelprobe.experiments.progress import bars, describe, print_line
 from labelprobe.experiments.study import Study, chosen_runs, with_controls
@@ -17,7 +18,7 @@ from labelprobe.notices import Notice, keeping_notices, log
 from labelprobe.probing import PROBES, probe_names
 from labelprobe.probing.bench import Bench
 from labelprobe.probing.probe import Probe, ProbeKeywords, ProbeOptions, Unavailable
-from labelprobe.report.narrator import REPAIRED
+from labelprobe.report.panels import REPAIRED
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.run import Run
 from perturbations import CASES, InputError, Layout
@@ -93,7 +94,7 @@ def _attempt(bench: Bench, probe: Probe) -> None:
             bench.table(probe)
     except Unavailable as reason:
         log.warning(Notice("probe-skipped", run=describe(bench.run.record), probe=probe.name, reason=reason.notice))
-        write_atomically(bench.skipped(probe.name), str(reason).encode())
+        write_atomically(bench.skipped(probe.name), json.dumps(reason.notice.to_dict()).encode())
 
 
 def _follow_up_plans(

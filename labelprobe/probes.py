@@ -11,13 +11,13 @@ from typing import Any, Unpack
 import pandas as pd
 
 from labelprobe.experiments.study import Study
+from labelprobe.pages.rendering import data_address
+from labelprobe.pages.text import attribution_html
 from labelprobe.plots.style import Figure
-from labelprobe.plots.tokens import attribution_html
 from labelprobe.probing import PROBES
 from labelprobe.probing.probe import ProbeKeywords, ProbeOptions
-from labelprobe.report.charts import PLOTS, data_address
-from labelprobe.report.curves import reliability_table
-from labelprobe.report.narrator import repair_table
+from labelprobe.report.charts import PLOTS
+from labelprobe.report.curves import reliability_table, repair_table
 from labelprobe.report.panels import Panel, describe_scored
 from labelprobe.store.run import Run, attention_table, confusion_table
 from perturbations import InputError

@@ -1,1 +1,0 @@
-from labelprobe.experiments.executing import Machine as Machine

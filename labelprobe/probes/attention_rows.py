@@ -1,3 +1,0 @@
-"""TEMPORARY"""
-
-from labelprobe.probing.measuring import attention_table as attention_table

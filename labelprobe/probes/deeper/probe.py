@@ -1,3 +1,0 @@
-"""TEMPORARY"""
-
-from labelprobe.probing.probe import ProbeOptions as ProbeOptions

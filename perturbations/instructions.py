@@ -1,1 +1,0 @@
-from perturbations.wording import write_instruction as write_instruction
