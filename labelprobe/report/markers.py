@@ -84,7 +84,7 @@ class MarkerReport(NamedTuple):
         page = render(
             "marker.html",
             report=self,
-            shown=figure._replace(narrow=Picture(data_address(narrow.png()), Geometry.of(narrow))),
+            shown=figure._replace(narrow=Picture(data_address(narrow.file("png")), Geometry.of(narrow))),
             scores=embed_table("conditions", table, terms),
             details={name: evidence(conditions) for name, conditions in self.models.items()},
         )

@@ -177,8 +177,8 @@ def mechanism(run: Run) -> list[str]:
 
 def _from_runs(results: Sequence[Result]) -> Conclusion:
     """The first of these that applies: a model that leans, a marker, a leak, a mismatch, a partial input, none."""
-    examined = [(r, found) for r in results if r.variant.examined_on_marker and (found := r.variant.conditions)]
-    if len(examined) == len(results) or any(found.leaning == "leans" for _, found in examined):
+    examined = [(r, scores) for r in results if r.variant.examined_on_marker and (scores := r.variant.conditions)]
+    if len(examined) == len(results) or any(scores.leaning == "leans" for _, scores in examined):
         return _leaning(*min(examined, key=lambda pair: (list(LEANING_TONES).index(pair[1].leaning), pair[1].worst)))
     results = [result for result in results if not result.variant.examined_on_marker]
     tried = [result for result in results if result.variant is not result.panel.excl]
@@ -281,9 +281,8 @@ def _baselines_alone(results: Sequence[Result]) -> Conclusion:
     best, *rest = sorted(results, key=lambda result: -result.variant.mean.macro_f1)
     scores = f"{best.panel.plain_title} scores {percent(best.variant.mean.macro_f1)} {_scale(best)}"
     if rest:
-        scores = (
-            f"The best, {scores}; the worst, {rest[-1].panel.plain_title} {percent(rest[-1].variant.mean.macro_f1)}"
-        )
+        panel, worst = rest[-1]
+        scores = f"The best, {scores}; the worst, {panel.plain_title} {percent(worst.mean.macro_f1)}"
     happened = f"No run has the label put in its input. {scores}."
     return Conclusion("safe", happened, shown=best, command=_scan_command(best))
 
