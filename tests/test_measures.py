@@ -7,12 +7,12 @@ import labelprobe as lp
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import score_all
-from labelprobe.models.devices import RunError
 from labelprobe.probing.contrast import Contrast
 from labelprobe.probing.measuring import attention_table, label_use_table
 from labelprobe.store.record import Measures
 from labelprobe.store.results import judge_outcome
 from perturbations import Role
+from perturbations.errors import RunError
 
 
 def test_scores_match_hand_calculations():

@@ -12,15 +12,7 @@ from labelprobe.encoding.verdict import Verdict
 from labelprobe.judgement import HARMED, beats_chance, follows
 from labelprobe.pages.rendering import percent
 from labelprobe.probing import PROBES
-from labelprobe.report.curves import repair_table  # noqa: F401
-from labelprobe.report.panels import (
-    REPAIRED,  # noqa: F401
-    Panel,
-    Variant,
-    counted,
-    label_comes_last,
-    list_inputs,
-)
+from labelprobe.report.panels import Panel, Variant, counted, label_comes_last, list_inputs
 from labelprobe.store.conditions import Conditions, evidence, leaning_advice, opening
 from labelprobe.store.run import Run
 from perturbations.errors import and_list, option

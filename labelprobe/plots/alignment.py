@@ -1,1 +1,0 @@
-from labelprobe.plots.mechanism import plot_alignment  # noqa: F401

@@ -1,1 +1,0 @@
-from labelprobe.pages.rendering import TextTable, to_csv  # noqa: F401
