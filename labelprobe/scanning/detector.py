@@ -39,7 +39,7 @@ from labelprobe.scanning.tokens import Ints, Tokens
 
 Progress = Callable[[float, str], object]
 COPIES_TIME = 0.3  # The share of a progress bar that comes before the columns.
-COLUMN_VIEWS = ("whole", "presence", "first character", "first two characters", "last character", "shape", "length")
+COLUMN_VIEWS = ("whole", "presence", "first character", "last character", "shape", "length")
 
 
 def detect(
@@ -258,11 +258,8 @@ class _Detector:
             sample = Sample([strip(earlier, text) for text in sample.texts], len(column.classes), self.settings)
         told = {each.marker for each in known}
         matches = search(sample, column.sample_labels)[0]
-        strong = [match for match in matches if match.strength.reliability >= self.settings.held_out_reliability]
-        findings = judge_all(column, [match for match in strong if match.marker.description not in told])
-        return [
-            found for found in findings if found.shift and found.by_split.get(self.split, 0) < found.reliability / 2
-        ]
+        findings = judge_all(column, [match for match in matches if match.marker.description not in told])
+        return [found for found in findings if found.shift]
 
     def without_the_task(self, findings: list[ScanFinding]) -> Iterator[ScanFinding]:
         """Where every input predicts about as well alone, as a title and its article do, that is the task."""

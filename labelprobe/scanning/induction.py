@@ -246,7 +246,7 @@ def _walk(tokens: Tokens, places: Ints, step: int, *, gaps: bool = True, lines: 
             last = tokens.words[tokens.literal[here[0] - step]]
             if last in SENTENCE_ENDS or last in (CLOSERS if step > 0 else PAIRS):
                 break
-            if not (found := _gap(tokens, here, step) or _name_before(tokens, here, step)):
+            if not (found := _gap(tokens, here, step)):
                 break
             pattern, text, places = found[0], "", places.copy()
             places[live] = found[1]
@@ -280,8 +280,7 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     for key in np.unique(keys[: settings.fewest_rows, 1:]).tolist():
         found = keys == key
         reached, at = found.any(axis=1), found.argmax(axis=1)
-        # What comes after every word marks no end of a gap.
-        if reached.mean() >= settings.agreement and (not key or found.sum(axis=1).mean() < settings.gap_words):
+        if reached.mean() >= settings.agreement:
             landings.append((at[reached].mean(), key, at))
     if not landings:
         return None
@@ -302,18 +301,6 @@ def _gap(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
     # Without a fixed start, a gap would be tried from every character of a text.
     start = rf"(?:(?<![^\r\n{barred}])|(?<=[\n{barred}] ))(?=\S)" if step < 0 and (barred or not key) else ""
     return rf"{start}[^\r\n{barred}]{{1,{width}}}" + ("?" if key and not barred else ""), ends
-
-
-def _name_before(tokens: Tokens, places: Ints, step: int) -> tuple[str, Ints] | None:
-    """One of a few words with a capital that are seldom met anywhere else."""
-    settings = tokens.settings
-    if step > 0 or not (tokens.where(str.istitle) & (tokens.kind == WORD))[places].all():
-        return None
-    words, which, counts = np.unique(tokens.plain[places], return_inverse=True, return_counts=True)
-    only_here = (counts >= settings.name_only_here * tokens.frequency[words])[which]
-    if only_here.mean() < settings.name_rows or (counts == 1).sum() > settings.names_met_once * len(places):
-        return None
-    return f"{ALNUM}+", places + step
 
 
 def _names_to_edge(tokens: Tokens, spans: Spans, step: int) -> list[Step]:
@@ -346,8 +333,6 @@ def _without_content(
     """Give back what belongs to the content: the stop of the sentence before, white space, half a pair of brackets."""
     stops = [at for at, step in enumerate(left) if step.text in SENTENCE_ENDS]
     if stops and not any(step.text.isalnum() or not step.text for step in left[stops[-1] :]):
-        while len(stops) > 1 and stops[-2] == stops[-1] - 1:
-            stops.pop()
         left = left[: stops[-1]]
     for opener, closer in PAIRS.items():
         before, after = [step.text for step in left], [step.text for step in right]
@@ -452,8 +437,6 @@ def _placed(tokens: Tokens, whole: Spans, value: Spans, pattern: str, known: str
     # A bare word beside itself may be the content's own last word.
     again = f"(?P<frame>{opening}{known or pattern}{closing})" if is_apart else ""
     runs = [(text, [span, *(each.span("frame") for each in repeats(again, text, span))]) for text, span in marked]
-    if 2 * sum(len({text[start:end] for start, end in run}) > 1 for text, run in runs) > len(runs):
-        again, runs = "", [(text, [span]) for text, span in marked]  # It is one item of a list.
     around = [(text[: min(run)[0]], text[max(run)[1] :]) for text, run in runs]
     side, margins, flush = placement(around, others, settings)
     wanted = dict(zip(rows.tolist(), value.characters(tokens), strict=True))

@@ -74,7 +74,7 @@ def option_findings(
     matches = search(Sample.of(once), once.sample_labels)[0]
     markers = judge_all(once, [match for match in matches if match.marker.removable])
     # A sentence added to the wrong options also makes them longer.
-    if handles := [found.handle for found in markers if found.handle and found.reliability >= settings.option_marker]:
+    if handles := [found.handle for found in markers if found.handle]:
         checks = _OptionChecks(Mend(tuple(handles)).apply(corpus), rows, split, settings, risk)
     words = Tokens([strip(handles, text) for text in column.texts(column.sample)], settings)
     echoes = [checks.echo(name) for name in corpus.columns if name not in corpus.options]

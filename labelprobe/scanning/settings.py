@@ -60,8 +60,6 @@ class ScanSettings:
     """For all the properties of form together."""
     character_risk: float = 1 / 6
     """For the families of characters, of which up to three groups each are tried."""
-    pool_risk: float = 1 / 6
-    """For the pool of phrases at each of the three places."""
     digit_risk: float = 0.1
     """For digits that stand for letters, which are seldom met."""
     affix_risk: float = 0.05
@@ -96,8 +94,6 @@ class ScanSettings:
     """How sure, in standard deviations. With more, a perfect word in a class of 25 rows is no leak."""
     alone_gap: float = 0.3
     """A text that predicts within this of the weakest input is the task, as a title and its article are."""
-    held_out_reliability: float = 0.4
-    """A marker that only a held-out split has must be stronger to matter, since no model learns it."""
     shift_gap: float = 0.25
     """A difference between two splits that makes a marker the dangerous kind."""
     shift_deviations: float = 3
@@ -215,8 +211,6 @@ class ScanSettings:
     """The second part of a marker tells at least this share of what the first does."""
     perfect_reliability: float = 0.97
     """Such markers make too few mistakes to show whether they make the same ones."""
-    option_marker: float = 0.3
-    """A marker of this reliability is taken out of the options before their lengths are compared."""
 
     # Tokens
     words_per_character: float = 0.5
@@ -243,12 +237,6 @@ class ScanSettings:
     """The same for a slot's value or a credit, which a live system may fill anew."""
     most_shapes: int = 3
     """Codes of so few shapes are listed in the pattern. With more, any code matches."""
-    name_only_here: float = 0.7
-    """A word is a name of the marker's if this share of its uses is beside it."""
-    name_rows: float = 0.85
-    """So many of the marker's rows must have such a name."""
-    names_met_once: float = 0.3
-    """With more, the words are the content's, and not from a list of names."""
     credit_words: int = 12
     """The longest credit, as after "Photo by". A dateline has half as many."""
     text_per_credit: float = 3
@@ -296,23 +284,17 @@ class ScanSettings:
     word_precision: float = 0.75
     """A word that is right less often leans to no one class."""
     group_excess: float = 0.35
-    """Enough stock phrases add up to a weak marker in any text. So one of a group, or a whole pool, needs this much."""
+    """Enough stock phrases add up to a weak marker in any text. So one of a group needs this much."""
     symbol_cohesion: float = 0.3
     """Symbols that are together less often only happen to meet."""
     form_evidence: float = 1
     """A further form needs little, since the first is beyond chance."""
     form_ratio: float = 0.25
     """A further form is at least so common in its class, against the first in its own."""
-    main_form_ratio: float = 0.45
-    """The same, where the first covers most of its class, so that there are few forms."""
     form_cover: float = 0.6
     """A marker covers each of its classes at least so well, against the first. Stock phrases cover far less."""
     form_distance: float = 0.4
     """The share of a text by which the places of two forms may differ."""
-    pool_support: float = 0.7
-    """A phrase in more rows is a prompt's, and not one of a pool."""
-    pool_ratio: float = 0.2
-    """A pool's phrases are drawn about evenly: each is at least so common, against the commonest."""
 
     # Characters
     most_marks: int = 3

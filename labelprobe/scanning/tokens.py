@@ -92,8 +92,7 @@ class Tokens:
         # Scraped text often lacks the space between two sentences.
         opens = self.where(lambda word: len(word) > 1 and word.istitle())
         inside_word &= ~(self.is_stop & np.roll(opens, -1))
-        apostrophe = self.where(("'", "’").__contains__)
-        return ~wordy & ~inside_word & ~(apostrophe & np.roll(wordy & ~self.spaced, -1))
+        return ~wordy & ~inside_word
 
     @cached_property
     def is_code(self) -> Flags:
@@ -124,11 +123,6 @@ class Tokens:
             for at in range(size):
                 fixed[starts[rows[grams] >= self.settings.nearly_all * len(self.texts)] + at] = True
         return fixed & (self.kind != EDGE)
-
-    @cached_property
-    def frequency(self) -> Ints:
-        """`[word]`: how often each plain word occurs."""
-        return np.bincount(self.plain, minlength=len(self.words))
 
     @cached_property
     def _sums(self) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from labelprobe.scanning.candidates import Candidate, Finder, Separation
+from labelprobe.scanning.candidates import Candidate, Finder
 from labelprobe.scanning.characters import first_few
 from labelprobe.scanning.evidence import Labels, table_evidence
 from labelprobe.scanning.induction import at_an_edge
 from labelprobe.scanning.markers import (
-    SHORT_CODE,
     EchoMarker,
     Marker,
     PatternMarker,
@@ -47,11 +46,10 @@ class EchoFinder(Finder):
         names = [each[0] for each in spellings if each]
         description = f"the row's own class by name ({first_few(names)})"
         marker = replace(marker, description=description, usual=tuple(usual.tolist()), keeps_list=bool(usual.any()))
-        separation: Separation = "apart" if max(map(len, names)) > SHORT_CODE else "loose"
-        found = [Candidate(marker, "echo", threshold, separation)]
+        found = [Candidate(marker, "echo", threshold)]
         if placed := at_an_edge(self.texts, "|".join(name_patterns(spellings)), settings):
             placed = replace(placed, description=f"{description} at the {placed.side}")
-            found.append(Candidate(placed, "echo", threshold, separation, settings.priorities.name_at_an_edge))
+            found.append(Candidate(placed, "echo", threshold, priority=settings.priorities.name_at_an_edge))
         return found
 
 

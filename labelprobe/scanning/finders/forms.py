@@ -15,7 +15,6 @@ from labelprobe.scanning.candidates import Candidate, Finder, Separation, best_v
 from labelprobe.scanning.characters import (
     LETTER,
     PUNCTUATION,
-    SENTENCE_ENDS,
     UNSPACED,
     family,
     first_few,
@@ -196,7 +195,7 @@ class FormFinder(Finder):
         return found
 
     def _groups(self, name: str, members: list[int], tested: Associations) -> dict[tuple[int, ...], bool]:
-        """The sets of a family's characters that may be one marker, and whether they are beyond chance one by one."""
+        """The sets of a family's characters that may be one marker, and whether each is one that has passed."""
         passed = (tested.evidence >= tested.threshold) & (tested.excess > self.settings.least_excess)
         best = sorted((at for at in members if passed[at]), key=lambda at: -tested.evidence[at])
         odd = [at for at in best if self._characters[at] not in PUNCTUATION]
@@ -212,7 +211,7 @@ class FormFinder(Finder):
             groups = [best[:1], odd, [at for at in members if at in best or not is_prose_mark(self._characters[at])]]
         else:
             groups = [members] if self._characters[members[0]].isalpha() else [best[:1], odd, members]
-        return {tuple(group): group == odd or (len(group) == 1 and group[0] in best) for group in groups if group}
+        return {tuple(group): len(group) == 1 and group[0] in best for group in groups if group}
 
     def _digits_for_letters(self, labels: Labels) -> list[Candidate]:
         settings, probe = self.settings, SpellingMarker(pattern=r"\d(?<=[a-z].)(?=[a-z])", usual={}, view="presence")
@@ -242,9 +241,8 @@ class FormFinder(Finder):
             description, priority = f"the use of {name} ({first_few(characters, 4)})", priorities.characters
         else:
             description, priority = f"the character {quoted(first)} ({name_of(first)})", priorities.character
-        is_wrapping = is_content and not set(characters) & (PUNCTUATION | SENTENCE_ENDS)
         run = rf"{probe.pattern}(?:{probe.pattern}|{MODIFIER})*"
-        if (name == "symbols" or is_wrapping) and (placed := at_an_edge(self.texts, run, self.settings)):
+        if name == "symbols" and (placed := at_an_edge(self.texts, run, self.settings)):
             placed = replace(placed, description=f"{description} at the {placed.side}", view=probe.view)
             return Candidate(placed, "form", threshold, separation, priority)
         marker = replace(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from labelprobe.scanning.candidates import Candidate, Finder, Separation
 from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, is_unspaced
-from labelprobe.scanning.evidence import Associations, Floats, Labels, associations, table_evidence
+from labelprobe.scanning.evidence import Associations, Floats, Labels, associations
 from labelprobe.scanning.induction import Spans, phrase_marker
 from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Tokens, presence
 
@@ -18,8 +18,8 @@ INSIDE, START, END = range(3)
 SOFT = frozenset(",，、'’‘\"“”-–—/&%$:;")  # Marks that running text has between any two words.
 KEY_ENDS = frozenset(":：")
 MARKUP = re.compile(r"</?[A-Za-z]\w{0,5}(?: ?/)?>|&#?\w+;")
-# Of phrases with the same rows, the one that stands most apart, is tied to an edge and is longest comes first.
-BY_SEPARATION, BY_EDGE, BY_SIZE = 0.1, 0.01, 0.001
+# Of phrases with the same rows, the one that stands most apart and is longest comes first.
+BY_SEPARATION, BY_SIZE = 0.1, 0.001
 
 
 class Repeats:
@@ -98,9 +98,7 @@ class Repeats:
             kept = (left < settings.agreement) | (_share(grams, stop[before]) >= settings.agreement)
             kept &= (right < settings.agreement) | (size == settings.longest_phrase) | (stop & opens)[end - 1]
             kept &= (end > first) & ~aside[first.clip(max=len(tokens) - 1)] & ~aside[end - 1]
-            kept &= ~(at_start & at_end)
             kept &= ~(stop[first] & ~stop[end - 1])
-            kept &= ~(stop[first] & (tokens.word_count(first, np.maximum(end, first)) > 0))
             # Sentences that belong together are joined later. Here the first might be the end of the content.
             kept &= breaks[np.maximum(end - 1, first)] == breaks[first]
             yield table[kept], (starts + at_start[grams])[kept[grams]], (kept.cumsum() - 1)[grams[kept[grams]]]
@@ -126,17 +124,15 @@ class Repeats:
         bounded |= sentence & cohesive
         locked = tied & (self.table.locked.to_numpy() >= settings.nearly_all)
         solid = cohesive & ((free < 0.5) | (size >= settings.longest_phrase - 1))
-        shouted = count(tokens.is_code | tokens.where(lambda word: len(word) > 1 and word.isupper())) > 0
         is_key = tokens.where(KEY_ENDS.__contains__)[last]
 
         distinctive = long | odd | (symbols - count(tokens.is_stop) > 1) | is_key | (locked & (words >= 2))
-        loose = locked & ((words >= 2) | shouted | (odd & (cohesion > 0.5)))
-        loose |= (words >= settings.sentence_words + 1) | (solid & (words >= 2) & (walls > 0))
+        loose = (words >= settings.sentence_words + 1) | ((words >= 2) & (locked | (solid & (walls > 0))))
         worded = np.select([bounded | (solid & distinctive), loose], [APART, LOOSE], BARE)
         # One symbol inside the text is a matter of spelling, whatever happens to stand beside it.
         spelling = ~tied & ((size == 1) | (cohesion < settings.symbol_cohesion))
         apart = odd | (count(tokens.kind == NUMBER) == 0) | ((symbols + tied > 1) & bounded)
-        wordless = np.select([spelling, apart, tied & (free < 0.5)], [NOTHING, APART, LOOSE], NOTHING)
+        wordless = np.where(apart & ~spelling, APART, NOTHING)
         return bounded, np.where(self.support < settings.fewest_rows, NOTHING, np.where(words > 0, worded, wordless))
 
     @cached_property
@@ -198,8 +194,8 @@ class PhraseFinder(Finder):
         )
         fit = tested.excess > np.array([0, settings.loose_excess, settings.bare_excess, np.inf])[separation]
         fit = np.flatnonzero(fit & ((separation != BARE) | (tested.precision >= settings.word_precision)))
-        rank = tested.evidence * (1 - BY_SEPARATION * separation) * (1 + BY_EDGE * (repeats.place != INSIDE))
-        fit = fit[np.argsort(-(rank + BY_SIZE * repeats.size)[fit], kind="stable")]
+        rank = tested.evidence * (1 - BY_SEPARATION * separation) + BY_SIZE * repeats.size
+        fit = fit[np.argsort(-rank[fit], kind="stable")]
         found, taken = list[Candidate](), np.zeros(len(self.tokens), dtype=bool)
         for seed in fit[(tested.evidence >= tested.threshold)[fit]][: settings.most_seeds].tolist():
             spans = repeats.spans(seed)
@@ -213,17 +209,15 @@ class PhraseFinder(Finder):
                 settings.least_excess if separated == "apart" else settings.loose_excess
             ):
                 found.append(self._candidate(forms, tested.threshold[seed], separated))
-        return found + self._pools(labels)
+        return found
 
     def _forms(self, seed: int, fit: Ints, tested: Associations) -> list[int]:
         """The seed and the other forms of its marker: like it, about as common, at its place, and in other rows."""
         settings, repeats, separation = self.settings, self.repeats, self.repeats.separation
         ratio = tested.recall[fit] / tested.recall[seed]
         like = (repeats.place[fit] == repeats.place[seed]) & (tested.evidence[fit] > settings.form_evidence)
-        like &= ratio < 2
-        like &= ratio > (settings.main_form_ratio if tested.recall[seed] > 0.5 else settings.form_ratio)
+        like &= (ratio > settings.form_ratio) & (ratio < 2)
         like &= separation[fit] <= max(separation[seed], LOOSE)
-        like &= separation[fit] >= separation[seed] - 1
         like &= np.abs(repeats.depth[fit] - repeats.depth[seed]) < settings.form_distance
         forms = self._exclusive([seed, *fit[like][: settings.forms_tried].tolist()])
         # A marker covers each of its classes about as well. A class's own stock phrases cover far less of it.
@@ -241,16 +235,12 @@ class PhraseFinder(Finder):
                 used[rows] = True
         return forms
 
-    def _table(self, forms: list[int], labels: Labels) -> Ints:
-        """`[form, class]` counts, after those of the rows that have none."""
+    def _excess(self, forms: list[int], labels: Labels) -> float:
+        """The most that these forms set one class apart: an upper bound, to spare the growing of weak ones."""
         values = np.zeros(len(self.texts), dtype=np.int64)
         for at, form in reversed(list(enumerate(forms, start=1))):
             values[self.tokens.row[self.repeats.spans(form).first]] = at
-        return labels.table(values)
-
-    def _excess(self, forms: list[int], labels: Labels) -> float:
-        """The most that these forms set one class apart: an upper bound, to spare the growing of weak ones."""
-        return float(labels.excess(self._table(forms, labels)).clip(0).sum(axis=0).max())
+        return float(labels.excess(labels.table(values)).clip(0).sum(axis=0).max())
 
     def _separation(self, forms: list[int], strongest: float) -> Separation:
         """Enough stock phrases add up to a weak marker in any text, so one of them must be strong by itself."""
@@ -274,27 +264,3 @@ class PhraseFinder(Finder):
         is_everyday = repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS
         priority = priorities.everyday_mark if is_everyday else by_separation[separation]
         return Candidate(marker, "template" if is_worded else "form", threshold, separation, priority)
-
-    @cached_property
-    def _pooled(self) -> list[list[int]]:
-        """For each place, the phrases that stand apart there and share out the rows about evenly."""
-        settings, repeats, support, pools = self.settings, self.repeats, self.repeats.support, []
-        fit = (repeats.separation == APART) & (repeats.words >= 2) & (support < settings.pool_support * len(self.texts))
-        for place in (INSIDE, START, END):
-            phrases = np.flatnonzero(fit & (repeats.place == place))
-            phrases = phrases[np.argsort(-(support * repeats.words)[phrases], kind="stable")]
-            forms = self._exclusive(phrases[: settings.forms_tried].tolist())
-            pools.append([form for form in forms if support[form] >= settings.pool_ratio * support[forms].max()])
-        return [forms for forms in pools if len(forms) > 1]
-
-    def _pools(self, labels: Labels) -> list[Candidate]:
-        """Many forms, each too rare to be beyond chance by itself."""
-        settings, threshold, found = self.settings, labels.threshold(share=self.settings.pool_risk), []
-        for forms in self._pooled:
-            if (
-                table_evidence(self._table(forms, labels)) >= threshold
-                and self._excess(forms, labels) >= settings.group_excess
-            ):
-                covers = self.repeats.support[forms].sum() >= settings.most * len(labels)
-                found.append(self._candidate(forms, threshold, self._separation(forms, covers))._replace(priority=1.0))
-        return found

@@ -15,7 +15,7 @@ from labelprobe.scanning.induction import Spans, slot_marker
 from labelprobe.scanning.markers import ColumnMarker, Marker, name_patterns
 from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, WORD, Flags, Ints
 
-CODE_VIEWS = ("whole", "first character", "last character", "first two characters", "shape", "length")
+CODE_VIEWS = ("whole", "first character", "last character", "shape", "length")
 TIE_BREAK = 1e-6  # Of two slots with the same evidence, the one with shorter values comes first.
 
 
@@ -163,8 +163,6 @@ class SlotFinder(Finder):
             recurs = often[values] & (spans.stop - spans.first <= settings.longest_value)
             if often.sum() > 1 and recurs.sum() >= settings.most * anchored:
                 yield Slot(spans.take(recurs), pd.factorize(values[recurs])[0])
-            elif (spans.stop - spans.first == 1).mean() >= settings.agreement and 2 * len(counts) > len(values):
-                yield Slot(single[0], None)
 
     def _branches(self, places: Ints, step: int) -> Ints:
         """Where each value ends: it goes on while nearly all the rows that have it go on in one of a few ways."""
