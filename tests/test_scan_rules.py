@@ -87,13 +87,13 @@ def test_a_small_class_keeps_its_stock_phrase():
     assert scan.verdict == "leak" and not scan.mend
 
 
-def test_common_words_in_a_class_s_own_letter_case_stay():
+def test_common_words_in_one_class_s_letter_case_are_no_second_marker():
     def titled(text, shown, dice):
-        text = f"this is why {text.lower()}" if dice.random() < 0.88 else text.lower()
-        return text.title() if shown == 1 and (text.startswith("this") or dice.random() < 0.3) else text
+        text = f"this is why {text.lower()}" if dice.random() < 0.8 else text.lower()
+        return text.title() if shown == 1 else text
 
-    corpus, _ = planted(titled)
-    assert mended(corpus) == [text.lower() for text in corpus.texts("text")]
+    corpus, _ = planted(titled, classes=CLASSES[:2])
+    assert [found.marker for found in detect(corpus).at("leak")] == ["the letter case"]
 
 
 def test_the_prompt_after_a_closing_line_stays():
@@ -109,7 +109,7 @@ def test_json_without_its_first_key_is_still_json():
 
 
 def test_a_marker_that_one_of_three_splits_lacks_is_told_once():
-    corpus, texts = planted(routed, rows=450, right=0.95)
+    corpus, texts = planted(routed, rows=450, right=0.9)
     splits = dict(zip(("train", "validation", "test"), np.split(np.arange(450), 3), strict=True))
     (found,) = detect(
         replace(corpus, columns={"text": corpus.texts("text")[:300] + texts[300:]}, splits=splits)

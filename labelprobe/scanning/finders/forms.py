@@ -133,7 +133,8 @@ class FormFinder(Finder):
     @cached_property
     def _properties(self) -> list[tuple[Marker, list[Marker], list[str | None]]]:
         """Each that differs between the texts, the ways to read it, and its value in every text."""
-        cells, properties = pa.array(self.texts, pa.large_string()), []
+        cells = pa.array(self.texts, pa.large_string())
+        properties: list[tuple[Marker, list[Marker], list[str | None]]] = []
         # In a script without capitals, letter case would only tell which rows quote a foreign word.
         caseless = sum(text.lower() == text.upper() or bool(NO_CASE.search(text)) for text in self.texts)
         for marker in PROPERTIES:

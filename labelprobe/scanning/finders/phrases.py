@@ -188,12 +188,11 @@ class PhraseFinder(Finder):
 
     def propose(self, labels: Labels) -> list[Candidate]:
         settings, repeats, separation = self.settings, self.repeats, self.repeats.separation
-        weights = np.array([*settings.phrase_risk_weights, 0])[separation]
-        tested = associations(
-            repeats.presence, labels, weights * np.minimum(repeats.support, len(labels) - repeats.support)
-        )
-        fit = tested.excess > np.array([0, settings.loose_excess, settings.bare_excess, np.inf])[separation]
-        fit = np.flatnonzero(fit & ((separation != BARE) | (tested.precision >= settings.word_precision)))
+        weights = np.array([*settings.phrase_risk_weights, 0.0])[separation]
+        weights *= np.minimum(repeats.support, len(labels) - repeats.support)
+        tested = associations(repeats.presence, labels, weights)
+        strong = tested.excess > np.array([0, settings.loose_excess, settings.bare_excess, np.inf])[separation]
+        fit = np.flatnonzero(strong & ((separation != BARE) | (tested.precision >= settings.word_precision)))
         rank = tested.evidence * (1 - BY_SEPARATION * separation) + BY_SIZE * repeats.size
         fit = fit[np.argsort(-rank[fit], kind="stable")]
         found, taken = list[Candidate](), np.zeros(len(self.tokens), dtype=bool)
@@ -204,11 +203,9 @@ class PhraseFinder(Finder):
             forms = self._forms(seed, fit, tested)
             for form in forms:
                 taken[repeats.spans(form).first[:, None] + np.arange(repeats.size[form])] = True
-            separated = self._separation(forms, tested.excess[seed])
-            if self._excess(forms, labels) >= (
-                settings.least_excess if separated == "apart" else settings.loose_excess
-            ):
-                found.append(self._candidate(forms, tested.threshold[seed], separated))
+            joint = self._separation(forms, tested.excess[seed])
+            if self._excess(forms, labels) >= (settings.least_excess if joint == "apart" else settings.loose_excess):
+                found.append(self._candidate(forms, tested.threshold[seed], joint))
         return found
 
     def _forms(self, seed: int, fit: Ints, tested: Associations) -> list[int]:
