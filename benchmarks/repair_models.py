@@ -172,7 +172,7 @@ def set_up(name: str, data: Path, seed: int, chat_model: str = CHAT_MODEL) -> Cl
         names = {"sentence1": "premise", "sentence2": "text", "gold_label": "label"}
         return Classifier(rows.rename(columns=names).reset_index(drop=True), lora=False, lr=1e-4)
     if name == "ag_news":
-        return Classifier(plain(data / "ag_news", 800, seed, 400), lora=True, lr=2e-3)
+        return Classifier(plain(data / "ag_news", 600, seed, 400), lora=True, lr=2e-3)
     rows = plain(data / "snips", 175, seed, 175)
     counts = Counter(word for text in rows.text for word in text.split() if word.isalpha() and word.islower())
     words = [word for word, _ in counts.most_common(130)]
