@@ -77,7 +77,7 @@ def test_the_command_warns_of_labels_that_the_model_never_gives(cli, model, tmp_
     result = cli("examine", "--model", model("gpt2"), *arguments, "--json")
     assert "of its probability to these labels" in result.stderr
     assert {row["verdict"] for row in json.loads(result.stdout)} == {"safe"}
-    assert "does not let the read position see" in " ".join(cli("report", tmp_path).stdout.split())
+    assert "the model cannot see the right one" in " ".join(cli("report", tmp_path).stdout.split())
 
 
 def test_an_adapter_of_the_bare_trunk_is_refused(cli, model, tmp_path):
