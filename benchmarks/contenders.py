@@ -17,7 +17,7 @@ from labelprobe.experiments.plan import Planned
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
-from labelprobe.models.methods.lora import Lora
+from labelprobe.models.methods.adapters import Lora
 from labelprobe.models.training import Batches, Fit
 
 Rows = list[dict[str, Any]]

@@ -5,12 +5,11 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from labelprobe.auditing.answers import MOSTLY, RowAnswer, are_class_sets
-from labelprobe.auditing.result import Finding, rows_of
+from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import Ids
@@ -153,14 +152,8 @@ def _as_multiple_choice(corpus: Corpus) -> Corpus | None:
     )
 
 
-class MarkerSearch(NamedTuple):
-    findings: list[Finding]
-    notes: list[Notice]
-    unchecked: list[Notice]
-
-
-def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> MarkerSearch:
-    """A `leak` of the detector's is a finding, and a `suspect` a note."""
+def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Audit:
+    """The audit of markers alone. A `leak` of the detector's is a finding, and a `suspect` a note."""
     sizes = Counter(answer.value for answer in answers)
     searched = [answer for answer in answers if sizes[answer.value] > 1 or are_class_sets(subject, [answer])]
     visible, scans = VisibleTexts(subject, searched, stem), []
@@ -188,7 +181,7 @@ def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Mar
         unchecked.append(Notice("unchecked-unreliable-markers"))
         if not findings and not could_find(classes, 1.0, LEAST_EVIDENCE):
             findings.append(Finding.of("inconclusive", Notice("too-few-inputs", inputs=distinct.total())))
-    return MarkerSearch(findings, notes, unchecked)
+    return Audit(findings, notes, unchecked)
 
 
 def _leak(visible: VisibleTexts, corpus: Corpus, found: ScanFinding) -> Finding:
@@ -224,5 +217,5 @@ def _gives(found: ScanFinding, text: str, target: np.ndarray) -> bool:
     marker = found.handle
     assert marker is not None
     reading = marker.read(text)
-    target = int(target[marker.slot])
-    return bool(reading) and (marker.shown(text) == target or reading == marker.reading(marker.forms[target]))
+    gold = int(target[marker.slot])
+    return bool(reading) and (marker.shown(text) == gold or reading == marker.reading(marker.forms[gold]))

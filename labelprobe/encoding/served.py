@@ -177,10 +177,8 @@ def _in_template(tokenizer: Any, turns: Sequence[Sequence[_Words]], source: Sour
     for turn, text, before in zip(turns, source.texts, frame.split(PLACEHOLDER), strict=False):
         # A template may trim a turn, or rewrite it. What cannot be found again counts as the template's own.
         written = text if whole.startswith(text, at + len(before)) else text.strip()
-        if (
-            written
-            and (start := whole.find(written, at + len(before.strip()) + len(before) - len(before.lstrip()))) >= 0
-        ):
+        earliest = at + len(before.rstrip() or before)
+        if written and (start := whole.find(written, earliest)) >= 0:
             words += [_Words(whole[at:start], Role.SPECIAL), *_between(turn, text.index(written), len(written))]
             at = start + len(written)
     return [*words, _Words(whole[at:], Role.SPECIAL)]

@@ -3,8 +3,7 @@
 import torch
 
 from perturbations import InputError
-from perturbations.errors import RunError as RunError
-from perturbations.errors import option
+from perturbations.errors import RunError, option
 
 # Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
 # (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.

@@ -287,7 +287,7 @@ class FastPath:
         with self.active(), ExitStack() as stack:
             for name in self.backbone.linear:
                 module = self.backbone.model.get_submodule(name)
-                stack.enter_context(module.register_forward_pre_hook(_recorder(calls, name)))
+                stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: calls.append(name)))
             self.backbone.hidden(self.pack(rows))
         self._calls = None
         last = max(at for at, name in enumerate(calls) if name is None)
@@ -328,10 +328,6 @@ class _AtReads(nn.Module):
             return self.inner(states)
         outputs = self.inner(states.index_select(1, pack.read_places))
         return outputs.new_zeros(1, pack.length, outputs.shape[-1]).index_copy(1, pack.read_places, outputs)
-
-
-def _recorder(calls: list[str | None], name: str) -> Callable[..., None]:
-    return lambda *_: calls.append(name)
 
 
 @torch.no_grad()

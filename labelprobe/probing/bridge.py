@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import find_layers, prepacked, states_of
+from labelprobe.models.backbone import editing_output, find_layers, prepacked, states_of
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
@@ -114,16 +114,15 @@ class Sparing:
                 moved |= self._live | (("mlp", layer) in edited)
             self._live = moved & (read if self._attended and layer == len(self.layers) - 1 else seen)
 
-        def fill(layer: int, _: object, __: object, output: Any) -> Any:
-            states = torch.where(self._live[..., None], states_of(output), states_of(known.outputs[layer]))
-            return (states, *output[1:]) if isinstance(output, tuple | list) else states
+        def fill(layer: int, states: Tensor) -> Tensor:
+            return torch.where(self._live[..., None], states, states_of(known.outputs[layer]))
 
         if ("residual", len(self.layers)) in edited:  # That edit is made inside the layer, where `fill` would undo it.
             yield
             return
         with self._steering(forward, note), ExitStack() as hooks:
             for at, layer in enumerate(self.layers):
-                hooks.enter_context(layer.register_forward_hook(partial(fill, at)))
+                hooks.enter_context(editing_output(layer, partial(fill, at)))
             yield
 
     @contextmanager

@@ -1,6 +1,6 @@
-"""The heads that a run can be given. A new one is a file here, and its place in HEADS."""
+"""The heads that a run can be given. A new one is a class here, and its place in HEADS."""
 
-from labelprobe.models.heads import answer, lab, voc
+from labelprobe.models.heads import lab, voc
 from perturbations.errors import Named
 
-HEADS = Named("head", [lab.Lab(), voc.Voc(), answer.Answer()])
+HEADS = Named("head", [lab.Lab(), voc.Voc(), voc.Answer()])
