@@ -93,7 +93,7 @@ def _attempt(bench: Bench, probe: Probe) -> None:
         if bench.run.shows_label or not probe.needs_label:
             bench.table(probe)
     except Unavailable as reason:
-        log.warning(Notice("probe-skipped", run=describe(bench.run.record), probe=probe.name, reason=reason.notice))
+        log.warning(Notice("probe-unavailable", run=describe(bench.run.record), probe=probe.name, reason=reason.notice))
         write_atomically(bench.skipped(probe.name), json.dumps(reason.notice.to_dict()).encode())
 
 
