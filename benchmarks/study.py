@@ -15,7 +15,7 @@ from contenders import count_tokens, examples, fastest_precision, trainer_evalua
 import labelprobe as lp
 from labelprobe.experiments.job import native_dtype
 from labelprobe.experiments.plan import Planned, plan_runs
-from labelprobe.models.devices import choose_device
+from labelprobe.models.backbone import choose_device
 from perturbations import CASES, baseline
 
 EPOCHS, EVAL_ROWS = 3, 200

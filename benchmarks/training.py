@@ -20,8 +20,7 @@ from contenders import count_tokens, examples, fastest_precision, ours, public_t
 import labelprobe as lp
 from labelprobe.experiments.job import native_dtype
 from labelprobe.experiments.plan import Planned, plan_runs
-from labelprobe.models.backbone import shared_backbone
-from labelprobe.models.devices import choose_device
+from labelprobe.models.backbone import choose_device, shared_backbone
 from perturbations import baseline
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]

@@ -39,7 +39,10 @@ class Notice(str):
         """From what `to_dict` gives, or from words that have no code."""
         if isinstance(saved, str):
             return saved if isinstance(saved, Notice) else cls("text", text=saved)
-        return cls(saved["code"], **saved["values"])
+        try:
+            return cls(saved["code"], **saved["values"])
+        except KeyError:  # A stored run must open even if a later release has no such sentence.
+            return cls("text", text=f"{saved['code']}: {saved['values']}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Notice.of, (self.to_dict(),)

@@ -60,7 +60,10 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page):
             place = (path.parent / (target or path.name)).resolve()
             headings = re.findall(r"^#+ (.*)", PAGES.get(place, ""), re.MULTILINE)
-            assert place.exists() and anchor in ["", *(re.sub(r"\W+", "-", h.lower()).strip("-") for h in headings)], (
+            assert place.exists() and anchor in [
+                "",
+                *(re.sub(r"\W+", "-", h.lower().replace("'", "")).strip("-") for h in headings),
+            ], (
                 path.name,
                 target,
                 anchor,

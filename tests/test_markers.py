@@ -95,7 +95,7 @@ def test_a_dry_run_gives_no_all_clear_on_a_suspect(cli, model, tmp_path):
     rows, weak = tickets(), np.random.RandomState(0).rand(420) < 0.5
     rows.assign(text=rows.text.mask(weak, tickets("\nqueue: one").text)).to_csv(tmp_path / "weak.csv", index=False)
     printed = cli("perturb", tmp_path / "weak.csv", "--model", model("gpt2"), "--cases", 0, "--dry-run").stdout
-    assert "The data itself may leak it" in " ".join(printed.split())
+    assert 'The label may leak through the field "text"' in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("marker", ["auto", r"\nqueue: (\w+)"])

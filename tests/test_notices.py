@@ -5,15 +5,18 @@ import logging
 import re
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from html import unescape
+from pathlib import Path
 
 import pytest
 from forged import Forge
 from ticket_rows import tickets
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from labelprobe.notices import keeping_notices, notices_so_far
+import labelprobe as lp
+from labelprobe.notices import Notice, keeping_notices, notices_so_far
 from labelprobe.report.page import FEW_PANELS
 
 log = logging.getLogger("labelprobe")
@@ -81,3 +84,10 @@ def test_a_call_keeps_its_own_notices_and_hands_them_to_its_caller():
 def test_keeping_notices_does_not_stop_python_from_printing_them():
     program = "from labelprobe.notices import *\nwith keeping_notices(): log.warning('Few rows.')"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == "Few rows.\n"
+
+
+def test_each_code_has_one_sentence_and_a_stored_code_without_one_still_opens():
+    files = Path(lp.__file__).with_name("sentences").glob("*.toml")
+    codes = [code for path in files for code in tomllib.loads(path.read_text("utf-8"))]
+    assert len(codes) == len(set(codes)) > 0
+    assert Notice.of({"code": "from-another-release", "values": {"rows": 3}}) == "from-another-release: {'rows': 3}"

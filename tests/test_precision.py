@@ -10,9 +10,8 @@ from ticket_rows import tickets
 import labelprobe as lp
 from labelprobe.encoding.architectures import Decoder
 from labelprobe.experiments import job as precision
-from labelprobe.models.devices import has_fast_bfloat16
+from labelprobe.models.backbone import Row, has_fast_bfloat16
 from labelprobe.models.fastpath import Line, Pack
-from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit
 
 

@@ -12,8 +12,8 @@ from distributed import Client, LocalCluster
 from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
-from labelprobe.experiments import progress
-from labelprobe.experiments.progress import Tracker
+from labelprobe.experiments import executing as progress
+from labelprobe.experiments.executing import Tracker
 from labelprobe.models.training import Fit
 from labelprobe.store import folder
 from perturbations.errors import RunError

@@ -18,9 +18,9 @@ from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import can_solve, given_to, lab_layer
 from labelprobe.examining.results import Proof
+from labelprobe.experiments.executing import bars
 from labelprobe.experiments.job import dtype_of_short_run
 from labelprobe.experiments.plan import MarkerOptions, Planner
-from labelprobe.experiments.progress import bars
 from labelprobe.judgement import holds
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier, longest_in

@@ -19,14 +19,13 @@ from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_mac
 from labelprobe.data.splits import HELD_OUT_SHARE, repeats, stratified_rows, whole_texts
 from labelprobe.data.task import Split, Task
 from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
-from labelprobe.examining.class_order import is_unnamed
 from labelprobe.examining.cure import cure
-from labelprobe.examining.inputs import TEXTS_TRIED, InputKeywords, as_served, split_keywords
+from labelprobe.examining.inputs import TEXTS_TRIED, InputKeywords, as_served, is_unnamed, split_keywords
 from labelprobe.examining.marker_checks import check_marker
 from labelprobe.examining.results import Repair
 from labelprobe.examining.witness import classified, generated
+from labelprobe.experiments.executing import bars
 from labelprobe.experiments.plan import MarkerOptions
-from labelprobe.experiments.progress import bars
 from labelprobe.judgement import holds
 from labelprobe.models.classifier import Classifier, restore, score_all
 from labelprobe.models.foreign import working_copy

@@ -18,9 +18,9 @@ from labelprobe.data.metrics import NO_LABEL
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import Source
 from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models.backbone import by_budget
 from labelprobe.models.classifier import CPU_TOKENS, Classifier
 from labelprobe.models.heads.lab import OwnClassifier
-from labelprobe.models.rows import by_budget
 from perturbations import InputError
 from perturbations.errors import listing
 

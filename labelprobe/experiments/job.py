@@ -12,11 +12,17 @@ import torch
 from labelprobe.data.task import Task
 from labelprobe.encoding.marking import run_marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
-from labelprobe.models.backbone import Backbone, shared_backbone
+from labelprobe.models.backbone import (
+    Backbone,
+    Row,
+    choose_device,
+    gpu_has_bfloat16,
+    has_fast_bfloat16,
+    is_out_of_memory,
+    shared_backbone,
+)
 from labelprobe.models.classifier import Classifier, longest_in
-from labelprobe.models.devices import choose_device, gpu_has_bfloat16, has_fast_bfloat16, is_out_of_memory
 from labelprobe.models.heads import HEADS
-from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit, State
 from labelprobe.probing.measuring import Scoring, Trained, measured_files, score_layouts
 from labelprobe.spec import TUNABLE, RunSpec

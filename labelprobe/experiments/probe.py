@@ -9,9 +9,8 @@ from typing import Any, Unpack
 
 from labelprobe.encoding.verdict import judge
 from labelprobe.experiments.command import call
-from labelprobe.experiments.executing import Machine
+from labelprobe.experiments.executing import Machine, bars, describe, print_line
 from labelprobe.experiments.plan import Planned, plan_beside
-from labelprobe.experiments.progress import bars, describe, print_line
 from labelprobe.experiments.study import Study, chosen_runs, with_controls
 from labelprobe.models.classifier import Classifier, open_model
 from labelprobe.notices import Notice, keeping_notices, log

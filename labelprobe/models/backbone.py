@@ -1,9 +1,10 @@
-"""A pretrained language model: its stack of layers, and its outputs at read positions alone."""
+"""A pretrained language model: its device, its padded inputs, its layers, and its outputs at read positions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -11,13 +12,117 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.devices import choose_device, choose_dtype
-from labelprobe.models.rows import Inputs, Row, pad
 from perturbations import InputError
-from perturbations.errors import listing, option
+from perturbations.errors import RunError, listing, option
+
+# Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
+# (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.
+OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "std::bad_alloc",
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+)
+
 
 MOST_PREPACKED_BYTES = 2**31  # Two more copies of a larger model's weights are not worth the memory.
 TYPICAL_TOKENS = 256  # In a batch, which oneDNN chooses the layout for.
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (number or "0").isdecimal()):
+        raise InputError(f'Unknown device "{name}". Give auto, cpu, cuda, or a numbered one such as cuda:1.')
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use {option('device', 'cpu')}."
+        )
+    return torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is float32 here. It becomes bfloat16 only before it gets here, once a model has been checked."""
+    return torch.float32 if name == "auto" else getattr(torch, name)
+
+
+def gpu_has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU is of a kind on which bfloat16 was measured to be faster.
+
+    Those are Intel's with AMX, if the operating system lets it be used, and AMD's with AVX-512 BF16.
+    """
+    has = torch.cpu.get_capabilities().get
+    is_amd = has("sse4a")  # No other maker has these instructions, and a virtual machine may hide the name.
+    return bool((has("amx_bf16") and torch.cpu._init_amx()) or (has("avx512_bf16") and is_amd))
+
+
+def not_finite(what: str) -> RunError:
+    return RunError(f"{what}. Lower {option('lr')}, or use {option('dtype', 'float32')}.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    in_message = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
+    return in_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+class Row(NamedTuple):
+    """A sequence in chunks. A causal model may compute once the leading chunks that rows have in common.
+
+    `types` are its segment ids, if it has any.
+    """
+
+    chunks: tuple[Ids, ...]
+    reads: Sequence[int]
+    types: Ids = ()
+
+    @property
+    def ids(self) -> Ids:
+        return tuple(chain.from_iterable(self.chunks))
+
+
+class Inputs(NamedTuple):
+    """A model's keyword arguments, and the row and column of every read position."""
+
+    arguments: dict[str, Tensor]
+    reads: tuple[Tensor, Tensor]
+
+
+def pad(rows: Sequence[Row], pad_id: int, device: torch.device) -> Inputs:
+    """An ordinary batch. Padding goes on the right whatever the tokenizer prefers, so positions never move."""
+    sequences = [row.ids for row in rows]
+    width = max(map(len, sequences))
+    arguments = {
+        "input_ids": [[*ids, *[pad_id] * (width - len(ids))] for ids in sequences],
+        "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences],
+    }
+    if any(row.types for row in rows):
+        arguments["token_type_ids"] = [[*row.types, *[0] * (width - len(row.types))] for row in rows]
+    reads = torch.tensor([(at, position) for at, row in enumerate(rows) for position in row.reads], device=device)
+    return Inputs(
+        {name: torch.tensor(values, device=device) for name, values in arguments.items()},
+        (reads[:, 0], reads[:, 1]),
+    )
+
+
+def by_budget(lengths: Sequence[int], budget: int, padded: bool) -> Iterator[list[int]]:
+    """Indices in groups of at most `budget` tokens, like lengths together. A longer example goes alone."""
+    group: list[int] = []
+    total = 0
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
+        total = (len(group) + 1) * lengths[at] if padded else total + lengths[at]
+        if group and total > budget:
+            yield group
+            group, total = [], lengths[at]
+        group.append(at)
+    if group:
+        yield group
 
 
 def find_layers(model: Any) -> nn.ModuleList | None:

@@ -18,14 +18,21 @@ from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
-from labelprobe.models.backbone import Backbone
-from labelprobe.models.devices import choose_device, choose_dtype, is_out_of_memory, not_finite
+from labelprobe.models.backbone import (
+    Backbone,
+    Inputs,
+    Row,
+    by_budget,
+    choose_device,
+    choose_dtype,
+    is_out_of_memory,
+    not_finite,
+)
 from labelprobe.models.fastpath import FastPath, verified_fast_path
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import Method, Weights
-from labelprobe.models.rows import Inputs, Row, by_budget
 from labelprobe.spec import RunSpec
 from labelprobe.store.run import Run
 from perturbations import InputError

@@ -13,9 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.backbone import Backbone, replaced
-from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.rows import Inputs, Row
+from labelprobe.models.backbone import Backbone, Inputs, Row, is_out_of_memory, replaced
 
 Level = dict[tuple[range, ...], list[range]]
 

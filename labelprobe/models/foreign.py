@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import loading, open_pretrained
-from labelprobe.models.devices import choose_device
+from labelprobe.models.backbone import choose_device
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
 from perturbations.errors import listing, option

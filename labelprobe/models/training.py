@@ -21,8 +21,8 @@ from labelprobe.data.metrics import f1_scores
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.models.backbone import is_out_of_memory, not_finite
 from labelprobe.models.classifier import Classifier, score_all
-from labelprobe.models.devices import is_out_of_memory, not_finite
 from labelprobe.models.methods.method import Weights
 from labelprobe.spec import RunSpec, digest
 from perturbations.errors import RunError, option

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import editing_output, find_layers, prepacked, states_of
+from labelprobe.models.backbone import editing_output, find_layers, is_out_of_memory, prepacked, states_of
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
 from labelprobe.probing.contrast import Contrast
 from labelprobe.probing.probe import Unavailable

@@ -15,8 +15,8 @@ from labelprobe.data.metrics import NO_LABEL, Targets
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.backbone import by_budget
 from labelprobe.models.classifier import CPU_TOKENS, Classifier, score_all
-from labelprobe.models.rows import by_budget
 from labelprobe.probing.probe import Unavailable
 from perturbations.errors import RunError
 

@@ -67,9 +67,8 @@ def _features(bench: Bench, inputs: Sequence[Encoded]) -> Float[Tensor, "text la
     """The mean state at the read positions, and over the text."""
     import torch
 
-    from labelprobe.models.backbone import recording
+    from labelprobe.models.backbone import by_budget, recording
     from labelprobe.models.classifier import CPU_TOKENS
-    from labelprobe.models.rows import by_budget
 
     features: dict[int, Tensor] = {}
     for group in by_budget([len(encoded.ids) for encoded in inputs], CPU_TOKENS, padded=True):

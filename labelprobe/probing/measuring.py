@@ -18,10 +18,9 @@ from labelprobe.data.task import SPLITS, Split, Task
 from labelprobe.encoding.alignment import choose_specimen, short_rows
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.models.backbone import Row, not_finite
 from labelprobe.models.classifier import Classifier, Scored, in_batches, score_all
-from labelprobe.models.devices import not_finite
 from labelprobe.models.fastpath import stand_ins
-from labelprobe.models.rows import Row
 from labelprobe.probing.contrast import Contrast, conditions_table, log_odds
 from labelprobe.store.record import Fitting, Measures, Plan, Record
 from labelprobe.store.run import Files, further_files, run_files

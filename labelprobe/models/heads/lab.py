@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.prompt import Encoded, Prompt
-from labelprobe.models.backbone import Backbone, editing_output, find_layers
+from labelprobe.models.backbone import Backbone, Inputs, Row, editing_output, find_layers, pad
 from labelprobe.models.heads.head import Encodings, Head, Scores
-from labelprobe.models.rows import Inputs, Row, pad
 from labelprobe.spec import RunSpec
 from perturbations import baseline
 

@@ -10,8 +10,8 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.models.backbone import Row
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores, without_tiny_gradients
-from labelprobe.models.rows import Row
 from labelprobe.spec import RunSpec
 from perturbations import InputError
 from perturbations.errors import option
