@@ -43,19 +43,13 @@ COLUMN_VIEWS = ("whole", "presence", "first character", "last character", "shape
 
 
 def detect(
-    corpus: Corpus,
-    *,
-    progress: Progress | None = None,
-    notes: bool = True,
-    settings: ScanSettings = DEFAULTS,
-    risk: float = 0,
+    corpus: Corpus, *, progress: Progress | None = None, notes: bool = True, settings: ScanSettings = DEFAULTS
 ) -> Scan:
     """Find what gives the class away.
 
     `progress` is told the share done, and what comes next. Without `notes`, the strongest ordinary words are not looked
     for. `settings` has every threshold.
     """
-    settings = replace(settings, false_alarm_rate=risk) if risk else settings
     detector, tell = _Detector(corpus, notes, settings), progress or (lambda share, what: None)
     findings = list[ScanFinding]()
     if len(detector.train):

@@ -338,10 +338,3 @@ def naive_bayes(bag: sparse.csr_array, labels: Labels) -> Floats:
         counts = counts + (counts.sum(axis=0) + 1) / (counts.sum(axis=0) + 1).mean()
         scores[rows] = bag[rows] @ np.log(counts / np.maximum(counts.sum(axis=0), 1e-9))
     return scores
-
-
-RISK = DEFAULTS.false_alarm_rate
-
-
-def deal(classes: Ints) -> Ints:
-    return stratified_folds(classes, DEFAULTS.folds)

@@ -91,7 +91,7 @@ class ScanSettings:
     word_suspect: tuple[float, float] = (0.9, 0.85)
     """The same, for `suspect`."""
     word_deviations: float = 1.5
-    """How sure, in standard deviations. With more, a perfect word in a class of 25 rows is no leak."""
+    """How sure, in standard deviations. With 2, a perfect word in a class of 25 rows is no leak."""
     alone_gap: float = 0.3
     """A text that predicts within this of the weakest input is the task, as a title and its article are."""
     shift_gap: float = 0.25

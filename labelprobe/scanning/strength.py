@@ -1,3 +1,0 @@
-"""Moved."""
-
-from labelprobe.scanning.evidence import measure as measure
