@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 from killed_study import SETTINGS, exit_code, fork_server, start
 
 import labelprobe as lp
-from labelprobe.experiments import executing as progress
+from labelprobe.experiments import executing
 from labelprobe.experiments.executing import Tracker
 from labelprobe.models.training import Fit
 from labelprobe.store import folder
@@ -116,9 +116,9 @@ def test_a_stopped_study_keeps_what_its_local_workers_had_trained(run_study, exp
 
 def test_the_time_left_counts_fits_under_way(expected, monkeypatch, capsys):
     plans, now = list({run.record.fit: run.record for run in expected.runs}.values())[:2], [0]
-    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
-    monkeypatch.setattr(progress, "MEASURING_STEPS", 0)
-    tracker = Tracker(progress.bars(True), {plan.fit: 100 for plan in plans}, plans)
+    monkeypatch.setattr(executing, "monotonic", lambda: now[0])
+    monkeypatch.setattr(executing, "MEASURING_STEPS", 0)
+    tracker = Tracker(executing.bars(True), {plan.fit: 100 for plan in plans}, plans)
     for fit, step in [(plans[1].fit, 50), (plans[1].fit, 10), ("another study's", 100)]:
         tracker.advance(fit, step)
     now[0] = 90
