@@ -205,7 +205,7 @@ def test_an_order_that_is_in_doubt_is_asked_for(unnamed, model, tmp_path):
             "erases",
         ),
         (pd.concat([ROWS.drop(TEST.index), tickets("", 90).loc[TEST.index]]), {"marker": MARKER}, "No held-out row"),
-        (ROWS.assign(text=ROWS.text + [" a", " b"] * 45), {"marker": " ([ab])$"}, "same for every|does not follow"),
+        (ROWS.assign(text=ROWS.text + [" a", " b"] * 45), {"marker": " ([ab])$"}, "does not follow the class"),
     ],
 )
 def test_a_marker_that_is_not_really_tested_is_an_error(unnamed, tmp_path, rows, options, cause):

@@ -13,6 +13,7 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.probing.contrast import Contrast, conditions_table
 from labelprobe.scanning.candidates import best_view
 from labelprobe.scanning.evidence import Labels
+from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.settings import DEFAULTS
 from labelprobe.store.conditions import Conditions
 from perturbations import InputError, Role
@@ -46,10 +47,15 @@ def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> N
     if not any(text.strip() for text in _words(classifier, absent)):
         raise InputError(f"Taking out {name} leaves no text in any row. {NAMING}")
     contrast = Contrast.of(classifier, rows, ROWS_CHECKED, whole=True)
-    if _are_alike(classifier, contrast.true, contrast.swapped):
+    is_pattern = wanted.marker not in (None, "auto")
+    # Values that vary and tell no class apart leave nothing to swap. The model may still lean on them.
+    is_noise = all(
+        len(set(marker.forms)) == 1 and len(set(_values(marker, examples))) > 1 for marker in marking.markers
+    )
+    if _are_alike(classifier, contrast.true, contrast.swapped) and not (is_noise and is_pattern):
         raise InputError(f"To the model, {name} is the same for every class, so a swap changes no input. {NAMING}")
     # The scan's own markers have passed a stricter test, and a whole field is tested whatever it holds.
-    if wanted.marker not in (None, "auto") and not _follows_the_class(marking, task):
+    if is_pattern and not _follows_the_class(marking, task):
         leaning = Conditions.of(conditions_table(classifier, rows, task.classes)).leaning
         if leaning != "leans":
             raise InputError(f"In these rows, {name} does not follow the class, so it is no marker. {NAMING}")
@@ -73,6 +79,10 @@ def _words(classifier: Classifier, inputs: list[Encoded]) -> list[str]:
     return list(map(classifier.vocabulary.decode, texts))
 
 
+def _values(marker: Marker, examples: list[Example]) -> list[str | None]:
+    return [marker.value(example.fields.get(marker.column, example.text)) for example in examples]
+
+
 def _follows_the_class(marking: Marking, task: Task) -> bool:
     """In the rows that its forms were learnt from."""
     learnt: list[Split] = [task.splits["train"]] if "train" in task.splits else list(task.splits.values())
@@ -81,8 +91,7 @@ def _follows_the_class(marking: Marking, task: Task) -> bool:
     ]
     for marker in marking.markers:
         classes = np.array([example.target[marker.slot] for example in examples])
-        values = [marker.value(example.fields.get(marker.column, example.text)) for example in examples]
         labels = Labels.of(classes, ("no", "yes") if task.multi_label else task.classes)
-        if best_view([marker], values, labels)[1] > -log(DEFAULTS.false_alarm_rate):
+        if best_view([marker], _values(marker, examples), labels)[1] > -log(DEFAULTS.false_alarm_rate):
             return True
     return False
