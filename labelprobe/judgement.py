@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 Leak = Literal["leak", "suspect", "clean", "inconclusive"]
-LayoutLeak = Literal["leak", "mismatch", "suspect", "safe"]
 Leaning = Literal["leans", "does not lean", "unclear", "inconclusive"]
 Cost = Literal["held", "degraded", "collapsed", "undertrained", "inconclusive"]
 Cure = Literal["cured", "marker-free", "left alone", "not cured"]

@@ -7,8 +7,8 @@ import typer
 from rich.table import Table
 
 import labelprobe as lp
-from labelprobe.cli.options import DATA, MACHINE, STUDY, Data, Model, Options, given, option, taking
-from labelprobe.cli.terminal import FAULT_FOUND, console, print_json, print_tokens, printable, reporting, table
+from labelprobe.cli.options import DATA, MACHINE, STUDY, Data, Model, Options, option, taking
+from labelprobe.cli.terminal import FAULT_FOUND, console, print_json, print_tokens, printable, table
 
 BAR_WIDTH, LENGTH_BINS, MOST_CLASSES, MOST_TOKENS = 28, 8, 100, 80
 AUDIT: Options = {
@@ -27,12 +27,11 @@ def data(
     **options: Any,
 ) -> None:
     """Show what was read: splits, classes, lengths and duplicates."""
-    with reporting():
-        task = lp.load_task(source, **given(options))
-        if as_json:
-            print_json({"classes": task.classes, "multi_label": task.multi_label, "splits": task.counts().to_dict()})
-        else:
-            show_task(task)
+    task = lp.load_task(source, **options)
+    if as_json:
+        print_json({"classes": task.classes, "multi_label": task.multi_label, "splits": task.counts().to_dict()})
+    else:
+        show_task(task)
 
 
 def show_task(task: "lp.Task") -> None:
@@ -112,13 +111,11 @@ def audit(
     **options: Any,
 ) -> None:
     """Check tokenized training rows for a leak or a wrong loss. Exits with 1 if it finds one."""
-    with reporting():
-        values = given(options)
-        as_json = values.pop("json", False)
-        result = lp.audit(model, file, eval_batches=values.pop("eval", None), **values)
-        print_json(result.to_dict()) if as_json else show_audit(result)
-        if result.has_fault:
-            raise typer.Exit(FAULT_FOUND)
+    as_json = options.pop("json", False)
+    result = lp.audit(model, file, eval_batches=options.pop("eval", None), **options)
+    print_json(result.to_dict()) if as_json else show_audit(result)
+    if result.has_fault:
+        raise typer.Exit(FAULT_FOUND)
 
 
 def show_audit(result: "lp.Audit") -> None:

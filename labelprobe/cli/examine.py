@@ -15,13 +15,12 @@ from labelprobe.cli.options import (
     Model,
     Options,
     flag,
-    given,
     option,
     settings,
     taking,
 )
 from labelprobe.cli.study import show_result, show_study
-from labelprobe.cli.terminal import FAULT_FOUND, console, print_conditions, print_json, printable, reporting
+from labelprobe.cli.terminal import FAULT_FOUND, console, print_conditions, print_json, printable
 from perturbations import InputError, Layout
 
 MARKER: Options = {
@@ -65,16 +64,14 @@ EXAMINE: Options = {
 @taking(EXAMINE | DATA)
 def examine(model: Model, data: Data = None, **options: Any) -> None:
     """Does a trained model lean on a label or a marker, and where?"""
-    with reporting():
-        values = given(options)
-        as_json, layout = values.pop("json", False), _layout(values)
-        study = lp.examine(model, None, data, layout, **values)
-        if not as_json:
-            show_study(study, values.get("out", "out"), probes=True)
-        elif study.runs[0].record.marking:
-            print_json(_examination_object(study.runs[0], values.get("split")))
-        else:
-            show_result(study, "", as_json)
+    as_json, layout = options.pop("json", False), _layout(options)
+    study = lp.examine(model, None, data, layout, **options)
+    if not as_json:
+        show_study(study, options.get("out", "out"), probes=True)
+    elif study.runs[0].record.marking:
+        print_json(_examination_object(study.runs[0], options.get("split")))
+    else:
+        show_result(study, "", as_json)
 
 
 @taking(REPAIR | DATA)
@@ -84,13 +81,11 @@ def repair(
     **options: Any,
 ) -> None:
     """Free a model of a label or a marker that it leans on. Exits with 1 if it is not cured."""
-    with reporting():
-        values = given(options)
-        as_json, layout = values.pop("json", False), _layout(values)
-        result = lp.repair(source, out=out, layout=layout, **values)
-        print_json(result.to_dict()) if as_json else _show_repair(result, out)
-        if result.outcome == "not cured":
-            raise typer.Exit(FAULT_FOUND)
+    as_json, layout = options.pop("json", False), _layout(options)
+    result = lp.repair(source, out=out, layout=layout, **options)
+    print_json(result.to_dict()) if as_json else _show_repair(result, out)
+    if result.outcome == "not cured":
+        raise typer.Exit(FAULT_FOUND)
 
 
 def _layout(values: Options) -> Layout | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import wraps
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
@@ -46,16 +47,23 @@ def flag(name: str, help: str, panel: str) -> Any:
 
 
 def taking(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show Typer these options in place of a command's `**options`."""
+    """Show Typer these options in place of a command's `**options`, which gets those `given`, within `reporting`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         declared = [p for p in signature(command).parameters.values() if p.kind is not Parameter.VAR_KEYWORD]
         added = [
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in options.items()
         ]
-        command.__signature__ = Signature([*declared, *added])  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*declared, *added)}
-        return command
+
+        @wraps(command)
+        def call(**values: Any) -> None:
+            arguments = {parameter.name: values.pop(parameter.name) for parameter in declared}
+            with reporting():
+                command(**arguments, **given(values))
+
+        call.__signature__ = Signature([*declared, *added])  # type: ignore[attr-defined]
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in (*declared, *added)}
+        return call
 
     return decorate
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 import labelprobe as lp
 from labelprobe.cli.examine import show_proof
-from labelprobe.cli.options import DATA, DATA_HELP, MACHINE, Options, flag, given, option, taking
+from labelprobe.cli.options import DATA, DATA_HELP, MACHINE, Options, flag, option, taking
 from labelprobe.cli.terminal import (
     FAULT_FOUND,
     STYLES,
@@ -17,7 +17,6 @@ from labelprobe.cli.terminal import (
     print_indented,
     print_json,
     printable,
-    reporting,
 )
 from labelprobe.notices import Notice, log
 from perturbations import InputError
@@ -68,21 +67,19 @@ Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show
 @taking(SCAN | PROVE | DATA)
 def scan(data: Data = None, **options: Any) -> None:
     """Find the label hidden in a data set, in seconds, with no model. Exits with 1 if it leaks."""
-    with reporting():
-        values = given(options)
-        as_json, fail_on = values.pop("json", False), values.pop("fail_on", "leak")
-        if fail_on not in FAILING:
-            raise InputError(f'--fail-on takes {", ".join(FAILING)}, not "{fail_on}".')
-        proving = {name: values.pop(name) for name in PROVE if name in values}
-        if proving and "prove" not in proving:
-            raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
-        if proving:
-            found = _scan_and_prove(data, values, proving, as_json)
-        else:
-            found = lp.scan(data, **values)
-            print_json(found.to_dict()) if as_json else show_scan(found, mended="mend" in values)
-        if found.verdict in FAILING[fail_on]:
-            raise typer.Exit(FAULT_FOUND)
+    as_json, fail_on = options.pop("json", False), options.pop("fail_on", "leak")
+    if fail_on not in FAILING:
+        raise InputError(f'--fail-on takes {", ".join(FAILING)}, not "{fail_on}".')
+    proving = {name: options.pop(name) for name in PROVE if name in options}
+    if proving and "prove" not in proving:
+        raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
+    if proving:
+        found = _scan_and_prove(data, options, proving, as_json)
+    else:
+        found = lp.scan(data, **options)
+        print_json(found.to_dict()) if as_json else show_scan(found, mended="mend" in options)
+    if found.verdict in FAILING[fail_on]:
+        raise typer.Exit(FAULT_FOUND)
 
 
 def _scan_and_prove(data: str | None, values: Options, proving: Options, as_json: bool) -> "lp.Scan":

@@ -22,7 +22,6 @@ from labelprobe.cli.options import (
     Data,
     Options,
     flag,
-    given,
     option,
     taking,
 )
@@ -37,7 +36,6 @@ from labelprobe.cli.terminal import (
     print_message,
     print_tokens,
     printable,
-    reporting,
     table,
 )
 from labelprobe.pages.text import ROLE_COLOURS
@@ -94,40 +92,33 @@ LONGEST_CELL = 24
 @taking(CASES | STUDY | DATA)
 def perturb(data: Data = None, **options: Any) -> None:
     """Write the label into the input in nine ways, or your own, and see which ruin the model."""
-    with reporting():
-        values = given(options)
-        layouts = _layouts(values.pop("template", []), values.pop("eval_template", []))
-        as_json = values.pop("json", False)
-        show_result(lp.perturb(data, layouts=layouts, **values), values.get("out", "out"), as_json)
+    layouts = _layouts(options.pop("template", []), options.pop("eval_template", []))
+    as_json = options.pop("json", False)
+    show_result(lp.perturb(data, layouts=layouts, **options), options.get("out", "out"), as_json)
 
 
 @taking(STUDY | DATA)
 def matrix(data: Data = None, **options: Any) -> None:
     """Compare the paper's eight ways to fine-tune: head, instruction, label in the input."""
-    with reporting():
-        values = given(options)
-        as_json = values.pop("json", False)
-        show_result(lp.matrix(data, **values), values.get("out", "out"), as_json)
+    as_json = options.pop("json", False)
+    show_result(lp.matrix(data, **options), options.get("out", "out"), as_json)
 
 
 @taking(STUDY_FILE)
 def run(study: Annotated[str, typer.Argument(help="A study file.", metavar="STUDY.toml")], **options: Any) -> None:
     """Carry out a study file of data sets, models, templates, seeds and a grid."""
-    with reporting():
-        values = given(options)
-        as_json = values.pop("json", False)
-        show_result(lp.run(study, **values), values.get("out", "out"), as_json)
+    as_json = options.pop("json", False)
+    show_result(lp.run(study, **options), options.get("out", "out"), as_json)
 
 
 @taking(PROBE)
 def probe(out: Out, **options: Any) -> None:
     """Find the layers and attention heads that carry the label in stored runs."""
-    with reporting():
-        study = lp.probe(out, **given(options))
-        _print_conclusion(console(), study)
-        _print_probes(console(), study)
-        _print_report_path(console(), out)
-        _exit_if_failed(study)
+    study = lp.probe(out, **options)
+    _print_conclusion(console(), study)
+    _print_probes(console(), study)
+    _print_report_path(console(), out)
+    _exit_if_failed(study)
 
 
 @taking(PREDICT)
@@ -139,28 +130,25 @@ def predict(
     """Classify new texts with a stored run. Prints CSV with a prediction column."""
     from labelprobe.store.folder import write_atomically
 
-    with reporting():
-        values = given(options)
-        out = values.pop("out", None)
-        if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
-            raise InputError(f"--out would overwrite {data}. Choose another file.")
-        table = lp.predict(run, data, **values)
-        from labelprobe.experiments.predicting import predictions_file  # Bad options need not wait for PyTorch.
+    out = options.pop("out", None)
+    if out and Path(out).exists() and Path(data).exists() and Path(out).samefile(data):
+        raise InputError(f"--out would overwrite {data}. Choose another file.")
+    table = lp.predict(run, data, **options)
+    from labelprobe.experiments.predicting import predictions_file  # Bad options need not wait for PyTorch.
 
-        content = predictions_file(table, Path(out).suffix if out else ".csv")
-        if out:
-            write_atomically(Path(out), content)
-        else:
-            typer.echo(content, nl=False)
+    content = predictions_file(table, Path(out).suffix if out else ".csv")
+    if out:
+        write_atomically(Path(out), content)
+    else:
+        typer.echo(content, nl=False)
 
 
 @taking(REPORT)
 def report(out: Out, **options: Any) -> None:
     """Redraw results.csv and report.html from stored runs. Loads no model."""
-    with reporting():
-        study = lp.load_study(out)
-        study.write_report(**given(options))
-        show_study(study, out)
+    study = lp.load_study(out)
+    study.write_report(**options)
+    show_study(study, out)
 
 
 def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:

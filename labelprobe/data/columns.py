@@ -44,9 +44,9 @@ def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> R
             label = reply
         texts = texts or [*before, *([reply] if reply and reply != label and not is_answer else [])]
     if label is None and not chat:
-        label = _usual_label(table, asked, choices)
+        label = _usual_label(table, choices)
     elif label is None and _has_usual_label(table):
-        label = _usual_label(table, asked, ())
+        label = _usual_label(table, ())
     if label is None and not asked.label and len(matching(table.names(), PREFERENCE)) > 1:
         raise InputError(f"{table.source} has chosen and rejected replies, and no label. Only scan reads such pairs.")
     texts = texts or _usual_texts(table, label, choices)
@@ -72,7 +72,7 @@ def follow_columns(table: Table, asked: Columns, first: Reading) -> Reading:
         if first.chat or (same and not (simple and _has_usual_label(table))):
             label = next(iter(same), None)
         else:
-            label = _usual_label(table, asked, choices)
+            label = _usual_label(table, choices)
     return first.model_copy(
         update={"text_columns": tuple(texts), "label_column": label, "choices_columns": tuple(choices)}
     )
@@ -122,7 +122,7 @@ def _has_usual_label(table: Table) -> bool:
     return bool(matching(table.names(), (*LABEL_NAMES, *CLASS_NAME_COLUMNS)))
 
 
-def _usual_label(table: Table, asked: Columns, choices: Sequence[str]) -> str | None:
+def _usual_label(table: Table, choices: Sequence[str]) -> str | None:
     names = table.names()
     # Beside options, a column such as `category` says what the question is about, and is not its answer.
     golds = [LABEL_NAMES[:1], *([name] for name in GOLD_NAMES)] if choices else []

@@ -1,6 +1,5 @@
 """Any source to a Task, with a notice for everything that was left out or changed."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,10 +17,9 @@ from labelprobe.data.reader import Gathered, Tables, gather, read_tables
 from labelprobe.data.splits import check_splits, complete_splits, rejoined
 from labelprobe.data.table import PAIRS, PREFERENCE, Columns, find, matching, several, split_named
 from labelprobe.data.task import SPLITS, GoldForm, Reading, Split, Task
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from perturbations.errors import InputError, and_list, listing, option
 
-log = logging.getLogger("labelprobe")
 BUILT_IN = Path(__file__).with_name("everyday.csv")
 TICKETS = Path(__file__).with_name("tickets.csv")
 SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}")

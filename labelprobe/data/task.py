@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 from labelprobe.data.nesting import cell_text
 from labelprobe.data.table import cleaned
 from labelprobe.notices import Notice
+from labelprobe.spec import digest
 from perturbations.errors import InputError, listing
 from perturbations.wording import Language, detect_language
 
@@ -134,8 +135,7 @@ class Split:
     def fingerprint(self) -> str:
         """A hash of all that the split holds."""
         fields = {name: list(cells) for name, cells in self.fields.items()}
-        held = [self.texts, self.targets.tolist(), fields, list(self.choices)]
-        return hashlib.sha256(json.dumps(held, sort_keys=True).encode()).hexdigest()[:16]
+        return digest(self.texts, self.targets.tolist(), fields, list(self.choices))
 
     def take(self, rows: Sequence[int] | NDArray[np.integer]) -> "Split":
         rows = np.asarray(rows, dtype=int)

@@ -1,6 +1,5 @@
 """Rows without labels: those to classify, and the prompts of `eval`. Both are read as the labelled data was."""
 
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,10 +17,9 @@ from labelprobe.data.nesting import LISTS, cell_text, is_chat
 from labelprobe.data.reader import joined_texts, read_tables
 from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, numbered, several
 from labelprobe.data.task import Example, Fields, Reading, Task
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from perturbations.errors import InputError, listing, option
 
-log = logging.getLogger("labelprobe")
 PROMPT_NAMES = (*TEXT_NAMES, "prompt")
 
 

@@ -17,15 +17,13 @@ import torch
 
 from labelprobe.data.task import Task
 from labelprobe.experiments.job import Job, check_model, native_dtype, run_job
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
 from perturbations import InputError
 from perturbations.errors import option
-
-log = logging.getLogger("labelprobe")
 
 CONNECT_SECONDS = 15
 STEPS_TOPIC, SECONDS_BETWEEN_REPORTS = "labelprobe-steps", 2

@@ -1,6 +1,5 @@
 """What an output folder has settled already, so that the same command goes on where it left off."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +8,11 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.experiments.plan import Planned
 from labelprobe.models.methods import METHODS
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from labelprobe.spec import RunSpec, digest
 from labelprobe.store.folder import MARKER, Folder
 from labelprobe.store.migrate import earlier_dtypes, earlier_split
 from labelprobe.store.record import Plan, Record, TextTokens, frame_signature
-
-log = logging.getLogger("labelprobe")
 
 
 class FolderHistory:

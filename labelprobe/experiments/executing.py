@@ -1,6 +1,5 @@
 """Carry out plans, with progress. Finished runs are skipped and interrupted ones go on. Only this module writes."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -19,7 +18,7 @@ from labelprobe.experiments.cluster import Cluster, connected
 from labelprobe.experiments.continuing import recognise
 from labelprobe.experiments.job import Job, check_model, native_dtype, run_job, unmeasured
 from labelprobe.experiments.plan import Planned
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from labelprobe.probing.measuring import Trained
 from labelprobe.report.panels import short_model
 from labelprobe.store.folder import Folder, write_atomically
@@ -29,7 +28,6 @@ from perturbations.errors import InputError, RunError
 
 MEASURING_STEPS = 12  # What measuring one run costs, roughly, in training steps.
 
-log = logging.getLogger("labelprobe")
 MOST_SUBMITTED = 200  # Each holds a lock file open.
 
 

@@ -16,7 +16,6 @@ from labelprobe.models.backbone import (
     Backbone,
     Row,
     choose_device,
-    gpu_has_bfloat16,
     has_fast_bfloat16,
     is_out_of_memory,
     shared_backbone,
@@ -39,7 +38,7 @@ def native_dtype(device_name: str, models: Mapping[str, bool]) -> str:
     """One type for all of `models`, so that they compare. Each says whether its own code may run."""
     device = choose_device(device_name)
     on_cpu = device.type == "cpu"
-    if not (has_fast_bfloat16() if on_cpu else gpu_has_bfloat16()):
+    if not (has_fast_bfloat16() if on_cpu else torch.cuda.is_bf16_supported(including_emulation=False)):
         return "float32"
     opened = [open_pretrained(name, trusted) for name, trusted in models.items()]
     faster = not on_cpu or any(_width(model) >= LEAST_WIDTH for model in opened)

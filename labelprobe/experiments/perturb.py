@@ -1,6 +1,5 @@
 """Studies that train: `perturb`, `matrix` and `run`, from their arguments to a folder with its report."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -18,15 +17,13 @@ from labelprobe.experiments.executing import Machine
 from labelprobe.experiments.plan import Planned, plan_runs
 from labelprobe.experiments.preview import Preview
 from labelprobe.experiments.study import Study
-from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.report.curves import choose_points
 from labelprobe.spec import DEFAULT_MODEL, RunSpec, SettingKeywords
 from labelprobe.store.folder import Folder
 from labelprobe.store.record import Record, Tuning
 from perturbations import InputError, Layout
 from perturbations.errors import listing, option
-
-log = logging.getLogger("labelprobe")
 
 
 class StudyKeywords(SettingKeywords, DataKeywords, total=False):

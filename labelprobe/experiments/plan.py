@@ -1,6 +1,5 @@
 """From settings to plans: each run resolved, compiled, scanned, judged and keyed, before any weights load."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,7 +16,7 @@ from labelprobe.encoding.verdict import Verdict, judge, seen_fields
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
 from labelprobe.models.methods import METHODS
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from labelprobe.scanning.candidates import marker_from_column, marker_from_pattern
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.detector import detect
@@ -31,7 +30,6 @@ from perturbations import InputError, Layout
 from perturbations.errors import listing, option
 from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, split_template
 
-log = logging.getLogger("labelprobe")
 WHOLE_FIELD_FROM = 0.5  # The reliability of a field alone: nearer to always right than to guessing.
 DEFAULT_MAX_LENGTH = 512
 TEXTS_CHECKED, MOST_UNKNOWN = 2000, 0.1  # A tokenizer for the texts' language knows nearly all of their tokens.

@@ -1,7 +1,6 @@
 """Classify new examples with a stored run, and write the predictions."""
 
 import json
-import logging
 import math
 from collections.abc import Sequence
 from io import BytesIO
@@ -18,12 +17,10 @@ from labelprobe.data.nesting import LISTS, cell_text
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, log
 from labelprobe.pages.rendering import to_csv
 from labelprobe.store.run import Run
 from perturbations import InputError
-
-log = logging.getLogger("labelprobe")
 
 
 def load_classifier(

@@ -44,13 +44,9 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str) -> torch.dtype:
     """`auto` is float32 here. It becomes bfloat16 only before it gets here, once a model has been checked."""
     return torch.float32 if name == "auto" else getattr(torch, name)
-
-
-def gpu_has_bfloat16() -> bool:
-    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def has_fast_bfloat16() -> bool:
@@ -92,23 +88,6 @@ class Inputs(NamedTuple):
 
     arguments: dict[str, Tensor]
     reads: tuple[Tensor, Tensor]
-
-
-def pad(rows: Sequence[Row], pad_id: int, device: torch.device) -> Inputs:
-    """An ordinary batch. Padding goes on the right whatever the tokenizer prefers, so positions never move."""
-    sequences = [row.ids for row in rows]
-    width = max(map(len, sequences))
-    arguments = {
-        "input_ids": [[*ids, *[pad_id] * (width - len(ids))] for ids in sequences],
-        "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences],
-    }
-    if any(row.types for row in rows):
-        arguments["token_type_ids"] = [[*row.types, *[0] * (width - len(row.types))] for row in rows]
-    reads = torch.tensor([(at, position) for at, row in enumerate(rows) for position in row.reads], device=device)
-    return Inputs(
-        {name: torch.tensor(values, device=device) for name, values in arguments.items()},
-        (reads[:, 0], reads[:, 1]),
-    )
 
 
 def by_budget(lengths: Sequence[int], budget: int, padded: bool) -> Iterator[list[int]]:
@@ -219,8 +198,24 @@ class Backbone:
                 f"Use {option('head', 'lab')}, or the checkpoint that it was fine-tuned from."
             )
 
-    def pad(self, rows: list[Row]) -> Inputs:
-        return pad(rows, self.pad_id, self.device)
+    def pad(self, rows: Sequence[Row], pad_id: int | None = None) -> Inputs:
+        """An ordinary batch. Padding goes on the right whatever the tokenizer prefers, so positions never move."""
+        pad_id = self.pad_id if pad_id is None else pad_id
+        sequences = [row.ids for row in rows]
+        width = max(map(len, sequences))
+        arguments = {
+            "input_ids": [[*ids, *[pad_id] * (width - len(ids))] for ids in sequences],
+            "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences],
+        }
+        if any(row.types for row in rows):
+            arguments["token_type_ids"] = [[*row.types, *[0] * (width - len(row.types))] for row in rows]
+        reads = torch.tensor(
+            [(at, position) for at, row in enumerate(rows) for position in row.reads], device=self.device
+        )
+        return Inputs(
+            {name: torch.tensor(values, device=self.device) for name, values in arguments.items()},
+            (reads[:, 0], reads[:, 1]),
+        )
 
     def sample_ids(self, length: int, seed: int = 0) -> Ids:
         """Arbitrary ordinary tokens, for checks on the model."""
@@ -425,7 +420,7 @@ def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[Non
 def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str) -> Backbone:
     """The process's one backbone, loaded anew only when another is asked for."""
     device = choose_device(device_name)
-    dtype = choose_dtype(dtype_name, device)
+    dtype = choose_dtype(dtype_name)
     slot = _slot(pretrained, device, dtype)
     if not slot:
         slot.append(Backbone(pretrained, device, dtype))

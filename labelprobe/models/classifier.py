@@ -300,7 +300,7 @@ def restore(
     if record.fitting is None:
         raise InputError(f"Run {run.key} was trained elsewhere, and its weights are not stored. Use examine again.")
     pretrained, device = open_model(run, model, trust_remote_code), choose_device(device_name)
-    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype, device))
+    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype))
     lengths = [len(ids) for ids in record.prompt.tokenize(pretrained.vocabulary, texts, training=False)]
     longest = longest_input(record.prompt, lengths) if lengths else 0
     classifier = Classifier(backbone, record.spec, record.prompt, longest)

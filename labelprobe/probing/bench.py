@@ -14,6 +14,7 @@ from labelprobe.probing.contrast import Contrast
 from labelprobe.probing.probe import Probe, ProbeOptions, Unavailable
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
+from labelprobe.store.migrate import is_outdated_probe
 from labelprobe.store.record import FORMAT, read_table, table_bytes
 from labelprobe.store.run import Run
 
@@ -36,7 +37,7 @@ class Bench:
         wanted |= {"steps": self.options.onset_steps} if probe.needs_training else {}
         stored = self.run.probe_files(name)
         for path, options in stored.items():
-            if wanted.items() <= options.items() and not self.run.is_outdated(options):
+            if wanted.items() <= options.items() and not is_outdated_probe(options, self.run.spec.layout):
                 return read_table(path)
         with torch.no_grad():
             table = probe.measure(self, texts).reset_index(drop=True)

@@ -41,7 +41,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         log.warning(Notice("replay-on-other-device", run=run.key, device=fitting.device))
     elif device.type == "cuda":
         log.warning(Notice("replay-on-gpu"))
-    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype, device))
+    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype))
     steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
     with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
         classifier.marking = run_marking(run.record.marking, run.task)

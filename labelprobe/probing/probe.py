@@ -77,8 +77,8 @@ class Probe:
         """The stored table's summary. None if the probe has not been run."""
         return None if (per_text := run.probe_table(self.name, split)) is None else self.summarize(per_text)
 
-    def sentence(self, run: Run, split: str | None = None) -> str:
-        return "" if (per_text := run.probe_table(self.name, split)) is None else self.finding(run, per_text)
+    def sentence(self, run: Run) -> str:
+        return "" if (per_text := run.probe_table(self.name)) is None else self.finding(run, per_text)
 
     def finding(self, run: Run, per_text: pd.DataFrame) -> str:
         summary, split = self.summarize(per_text), per_text.attrs["split"]
@@ -87,8 +87,8 @@ class Probe:
         return f"{sentence} (Measured on {split}.)" if sentence and split != run.split() else sentence
 
 
-def means(*by: str, shares: tuple[str, ...] = ("swap_follow", "accuracy")) -> Callable[[pd.DataFrame], pd.DataFrame]:
-    return lambda per_text: mean_over_texts(per_text, by, shares)
+def means(*by: str) -> Callable[[pd.DataFrame], pd.DataFrame]:
+    return lambda per_text: mean_over_texts(per_text, by, shares=("swap_follow", "accuracy"))
 
 
 def label_noun(run: Run) -> str:

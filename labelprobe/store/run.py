@@ -133,14 +133,10 @@ class Run:
         order = [self.split(), *self.record.measures]
 
         def rank(path: Path) -> tuple[int, ...]:
-            options = found[path]
-            return order.index(options["split"]), self.is_outdated(options), -options["texts"], -options.get("steps", 0)
+            options, is_outdated = found[path], is_outdated_probe(found[path], self.spec.layout)
+            return order.index(options["split"]), is_outdated, -options["texts"], -options.get("steps", 0)
 
         return {path: found[path] for path in sorted(found, key=rank)}
-
-    def is_outdated(self, options: Mapping[str, Any]) -> bool:
-        """Whether a probe table with these options has to be measured again."""
-        return is_outdated_probe(options, self.spec.layout)
 
     def probe_path(self, name: str, split: str | None = None) -> Path:
         paths = (path for path, options in self.probe_files(name).items() if split in (None, options["split"]))

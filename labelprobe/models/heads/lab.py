@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.prompt import Encoded, Prompt
-from labelprobe.models.backbone import Backbone, Inputs, Row, editing_output, find_layers, pad
+from labelprobe.models.backbone import Backbone, Inputs, Row, editing_output, find_layers
 from labelprobe.models.heads.head import Encodings, Head, Scores
 from labelprobe.spec import RunSpec
 from perturbations import baseline
@@ -81,7 +81,7 @@ def _pooled(backbone: Backbone, rows: list[Row]) -> Float[Tensor, "example outpu
         return backbone.forward(backbone.pad(rows))
     config.pad_token_id = min(set(range(len(rows) + 1)) - {row.ids[-1] for row in rows})
     try:
-        return backbone.forward(pad(rows, config.pad_token_id, backbone.device))
+        return backbone.forward(backbone.pad(rows, config.pad_token_id))
     finally:
         config.pad_token_id = None
 
