@@ -31,7 +31,7 @@ class Notice(str):
         return notice
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: own.to_dict() if isinstance(own, Notice) else own for name, own in self.values.items()}
+        values = {name: item.to_dict() if isinstance(item, Notice) else item for name, item in self.values.items()}
         return {"code": self.code, "values": values}
 
     @classmethod
@@ -51,7 +51,7 @@ class Notice(str):
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
         from pydantic_core import core_schema
 
-        stored = core_schema.plain_serializer_function_ser_schema(lambda own: cls.of(own).to_dict(), when_used="json")
+        stored = core_schema.plain_serializer_function_ser_schema(lambda item: cls.of(item).to_dict(), when_used="json")
         return core_schema.no_info_plain_validator_function(cls.of, serialization=stored)
 
 

@@ -160,6 +160,8 @@ def test_a_further_test_set_is_added_without_training(cli, model, tmp_path, no_r
     before = json.loads(cli(*command).stdout)
     monkeypatch.setattr(Fit, "run", None)
     after = json.loads(cli(*command, "--also-eval", f"revised={tmp_path / 'copy.csv'}").stdout)
+    for row in (*before, *after):
+        del row["notices"]  # They are what each command printed.
     assert [row for row in after if row["split"] != "revised"] == before
     revised, test = ([{**row, "split": ""} for row in after if row["split"] == name] for name in ("revised", "test"))
     assert revised == test

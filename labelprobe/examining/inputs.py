@@ -1,6 +1,5 @@
 """How a model that was trained elsewhere is given a row, and which of its outputs or words is each class."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +33,7 @@ from labelprobe.models.foreign import Loaded, is_classifier, model_hash, unwrapp
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
-from labelprobe.notices import Notice, notices_so_far
+from labelprobe.notices import Notice, log, notices_so_far
 from labelprobe.spec import RunSpec, digest
 from perturbations import InputError, Layout, Role, baseline
 from perturbations.errors import listing, option
@@ -43,7 +42,6 @@ from perturbations.wording import Language, read_wording
 ROWS_A_CLASS = 100
 DOUBT = 1e-3  # The most that a sign test may leave for the order with any two classes exchanged.
 
-log = logging.getLogger("labelprobe")
 SETTINGS = ("head", "instruction", "read_at", "pooling", "chat_template", "max_length", "language", "wording", "seed")
 TEXTS_TRIED = 8
 LEAST_MASS = 0.9  # A model that copies its label gives even a spelling it never saw about half of its probability.

@@ -1,6 +1,5 @@
 """`prove`: two short runs, on the data as it is and mended, to show what a marker costs."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +25,7 @@ from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
 from labelprobe.models.training import Fit, Ready
-from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.probing.contrast import conditions_table
 from labelprobe.report.panels import short_model
 from labelprobe.scanning.result import Scan
@@ -34,8 +33,6 @@ from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import Conditions
 from perturbations import baseline
 from perturbations.errors import ON_COMMAND_LINE, InputError, listing, option
-
-log = logging.getLogger("labelprobe")
 
 PROVING_MODEL = "distilbert/distilbert-base-uncased"
 TRAIN_TOKENS, SCORED_TOKENS = 24_000, 10_000  # For each run, and for each condition. More of the first scales both.

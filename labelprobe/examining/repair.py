@@ -1,7 +1,6 @@
 """`repair`: free a model of a marker, keep what else it knew, and judge it as it is saved."""
 
 import json
-import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,15 +29,13 @@ from labelprobe.judgement import holds
 from labelprobe.models.classifier import Classifier, restore, score_all
 from labelprobe.models.foreign import working_copy
 from labelprobe.models.heads.lab import OwnClassifier
-from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.probing.contrast import Predict, conditions_table, ranked
 from labelprobe.report.panels import short_model
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
 from perturbations.errors import RunError, option
-
-log = logging.getLogger("labelprobe")
 
 ACCOUNT, PAGE, ATTEMPT, UNFINISHED = "repair.json", "repair.html", "best-attempt", ".unfinished-"
 EVAL_ROWS = 1000

@@ -1,6 +1,5 @@
 """`scan`: find the label hidden in a data set, with no model, and write a copy without it."""
 
-import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from labelprobe.data.loading import TICKETS, DataKeywords, Source
 from labelprobe.data.reader import OTHER_DATA
 from labelprobe.data.table import several
 from labelprobe.data.task import Task
-from labelprobe.notices import Notice, keeping_notices, notices_so_far
+from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.corpus import Corpus, read_corpus, scan_source, task_corpus
 from labelprobe.scanning.detector import Progress, detect
@@ -26,8 +25,6 @@ from labelprobe.scanning.result import Scan
 from labelprobe.scanning.tokenized import with_tokenizer
 from labelprobe.scanning.writing import Account, check_free, check_target, local, write_copy
 from perturbations.errors import InputError, option
-
-log = logging.getLogger("labelprobe")
 
 Location = str | PathLike[str]
 
