@@ -2,6 +2,7 @@ import json
 import re
 import tomllib
 from pathlib import Path
+from random import Random
 
 import pandas as pd
 import pytest
@@ -108,7 +109,8 @@ def stand_in(entry, folder):
     names = list(names.values()) if isinstance(names, dict) else names
     labels = [[name] for name in names] + [names] if "label_separator" in entry else names
     text = "第{}段文本" if re.search("[\u3400-\u9fff]", "".join(names)) else "Text number {}."
-    return lp.load_task(pd.DataFrame({"text": map(text.format, range(6 * len(labels))), "label": labels * 6}))
+    numbers = Random(0).sample(range(1000), 6 * len(labels))  # In order, their last digit would tell the class.
+    return lp.load_task(pd.DataFrame({"text": map(text.format, numbers), "label": labels * 6}))
 
 
 @pytest.mark.pretrained
