@@ -1,5 +1,6 @@
 """`scan`: find the label hidden in a data set, with no model, and write a copy without it."""
 
+import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
