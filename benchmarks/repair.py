@@ -73,13 +73,14 @@ def main() -> None:
     for seed, name in product(given.seeds, given.sets):
         own, clean = set_up(name, given.data, seed, chat_base), given.keep / f"{name}-{seed}-None"
         retraining, reference = trained(own, None, seed, clean), scores(own, own.load(clean), seed)["absent"]
-        chance = 1 / own.rows.label.nunique()
+        chance, is_retrained = 1 / own.rows.label.nunique(), False
         for right in given.right:
             trained(own, right, seed, folder := given.keep / f"{name}-{seed}-{right}")
             rows = [repaired(own, right, seed, folder, clean, retrain=False)]
             if rows[0]["method"]:
                 rows[0] |= trained_on(own, seed, folder, rows[0]["cost"], retraining)
-            elif rows[0]["outcome"] == "not cured":
+            elif rows[0]["outcome"] == "not cured" and not is_retrained:  # It starts from the base, so once is enough.
+                is_retrained = True
                 rows.append(repaired(own, right, seed, folder, clean, retrain=True))
             facts = {"set": name, "seed": seed, "right": right, "clean": reference, "retraining": retraining}
             facts["skill before"] = own.skill(own.load(folder))
