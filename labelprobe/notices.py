@@ -55,6 +55,11 @@ class Notice(str):
         return core_schema.no_info_plain_validator_function(cls.of, serialization=stored)
 
 
+def first_line(error: Exception) -> str:
+    """What a message quotes of a library's error."""
+    return str(error).strip().partition("\n")[0]
+
+
 class _Wording(Formatter):
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not field_name.startswith("--"):

@@ -1,7 +1,5 @@
 """Label cells, however they were typed, to named classes and targets, with a notice for each row that is left out."""
 
-import ast
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from labelprobe.data.nesting import Offered
+from labelprobe.data.nesting import Offered, unwritten
 from labelprobe.data.reader import Gathered
 from labelprobe.data.table import CLASSES, label_text, letter
 from labelprobe.data.task import SPLITS, GoldForm, Places
@@ -152,16 +150,8 @@ def _with_written_lists(cells: Sequence[Any]) -> Sequence[Any]:
     """A list saved to CSV comes back as its text, such as "['a', 'b']"."""
     if not all(cell.strip()[:1] in ("[", "") if isinstance(cell, str) else pd.isna(cell) is True for cell in cells):
         return cells
-    try:
-        # NumPy writes its arrays without commas, and Python would join ['a' 'b'] into one string.
-        lists = {
-            cell: ast.literal_eval(re.sub(r"(?<=['\"\d.])\s+(?=['\"\d])", ",", cell) if "," not in cell else cell)
-            for cell in set(cells)
-            if isinstance(cell, str) and cell.strip()
-        }
-    except (ValueError, SyntaxError, TypeError, RecursionError):
-        return cells
-    return [lists.get(cell) for cell in cells]
+    lists = {cell: unwritten(cell) for cell in set(cells) if isinstance(cell, str) and cell.strip()}
+    return list(map(lists.get, cells)) if all(isinstance(each, list) for each in lists.values()) else cells
 
 
 def _are_indicators(rows: list[tuple[str, ...]]) -> bool:

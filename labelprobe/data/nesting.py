@@ -66,6 +66,17 @@ def cell_text(cell: Any) -> str:
     return "" if isinstance(cell, bytes) or pd.isna(cell) is True else str(cell)
 
 
+def plain(cell: Any) -> Any:
+    """A cell in the types that JSON has, with None where it is missing."""
+    if isinstance(cell, Mapping):
+        return {str(key): plain(value) for key, value in cell.items()}
+    if isinstance(cell, LISTS):
+        return list(map(plain, cell))
+    if pd.isna(cell) or (isinstance(cell, float) and np.isinf(cell)):
+        return None
+    return cell.item() if isinstance(cell, np.number | np.bool_) else cell
+
+
 def unwritten(cell: Any) -> Any:
     """A list or an object that was saved to CSV comes back as its text."""
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
@@ -91,8 +102,8 @@ def offered(cell: Any) -> Offered | None:
 
 def _python_list(text: str) -> Any:
     """NumPy writes no commas, and Python would join ['a' 'b'] into one string."""
-    string = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?"""
-    return ast.literal_eval(re.sub(string, lambda found: found[1] + "," * bool(found[2]), text))
+    item = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.])(\s+(?=['"\d]))?"""
+    return ast.literal_eval(re.sub(item, lambda found: f"{found[1]}," if found[2] else found[1], text))
 
 
 def unfolded(name: str, cells: pd.Series, depth: int = 0) -> Iterator[tuple[str, pd.Series, str]]:

@@ -1,5 +1,6 @@
 """A scan in words, for the terminal and for its page; and that page, whole or in a notebook."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -78,23 +79,17 @@ def key(findings: list["ScanFinding"]) -> str:
     return f"In the rows, {'; '.join(meanings)}." if meanings else ""
 
 
-WORDS = {
-    **{"VERDICTS": VERDICTS, "RISKS": RISKS, "NOTES": NOTES, "MOST_IN_FULL": MOST_IN_FULL},
-    **{words.__name__: words for words in (mend_advice, scope, serious, strength, rows, key)},
-}
-
-
 def write_scan_page(scan: "Scan", folder: Path) -> Path:
     table = findings_table(scan)
     shown = embed_table("findings", table, EXPLAINED) if scan.findings else None
     folder.mkdir(parents=True, exist_ok=True)
-    page = render("scan.html", scan=scan, words=WORDS, findings=shown)
+    page = render("scan.html", scan=scan, words=sys.modules[__name__], findings=shown)
     (folder / PAGE).write_text(page, encoding="utf-8", errors="backslashreplace")
     return folder / PAGE
 
 
 def scan_html(scan: "Scan") -> str:
-    return render("scan_notebook.html", scan=scan, words=WORDS)
+    return render("scan_notebook.html", scan=scan, words=sys.modules[__name__])
 
 
 def findings_table(scan: "Scan") -> TextTable:

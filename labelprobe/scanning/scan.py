@@ -194,15 +194,14 @@ def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -
 
 def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
     """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
+    written = scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})
     try:
-        written = read_corpus(
-            scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})
-        ).corpus
+        corpus = read_corpus(written).corpus
     except InputError as error:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
         ) from error
-    left = detect(written, notes=False)
+    left = detect(corpus, notes=False)
     again = {(each.column, each.marker) for each in left.findings}
     kept = [each for each in found.at("leak") if each.handle and each.handle.in_content]
     return replace(left, findings=(*(each for each in kept if (each.column, each.marker) not in again), *left.findings))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from labelprobe.data.task import Example, Task
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, first_line
 from labelprobe.scanning.corpus import Chat, Corpus
 from labelprobe.scanning.evidence import Labels, measure
 from labelprobe.scanning.markers import Marker
@@ -40,12 +40,7 @@ class ModelInputs:
     """
 
     def __init__(
-        self,
-        name: str,
-        corpus: Corpus,
-        max_length: int | None,
-        chats: Chats | None,
-        trust_remote_code: bool,
+        self, name: str, corpus: Corpus, max_length: int | None, chats: Chats | None, trust_remote_code: bool
     ) -> None:
         self.name, self.chats, self._corpus = name, chats, corpus
         self._tokenizer = _load_tokenizer(name, trust_remote_code)
@@ -100,7 +95,7 @@ class ModelInputs:
                 else "\n".join(turn["content"] for turn in chat)
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            self.refusals[row] = _first_line(error)
+            self.refusals[row] = first_line(error)
             return None
         ids = self._tokenizer(text, add_special_tokens=not self.has_template, verbose=False)["input_ids"]
         return ModelInput((text,), ids, ids[: self.limit])
@@ -262,10 +257,8 @@ def _cut_off(corpus: Corpus, inputs: ModelInputs, rows: Sequence[int]) -> list[S
 def _strength(corpus: Corpus, rows: list[int], affected: list[int]) -> dict[str, Any]:
     """How well being cut off gives the class: for the class that it gives best, if a row can have several."""
     labelled = np.array(rows)[corpus.targets[rows].min(axis=1) >= 0]
-    values, names = (
-        np.isin(labelled, affected).astype(np.int64),
-        ("no", "yes") if corpus.multi_label else corpus.classes,
-    )
+    values = np.isin(labelled, affected).astype(np.int64)
+    names = ("no", "yes") if corpus.multi_label else corpus.classes
     slots = [slot.astype(np.int64) for slot in corpus.targets[labelled].T if len(set(slot.tolist())) > 1]
     if not slots:
         return {"bits": 0.0, "entropy": 0.0, "balanced_accuracy": 0.5, "chance": 0.5}
@@ -302,13 +295,9 @@ def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
                 f"{name} comes with code of its own. If you trust it, give {option('trust_remote_code', True)}."
             ) from error
         raise InputError(
-            f"Cannot load the tokenizer of {name} ({_first_line(error).rstrip('.')}). "
+            f"Cannot load the tokenizer of {name} ({first_line(error).rstrip('.')}). "
             f"Give {option('model')} a Hub id, such as distilbert/distilgpt2, or a folder written by save_pretrained."
         ) from error
     if not set(tokenizer("a 1")["input_ids"]) - set(tokenizer.all_special_ids):
         raise InputError(f"{name} has no usable tokenizer. Save the tokenizer beside the model.")
     return tokenizer
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -24,7 +24,7 @@ import pyarrow.compute as pc
 
 from labelprobe.data.formats import IsHeader, RowEdits, edited_columns, edited_table, format_of, read_file
 from labelprobe.data.loading import Source
-from labelprobe.data.nesting import LISTS, CellEdit, cell_text, edited, edits, offered
+from labelprobe.data.nesting import CellEdit, cell_text, edited, edits, offered, plain
 from labelprobe.data.reader import splits_in_name
 from labelprobe.data.table import TEXT_NAMES, Table, matching, split_named
 from labelprobe.scanning.characters import is_prose_mark, quoted, visible
@@ -352,26 +352,15 @@ def _write(rows: pa.Table | pd.DataFrame, path: Path) -> None:
         return
     frame = pd.DataFrame(rows.to_pydict(), dtype=object) if isinstance(rows, pa.Table) else rows
     if suffix == ".jsonl":
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(_json_lines(frame))
+        # pandas' own writer keeps 15 digits of a float at most.
+        lines = (json.dumps(plain(row), ensure_ascii=False, default=_iso) + "\n" for row in frame.to_dict("records"))
+        path.write_text("".join(lines), encoding="utf-8")
     else:
         frame.to_csv(path, sep="\t" if suffix == ".tsv" else ",", index=False)
 
 
-def _json_lines(frame: pd.DataFrame) -> Iterator[str]:
-    """pandas' own writer keeps 15 digits of a float at most."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {str(key): plain(each) for key, each in value.items()}
-        if isinstance(value, LISTS):
-            return list(map(plain, value))
-        if pd.isna(value):
-            return None
-        return value.isoformat() if hasattr(value, "isoformat") else value.item() if hasattr(value, "item") else value
-
-    for record in frame.to_dict("records"):
-        yield json.dumps(plain(record), ensure_ascii=False, default=str) + "\n"
+def _iso(value: Any) -> str:
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 # The account is counted from the source and from the copy as written, and knows of no marker.
