@@ -135,15 +135,8 @@ class TextTable:
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
         caption = rf"\caption{{{_latex('. '.join(filter(None, (self.title, self.caption))))}}}"
         if floating:
-            lines = [
-                r"\begin{table}",
-                r"\centering",
-                caption,
-                WITHIN_THE_LINE,
-                *lines,
-                r"\end{tabular}}",
-                r"\end{table}",
-            ]
+            opening = [r"\begin{table}", r"\centering", caption, WITHIN_THE_LINE]
+            lines = [*opening, *lines, r"\end{tabular}}", r"\end{table}"]
         else:
             lines = [f"% {caption}", *lines, r"\end{tabular}"]
         text = "\n".join([*lines, ""])

@@ -45,6 +45,7 @@ from labelprobe.report.curves import (
     reliability_table,
     repair_table,
     scale_table,
+    stacked,
 )
 from labelprobe.report.panels import Panel, Variant, describe_scored
 from labelprobe.report.tables import conditions_frame
@@ -109,10 +110,10 @@ def panel_charts(panel: Panel) -> dict[str, Chart]:
     variants = panel.variants
     probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
     tables = {
-        "confusion": _stacked({variant.name: _confusion(variant) for variant in variants}),
-        "attention": _stacked({variant.name: attention_by_role(variant) for variant in variants}),
+        "confusion": stacked({variant.name: _confusion(variant) for variant in variants}),
+        "attention": stacked({variant.name: attention_by_role(variant) for variant in variants}),
         "fields": field_table(panel),
-        "alignment": _stacked({v.name: v.example.query("stage == 'training'") for v in variants}),
+        "alignment": stacked({v.name: v.example.query("stage == 'training'") for v in variants}),
         **{name: _probe_views(name, probed, panel.split) for name in PROBES},
         "reliability": reliability_table(panel),
         "repair": repair_table(panel),
@@ -145,14 +146,7 @@ def _probe_views(name: str, probed: dict[str, Run], reported: str) -> pd.DataFra
     splits = Counter(split for run in probed.values() for split in run.probe_splits(name))
     split = max(splits, key=lambda candidate: (splits[candidate], candidate == reported), default=reported)
     views = {layout: PROBES[name].view(run, split) for layout, run in probed.items() if split in run.probe_splits(name)}
-    return _stacked(views).assign(split=split)
-
-
-def _stacked(tables: dict[str, pd.DataFrame | None]) -> pd.DataFrame:
-    present = {name: table for name, table in tables.items() if table is not None}
-    return (
-        pd.concat(present, names=["layout"]).reset_index(level=0).reset_index(drop=True) if present else pd.DataFrame()
-    )
+    return stacked(views).assign(split=split)
 
 
 def _long_name(variant: Variant) -> str:

@@ -1,7 +1,7 @@
 """A panel's measures along some axis: epochs, training rows, a label's reliability, fields and a grid's points."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -111,14 +111,11 @@ def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
         if repairs:
             change = "read at the label" if "read at the label" in repairs else "drop the label"
             rows += [
-                {"layout": before.name, "change": change, "stage": stage, **_repair_row(variant)}
+                {"layout": before.name, "change": change, "stage": stage, "verdict": variant.verdict}
+                | {**score_with_interval(variant), "outcome": variant.outcome}
                 for stage, variant in (("before", before), ("after", repairs[change]))
             ]
     return pd.DataFrame(rows)
-
-
-def _repair_row(variant: Variant) -> dict[str, object]:
-    return {"verdict": variant.verdict, **score_with_interval(variant), "outcome": variant.outcome}
 
 
 def score_with_interval(variant: Variant) -> dict[str, float]:
@@ -179,7 +176,13 @@ def field_table(panel: Panel) -> pd.DataFrame:
     tables = {variant.name: _by_field(variant) for variant in panel.variants}
     if len({field for table in tables.values() for field in table.field} - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
-    return pd.concat(tables, names=["layout"]).reset_index(level=0).reset_index(drop=True)
+    return stacked(tables)
+
+
+def stacked(tables: Mapping[str, pd.DataFrame | None]) -> pd.DataFrame:
+    """One table, with each one's name as its `layout`."""
+    present = {name: table for name, table in tables.items() if table is not None}
+    return pd.concat(present, names=["layout"]).droplevel(1).reset_index() if present else pd.DataFrame()
 
 
 def part_names(tokens: pd.DataFrame) -> pd.Series:

@@ -43,15 +43,13 @@ FEW_PANELS = 8  # Beyond this, set-ups with nothing but an excl run appear in th
 LEADING = ("summary", "strategies", "layouts")
 Failures = Sequence[Mapping[str, Any]]
 
-STAGES = {"training": "As trained", "evaluation": "As used"}
-MARKED_STAGES = {"training": "With it", "evaluation": "Without it"}
+STAGES = {"training": "as trained", "evaluation": "as used"}
+MARKED_STAGES = {"training": "with the marker", "evaluation": "without it"}
 LONGEST, SLOT = 160, "[answer]"
 
 PAGE_VALUES = 4_000_000  # Attention weights in one page, beyond those of each layout's first text.
 TEXTS_BY_ROLE, LONGEST_NAME, LONGEST_TEXT = 3, 60, 200
 EXAMPLE = "example"
-STAGE_TITLES = {"training": "as trained", "evaluation": "as used"}
-MARKED_STAGE_TITLES = {"training": "with the marker", "evaluation": "without it"}
 TokenInputs = dict[str, dict[str, dict[str, Any]]]
 
 
@@ -215,7 +213,7 @@ def marked_inputs(variant: Variant) -> list[tuple[str, list[Stretch]]]:
     """The label is marked, and so is a field that only training has."""
     tokens = variant.example
     stages = MARKED_STAGES if variant.conditions else STAGES
-    return [(name, _stretches(tokens[tokens.stage == stage], variant)) for stage, name in stages.items()]
+    return [(name.capitalize(), _stretches(tokens[tokens.stage == stage], variant)) for stage, name in stages.items()]
 
 
 def input_key(variant: Variant) -> str:
@@ -311,7 +309,7 @@ def token_view(panel: Panel, layouts_in_page: int) -> TokenView:
     return TokenView(
         {name: _drawn(shown) for name, shown in first.items()},
         names,
-        MARKED_STAGE_TITLES if panel.only_markers else STAGE_TITLES,
+        MARKED_STAGES if panel.only_markers else STAGES,
         sorted({layer for layer, _ in heads}),
         sorted({head for _, head in heads}),
         any(shown["heads"] for shown in first.values()),

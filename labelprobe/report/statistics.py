@@ -113,13 +113,7 @@ class PairedTests:
         else:
             ties = {"same fit": "identical", "same scores": "tied"}
             reading = ties.get(estimate.basis, "not tested") if inside else "not tested"
-        return {
-            **estimate._asdict(),
-            "p_holm": p_holm,
-            "differs": differs,
-            "equivalent": equivalent,
-            "reading": reading,
-        }
+        return estimate._asdict() | {"p_holm": p_holm, "differs": differs, "equivalent": equivalent, "reading": reading}
 
     def _estimate(self, terms: Terms, split: str, metric: str, alpha: float) -> Estimate:
         """Taken within each seed that all the terms have, so that shared fits cancel."""
