@@ -1,7 +1,7 @@
 """`full`: every weight trains, and is stored as a model that Transformers loads by itself."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,7 +10,7 @@ import torch
 from labelprobe.encoding.pretrained import loading
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.methods.method import LORA_SETTINGS, Method, Weights
+from labelprobe.models.methods.method import LORA_SETTINGS, Method, Weights, holding
 from labelprobe.spec import RunSpec
 from perturbations import InputError
 
@@ -27,10 +27,10 @@ class Full(Method):
         self.model.requires_grad_(True)
 
     def untrained(self) -> AbstractContextManager[None]:
-        return self._holding(self._pretrained)
+        return holding(self.parameters(), self._pretrained)
 
     def to_files(self, weights: Weights) -> dict[str, bytes]:
-        with TemporaryDirectory() as folder, self._holding(weights), loading("the trained model"):
+        with TemporaryDirectory() as folder, holding(self.parameters(), weights), loading("the trained model"):
             self.model.save_pretrained(folder)
             self.backbone.pretrained.vocabulary.tokenizer.save_pretrained(folder)
             return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
@@ -52,15 +52,3 @@ class Full(Method):
         for name, parameter in self.model.eval().requires_grad_(False).named_parameters():
             parameter.grad = None
             parameter.copy_(self._pretrained[name])
-
-    @contextmanager
-    def _holding(self, weights: Weights) -> Iterator[None]:
-        parameters = self.parameters()
-        held = {name: parameter.data for name, parameter in parameters.items()}
-        try:
-            for name, parameter in parameters.items():
-                parameter.data = weights[name].to(parameter.device)
-            yield
-        finally:
-            for name, parameter in parameters.items():
-                parameter.data = held[name]

@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +19,19 @@ from labelprobe.spec import RunSpec
 Weights = dict[str, Tensor]
 ADAPTER, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+
+
+@contextmanager
+def holding(parameters: Mapping[str, nn.Parameter], weights: Weights) -> Iterator[None]:
+    """A block in which the parameters have these values."""
+    held = {name: parameter.data for name, parameter in parameters.items()}
+    try:
+        for name, parameter in parameters.items():
+            parameter.data = weights[name].to(parameter.device)
+        yield
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = held[name]
 
 
 class Method:
