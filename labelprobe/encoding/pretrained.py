@@ -13,6 +13,7 @@ from typing import Any
 
 from labelprobe.encoding.architectures import Architecture, architecture_of
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.notices import first_line
 from labelprobe.spec import digest
 from perturbations import InputError
 from perturbations.errors import option
@@ -70,7 +71,7 @@ def loading(name: str) -> Iterator[None]:
                 f"{name} comes with code of its own. If you trust it, allow it with "
                 f"{option('trust_remote_code', True)}."
             ) from error
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if any("transformers_modules" in frame.filename for frame in extract_tb(error.__traceback__)):
             raise InputError(
                 f"The code that comes with {name} fails under Transformers {version('transformers')}: {cause}\n"

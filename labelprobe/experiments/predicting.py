@@ -1,7 +1,6 @@
 """Classify new examples with a stored run, and write the predictions."""
 
 import json
-import math
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +12,7 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 
-from labelprobe.data.nesting import LISTS, cell_text
+from labelprobe.data.nesting import cell_text, plain
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
@@ -119,21 +118,10 @@ def predictions_file(table: pd.DataFrame, suffix: str = ".csv") -> bytes:
         file = BytesIO()
         parquet.write_table(pa.table({name: _arrow(cells) for name, cells in columns.items()}), file)
         return file.getvalue()
-    rows = zip(*(map(_plain, cells.tolist()) for cells in columns.values()), strict=True)
+    rows = zip(*(map(plain, cells.tolist()) for cells in columns.values()), strict=True)
     lines = [json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False, default=str) for row in rows]
     text = "[" + ",\n".join(lines) + "]" if suffix == ".json" else "\n".join(lines)
     return f"{text}\n".encode(errors="backslashreplace")
-
-
-def _plain(cell: Any) -> Any:
-    """A cell in the types that JSON has, with None where it is missing."""
-    if isinstance(cell, dict):
-        return {str(key): _plain(value) for key, value in cell.items()}
-    if isinstance(cell, LISTS):
-        return list(map(_plain, cell))
-    if pd.isna(cell) or (isinstance(cell, float) and math.isinf(cell)):
-        return None
-    return cell.item() if isinstance(cell, np.number | np.bool_) else cell
 
 
 def _arrow(cells: pd.Series) -> pa.Array:
@@ -142,6 +130,6 @@ def _arrow(cells: pd.Series) -> pa.Array:
         column = pa.array(cells, from_pandas=True)
         parquet.write_table(pa.table([column[:0]], ["cells"]), BytesIO())  # Arrow has types that Parquet lacks.
     except (pa.ArrowException, OverflowError, UnicodeError):
-        texts = (json.dumps(cell, default=str) if isinstance(cell, list) else cell for cell in map(_plain, cells))
+        texts = (json.dumps(cell, default=str) if isinstance(cell, list) else cell for cell in map(plain, cells))
         return pa.array([None if cell is None else cell_text(cell) for cell in texts], pa.string())
     return column
