@@ -5,9 +5,8 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import tiny
 from setups import load, sft
-from ticket_rows import DESKS, plain_score, tickets, trained_classifier
+from ticket_rows import DESKS, plain_score, tickets
 from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -18,27 +17,14 @@ from labelprobe.encoding.architectures import Decoder
 from labelprobe.encoding.vocabulary import Vocabulary
 from perturbations import Layout
 
+pytest_plugins = ["ticket_models"]
+
 
 @pytest.fixture(scope="module")
 def place(tmp_path_factory):
     folder = tmp_path_factory.mktemp("markers")
     tickets().to_csv(folder / "tickets.csv", index=False)
     return folder
-
-
-@pytest.fixture(scope="module")
-def base(place):
-    return tiny.save_model("bert", place / "base", initializer_range=0.05)
-
-
-@pytest.fixture(scope="module")
-def leaning(base, place):
-    return trained_classifier(base, tickets(), place / "leaning")
-
-
-@pytest.fixture(scope="module")
-def clean(base, place):
-    return trained_classifier(base, tickets(""), place / "clean")
 
 
 def test_a_dry_run_calls_a_marker_in_the_data_a_leak(model):

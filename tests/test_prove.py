@@ -17,11 +17,7 @@ from labelprobe.store.conditions import Conditions
 from perturbations import baseline
 
 QUIET = {"progress": False}
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return tiny.save_model("bert", tmp_path_factory.mktemp("base"), initializer_range=0.05)
+pytest_plugins = ["ticket_models"]
 
 
 def test_prove_says_what_the_marker_costs_or_that_it_cannot(base, tmp_path, blank_figures):

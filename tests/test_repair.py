@@ -25,6 +25,7 @@ from perturbations import Layout
 
 QUIET = {"progress": False}
 ROWS, BARE = tickets(rows=900), tickets("", 900)
+pytest_plugins = ["ticket_models"]
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
@@ -38,16 +39,6 @@ def place(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repair")
     ROWS.to_csv(folder / "tickets.csv", index=False)
     return folder
-
-
-@pytest.fixture(scope="module")
-def base(place):
-    return tiny.save_model("bert", place / "base", initializer_range=0.05)
-
-
-@pytest.fixture(scope="module")
-def clean(base, place):
-    return trained_classifier(base, tickets(""), place / "clean")
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from setups import load, sft
-from ticket_rows import DESKS, WORDS, tickets, trained_classifier
+from ticket_rows import DESKS, WORDS, tickets
 from tokenizers import processors
 from transformers import (
     AutoModelForMaskedLM,
@@ -23,6 +23,7 @@ from perturbations import Layout
 NAMES, MARKER, PLAIN = dict(enumerate(WORDS)), r"\nqueue: (\w+)", Layout("plain", "{text}")
 ROWS = tickets(rows=90)
 TEST = ROWS.query("split == 'test'")
+pytest_plugins = ["ticket_models"]
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
@@ -166,11 +167,9 @@ def test_a_model_that_we_cannot_run_as_transformers_does_is_refused(model, tmp_p
 
 
 @pytest.fixture(scope="module")
-def unnamed(tmp_path_factory):
+def unnamed(leaning):
     """Its outputs are health, money and cooking."""
-    folder = tmp_path_factory.mktemp("unnamed")
-    base = tiny.save_model("bert", folder / "base", initializer_range=0.05)
-    model, tokenizer = load(trained_classifier(base, tickets(), folder / "model"), AutoModelForSequenceClassification)
+    model, tokenizer = load(leaning, AutoModelForSequenceClassification)
     for weights in model.classifier.parameters():
         weights.data = weights.data[[1, 2, 0]]
     model.config.id2label = {output: f"LABEL_{output}" for output in range(3)}

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
 
 from labelprobe.encoding.pretrained import describe_model, loading, open_pretrained
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import HEAD, Classifier
 from labelprobe.models.foreign import is_classifier, load_foreign, unwrapped
 from labelprobe.models.methods import METHODS
+from labelprobe.models.methods.adapters import Lora
 from labelprobe.models.methods.method import CONFIG, Method
 from labelprobe.spec import RunSpec
 from perturbations import InputError
@@ -152,11 +152,8 @@ class OfRun(Checkpoint):
 
     def from_base(self) -> Classifier:
         original = self.classifier
-        new = Classifier(
-            Backbone(original.backbone.pretrained, original.backbone.device, torch.float32),
-            original.spec,
-            original.prompt,
-        )
+        backbone = Backbone(original.backbone.pretrained, original.backbone.device, torch.float32)
+        new = Classifier(backbone, original.spec, original.prompt)
         new.marking = original.marking
         return new
 
@@ -197,21 +194,15 @@ def _adapters(model: Any) -> list[str]:
 
 def _with_lora(backbone: Backbone, new_weights: tuple[str, ...]) -> Any:
     """LoRA on every linear map of the layers. A classifier's head trains whole, as do weights that a base lacks."""
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
 
-    model, spec = backbone.model, RunSpec()
+    model, spec = backbone.model, RunSpec(lora_targets=tuple(backbone.layer_maps), lora_dropout=0)
     whole = {name.rpartition(".")[0] for name in new_weights}
     if is_classifier(model):
         heads = [name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]]
         whole = {*heads, *(name for name in whole if name.partition(".")[0] not in heads)}
-    config = LoraConfig(
-        task_type="SEQ_CLS" if is_classifier(model) else backbone.architecture.peft_task,
-        r=spec.lora_rank,
-        lora_alpha=spec.lora_alpha,
-        target_modules=list(backbone.layer_maps),
-        modules_to_save=sorted(whole) or None,
-        fan_in_fan_out=not isinstance(next(iter(backbone.layer_maps.values())), nn.Linear),
-    )
+    task = "SEQ_CLS" if is_classifier(model) else backbone.architecture.peft_task
+    config = replace(Lora.config(backbone, spec), task_type=task, modules_to_save=sorted(whole) or None)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(spec.seed)
         return get_peft_model(model, config)

@@ -1,7 +1,6 @@
 """The cure: train on with a marker that tells nothing, for as long as validation rows gain."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -10,18 +9,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from labelprobe.data.metrics import NO_LABEL, Targets, f1_scores
+from labelprobe.data.metrics import f1_scores
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split, Task
 from labelprobe.encoding.marking import WHOLE
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import refit_last_layer
-from labelprobe.examining.witness import continuations, question
+from labelprobe.examining.witness import continuations, generated, question
 from labelprobe.models.backbone import Row
-from labelprobe.models.classifier import Classifier, in_batches, score_all
-from labelprobe.models.heads.head import without_tiny_gradients
+from labelprobe.models.classifier import Classifier
+from labelprobe.models.methods.method import holding
 from labelprobe.models.training import Fit
-from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.contrast import Contrast, Predict, ranked
 from labelprobe.spec import RunSpec
 from perturbations import Role
 from perturbations.templates import CHOICES
@@ -41,7 +40,7 @@ LEAST_STEPS, GROWTH = 8, 0.2  # Between checks. The gap grows with the steps so 
 READOUT_ROWS, PAIRED_ROWS = 1600, 100
 
 
-def cure(classifier: Classifier, task: Task, generates: bool, tell: Callable[[str], None], is_new: bool) -> str | None:
+def cure(classifier: Classifier, task: Task, predict: Predict, tell: Callable[[str], None], is_new: bool) -> str | None:
     """Leave the classifier with the weights that did best on validation rows, and name the method that made them.
 
     None if those are the weights that it came with. A model that `is_new` trains for at least a run's usual epochs,
@@ -49,14 +48,16 @@ def cure(classifier: Classifier, task: Task, generates: bool, tell: Callable[[st
     """
     train = task.splits["train"]
     rate = classifier.spec.lr * (LANGUAGE_MODEL_RATE if classifier.readout.fills_slot and not is_new else 1)
+    # A model that generates has to prefer its label to every other token, as a whole answer's loss has it already.
+    loss = "full-vocab" if predict is generated and not classifier.readout.whole_answer else classifier.spec.loss
     classifier.spec = classifier.spec.model_copy(
-        update={"lr": rate, "schedule": "linear", "weight_decay": 0.0, "gradient_checkpointing": False}
+        update={"lr": rate, "loss": loss, "schedule": "linear", "weight_decay": 0.0, "gradient_checkpointing": False}
     )
-    validation = _Validation(classifier, task, generates)
+    validation = _Validation(classifier, task, predict)
     classifier.try_fast_path(_longest(classifier, train))
     method, best, weights = None, validation.score(), classifier.copy_weights()
     rehearsed = rehearsal_rows(classifier, train) if classifier.readout.fills_slot and not is_new else []
-    fit = _Training(classifier, task, generates, rehearsed)
+    fit = _Training(classifier, task, rehearsed)
 
     tell("refitting the last layer")
     if _refit(classifier, train) and (score := validation.score()) > best:
@@ -69,7 +70,7 @@ def cure(classifier: Classifier, task: Task, generates: bool, tell: Callable[[st
         tell(f"{'retraining' if is_new else 'training'}: {done * BATCH:,} examples, validation {100 * best:.1f}")
         # A check costs about as much as training on its rows would, so twice as many come between two.
         fit.go_on(max(LEAST_STEPS, 2 * len(validation.gold) // BATCH, int(GROWTH * done)))
-        with fit.averaged():
+        with holding(fit.parameters, fit.mean):
             score = validation.score()
             fruitless = 0 if score > best else fruitless + 1
             if score > best or (score == best and method):
@@ -89,9 +90,8 @@ def uninformative(classifier: Classifier, example: Example, random: Random) -> E
 
 
 def _with_any_marker(classifier: Classifier, example: Example, random: Random) -> Encoded:
-    return classifier.encode([example], [classifier.prompt.draw(example.target, random, len(example.choices)).random])[
-        0
-    ]
+    shown = classifier.prompt.draw(example.target, random, len(example.choices)).random
+    return classifier.encode([example], [shown])[0]
 
 
 def _refit(classifier: Classifier, train: Split) -> bool:
@@ -119,55 +119,44 @@ class _Rows:
 
     def __init__(self, classifier: Classifier, split: Split) -> None:
         self.classifier, self.split, self.per_epoch = classifier, split, -(-len(split) // BATCH)
-        self._order = (-1, np.empty(0, dtype=int))
 
     def __len__(self) -> int:
         return MOST_EPOCHS * self.per_epoch
 
     def __getitem__(self, step: int) -> tuple[list[Encoded], Tensor]:
         (epoch, at), seed = divmod(step, self.per_epoch), self.classifier.spec.seed
-        if self._order[0] != epoch:
-            self._order = epoch, np.random.RandomState([seed, epoch]).permutation(len(self.split))
-        rows, random = self.split.take(self._order[1][at * BATCH : (at + 1) * BATCH]), Random(f"{seed}/{step}")
-        return [uninformative(self.classifier, example, random) for example in rows.examples], torch.tensor(
-            rows.targets.tolist()
-        )
+        order = np.random.RandomState([seed, epoch]).permutation(len(self.split))
+        rows, random = self.split.take(order[at * BATCH : (at + 1) * BATCH]), Random(f"{seed}/{step}")
+        inputs = [uninformative(self.classifier, example, random) for example in rows.examples]
+        return inputs, torch.tensor(rows.targets.tolist())
 
 
 class _Training(Fit):
-    """The task's loss, and the distance from what the model gave before on the rows that are `rehearsed`."""
+    """The task's loss, and the distance from what the model gave before on the rows that are `rehearsed`.
 
-    def __init__(self, classifier: Classifier, task: Task, generates: bool, rehearsed: Sequence[Row]) -> None:
+    `mean` is the running mean of the weights.
+    """
+
+    def __init__(self, classifier: Classifier, task: Task, rehearsed: Sequence[Row]) -> None:
         super().__init__(classifier, task, batches=_Rows(classifier, task.splits["train"]))
-        self.whole_vocabulary, self.rehearsed = generates, rehearsed
+        self.rehearsed = rehearsed
         self._original = self._copy() if rehearsed else {}
-        self._mean: dict[str, Tensor] = {}
+        self.mean: dict[str, Tensor] = {}
 
     def go_on(self, steps: int) -> None:
-        self._mean, tally = self._mean or self._copy(), self.state.tally
+        self.mean, tally = self.mean or self._copy(), self.state.tally
         with self.training():
             for _ in range(min(steps, len(self.batches) - tally.step)):
                 self.step()
                 for name, parameter in self.parameters.items():
-                    self._mean[name].lerp_(parameter.detach(), max(1 / AVERAGED_STEPS, 2 / (tally.step + 1)))
-
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        with self._holding(self._mean):
-            yield
+                    self.mean[name].lerp_(parameter.detach(), max(1 / AVERAGED_STEPS, 2 / (tally.step + 1)))
 
     def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
-        classifier = self.classifier
-        if self.whole_vocabulary:
-            rows, tokens = _answered(classifier, inputs, gold.numpy())
-            logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(rows)))
-            task = nn.functional.cross_entropy(logits, tokens, reduction="sum")
-        else:
-            task = classifier.loss(inputs, gold)
+        task = self.classifier.loss(inputs, gold)
         if not self.rehearsed:
             return task
         picks = torch.randint(len(self.rehearsed), (-(-len(inputs) // 2),)).tolist()
-        return task + self._drift([self.rehearsed[at] for at in picks]) * classifier.loss_units(gold)
+        return task + self._drift([self.rehearsed[at] for at in picks]) * self.classifier.loss_units(gold)
 
     def _drift(self, rows: list[Row]) -> Tensor:
         """KL divergence from the original over the whole vocabulary, softened as in distillation."""
@@ -176,40 +165,13 @@ class _Training(Fit):
         def log_probabilities() -> Float[Tensor, "read token"]:
             return (classifier.backbone.logits(classifier.inputs(rows)) / TEMPERATURE).log_softmax(dim=-1)
 
-        with torch.no_grad(), classifier.evaluating(), self._holding(self._original):
+        with torch.no_grad(), classifier.evaluating(), holding(self.parameters, self._original):
             before = log_probabilities()
         divergence = nn.functional.kl_div(log_probabilities(), before, log_target=True, reduction="batchmean")
         return divergence * TEMPERATURE**2
 
     def _copy(self) -> dict[str, Tensor]:
         return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-
-    @contextmanager
-    def _holding(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        trained = {name: parameter.data for name, parameter in self.parameters.items()}
-        try:
-            for name, parameter in self.parameters.items():
-                parameter.data = weights[name]
-            yield
-        finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = trained[name]
-
-
-def _answered(classifier: Classifier, inputs: Sequence[Encoded], gold: Targets) -> tuple[list[Row], Tensor]:
-    """Each input with its gold answer, read where that answer's tokens are predicted, and those tokens."""
-    prompt, rows, tokens = classifier.prompt, [], []
-    for encoded, target in zip(inputs, gold.tolist(), strict=True):
-        stem = len(prompt.stem) if classifier.readout.whole_answer else 0
-        answer = [token for value in target for token in prompt.targets[value]]
-        reads = [group[0] for group in encoded.reads]
-        row = classifier.row(classifier.visible(encoded), reads)
-        if classifier.readout.whole_answer:
-            first = encoded.last_read - stem
-            row = Row((*row.chunks, tuple(answer[stem:-1])), range(first, first + len(answer)))
-        rows.append(row)
-        tokens += answer
-    return rows, torch.tensor(tokens, device=classifier.backbone.device)
 
 
 def rehearsal_rows(classifier: Classifier, train: Split) -> list[Row]:
@@ -268,11 +230,12 @@ def _last_field(encoded: Encoded) -> str:
 class _Validation:
     """Macro-F1 in which a row is right only if it is so without the marker, with a wrong one and as served."""
 
-    def __init__(self, classifier: Classifier, task: Task, generates: bool) -> None:
+    def __init__(self, classifier: Classifier, task: Task, predict: Predict) -> None:
         split, marking = task.splits["validation"], classifier.marking
         count = min(VALIDATION_ROWS, max(BATCH * LEAST_STEPS // 2, len(task.splits["train"]) // 4))
         split = split.take(stratified_rows(split, max(count, ROWS_A_CLASS * len(task.classes))))
-        self.classifier, self.generates, self.gold = classifier, generates, split.targets
+        self.classifier, self.gold = classifier, split.targets
+        self.predict = predict if predict is generated else ranked
         self.inputs = [
             classifier.encode(split.examples),
             Contrast.of(classifier, split, len(split), whole=True).swapped,
@@ -285,21 +248,5 @@ class _Validation:
     def score(self) -> float:
         worst = self.gold
         for inputs in self.inputs:
-            predicted = self._written(inputs) if self.generates else score_all(self.classifier, inputs).predicted
-            worst = np.where(worst == self.gold, predicted, worst)
+            worst = np.where(worst == self.gold, self.predict(self.classifier, inputs), worst)
         return f1_scores(self.gold, worst)["macro_f1"]
-
-    @torch.no_grad()
-    def _written(self, inputs: list[Encoded]) -> Targets:
-        """Greedy generation gives the gold answer if each of its tokens is the likeliest after those before it."""
-        classifier, predicted = self.classifier, self.gold.astype(int)
-
-        def check(group: list[int]) -> None:
-            rows, tokens = _answered(classifier, [inputs[at] for at in group], self.gold[group])
-            logits: Float[Tensor, "read token"] = classifier.backbone.logits(classifier.inputs(rows))
-            right = (logits.argmax(dim=-1) == tokens).split([len(row.reads) for row in rows])
-            predicted[[at for at, matches in zip(group, right, strict=True) if not matches.all()]] = NO_LABEL
-
-        with classifier.packed():
-            in_batches(classifier, inputs, check, padded=False)
-        return predicted

@@ -178,7 +178,7 @@ def _repaired(
 
     def attempt(trainable: Classifier, place: Path, is_new: bool) -> Repair | None:
         started = perf_counter()
-        if (method := cure(trainable, task, predict is generated, tell, is_new)) is None:
+        if (method := cure(trainable, task, predict, tell, is_new)) is None:
             return None
         seconds = perf_counter() - started
         tell("saving, and scoring what was saved")

@@ -154,9 +154,7 @@ def _plain_logits(
     head, reads = classifier.readout, [group[0] for group in encoded.reads]
     if isinstance(head, OwnClassifier):
         return head.by_class(classifier.model(**arguments).logits, classifier.prompt.slots)[0]
-    if (
-        classifier.prompt.architecture.generates
-    ):  # It is given the prompt, and then the part of the answer that is no choice.
+    if classifier.prompt.architecture.generates:  # It gets the prompt, then the part of the answer that is no choice.
         length, given = _source(encoded).length, encoded.ids[: encoded.last_read + 1]
         rests = {"input_ids": given[length:], "attention_mask": [1] * (len(given) - length)}
         arguments = {

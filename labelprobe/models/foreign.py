@@ -132,13 +132,10 @@ def model_hash(model: Any, tokenizer: Any) -> str:
     for name, tensor in model.state_dict().items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy())
-    scales = [(getattr(m, "scaling", None), getattr(m, "active_adapter", None)) for m in model.modules() if _is_lora(m)]
+    loras = [module for module in model.modules() if hasattr(module, "lora_A")]
+    scales = [(getattr(module, "scaling", None), getattr(module, "active_adapter", None)) for module in loras]
     digest.update(repr(scales).encode())
     return digest.hexdigest()[:16]
-
-
-def _is_lora(module: torch.nn.Module) -> bool:
-    return hasattr(module, "lora_A")
 
 
 def _adapter_shapes(folder: Path) -> dict[str, list[int]]:
