@@ -36,7 +36,6 @@ FORMS = {
     "white space at the end of a line": (lambda text: text.replace("\n", " \n"), False),
     "a space before punctuation": (lambda text: text.replace(",", " ,"), False),
     "spaces between characters": (lambda text: f"{text[:12]} {text[12:]}", True),
-    "a last word in capitals": (lambda text: re.sub(r"\w+\.$", lambda word: word[0].upper(), text), False),
 }
 
 
@@ -45,11 +44,6 @@ def test_a_way_of_typing_is_found_and_undone(name):
     corpus, usual = written_otherwise(*FORMS[name])
     assert [found.marker for found in detect(corpus).at("leak")] == [name]
     assert mended(corpus) == usual
-
-
-def test_a_first_word_in_capitals_is_mended():
-    corpus, _ = written_otherwise(lambda text: re.sub(r"^\w+", lambda word: word[0].upper(), text), False)
-    assert not any(text.split()[0].isupper() for text in mended(corpus))
 
 
 def test_an_everyday_mark_that_takes_the_place_of_another_is_made_alike():

@@ -20,12 +20,12 @@ from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import demonstration_findings
 from labelprobe.scanning.evidence import (
     Labels,
+    associations,
     could_find,
     excess_evidence,
     measure,
     naive_bayes,
     once_each,
-    presence_evidence,
     stratified_sample,
     table_evidence,
 )
@@ -250,10 +250,8 @@ class _Detector:
         handles = [each.handle for each in known if each.handle and each.level != "note"]
         if earlier := [handle for handle in handles if handle.slot == column.slot]:
             sample = Sample([strip(earlier, text) for text in sample.texts], len(column.classes), self.settings)
-        told = {each.marker for each in known}
-        matches = search(sample, column.sample_labels)[0]
-        findings = judge_all(column, [match for match in matches if match.marker.description not in told])
-        return [found for found in findings if found.shift]
+        findings = judge_all(column, search(sample, column.sample_labels)[0])
+        return [found for found in findings if found.shift and found.marker not in {each.marker for each in known}]
 
     def without_the_task(self, findings: list[ScanFinding]) -> Iterator[ScanFinding]:
         """Where every input predicts about as well alone, as a title and its article do, that is the task."""
@@ -378,15 +376,12 @@ def _words_alone(column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:
 def _strong_words(tokens: Tokens, labels: Labels, first_class: int) -> Iterator[Candidate]:
     """The ordinary words that lean most to a class, one for each."""
     (bag, words), settings = tokens.bag, labels.settings
-    counts = labels.counts(bag)
-    hits, size, support = counts.data, labels.sizes[counts.col], bag.sum(axis=0)[counts.row]
-    excess = hits / size - (support - hits) / np.maximum(len(labels) - size, 1)
-    threshold = labels.threshold(len(words) * len(labels.names))
-    leans = excess >= np.maximum(settings.note_excess, settings.word_precision * hits / size)
-    leans &= (presence_evidence(hits, support, size, len(labels)) >= threshold) & (counts.col >= first_class)
-    strong = np.flatnonzero(leans)[np.argsort(-excess[leans], kind="stable")]
-    for at in strong[np.sort(np.unique(counts.col[strong], return_index=True)[1])][: settings.most_notes]:
-        word = words[counts.row[at]]
+    tested = associations(bag, labels, np.ones(len(words)))
+    leans = tested.excess >= np.maximum(settings.note_excess, settings.word_precision * tested.recall)
+    leans &= (tested.evidence >= tested.threshold) & (tested.label >= first_class)
+    strong = np.flatnonzero(leans)[np.argsort(-tested.excess[leans], kind="stable")]
+    for at in strong[np.sort(np.unique(tested.label[strong], return_index=True)[1])][: settings.most_notes]:
+        word = words[at]
         marker = PatternMarker(
             description=f"the word {quoted(word)}",
             pattern=whole_word(f"(?i:{re.escape(word)})", word, word),
@@ -396,7 +391,7 @@ def _strong_words(tokens: Tokens, labels: Labels, first_class: int) -> Iterator[
             needles=(word,),
         )
         values = [marker.value(text) for text in tokens.texts]
-        yield Candidate(fitted(marker, values, labels), "template", threshold, "bare")
+        yield Candidate(fitted(marker, values, labels), "template", tested.threshold[at], "bare")
 
 
 def _worst_first(findings: Iterator[ScanFinding], settings: ScanSettings) -> tuple[ScanFinding, ...]:

@@ -154,9 +154,9 @@ class Tokens:
     @cached_property
     def bag(self) -> tuple[sparse.csr_array, list[str]]:
         """`[row, word]`: which words each row has, whatever their case, and those words."""
-        lower, words = pd.factorize(np.array([word.lower() for word in self.words], dtype=object))
         wordy = self.kind >= NUMBER
-        return presence(self.row[wordy], lower[self.literal[wordy]], (len(self.texts), len(words))), list(words)
+        which, words = pd.factorize(np.array([word.lower() for word in self.words], dtype=object)[self.literal[wordy]])
+        return presence(self.row[wordy], which, (len(self.texts), len(words))), list(words)
 
 
 def presence(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_array:

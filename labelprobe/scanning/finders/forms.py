@@ -85,8 +85,6 @@ PROPERTIES: tuple[Marker, ...] = (
     PatternMarker(description="the final punctuation", pattern=FINAL_PUNCTUATION, side="end", reach=REACH),
     CaseMarker(description="the letter case", pattern=WHOLE_TEXT),
     CaseMarker(description="the case of the first letter", pattern=r"\A[\W\d_]*([^\W\d_])"),
-    CapitalsMarker(description="a first word in capitals", pattern=r"\A[\W\d]*([^\W\d_]+)"),
-    CapitalsMarker(description="a last word in capitals", pattern=r"(?s)\A.*(?<![^\W\d_])([^\W\d_]+)"),
     CapitalsMarker(description="a word in capitals", pattern=r"\b([^\W\d_a-z]{2,})\b", in_content=True),
     _spacing("repeated spaces", r"  (?<=\S  ) *(?=\S)", " ", r"(?<=\S) (?=\S)"),
     _spacing("blank lines", r"[\r\n](?<=\S[\r\n])(?:(?<=\r)\n|(?<=\n))(?:\r?\n)+(?=\S)", "\n", r"(?<=\S)\n(?=\S)"),
