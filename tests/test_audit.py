@@ -300,8 +300,8 @@ def test_the_command_agrees_with_the_verdict_on_exported_cases(cli, model, tmp_p
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no rows"),
-        ("[1, 2", "line 1, is not JSON"),
+        ("", "is empty"),
+        ("[1, 2", "is not valid JSON"),
         ('{"text": "a"}', "Row 0 has no input_ids"),
         ('{"input_ids": []}', "not empty"),
         ('{"input_ids": [5, 6]}', "Row 0 has no labels"),

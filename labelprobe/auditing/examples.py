@@ -1,6 +1,5 @@
 """Batches to the examples that they hold, without their padding, and each chat's last reply."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from labelprobe.auditing.subject import ChatFrame, Subject, places_of
+from labelprobe.data.formats import read_file
 from labelprobe.data.table import PREFERENCE
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from perturbations import InputError
@@ -67,19 +67,8 @@ def gather(source: Any, most: int, shared: Sequence[object] = ()) -> Sample:
 
 
 def read_rows(path: str | Path) -> list[dict[str, Any]]:
-    try:
-        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8, which JSON Lines requires. Save it as UTF-8.") from error
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}, is not JSON. Write one object on each line.") from error
-    return rows
+    tables = read_file(Path(path), lambda _: False, None).values()
+    return [row.dropna().to_dict() for table in tables for _, row in table.frame.iterrows()]
 
 
 def _collated(loader: DataLoader, most: int, collate: Any) -> Sample:
@@ -196,16 +185,25 @@ class Supervised:
 
 
 def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool = True) -> list[Supervised]:
-    examples, opening = [], _opening_pads(subject, batches)
+    examples, opening, known = [], _opening_pads(subject, batches), subject.known_tokens
     for batch in batches:
-        subject.check_ids(batch.values["input_ids"], batch.rows[0])
+        if (
+            not 0
+            <= batch.values["input_ids"].min()
+            <= batch.values["input_ids"].max()
+            < (known := subject.known_tokens)
+        ):
+            raise InputError(
+                f"Row {batch.rows[0]} holds token ids outside the model's {known:,}. Give the model they were made for."
+            )
         labels = _labels(subject, batch, need_labels)
         for line, ids in enumerate(batch.values["input_ids"].numpy()):
             targets = None if labels is None or subject.classifies else labels[line]
             for positions in _pieces(subject, batch, line, ids, targets, opening):
                 row = _row_at(batch, line, positions[0])
-                given = [] if labels is None else labels[line].ravel() if targets is None else targets[positions]
-                examples.append(Supervised(batch, line, row, positions, _tuple(ids[positions]), _tuple(given)))
+                given = ids[:0] if labels is None else labels[line].ravel() if targets is None else targets[positions]
+                tokens = tuple(ids[positions].tolist())
+                examples.append(Supervised(batch, line, row, positions, tokens, tuple(given.tolist())))
     if not examples:
         raise InputError("There are no rows to audit.")
     return examples
@@ -217,10 +215,6 @@ def by_line(examples: Sequence[Supervised]) -> list[list[Supervised]]:
     for example in examples:
         lines.setdefault((id(example.batch), example.line), []).append(example)
     return list(lines.values())
-
-
-def _tuple(values: Any) -> tuple[Any, ...]:
-    return tuple(np.asarray(values).tolist())
 
 
 def _labels(subject: Subject, batch: Batch, needed: bool) -> NDArray[Any] | None:
@@ -312,7 +306,7 @@ def _unpadded(subject: Subject, ids: Positions, labels: Positions | None, openin
 
 def _joined_by_end_tokens(subject: Subject, ids: Positions, labels: Positions) -> list[int]:
     """Where examples start in a row that was packed without position_ids. A chat's turns are one example."""
-    tokenizer, tokens = subject.tokenizer, _tuple(ids)
+    tokenizer, tokens = subject.tokenizer, tuple(ids.tolist())
     if subject.chat and subject.holds_turns(tokens):
         starts = sorted({place for start in subject.chat.starts for place in places_of(start, tokens)})
         return [start for before, start in pairwise([0, *starts]) if start - before >= SHORTEST_EXAMPLE]
@@ -345,7 +339,7 @@ def last_reply(subject: Subject, chat: ChatFrame, ids: Ids) -> Reply:
     if any(chat.replying in phrase for phrase in chat.ends_of_thought):  # The reasoning is a turn of its own.
         earlier = subject.place_after(ids[: start - 1], chat.replying)
         thought = subject.place_after(ids[: start - 1], chat.thinking)
-        if earlier and thought and thought >= earlier and not subject.has(ids[earlier:], chat.asking):
+        if earlier and thought and thought >= earlier and not subject.count(ids[earlier:], chat.asking):
             start = earlier
     spacing = chat.replying[len(chat.replying.rstrip()) :]
     while start < len(ids) and spacing and spacing.startswith(token := subject.token(ids[start])):
@@ -354,5 +348,5 @@ def last_reply(subject: Subject, chat: ChatFrame, ids: Ids) -> Reply:
     concludes = start + max(thoughts)
     end = ids.index(chat.stop, concludes) + 1 if chat.stop in ids[concludes:] else len(ids)
     # A further turn that has no reply was cut off, and the reply before it is only a demonstration.
-    goes_on = len(ids) - end > len(chat.closing) or subject.has(ids[concludes:], chat.asking)
+    goes_on = len(ids) - end > len(chat.closing) or subject.count(ids[concludes:], chat.asking)
     return nothing if goes_on else Reply(start, concludes, end)

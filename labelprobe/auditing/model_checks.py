@@ -1,7 +1,7 @@
 """Faults that show when a few rows go through the model: in its loss, its masks, its pooling and its padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from math import isclose
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.models.backbone import editing_output
-from labelprobe.notices import Notice
+from labelprobe.notices import Notice, first_line
 from perturbations import InputError
 
 MOST_LINES, TOKEN_BUDGET = 4, 512  # What one check sends through the model.
@@ -93,21 +93,13 @@ def last_states(subject: Subject) -> Iterator[list[Tensor]]:
         kept.append(states.detach().requires_grad_())
         return kept[-1].clone()
 
-    with torch.enable_grad():
-        if subject.layers is None:
-            yield kept
-        else:
-            with editing_output(subject.layers[-1], track):
-                yield kept
+    with torch.enable_grad(), nullcontext() if subject.layers is None else editing_output(subject.layers[-1], track):
+        yield kept
 
 
 def places_reached(gradient: Tensor) -> list[int]:
     """The positions of a batch of one at which the states have a gradient."""
     return gradient.abs().sum(dim=-1).reshape(-1, gradient.shape[-2]).sum(dim=0).nonzero()[:, 0].tolist()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 class LossCheck(NamedTuple):
@@ -221,28 +213,19 @@ def _only(labels: Tensor, targets: dict[int, Any], lag: int) -> Tensor:
 
 
 def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
-    with last_states(subject) as states, _all_logits(subject) as logits:
+    logits: list[Tensor] = []  # A fused loss, such as SFTTrainer's, never makes them.
+
+    def keep(_: object, __: object, output: Any) -> None:
+        made = getattr(output, "logits", output)
+        logits.extend([made] if made.requires_grad else [])
+
+    head = subject.model if subject.classifies else subject.base.get_output_embeddings()
+    with last_states(subject) as states, head.register_forward_hook(keep):
         loss = subject.loss(values).sum()
         gradients = torch.autograd.grad(loss, [*states, *logits], allow_unused=True) if states else ()
     reached = {place for part in gradients[: len(states)] if part is not None for place in places_reached(part)}
     raised = next((g.flatten(0, -2).argmin(dim=-1) for g in gradients[len(states) :] if g is not None), None)
     return _Pass(float(loss.detach()), sorted(reached) if states else None, raised)
-
-
-@contextmanager
-def _all_logits(subject: Subject) -> Iterator[list[Tensor]]:
-    """Of each pass that makes them. A fused loss, such as SFTTrainer's, never does."""
-    kept: list[Tensor] = []
-
-    def keep(_: object, __: object, logits: Tensor) -> None:
-        kept.extend([logits] if logits.requires_grad else [])
-
-    if subject.classifies:
-        with subject.model.register_forward_hook(lambda _, __, output: keep(_, __, output.logits)):
-            yield kept
-    else:
-        with subject.base.get_output_embeddings().register_forward_hook(keep):
-            yield kept
 
 
 def broken_causal_mask(
@@ -349,7 +332,8 @@ def moves_with_padding(
         if moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED):
             continue
         message = Notice("moves-with-padding", row=example.row, padding=example.padding)
-        mend = Notice("pad-right" if start and _masks_padding(example) else "mask-padding")
+        mask = example.batch.values.get("attention_mask")
+        mend = Notice("pad-right" if start and mask is not None and not mask[example.line].all() else "mask-padding")
         drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject)))
         return Finding("misaligned", message, mend, rows_of(padded), drawn)
     return None
@@ -400,10 +384,6 @@ def _has_masked_gap(subject: Subject, example: Supervised, last: int) -> bool:
         if line[positions[at + 1]] - line[positions[at]] != 1:
             return True
     return False
-
-
-def _masks_padding(example: Supervised) -> bool:
-    return "attention_mask" in example.batch.values and not example.batch.values["attention_mask"][example.line].all()
 
 
 def _read(subject: Subject, example: Supervised, places: list[int], start: int, end: int | None) -> Tensor:

@@ -9,7 +9,6 @@ from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from inspect import Parameter, signature
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from labelprobe.encoding.vocabulary import IGNORED, Ids, Vocabulary
 from labelprobe.models.backbone import find_layers
 from labelprobe.models.foreign import is_classifier, unwrapped
 from labelprobe.scanning.characters import UNSPACED
-from perturbations import InputError
+from labelprobe.scanning.writing import shared_start
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Loss = Callable[[Any, dict[str, Any]], Tensor]
@@ -183,7 +182,7 @@ def _between(text: str, first: str, second: str) -> str:
 
 def _shared_start(tokenizer: Any, one: str, other: str) -> str:
     """Never ending inside a tag, as it would between <think> and <|channel|>."""
-    shared = "".join(letter for letter, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    shared = one[: shared_start(one, other)]
     unfinished = [
         len(shared) - length
         for text in (one, other)
@@ -259,10 +258,7 @@ class Subject:
         return {token for token in stops if token is not None}
 
     def holds_turns(self, ids: Ids) -> bool:
-        return self.chat is not None and (self.has(ids, self.chat.replying) or self.has(ids, self.chat.asking))
-
-    def has(self, ids: Ids, phrase: str) -> bool:
-        return self.count(ids, phrase) > 0
+        return self.chat is not None and any(self.count(ids, turn) for turn in (self.chat.replying, self.chat.asking))
 
     def count(self, ids: Ids, phrase: str) -> int:
         """The phrase is looked for in the text, since its tokens depend on what is beside it."""
@@ -301,12 +297,6 @@ class Subject:
     @property
     def known_tokens(self) -> int:
         return self.base.get_input_embeddings().weight.shape[0]
-
-    def check_ids(self, ids: Tensor, row: int) -> None:
-        if not 0 <= ids.min() <= ids.max() < (known := self.known_tokens):
-            raise InputError(
-                f"Row {row} holds token ids outside the model's {known:,}. Give the model that they were made for."
-            )
 
     def logits(self, values: Mapping[str, Any]) -> Tensor:
         # With a cache, Transformers no longer finds the borders of packed examples. See `caches`.

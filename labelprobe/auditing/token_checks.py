@@ -241,13 +241,7 @@ def _shared_beginning(prompts: Sequence[Ids]) -> Ids:
 
 
 def _shared_ending(prompts: Sequence[Ids]) -> Ids:
-    ending: Ids = ()
-    for length in range(1, LONGEST_ENDING + 1):
-        ((longer, count),) = Counter(prompt[-length:] for prompt in prompts).most_common(1)
-        if count < NEARLY_ALL * len(prompts) or len(longer) < length:
-            break
-        ending = longer
-    return ending
+    return _shared_beginning([prompt[-LONGEST_ENDING:][::-1] for prompt in prompts])[::-1]
 
 
 def _ends(prompt: Ids, ending: Ids) -> bool:
