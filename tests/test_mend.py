@@ -240,10 +240,10 @@ def test_every_table_of_a_folder_is_mended_and_other_files_are_named(tmp_path):
 
 def test_data_that_is_copied_unread_gets_no_all_clear(tmp_path):
     (tmp_path / "data").mkdir()
-    for name in ("train.csv", "more.csv.gz"):
+    for name in ("train.csv", "more.tar"):
         marked(table()).to_csv(tmp_path / "data" / name, index=False)
-    said = lp.scan(tmp_path / "data", mend=tmp_path / "copy").notices[0]
-    assert "more.csv.gz" in said and "no leak" not in said
+    found = lp.scan(tmp_path / "data", mend=tmp_path / "copy")
+    assert (found.notices[0].code, found.account.unmended_files) == ("copy-in-doubt", ("more.tar",))
 
 
 def test_a_part_that_is_no_split_is_mended_too(tmp_path):
@@ -343,7 +343,7 @@ def test_what_is_printed_is_in_the_json(tmp_path):
     result = CliRunner().invoke(app, ["scan", *map(str, arguments)])
     said = json.loads(result.stdout)
     assert " ".join(f"note: {notice}" for notice in said["notices"]).split() == result.stderr.split()
-    assert (len(said["notices"]), said["account"]["rows_changed"]) == (4, 240)
+    assert (len(said["notices"]), said["account"]["rows_changed"]) == (8, 240)
 
 
 @pytest.mark.parametrize("case", list(map(json.loads, (STORED / "rows.jsonl").read_text().splitlines())))

@@ -1,6 +1,8 @@
 """Which of a table's columns are the text, the label and the options, and each row's options."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -20,12 +22,17 @@ from labelprobe.data.table import (
     Table,
     cleaned,
     find,
+    label_text,
     letter,
     matching,
     several,
 )
 from labelprobe.data.task import ChatForm, Reading
 from perturbations.errors import InputError, listing, option
+
+TOPIC_NAMES = ("category", "topic")
+ANSWER_WORD = re.compile(r"(?<![a-z])answers?(?![a-z])", re.IGNORECASE)
+INDICATORS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": None, "-1": None}
 
 
 def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> Reading:
@@ -55,7 +62,42 @@ def choose_columns(table: Table, asked: Columns, has_pattern: bool = False) -> R
         raise InputError(f'The column "{label}" cannot be both the text and the label.')
     if twice := [name for name in used if used.count(name) > 1]:
         raise InputError(f'The column "{twice[0]}" is named twice. Give each column one use.')
+    if label and not asked.label and asked.needs_label:
+        _refuse_topic(table, label, texts)
     return Reading(text_columns=tuple(texts), label_column=label, choices_columns=tuple(choices), chat=chat)
+
+
+def _refuse_topic(table: Table, label: str, texts: Sequence[str]) -> None:
+    """Where questions come with their answers, a `category` most often says what they are about."""
+    answers = [name for name in table.names() if ANSWER_WORD.search(name) and name not in texts]
+    if answers and matching([label], TOPIC_NAMES) and len(matching(texts, ["question"])) == len(texts):
+        raise InputError(
+            f'{table.source} has no column "label", and "{label}" may be only the topic of its questions, since they '
+            f"come with {listing(answers, 3)}.\n"
+            f"If it is what a model should predict, give {option('label_column', label)}."
+        )
+
+
+def with_indicators(table: Table, columns: Sequence[str], name: str) -> Table:
+    """The table with its 0/1 column for each class as one label column, `name`, of lists of class numbers."""
+    columns = [find(table, "label", column) for column in columns]
+    if twice := [column for column in columns if columns.count(column) > 1]:
+        raise InputError(f'The column "{twice[0]}" is named twice. Give each column one use.')
+    written = [table.cells[column].map(cell_text) for column in columns]
+    values = {cell: label_text(cell).casefold() for cells in written for cell in set(cells)}
+    labels: list[list[int] | None] = []
+    for at, row in enumerate(zip(*(cells.map(values).tolist() for cells in written), strict=True)):
+        flags = [INDICATORS.get(value) for value in row]
+        is_unlabelled = all(value in INDICATORS and INDICATORS[value] is None for value in row)
+        if None in flags and not is_unlabelled:
+            odd = next((value for value in row if value not in INDICATORS), row[flags.index(None)])
+            raise InputError(
+                f'{table.place(at)}: "{columns[row.index(odd)]}" holds {listing([odd]) if odd else "nothing"}. '
+                f"Where {option('label_column')} names several columns, each has 0 or 1 for one class."
+            )
+        labels.append(None if is_unlabelled else [place for place, flag in enumerate(flags) if flag])
+    label = pd.Series(labels, table.frame.index, dtype=object, name=name)
+    return replace(table, label=label, hidden=tuple(columns), class_labels={name: columns})
 
 
 def follow_columns(table: Table, asked: Columns, first: Reading) -> Reading:
@@ -96,7 +138,8 @@ def preference_columns(table: Table, asked: Columns) -> Reading | None:
 
 def lone_text(table: Table, asked: Columns) -> str | None:
     """The text column, where this is a flat table with a label and just one column that could be the text."""
-    flat = [name for name in table.names("plain") if name in set(map(str, table.frame.columns))]
+    outer = {*map(str, table.frame.columns), *(() if table.label is None else [table.label.name])}
+    flat = [name for name in table.names("plain") if name in outer]
     texts = matching(flat, several(asked.text) or TEXT_NAMES[:1]) or matching(flat, () if asked.text else TEXT_NAMES)
     labels = matching(flat, several(asked.label) or (*LABEL_NAMES, *CLASS_NAME_COLUMNS))
     return texts[0] if labels and len(texts) == 1 and len(several(asked.text)) < 2 and not asked.choices else None
@@ -192,7 +235,7 @@ def read_options(table: Table, columns: Sequence[str], has_text: Sequence[Any]) 
     if len(columns) > 1:
         # Columns called A and B, or 1 and 2, are their options' labels.
         keys = tuple(name.rpartition(".")[2] for name in columns)
-        keys = keys if all(len(key) == 1 for key in keys) else ()
+        keys = keys if table.has_header and all(len(key) == 1 for key in keys) else ()
         cells = zip(*(table.texts(name) for name in columns), strict=True)
         rows: list[Offered | None] = [Offered(texts, keys) for texts in cells]
     else:

@@ -1,16 +1,15 @@
 """File formats. Each reads a file's tables as they are written, and patches cells while the rest stays as it is."""
 
-import codecs
 import csv
 import json
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from io import BytesIO, TextIOWrapper
+from io import BytesIO
 from itertools import count, islice
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
@@ -19,15 +18,37 @@ from zipfile import ZipFile
 import pandas as pd
 import pyarrow as pa
 
+from labelprobe.data.files import (
+    DOCUMENTATION,
+    PACKED,
+    check_size,
+    is_packed,
+    lines_of,
+    opened,
+    packed_like,
+    read_text,
+    reading,
+    rewritten,
+    unpacked_name,
+)
 from labelprobe.data.nesting import CellEdit, Keys, edited, is_chat
-from labelprobe.data.table import CHAT_NAMES, FILE_BYTES, Origin, Table, letter, numbered, split_named
+from labelprobe.data.table import (
+    CHAT_NAMES,
+    FILE_BYTES,
+    TEXT_NAMES,
+    LabelFrom,
+    Origin,
+    Table,
+    letter,
+    numbered,
+    split_named,
+)
 from labelprobe.notices import Notice
-from perturbations.errors import InputError, listing, option
+from perturbations.errors import InputError, listing
 
 IsHeader = Callable[[Sequence[Any]], bool]
 RowEdits = Mapping[int, list[CellEdit]]  # By the row's number in its table's index.
 Changes = Sequence[tuple[Table, Origin, RowEdits]]  # For the tables of one file.
-Patch = Callable[[Path, Changes, str | None], bytes]
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50  # Rows searched for the header.
@@ -36,95 +57,82 @@ QUOTED = '"[^"]*(?:""[^"]*)*"'
 BY_COLUMN = "\0"  # The part of a JSON file that has a list for each column.
 BETWEEN = re.compile(r"[ \t\r\n,:]*")
 FORMULA = re.compile(r"<(\w+:)?f[ >/]")
+OTHER_DATA = (".7z", ".ods", ".pkl", ".tar", ".tgz", ".xls", ".xml")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+FASTTEXT_LINE = re.compile(r"\s*(?:__label__\S+\s*)*(?P<text>.*?)(?:(?:(?<!\s)\s+__label__\S+)+\s*|[\r\n]*)", re.DOTALL)
+PLAIN_LINE = re.compile(r"(?P<text>[^\r\n]*)[\r\n]*")
+LINES = {"plain": PLAIN_LINE, "fastText": FASTTEXT_LINE}
+
+
+class FileOptions(NamedTuple):
+    """What is known of a file before it is read. With `label_from` it needs no label, and may be a text a line."""
+
+    is_header: IsHeader
+    encoding: str | None = None
+    no_header: bool = False
+    label_from: LabelFrom | None = None
 
 
 class Format(NamedTuple):
-    """`read` gives every table of a file, by its sheet or key, and `patch` the file's bytes with some cells changed.
-
-    Both take the encoding last. Where not every table is data, `choose` keeps those that are.
+    """`read` gives every table of a file, by its sheet or key. `patch` takes the encoding last, and gives the file's
+    unpacked bytes with some cells changed. Where not every table is data, `choose` keeps those that are.
     """
 
     suffixes: tuple[str, ...]
-    read: Callable[[Path, IsHeader, str | None], dict[str, Table]]
-    patch: Patch
-    choose: Callable[[Path, dict[str, Table], IsHeader], dict[str, Table]] | None = None
+    read: Callable[[Path, FileOptions], dict[str, Table]]
+    patch: Callable[[Path, Changes, str | None], bytes]
+    choose: Callable[[Path, dict[str, Table], FileOptions], dict[str, Table]] | None = None
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Path, options: FileOptions) -> Format:
+    suffix = unpacked_name(path).suffix.lower()
     for each in FORMATS:
-        if path.suffix.lower() in each.suffixes:
+        if suffix in each.suffixes:
             return each
-    raise InputError(f"{path} is not of a kind that labelprobe reads: {', '.join(SUFFIXES)}.")
+    if options.label_from and suffix not in OTHER_DATA:
+        return TEXT
+    raise InputError(
+        f"{path} is not of a kind that labelprobe reads: {', '.join((*TABLE_SUFFIXES, '.txt'))}, each also as "
+        f"{', '.join(PACKED)}. Unpack an archive of several files, and give the folder."
+    )
 
 
-def read_file(path: Path, is_header: IsHeader, encoding: str | None) -> dict[str, Table]:
+def read_file(path: Path, options: FileOptions) -> dict[str, Table]:
     """Sheets or JSON keys that are named for splits, or else one table under the name ""."""
-    kind = format_of(path)
-    tables = kind.read(path, is_header, encoding)
-    return kind.choose(path, tables, is_header) if kind.choose else tables
+    kind = format_of(path, options)
+    tables = kind.read(path, options)
+    return kind.choose(path, tables, options) if kind.choose else tables
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """Line endings stay as they are."""
-    try:
-        _check_size(path, path.stat().st_size)
-        with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
-            text = file.read()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except LookupError as error:
-        raise InputError(
-            f"{option('encoding', encoding)} is unknown. Examples are cp1252, utf-16 and gb18030."
-        ) from error
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding or 'UTF-8'} text. Name its encoding with {option('encoding')}, "
-            "such as cp1252, utf-16 or gb18030."
-        ) from error
-    if not text or text.isspace():
-        raise InputError(f"{path} is empty.")
-    if "\0" in text:
-        raise InputError(
-            f"{path} holds NUL characters, so it is not {encoding or 'UTF-8'} text. Check {option('encoding')}."
-        )
-    return text
+def patched_file(path: Path, changes: Changes, options: FileOptions) -> bytes:
+    return packed_like(path, format_of(path, options).patch(path, changes, options.encoding))
 
 
-def lines_of(text: str) -> Iterator[str]:
-    """Lines with their endings, as a CSV reader wants them. StringIO would hold four bytes for each character."""
-    return TextIOWrapper(BytesIO(text.encode(errors="surrogatepass")), "utf-8", "surrogatepass", newline="")
+def inner_suffix(path: PurePath) -> str:
+    """The suffix under that of any compression."""
+    return PurePath(path.stem if is_packed(path) else path.name).suffix.lower()
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > FILE_BYTES:
-        raise InputError(
-            f"{path} holds {size / 1024**3:.1f} GiB, and the limit is {FILE_BYTES // 1024**3} GiB. Give a sample of it."
-        )
+def whole_suffix(path: PurePath) -> str:
+    """What a file of the same format ends in, such as ".csv.gz"."""
+    is_named_inside = path.suffix.lower() == ".zip"
+    return path.suffix.lower() if is_named_inside or not is_packed(path) else inner_suffix(path) + path.suffix.lower()
 
 
-@contextmanager
-def _reading_binary(path: Path) -> Iterator[None]:
-    try:
-        _check_size(path, path.stat().st_size)
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # Each library has many kinds of error for a damaged file.
-        raise InputError(f"{path} is not a readable {path.suffix} file: {error}") from error
+def bare_name(path: PurePath) -> str:
+    """The name without the suffixes that say its format."""
+    name = PurePath(path.stem if is_packed(path) else path.name)
+    return name.stem if name.suffix.lower() in (*TABLE_SUFFIXES, ".txt") else name.name
 
 
-def _in_its_encoding(patch_text: Callable[[str, Changes], Iterator[str]]) -> Patch:
-    def patch(path: Path, changes: Changes, encoding: str | None) -> bytes:
-        data = path.read_bytes()
-        # These codecs would choose a byte-order mark and an order of their own. Plain ones leave the file's.
-        codec = codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
-        if codec in ("utf-16", "utf-32"):
-            codec += "-be" if data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "-le"
-        text = data.decode(codec)
-        mark = "\ufeff" if text.startswith("\ufeff") else ""
-        return (mark + "".join(patch_text(text.removeprefix(mark), changes))).encode(codec)
+def is_readable(path: PurePath) -> bool:
+    return inner_suffix(path) in SUFFIXES
 
-    return patch
+
+def is_data(path: PurePath) -> bool:
+    """Whether its name says that it holds data, be that readable or not."""
+    has_its_suffix = is_packed(path) or (path.suffix != "" and path.suffix.lower() in (*SUFFIXES, *OTHER_DATA))
+    return has_its_suffix and not DOCUMENTATION.fullmatch(path.name)
 
 
 def _find_header(rows: Sequence[Sequence[Any]], is_header: IsHeader) -> int:
@@ -134,37 +142,99 @@ def _find_header(rows: Sequence[Sequence[Any]], is_header: IsHeader) -> int:
     return next(named, next((at for at, cells in enumerate(filled) if cells > 1), 0))
 
 
-def _under_header(grid: pd.DataFrame, source: str) -> Table:
+def _under_header(grid: pd.DataFrame, source: str, no_header: bool) -> Table:
     """The rows under a grid's first, less any that repeat it, as joined files do."""
+    if no_header:
+        return Table(grid.set_axis([str(at + 1) for at in range(grid.shape[1])], axis=1), source, has_header=False)
     header, body = grid.iloc[0].fillna(""), grid.iloc[1:]
     body = body[~(body.fillna("") == header).all(axis=1) | (len(header) == 1)]
     return Table(body.set_axis([str(name).strip() for name in header], axis=1), source)
 
 
-# CSV and TSV
+# Text: a table with separators, fastText's lines, or a text on each line
 
 
-def _read_delimited(path: Path, is_header: IsHeader, encoding: str | None) -> dict[str, Table]:
-    text = read_text(path, encoding)
+def _read_text_file(path: Path, options: FileOptions) -> dict[str, Table]:
+    text, suffix = read_text(path, options.encoding), unpacked_name(path).suffix.lower()
     csv.field_size_limit(max(csv.field_size_limit(), FILE_BYTES - 1))
-    candidates = [
-        (at, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for at, line in enumerate(islice(lines_of(text), HEADER_WITHIN))
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True)
-    ]
-    at, delimiter, header = candidates[_find_header([cells for _, _, cells in candidates], is_header)]
-    if not is_header(header):  # The caller says which column is missing.
-        return {"": Table(pd.DataFrame(columns=[cell.strip() for cell in header]), str(path))}
+    if suffix != ".csv" and not options.no_header:
+        first = next(line for line in lines_of(text) if line.strip())
+        if FASTTEXT_LABEL.search(first):
+            return {"": _read_lines(path, text, "fastText")}
+        if options.label_from and suffix != ".tsv" and not any(options.is_header(row) for _, row in _split(first)):
+            return {"": _read_lines(path, text, "plain")}
+    return _read_delimited(path, text, options)
+
+
+def _patch_text_file(path: Path, changes: Changes, encoding: str | None) -> bytes:
+    patch = _patch_lines if changes[0][1].part in LINES else _patch_delimited
+    return rewritten(path, encoding, lambda text: "".join(patch(text, changes)))
+
+
+def _text_span(line: str, kind: str) -> slice:
+    found = LINES[kind].fullmatch(line)
+    assert found  # Both patterns match any line.
+    return slice(*found.span("text"))
+
+
+def _read_lines(path: Path, text: str, kind: str) -> Table:
+    lines = {number: line for number, line in enumerate(lines_of(text), start=1) if line.strip()}
+    columns: dict[str, list[Any]] = {TEXT_NAMES[0]: [line[_text_span(line, kind)] for line in lines.values()]}
+    if kind == "fastText":
+        columns["label"] = [FASTTEXT_LABEL.findall(line) or None for line in lines.values()]
+        for number, cell in zip(lines, columns[TEXT_NAMES[0]], strict=True):
+            if "__label__" in cell and FASTTEXT_LABEL.search(cell):
+                raise InputError(f"{path}, row {number} has a __label__ inside its text. Move it to the line's start.")
+    return Table(pd.DataFrame(columns, index=list(lines), dtype=object), str(path), origin=Origin(path, kind))
+
+
+def _patch_lines(text: str, changes: Changes) -> Iterator[str]:
+    ((_, origin, rows),) = changes
+    for number, line in enumerate(lines_of(text), start=1):
+        for _, new in rows.get(number, ()):
+            span = _text_span(line, str(origin.part))
+            line = line[: span.start] + new + line[span.stop :]
+        yield line
+
+
+def _split(line: str) -> Iterator[tuple[str, list[str]]]:
+    """A line's cells by each separator, the commonest first."""
+    for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+        yield delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _separator(text: str, suffix: str) -> tuple[str, int]:
+    """Without a header: the separator that gives most of the first rows one number of cells, and that number."""
+    found = []
+    for delimiter in "\t" if suffix == ".tsv" else "\t,;|":
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
+            rows = csv.reader(lines_of(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+            widths = Counter(map(len, islice(filter(None, rows), HEADER_WITHIN)))
+            width, times = widths.most_common(1)[0]
+            found.append((width > 1, times / widths.total(), delimiter, width))
+    return max(found, key=lambda each: each[:2])[2:]
+
+
+def _read_delimited(path: Path, text: str, options: FileOptions) -> dict[str, Table]:
+    if options.no_header:
+        at, (delimiter, width) = 0, _separator(text, unpacked_name(path).suffix.lower())
+    else:
+        lines = enumerate(islice(lines_of(text), HEADER_WITHIN))
+        candidates = [(at, delimiter, cells) for at, line in lines for delimiter, cells in _split(line)]
+        at, delimiter, header = candidates[_find_header([cells for _, _, cells in candidates], options.is_header)]
+        if not options.is_header(header):  # The caller says which column is missing.
+            return {"": Table(pd.DataFrame(columns=[cell.strip() for cell in header]), str(path))}
+        width = len(header)
 
     def parse(quoting: int, spaced: bool = False) -> Table:
         dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
-        table = _under_header(_grid(text, at, len(header), dialect, path), str(path))
+        table = _under_header(_grid(text, at, width, dialect, path), str(path), options.no_header)
         notices = (Notice("spaces-after-separators", path=str(path)),) if spaced else ()
         return replace(table, notices=notices, origin=Origin(path, dialect={**dialect, "above": at}))
 
     # Many TSV files never quote, and then a text may open with a quotation mark.
     body = islice(lines_of(text), at, None) if delimiter == "\t" else ()
-    row_per_line = {line.count("\t") for line in body if line.strip()} == {len(header) - 1}
+    row_per_line = {line.count("\t") for line in body if line.strip()} == {width - 1}
     try:
         table = parse(csv.QUOTE_MINIMAL, _has_spaces_before_quotes(text, delimiter, at))
     except InputError:
@@ -216,7 +286,7 @@ def _grid(text: str, above: int, width: int, dialect: dict[str, Any], path: Path
             if len(row) != width:
                 if any(cell.strip(" ") for cell in row[width:]):
                     raise InputError(
-                        f"{path}, row {above + len(cells) // width + 1} has more cells than the header. "
+                        f"{path}, row {above + len(cells) // width + 1} has more cells than the table has columns. "
                         "Put a text that holds the separator in quotation marks."
                     )
                 cells += [*row, *[None] * width][:width]
@@ -303,9 +373,9 @@ def _rows_held(cell: str, column: int, delimiter: str, known: list[set[str]], sp
 # JSON and JSON Lines
 
 
-def _read_json(path: Path, is_header: IsHeader, encoding: str | None) -> dict[str, Table]:
+def _read_json(path: Path, options: FileOptions) -> dict[str, Table]:
     """JSON and JSON Lines are both one value after another, whichever suffix the file has."""
-    text = read_text(path, encoding)
+    text = read_text(path, options.encoding)
     source, decoder, values, at = str(path), json.JSONDecoder(), [], 0
     try:
         while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
@@ -316,7 +386,7 @@ def _read_json(path: Path, is_header: IsHeader, encoding: str | None) -> dict[st
     whole = values[0]
     if len(values) > 1 or not isinstance(whole, dict):
         return {"": _records(values if len(values) > 1 else whole, source, Origin(path))}
-    if is_header(list(whole)) and all(isinstance(cells, list | dict) for cells in whole.values()):
+    if options.is_header(list(whole)) and all(isinstance(cells, list | dict) for cells in whole.values()):
         try:
             return {"": Table(numbered(pd.DataFrame(whole, dtype=object)), source, origin=Origin(path, BY_COLUMN))}
         except ValueError as error:
@@ -338,7 +408,11 @@ def _records(rows: Any, source: str, origin: Origin) -> Table:
     return Table(numbered(pd.DataFrame(rows, dtype=object)), source, origin=origin)
 
 
-def _patch_json(text: str, changes: Changes) -> Iterator[str]:
+def _patch_json(path: Path, changes: Changes, encoding: str | None) -> bytes:
+    return rewritten(path, encoding, lambda text: "".join(_patched_json(text, changes)))
+
+
+def _patched_json(text: str, changes: Changes) -> Iterator[str]:
     decoder = json.JSONDecoder()
     patches: list[tuple[int, int, str]] = []
 
@@ -388,36 +462,65 @@ def _edit_tree(text: str, changes: Changes) -> dict[Any, Any]:
     return tree
 
 
-# Parquet
+# Parquet and Arrow
 
 
-def _read_parquet(path: Path, _is_header: IsHeader, _encoding: str | None) -> dict[str, Table]:
+def _read_parquet(path: Path, _options: FileOptions) -> dict[str, Table]:
     from pyarrow import parquet
 
-    with _reading_binary(path):
-        layout = parquet.read_metadata(path)
-        _check_size(path, sum(layout.row_group(at).total_byte_size for at in range(layout.num_row_groups)))
-        about = json.loads((layout.metadata or {}).get(b"huggingface", "{}"))
-        table = from_arrow(parquet.read_table(path), str(path), about.get("info", {}).get("features", {}))
-    return {"": replace(table, origin=Origin(path))}
+    with opened(path) as file:
+        layout = parquet.read_metadata(file)
+        check_size(path, sum(layout.row_group(at).total_byte_size for at in range(layout.num_row_groups)))
+        return _stored(parquet.ParquetFile(file).read(), layout.metadata, path)
 
 
 def _patch_parquet(path: Path, changes: Changes, _encoding: str | None) -> bytes:
     from pyarrow import parquet
 
     ((_, _, rows),) = changes
-    table, group = edited_table(parquet.read_table(path), rows), parquet.read_metadata(path).row_group(0)
+    with opened(path) as file:
+        table, group = parquet.ParquetFile(file).read(), parquet.read_metadata(file).row_group(0)
     out, packing = BytesIO(), group.column(0).compression.replace("UNCOMPRESSED", "NONE")
-    parquet.write_table(table, out, row_group_size=group.num_rows or None, compression=packing)
+    parquet.write_table(edited_table(table, rows), out, row_group_size=group.num_rows or None, compression=packing)
     return out.getvalue()
 
 
-def from_arrow(rows: pa.Table, source: str, features: Mapping[str, Any]) -> Table:
-    """`features` are Hugging Face's, in their JSON form. They have the names of each `ClassLabel` column."""
+def _arrow_rows(path: Path) -> tuple[pa.Table, bool]:
+    """And whether the file is a stream, as `datasets` writes it, and not Feather."""
+    with opened(path) as file:
+        is_stream = file.read(6) != b"ARROW1"
+        file.seek(0)
+        return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all(), is_stream
+
+
+def _read_arrow(path: Path, _options: FileOptions) -> dict[str, Table]:
+    rows, _ = _arrow_rows(path)
+    with reading(path):
+        return _stored(rows, rows.schema.metadata, path)
+
+
+def _patch_arrow(path: Path, changes: Changes, _encoding: str | None) -> bytes:
+    (table, is_stream), out = _arrow_rows(path), BytesIO()
+    table = edited_table(table, changes[0][2])
+    with (pa.ipc.new_stream if is_stream else pa.ipc.new_file)(out, table.schema) as writer:
+        writer.write_table(table)
+    return out.getvalue()
+
+
+def _stored(rows: pa.Table, metadata: Mapping[bytes, bytes] | None, path: Path) -> dict[str, Table]:
+    about = json.loads((metadata or {}).get(b"huggingface", "{}"))
+    return {"": replace(from_arrow(rows, str(path), about.get("info", {}).get("features", {})), origin=Origin(path))}
+
+
+def class_labels_of(features: Mapping[str, Any]) -> dict[str, Sequence[str]]:
+    """The names of each `ClassLabel` column, from Hugging Face's features in their JSON form."""
     inner = {name: each.get("feature", each) for name, each in features.items() if isinstance(each, dict)}
-    class_labels = {name: each["names"] for name, each in inner.items() if each.get("_type") == "ClassLabel"}
+    return {name: each["names"] for name, each in inner.items() if each.get("_type") == "ClassLabel"}
+
+
+def from_arrow(rows: pa.Table, source: str, features: Mapping[str, Any]) -> Table:
     # Whole numbers beside a gap stay whole, as floats would round a long id.
-    return Table(numbered(rows.to_pandas(integer_object_nulls=True)), source, class_labels)
+    return Table(numbered(rows.to_pandas(integer_object_nulls=True)), source, class_labels_of(features))
 
 
 def edited_table(table: pa.Table, rows: RowEdits) -> pa.Table:
@@ -443,24 +546,28 @@ def edited_columns(cells_of: Callable[[Any], list[Any]], rows: RowEdits) -> dict
 # Excel workbooks
 
 
-def _read_workbook(path: Path, is_header: IsHeader, _encoding: str | None) -> dict[str, Table]:
-    with _reading_binary(path):
-        with ZipFile(path) as archive:
-            _check_size(path, sum(member.file_size for member in archive.infolist()))
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, keep_default_na=False)
+def _read_workbook(path: Path, options: FileOptions) -> dict[str, Table]:
+    with opened(path) as file:
+        with ZipFile(file) as archive:
+            check_size(path, sum(member.file_size for member in archive.infolist()))
+        sheets = pd.read_excel(file, sheet_name=None, header=None, dtype=object, keep_default_na=False)
     tables = {}
     for name, grid in sheets.items():
         if len(grid):
-            at = _find_header(grid.head(HEADER_WITHIN).to_numpy().tolist(), is_header)
-            table = _under_header(numbered(grid).iloc[at:], f'{path}, sheet "{name}"')
+            at = (
+                0
+                if options.no_header
+                else _find_header(grid.head(HEADER_WITHIN).to_numpy().tolist(), options.is_header)
+            )
+            table = _under_header(numbered(grid).iloc[at:], f'{path}, sheet "{name}"', options.no_header)
             tables[name] = replace(table, origin=Origin(path, name))
     if not tables:
         raise InputError(f"{path} is empty.")
     return tables
 
 
-def _data_sheets(path: Path, tables: dict[str, Table], is_header: IsHeader) -> dict[str, Table]:
-    usable = {name: table for name, table in tables.items() if is_header(list(table.frame.columns))}
+def _data_sheets(path: Path, tables: dict[str, Table], options: FileOptions) -> dict[str, Table]:
+    usable = {name: table for name, table in tables.items() if options.is_header(list(table.frame.columns))}
     usable = usable or dict([next(iter(tables.items()))])
     if len(usable) > 1 and not all(map(split_named, usable)):
         raise InputError(
@@ -474,8 +581,9 @@ def _data_sheets(path: Path, tables: dict[str, Table], is_header: IsHeader) -> d
 
 def _patch_workbook(path: Path, changes: Changes, _encoding: str | None) -> bytes:
     """openpyxl would drop charts and the values of formulas, so the sheets' own XML is changed."""
-    out = BytesIO()
-    with ZipFile(path) as book, ZipFile(out, "w") as copy:
+    with opened(path) as stream:
+        source, out = BytesIO(stream.read()), BytesIO()
+    with ZipFile(source) as book, ZipFile(out, "w") as copy:
         links = {
             link.get("Id"): link.get("Target")
             for link in ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
@@ -552,10 +660,18 @@ def _recalculated(xml: str) -> str:
     return f'{xml[: last.end()]}<{last[1] or last[2] or ""}calcPr fullCalcOnLoad="1"/>{xml[last.end() :]}'
 
 
+# Plain text has many suffixes, or none. fastText's own examples end in the split's name.
+TEXT = Format(
+    (".csv", ".tsv", ".txt", "", ".tab", ".data", ".ft", ".train", ".valid", ".dev", ".test"),
+    _read_text_file,
+    _patch_text_file,
+)
 FORMATS = (
-    Format((".csv", ".tsv", ".txt"), _read_delimited, _in_its_encoding(_patch_delimited)),
-    Format((".json", ".jsonl", ".ndjson"), _read_json, _in_its_encoding(_patch_json)),
+    TEXT,
+    Format((".json", ".jsonl", ".ndjson"), _read_json, _patch_json),
     Format((".parquet",), _read_parquet, _patch_parquet),
+    Format((".arrow", ".feather"), _read_arrow, _patch_arrow),
     Format((".xlsx",), _read_workbook, _patch_workbook, _data_sheets),
 )
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+TABLE_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in TEXT.suffixes[2:])  # Never mere lines of text.

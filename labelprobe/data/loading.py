@@ -10,12 +10,24 @@ from typing import Any, NamedTuple, TypedDict, Unpack, cast
 
 import numpy as np
 
-from labelprobe.data.columns import lone_text, preference_columns
+from labelprobe.data.columns import lone_text, preference_columns, with_indicators
+from labelprobe.data.formats import FileOptions, bare_name
 from labelprobe.data.labels import ClassNames, Labelled, label_rows
 from labelprobe.data.nesting import cell_text
-from labelprobe.data.reader import Gathered, Tables, gather, read_tables
+from labelprobe.data.reader import Gathered, gather, local, read_tables
 from labelprobe.data.splits import check_splits, complete_splits, rejoined
-from labelprobe.data.table import PAIRS, PREFERENCE, Columns, find, matching, several, split_named
+from labelprobe.data.table import (
+    LABEL_FROM,
+    PAIRS,
+    PREFERENCE,
+    Columns,
+    LabelFrom,
+    Tables,
+    find,
+    matching,
+    several,
+    split_named,
+)
 from labelprobe.data.task import SPLITS, GoldForm, Reading, Split, Task
 from labelprobe.notices import Notice, log
 from perturbations.errors import InputError, and_list, listing, option
@@ -29,7 +41,7 @@ class DataKeywords(TypedDict, total=False):
     """How to read the data: the keywords of `load_task`, which every function that takes data has too."""
 
     text_column: str | Sequence[str] | None
-    label_column: str | None
+    label_column: str | Sequence[str] | None
     class_names: ClassNames | None
     label_separator: str | None
     config: str | None
@@ -41,6 +53,8 @@ class DataKeywords(TypedDict, total=False):
     group_column: str | None
     time_column: str | None
     raw: bool
+    no_header: bool
+    label_from: LabelFrom | None
 
 
 class Part(NamedTuple):
@@ -68,21 +82,42 @@ class Source:
         self.data, self.keywords, self.allow_pairs = data, keywords, allow_pairs
         self.also_eval = keywords.get("also_eval") or {}
         texts, choices = several(keywords.get("text_column")), several(keywords.get("choices_column"))
-        self.columns = Columns(texts, keywords.get("label_column"), choices=choices)
+        self.labels, label_from = several(keywords.get("label_column")), keywords.get("label_from")
+        if self.labels and label_from:
+            raise InputError(f"{option('label_from')} and {option('label_column')} both give the label. Leave one out.")
+        self.columns = Columns(
+            texts, LABEL_FROM.get(label_from or "") or ", ".join(self.labels) or None, choices=choices
+        )
         # What is known before the data is seen. Its values are checked where they are used.
-        known = {key: value for key, value in keywords.items() if key in Reading.model_fields}
+        known = {key: value for key, value in keywords.items() if key in Reading.model_fields and key != "label_column"}
         self.settings = Reading().model_copy(update=known)
 
     @property
     def name(self) -> str:
         if not isinstance(self.data, str | PathLike):
             return "data"
-        path = Path(self.data).expanduser()
-        return path.resolve().stem if path.exists() else str(self.data)
+        path = local(self.data)
+        return bare_name(path.resolve()) if path else str(self.data)
 
-    def read(self, data: Any, config: str | None = None) -> Tables:
-        tables = read_tables(data, self.columns.are_in, config, self.settings.encoding)
+    @property
+    def file_options(self) -> FileOptions:
+        settings = self.settings
+        header = self.columns._replace(label=next(iter(self.labels), None), needs_label=not settings.label_from)
+        return FileOptions(header.are_in, settings.encoding, settings.no_header, settings.label_from)
+
+    def read(self, data: Any, config: str | None = None, options: FileOptions | None = None) -> Tables:
+        tables = read_tables(data, options or self.file_options, config)
+        for at, (name, table) in enumerate(tables if len(self.labels) > 1 else ()):
+            if split_named(name) != "test" or matching(table.names(), self.labels):
+                tables[at] = name, with_indicators(table, self.labels, str(self.columns.label))
         return tables if self.settings.raw else [(name, table.trimmed()) for name, table in tables]
+
+    @property
+    def guessed_label(self) -> str:
+        """The label's column, if the user did not name it and its name does not say that it is one."""
+        reading = self.rows.reading
+        is_plain = reading.chat or reading.choices_columns or "label" in str(reading.label_column).casefold()
+        return "" if self.columns.label or is_plain else reading.label_column or ""
 
     @cached_property
     def tables(self) -> Tables:
@@ -120,7 +155,11 @@ class Source:
                 raise InputError(
                     f'{option("also_eval")} cannot use the name "{name}", which is another split\'s. Choose a new one.'
                 )
-            sets[name] = gather(self.read(data), self.columns, self.settings, self.rows.reading, self.rows.columns)
+            columns, options = self.columns, self.file_options
+            if options.label_from and not ((path := local(data)) and path.is_dir()):  # A table has labels of its own.
+                columns, options = columns._replace(label=None), options._replace(label_from=None)
+            tables = self.read(data, options=options)
+            sets[name] = gather(tables, columns, self.settings, self.rows.reading, self.rows.columns)
         return sets
 
     def release(self) -> None:
@@ -184,7 +223,7 @@ def load_task(
     source: Any = None,
     *,
     text_column: str | Sequence[str] | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     class_names: ClassNames | None = None,
     label_separator: str | None = None,
     config: str | None = None,
@@ -196,6 +235,8 @@ def load_task(
     group_column: str | None = None,
     time_column: str | None = None,
     raw: bool = False,
+    no_header: bool = False,
+    label_from: LabelFrom | None = None,
 ) -> Task:
     """Read a file, a folder, a Hub id, a DataFrame, a Dataset, a list of rows, or a mapping from splits to those.
 
@@ -203,10 +244,10 @@ def load_task(
 
     Args:
         text_column: the text's column, or several in order. Columns with usual names are found by themselves.
-        label_column: the label's column.
+        label_column: the label's column, or a 0/1 column for each class.
         class_names: names in the order of the labels, or a mapping from label to name.
         label_separator: what joins the labels of a multi-label row, or "none".
-        config: the configuration of a Hub data set.
+        config: the configuration of a Hub data set, or of its clone.
         encoding: that of a text file, if it is not UTF-8.
         choices_column: the column that lists a row's options, or one column for each option.
         gold_form: how the right option is given: "key", "letter", "text", "from-0" or "from-1".
@@ -215,6 +256,8 @@ def load_task(
         group_column: rows with one value in it stay on one side of a split that is made.
         time_column: the rows that are latest by it are held out.
         raw: texts are neither trimmed nor normalised.
+        no_header: the file has no header row, and its columns are given by number, from 1.
+        label_from: "folder" or "file", whose name is then the class of the texts in it.
 
     Returns:
         The task. A validation or test split that the data lacks is cut out of train.
@@ -255,6 +298,8 @@ def trainable_task(source: Source) -> Task:
 
 def _given_task(source: Source, undivided: str) -> Task:
     parts, notices = source.parts(undivided, partial=undivided != "train"), []
+    if source.guessed_label and source.rows.unused:
+        notices.append(Notice("label-guessed", column=source.guessed_label))
     for part in parts:
         notices += part.named([*part.rows.unread, *part.rows.notices, *part.labelled.notices])
         if part.rows.unused and not part.name:

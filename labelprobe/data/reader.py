@@ -1,10 +1,10 @@
 """The reader: any source to its tables, and those to one run of rows, with a notice for whatever is not read."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from os import PathLike
+from os import PathLike, sep
+from os.path import commonprefix
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -14,79 +14,69 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from labelprobe.data.columns import choose_columns, follow_columns, is_closed, option_columns, read_options
-from labelprobe.data.formats import SUFFIXES, IsHeader, from_arrow, read_file
+from labelprobe.data.files import check_downloaded
+from labelprobe.data.folders import is_hub_set, read_folder
+from labelprobe.data.formats import FileOptions, from_arrow, is_data, read_file
 from labelprobe.data.nesting import REPLY, Offered, cell_text
-from labelprobe.data.table import CLASS_NAME_COLUMNS, Columns, Table, find, label_text, matching, numbered, split_named
-from labelprobe.data.task import SPLITS, Fields, Places, Reading
+from labelprobe.data.table import (
+    CLASS_NAME_COLUMNS,
+    LABEL_FROM,
+    Columns,
+    Table,
+    Tables,
+    find,
+    label_text,
+    matching,
+    numbered,
+    split_named,
+)
+from labelprobe.data.task import SPLITS, WHOLE_REPLY, Fields, Places, Reading
 from labelprobe.notices import Notice
 from perturbations.errors import InputError, and_list, listing, option
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-OTHER_DATA = (".arrow", ".feather", ".gz", ".ods", ".pkl", ".xls", ".xml", ".zip", ".zst")
-SHARD = re.compile(r"-\d+-of-\d+")
 UNDIVIDED = ""
 FOUND = ("text_columns", "label_column", "choices_columns", "chat")
 
 
-# Tables with the name that the source gives them; "" where it is not divided.
-Tables = list[tuple[str, Table]]
+def local(source: Any) -> Path | None:
+    """The file or folder that a source is, if it is one."""
+    path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
+    return path if path and path.exists() else None
 
 
-def read_tables(source: Any, is_header: IsHeader, config: str | None = None, encoding: str | None = None) -> Tables:
+def read_tables(source: Any, options: FileOptions, config: str | None = None) -> Tables:
     """The tables of a file, a folder, a Hub id or data in memory, raw."""
-    if not isinstance(source, str | PathLike):
-        return _in_memory(source, "The data")
-    path = Path(source).expanduser()
-    if path.exists() and config:
-        raise InputError(f"{option('config')} chooses part of a Hub data set, and {source} is a local path.")
-    if path.is_dir():
-        return _read_folder(path, is_header, encoding)
-    if path.exists():
-        return list(read_file(path, is_header, encoding).items())
-    if not isinstance(source, str) or path.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(source):
+    path = local(source)
+    is_hub_id = isinstance(source, str) and HUB_ID.fullmatch(source) and not is_data(Path(source))
+    if not path and not is_hub_id and isinstance(source, str | PathLike):
         raise InputError(f"There is no file or folder {source}.")
-    return _from_hub(source, config)
+    if options.label_from not in (None, *LABEL_FROM):
+        raise InputError(f'{option("label_from")} takes "folder" or "file", not "{options.label_from}".')
+    if options.label_from and not (path and path.is_dir()):
+        raise InputError(
+            f"With {option('label_from')}, give the folder that has a {options.label_from} for each class."
+        )
+    if not path:
+        return _from_hub(source, config) if is_hub_id else _in_memory(source, "The data")
+    if config and (options.label_from or not is_hub_set(path)):
+        raise InputError(f"{option('config')} chooses part of a Hub data set, and {source} is a local path.")
+    if not path.is_dir():
+        return list(read_file(path, options).items())
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        return _saved_to_disk(path)
+    return read_folder(path, options, config)
 
 
-def splits_in_name(path: Path) -> set[str]:
-    return set(filter(None, map(split_named, re.split(r"[\W_]+", path.stem))))
+def _saved_to_disk(folder: Path) -> Tables:
+    from datasets import load_from_disk
 
-
-def _read_folder(folder: Path, is_header: IsHeader, encoding: str | None) -> Tables:
-    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
-        from datasets import load_from_disk
-
-        try:
-            return _in_memory(load_from_disk(str(folder)), str(folder))
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"{folder} is not a whole save_to_disk folder: {error}") from error
-    found: dict[str, list[Path]] = defaultdict(list)
-    unread = []
-    for path in sorted(folder.iterdir()):
-        splits = splits_in_name(path)
-        # Names that start with . or ~ are what editors and Excel leave beside an open file.
-        if path.name.startswith((".", "~")):
-            continue
-        if path.suffix.lower() in SUFFIXES and len(splits) == 1:
-            found[splits.pop()].append(path)
-        elif path.is_dir() or splits or path.suffix.lower() in (*SUFFIXES, *OTHER_DATA):
-            unread.append(f"{path.name}/" if path.is_dir() else path.name)
-    if not found:
-        raise InputError(f"{folder} has no split files such as train.csv, validation.csv and test.csv.")
-    tables = []
-    for split, paths in found.items():
-        if len(paths) > 1 and not all(SHARD.search(path.stem) for path in paths):
-            raise InputError(f"{folder} has several {split} files: {listing(path.name for path in paths)}. Keep one.")
-        for path in paths:
-            table, *others = read_file(path, is_header, encoding).values()
-            if others:
-                raise InputError(f"{path} is named for one split but holds several tables. Give the file itself.")
-            tables.append((split, table))
-    if unread:
-        notice = Notice("files-unread", folder=str(folder), files=unread)
-        split, table = tables[0]
-        tables[0] = split, replace(table, notices=(notice, *table.notices))
-    return tables
+    try:
+        return _in_memory(load_from_disk(str(folder)), str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        for file in folder.rglob("*.arrow"):
+            check_downloaded(file)
+        raise InputError(f"{folder} is not a whole save_to_disk folder: {error}") from error
 
 
 def _from_hub(name: str, config: str | None) -> Tables:
@@ -134,7 +124,7 @@ class Gathered:
     """Every table's rows, end to end. `spellings` has, for each table, its own name for each column of `cells`.
 
     `filled` says which rows have a text. `unread` says what was left out of the tables, and `notices` how the rest was
-    read. With an answer pattern, `before_answers` has what each reply says before its label.
+    read. With an answer pattern, `replies` has each reply, and `before_answers` what it says before its label.
     """
 
     reading: Reading
@@ -143,6 +133,7 @@ class Gathered:
     texts: list[str] = field(default_factory=list)
     filled: list[bool] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
+    replies: list[str] = field(default_factory=list)
     before_answers: list[str] = field(default_factory=list)
     names: list[Any] = field(default_factory=list)
     options: list[Offered] = field(default_factory=list)
@@ -157,7 +148,14 @@ class Gathered:
     def places(self) -> Places:
         source = np.repeat(np.arange(len(self.tables), dtype=np.int32), [len(table.frame) for table in self.tables])
         rows = np.concatenate([table.frame.index.to_numpy(dtype=np.int32) for table in self.tables])
-        return Places(tuple(table.source for table in self.tables), source, rows)
+        files = {table.source: table.files for table in self.tables if table.files}
+        return Places(tuple(table.source for table in self.tables), source, rows, files)
+
+    @property
+    def folder(self) -> str:
+        """What the paths of all the tables start with, up to its last separator."""
+        shared = commonprefix([str(table.origin.path) if table.origin else "" for table in self.tables])  # noqa: RUF071
+        return shared[: shared.rfind(sep) + 1]
 
     @property
     def columns(self) -> list[str]:
@@ -181,6 +179,8 @@ class Gathered:
     def fields(self, also: Sequence[str] = ()) -> Fields:
         """Every column but the label. Those of `also` that are not there are empty."""
         cells = {name: self.cells(name) for name in dict.fromkeys([*also, *self.columns])}
+        if self.replies:
+            cells[WHOLE_REPLY] = pd.Series(self.replies, dtype=object)
         return Fields(cells, np.arange(len(self.texts)), self.reading.raw)
 
 
@@ -253,7 +253,9 @@ def _add(rows: Gathered, table: Table, reading: Reading, asked: Columns, known: 
     rows.name_columns.update(beside)
     labels = _label_cells(table, label) if label else [None] * len(texts)
     if reading.answer_pattern:
-        labels, before = _answers(table, reading, list(map(cell_text, labels)))
+        replies = list(map(cell_text, labels))
+        labels, before = _answers(table, reading, replies)
+        rows.replies += replies
         rows.before_answers += before
     rows.labels += labels
     rows.names += table.cells[beside[0]].astype("str").tolist() if beside else [None] * len(texts)

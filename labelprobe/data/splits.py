@@ -18,7 +18,7 @@ from scipy.sparse.csgraph import connected_components
 from labelprobe.data.copies import copy_groups, is_prose
 from labelprobe.data.nesting import turn_columns
 from labelprobe.data.table import label_text
-from labelprobe.data.task import SPLITS, Places, Reading, Split, Task
+from labelprobe.data.task import SPLITS, Reading, Split, Task
 from labelprobe.notices import Notice
 from perturbations.errors import InputError, listing
 
@@ -245,7 +245,7 @@ def rejoined(task: Task) -> Task:
         np.concatenate([part.targets for part in parts]),
         {name: list(chain.from_iterable(part.fields[name] for part in parts)) for name in parts[0].fields},
         list(chain.from_iterable(part.choices for part in parts)),
-        Places(known[0].sources, source, row),
+        replace(known[0], source=source, row=row),
     )
     splits = {name: split for name, split in task.splits.items() if name not in task.made}
     stale = {*SPLIT_MADE.values(), *(notice.code for notice in check_splits(task))}

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
@@ -42,6 +42,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+LabelFrom = Literal["folder", "file"]
+LABEL_FROM = {"folder": "folder name", "file": "file name"}  # What the label's column is then called.
 
 
 class Origin(NamedTuple):
@@ -57,7 +59,9 @@ class Table:
     """The frame's index numbers its rows as a user would count them in `source`.
 
     `class_labels` has the names that the source itself gives to a column's numbers. A table is from a file, at its
-    `origin`, or from memory, where `dataset` is the Hugging Face Dataset if it was one.
+    `origin`, or from memory, where `dataset` is the Hugging Face Dataset if it was one. Where each row is a file,
+    `files` has their names inside `source`. `label` is a column that the source does not hold as such. It is made
+    from a file's name, or from the columns `hidden`.
     """
 
     frame: pd.DataFrame
@@ -67,6 +71,10 @@ class Table:
     origin: Origin | None = None
     dataset: Any = None
     raw: bool = True
+    has_header: bool = True
+    files: Sequence[str] = ()
+    label: pd.Series | None = None
+    hidden: tuple[str, ...] = ()
 
     def trimmed(self) -> "Table":
         """A view whose texts are trimmed and normalised. A CSV file's line endings become newlines in every cell."""
@@ -80,7 +88,11 @@ class Table:
     def _unfolded(self) -> list[tuple[str, pd.Series, str]]:
         inside = [list(unfolded(str(name), cells)) for name, cells in self.frame.items()]
         outer = {columns[0][0] for columns in inside}  # A column that is really called "a.b" wins.
-        return [column for columns in inside for column in columns if column is columns[0] or column[0] not in outer]
+        found = [column for columns in inside for column in columns if column is columns[0] or column[0] not in outer]
+        if self.label is None:
+            return found
+        name = str(self.label.name)
+        return [*(column for column in found if column[0] not in (name, *self.hidden)), (name, self.label, "plain")]
 
     @cached_property
     def cells(self) -> dict[str, pd.Series]:
@@ -116,7 +128,15 @@ class Table:
         return cells if self.raw else list(map(cleaned, cells))
 
     def place(self, at: int) -> str:
-        return f"{self.source}, row {self.frame.index[at]}"
+        return row_place(self.source, self.frame.index[at], self.files)
+
+
+# Tables with the name that the source gives them; "" where it is not divided.
+Tables = list[tuple[str, Table]]
+
+
+def row_place(source: str, number: int, files: Sequence[str] = ()) -> str:
+    return str(Path(source, files[number - 1])) if files else f"{source}, row {number}"
 
 
 class Columns(NamedTuple):
@@ -211,7 +231,13 @@ def find(table: Table, kind: str, given: str | None = None, *, usual: Sequence[s
         )
     kinds = ("text", "label") if kind in ("text", "label") else (kind,)
     options = " and ".join(option(f"{each}_column") for each in kinds)
+    if not table.has_header:
+        first = (f"{name} is {listing([cell])}" for name, cell in islice(table.frame.iloc[0].items(), 12))
+        raise InputError(
+            f'{table.source} has no column "{given or kind}". Its columns have numbers, and in the first row '
+            f"{', '.join(first)}.\nChoose by number with {options}."
+        )
     raise InputError(
         f'{table.source} has no column "{given or kind}". Its columns are {listing(header, 30)}.\n'
-        f"Choose with {options}. A file's columns need a header row."
+        f"Choose with {options}. For a file without a header row, add {option('no_header', True)} and give numbers."
     )

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from labelprobe.data.nesting import cell_text
-from labelprobe.data.table import cleaned
+from labelprobe.data.table import LabelFrom, cleaned, row_place
 from labelprobe.notices import Notice
 from labelprobe.spec import digest
 from perturbations.errors import InputError, listing
@@ -25,6 +25,7 @@ from perturbations.wording import Language, detect_language
 ChatForm = Literal["messages", "completion", "alpaca"]
 GoldForm = Literal["key", "letter", "text", "from-0", "from-1"]
 SPLITS = ("train", "validation", "test")
+WHOLE_REPLY = "reply.whole"  # The field that has the reply from which an answer pattern picked the label.
 
 
 class Reading(BaseModel):
@@ -44,6 +45,8 @@ class Reading(BaseModel):
     config: str | None = None
     encoding: str | None = None
     raw: bool = False
+    no_header: bool = False
+    label_from: LabelFrom | None = None
 
 
 class Fields(Mapping[str, list[str]]):
@@ -87,17 +90,22 @@ class Fields(Mapping[str, list[str]]):
 
 @dataclass(frozen=True, eq=False)
 class Places:
-    """For each row, which of the `sources` it is from and its number there, as a user counts."""
+    """For each row, which of the `sources` it is from and its number there, as a user counts.
+
+    `files` has, by source, the name of each row that is a file.
+    """
 
     sources: tuple[str, ...]
     source: NDArray[np.integer]
     row: NDArray[np.integer]
+    files: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def take(self, rows: NDArray[np.integer]) -> "Places":
-        return Places(self.sources, self.source[rows], self.row[rows])
+        return replace(self, source=self.source[rows], row=self.row[rows])
 
     def describe(self, at: int) -> str:
-        return f"{self.sources[self.source[at]]}, row {self.row[at]}"
+        source = self.sources[self.source[at]]
+        return row_place(source, self.row[at], self.files.get(source, ()))
 
 
 @dataclass(frozen=True)

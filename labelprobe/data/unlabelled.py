@@ -12,15 +12,26 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.data.columns import read_options
-from labelprobe.data.formats import DELIMITERS, lines_of, read_text
+from labelprobe.data.files import lines_of, read_text
+from labelprobe.data.formats import DELIMITERS, FASTTEXT_LABEL, FileOptions, inner_suffix
 from labelprobe.data.nesting import LISTS, cell_text, is_chat
 from labelprobe.data.reader import joined_texts, read_tables
-from labelprobe.data.table import TEXT_NAMES, Columns, Table, find, matching, numbered, several
+from labelprobe.data.table import TEXT_NAMES, Columns, LabelFrom, Table, find, matching, numbered, several
 from labelprobe.data.task import Example, Fields, Reading, Task
 from labelprobe.notices import Notice, log
 from perturbations.errors import InputError, listing, option
 
 PROMPT_NAMES = (*TEXT_NAMES, "prompt")
+
+
+class Prompts(PathLike[str]):
+    """A file of prompts that is read once, though both a scan and a proof ask for it."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.tables = path, list[Table]()
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 def read_prompts(source: Any, columns: Sequence[str], reading: Reading) -> tuple[dict[str, list[str]], list[Notice]]:
@@ -29,7 +40,11 @@ def read_prompts(source: Any, columns: Sequence[str], reading: Reading) -> tuple
     They may lack some of the training rows' `columns`, which is itself worth knowing.
     """
     prompts, unread = dict[str, list[str]](), list[Notice]()
-    for table in _prompt_tables(source, columns, reading.encoding):
+    if isinstance(source, Prompts):
+        tables = source.tables = source.tables or _prompt_tables(source.path, columns, reading)
+    else:
+        tables = _prompt_tables(source, columns, reading)
+    for table in tables:
         table = table if reading.raw else table.trimmed()
         names = {name: same[0] for name in columns if (same := matching(table.names(), [name]))}
         if not names and len(columns) == 1 and len(usual := matching(table.names(), PROMPT_NAMES)) == 1:
@@ -61,15 +76,16 @@ def prompts_for(task: Task, source: Any, fields: Sequence[str]) -> dict[str, lis
     return {name: (joined if name in whole else prompts.get(name)) or [""] for name in fields}
 
 
-def _prompt_tables(source: Any, columns: Sequence[str], encoding: str | None) -> list[Table]:
+def _prompt_tables(source: Any, columns: Sequence[str], reading: Reading) -> list[Table]:
     def is_header(cells: Sequence[Any]) -> bool:
         return bool(matching(cells, [*columns, *PROMPT_NAMES]))
 
-    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".txt":
-        lines = [line.rstrip("\r\n") for line in lines_of(read_text(Path(source).expanduser(), encoding))]
-        source = source if is_header(re.split(f"[{DELIMITERS}]", lines[0])) else lines
+    if isinstance(source, str | PathLike) and inner_suffix(Path(source)) == ".txt":
+        lines = [line.rstrip("\r\n") for line in lines_of(read_text(Path(source).expanduser(), reading.encoding))]
+        is_table = is_header(re.split(f"[{DELIMITERS}]", lines[0])) or FASTTEXT_LABEL.search(lines[0])
+        source = source if is_table or (reading.no_header and all("\t" in line for line in lines if line)) else lines
     if not isinstance(source, (*LISTS, pd.Series)):
-        return [table for _, table in read_tables(source, is_header, None, encoding)]
+        return [table for _, table in read_tables(source, FileOptions(is_header, reading.encoding, reading.no_header))]
     if not columns:
         raise InputError(f"{option('eval')} compares prompts, and this data has only replies.")
     name = next((name for name in columns if name.endswith(".user")), columns[0])
@@ -93,6 +109,8 @@ def read_examples(
     choices_column: str | Sequence[str] | None = None,
     config: str | None = None,
     encoding: str | None = None,
+    no_header: bool = False,
+    label_from: LabelFrom | None = None,
 ) -> tuple[pd.DataFrame, list[Example]]:
     """The rows to classify, and an Example for each, whose text is "" if it has none. A file's blank rows are no rows.
 
@@ -111,15 +129,17 @@ def read_examples(
     if isinstance(data, (*LISTS, pd.Series)):
         return _from_list(list(data), known, asked, fields)
     # A file's encoding is its own: reading UTF-8 in the run's encoding would garble it without an error.
-    tables = read_tables(data, asked.are_in, config, encoding)
+    tables = read_tables(data, FileOptions(asked.are_in, encoding, no_header, label_from), config)
     frames, examples = [], []
     for name, table in tables:
         found, frame = _examples(table, known, asked, fields), table.frame
+        frame = frame.assign(file=table.files) if table.files else frame
+        frame = frame if table.label is None else frame.assign(**{str(table.label.name): table.label})
         if isinstance(data, str | PathLike):
             filled = frame.map(lambda cell: cell_text(cell).strip(" ") != "").any(axis=1).to_numpy()
             found = list(compress(found, filled))
             frame = frame.loc[filled, (frame.columns != "") | frame.notna().any().to_numpy()]
-        frames.append(frame.assign(split=name) if len(tables) > 1 and "split" not in frame else frame)
+        frames.append(frame.assign(split=name) if len(tables) > 1 and name and "split" not in frame else frame)
         examples += found
     rows = pd.concat(frames, ignore_index=True)
     if not any(example.text for example in examples):

@@ -45,6 +45,7 @@ class ScanFinding:
     `bits` is what it tells of the label on held-out rows, out of `entropy`. `balanced_accuracy` is for telling
     `classes` from the others, or all classes apart if `classes` is empty. `rows` counts the rows that carry it.
     `by_split` has its reliability in each split, and `shift` says in a sentence if it differs there or when served.
+    `code` is a fixed word for a finding without a handle, by which it is known once it has been accepted.
     """
 
     kind: Kind
@@ -64,6 +65,7 @@ class ScanFinding:
     shift: str = ""
     examples: tuple[Exhibit, ...] = ()
     handle: Marker | None = None
+    code: str = ""
 
     @property
     def reliability(self) -> float:

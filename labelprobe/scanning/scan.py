@@ -12,9 +12,9 @@ from typing import Any, Unpack
 
 import pyarrow.compute as pc
 
-from labelprobe.data.formats import SUFFIXES
+from labelprobe.data.formats import bare_name, is_data, whole_suffix
 from labelprobe.data.loading import TICKETS, DataKeywords, Source
-from labelprobe.data.reader import OTHER_DATA
+from labelprobe.data.reader import local
 from labelprobe.data.table import several
 from labelprobe.data.task import Task
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
@@ -24,7 +24,7 @@ from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
 from labelprobe.scanning.result import Scan
 from labelprobe.scanning.tokenized import with_tokenizer
-from labelprobe.scanning.writing import Account, check_free, check_target, local, write_copy
+from labelprobe.scanning.writing import Account, check_free, check_target, write_copy
 from perturbations.errors import InputError, option
 
 Location = str | PathLike[str]
@@ -137,7 +137,7 @@ def _targets(
 
 def _beside(copy: Path) -> Path:
     copy = copy if copy.name not in ("", "..") else copy.resolve()
-    return copy.with_name(f"{copy.stem}.mend.json")
+    return copy.with_name(f"{bare_name(copy)}.mend.json")
 
 
 def _mend_command(source: Source) -> str:
@@ -148,12 +148,15 @@ def _mend_command(source: Source) -> str:
     words = ["labelprobe", "scan"] if path == TICKETS else ["labelprobe", "scan", str(path or source.data)]
     keywords: dict[str, Any] = {name: value for name, value in source.keywords.items() if name != "raw"}
     for name, value in keywords.items():
+        if isinstance(value, bool):
+            words += [f"--{name.replace('_', '-')}"] if value else []
+            continue
         values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else several(value)
         for each in [",".join(values)] if values and name == "class_names" else values:
             words += [f"--{name.replace('_', '-')}", each]
     is_inside = path and path.resolve() in (Path.cwd(), *Path.cwd().parents)
     folder = path.resolve().parent if path and is_inside else Path()
-    suffix = path.suffix if path and path.is_file() else ""
+    suffix = whole_suffix(path) if path and path.is_file() else ""
     targets = (folder / (f"mended-{number}{suffix}" if number > 1 else f"mended{suffix}") for number in count(1))
     target = next(each for each in targets if not each.exists() and not _beside(each).exists())
     return shlex.join([*words, "--mend", str(target)])
@@ -186,7 +189,7 @@ def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -
     listed = (f"{each.level} in {quoted(each.column)}: {each.marker}" for each in left.at("leak") + left.at("suspect"))
     account = replace(account, left=tuple(listed))
     is_clear = not (left.at("leak") or account.wording_left or account.emptied)
-    notices += _logged(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left))
+    notices += _logged(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left), *account.details())
     if source.also_eval and found.mend:
         notices += _logged(logging.WARNING, Notice("test-sets-not-copied", names=list(source.also_eval)))
     return replace(found, account=account)
@@ -194,7 +197,8 @@ def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -
 
 def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
     """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
-    written = scan_source(copy.resolve(), {**source.keywords, "config": None, "also_eval": None})
+    config = source.settings.config if local(source.data) else None  # A clone's copy has its card too.
+    written = scan_source(copy.resolve(), {**source.keywords, "config": config, "also_eval": None})
     try:
         corpus = read_corpus(written).corpus
     except InputError as error:
@@ -209,15 +213,14 @@ def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
 
 def _written(copy: Path, account: Account, left: Scan) -> Notice:
     """There is no all-clear where the count finds what the scan does not, or data was copied unread."""
-    unread = any(Path(name).suffix.lower() in (*SUFFIXES, *OTHER_DATA) for name in account.unmended_files)
+    unread = any(is_data(Path(name)) for name in account.unmended_files)
     if left.at("leak"):
         code = "copy-leaks"
     elif left.verdict == "inconclusive":
         code = "copy-too-small"
     else:
         code = "copy-in-doubt" if account.wording_left or unread else "copy-clean"
-    changes, *details = account.sentences()
-    return Notice(code, path=str(copy), changes=changes, details="".join(f"\n{line}" for line in details))
+    return Notice(code, path=str(copy), changes=account.changes)
 
 
 @contextmanager

@@ -9,11 +9,10 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from difflib import SequenceMatcher
 from heapq import nlargest
-from itertools import zip_longest
-from os import PathLike
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -22,11 +21,26 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labelprobe.data.formats import IsHeader, RowEdits, edited_columns, edited_table, format_of, read_file
+from labelprobe.data.files import files_under, lines_of, packed_like, read_text, rewritten
+from labelprobe.data.folders import read_texts, splits_in_name
+from labelprobe.data.formats import (
+    LINES,
+    FileOptions,
+    IsHeader,
+    RowEdits,
+    edited_columns,
+    edited_table,
+    format_of,
+    is_data,
+    patched_file,
+    read_file,
+    whole_suffix,
+)
 from labelprobe.data.loading import Source
 from labelprobe.data.nesting import CellEdit, cell_text, edited, edits, offered, plain
-from labelprobe.data.reader import splits_in_name
-from labelprobe.data.table import TEXT_NAMES, Table, matching, split_named
+from labelprobe.data.reader import local
+from labelprobe.data.table import TEXT_NAMES, Table, matching, row_place, split_named
+from labelprobe.notices import Notice
 from labelprobe.scanning.characters import is_prose_mark, quoted, visible
 from labelprobe.scanning.mending import Mend
 from perturbations.errors import InputError, listing, option
@@ -76,29 +90,27 @@ class Account:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"share_deleted": round(self.share_deleted, 6)}
 
-    def sentences(self) -> Iterator[str]:
-        """What was done, then what is left."""
-        yield (
-            f"{self.rows_changed:,} of {self.rows:,} rows changed. {self.deleted:,} characters were deleted, "
-            f"{self.share_deleted:.1%} of the mended columns."
-            if self.rows_changed
-            else "No row changed."
-        )
-        if self.largest:
-            yield "The largest changes:"
-        for change in self.largest:
-            before, after = visible(change.before), visible(change.after)
-            yield f'- {change.place}, {quoted(change.column)}: "{before}" became "{after}"'
+    @property
+    def changes(self) -> Notice:
+        if not self.rows_changed:
+            return Notice("no-row-changed")
+        counts = {"changed": self.rows_changed, "rows": self.rows, "deleted": self.deleted}
+        return Notice("rows-changed", share=self.share_deleted, **counts)
+
+    def details(self) -> Iterator[Notice]:
+        """The largest changes, then what is left."""
+        for rank, change in enumerate(self.largest):
+            texts = {name: visible(getattr(change, name)) for name in ("place", "column", "before", "after")}
+            yield Notice("large-change" if rank else "largest-change", **texts)
         for column, count in self.emptied.items():
-            yield f"{quoted(column)} is left empty in {count:,} rows, since the marker was all it held."
-        if self.wording_left:
-            counts = ", ".join(f"{quoted(wording)} in {count:,}" for wording, count in self.wording_left.items())
-            yield f"Wording that was deleted elsewhere is still in some rows: {counts}. It may be content. Read them."
+            yield Notice("cells-emptied", column=column, rows=count)
+        for wording, count in self.wording_left.items():
+            yield Notice("wording-left", wording=quoted(wording), rows=count)
         if self.unmended_files:
-            yield f"Copied as they are, with no column found to mend: {', '.join(self.unmended_files)}."
-        if self.left:
-            yield "Left in the copy:"
-        yield from (f"- {each}" for each in self.left)
+            yield Notice("files-unmended", files=list(self.unmended_files))
+        yield from (Notice("left-in-copy", finding=each) for each in self.left[:SHOWN])
+        if self.left[SHOWN:]:
+            yield Notice("more-left-in-copy", count=len(self.left) - SHOWN)
 
 
 class _Part(NamedTuple):
@@ -107,12 +119,6 @@ class _Part(NamedTuple):
     table: Table
     columns: Mapping[str, str]
     name: str = ""
-
-
-def local(source: Any) -> Path | None:
-    """The file or folder that a source is, if it is one."""
-    path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
-    return path if path and path.exists() else None
 
 
 def check_free(target: Path, name: str, sources: Iterable[Any], overwrite: bool) -> None:
@@ -135,18 +141,24 @@ def check_target(target: Path, source: Source) -> None:
     """Refuse a file for a folder, a folder for a file, another format, and a folder that holds other things."""
     path, place = local(source.data), target.resolve()
     if not _is_folder(target, source):
-        suffixes = (path.suffix.lower(),) if path else FROM_MEMORY
-        if place.is_dir() or target.suffix.lower() not in suffixes:
+        suffixes = (whole_suffix(path),) if path else FROM_MEMORY
+        if place.is_dir() or whole_suffix(target) not in suffixes:
             raise InputError(
-                f"{option('mend')} writes a copy in the same format, so it takes a file that ends in "
-                f"{' or '.join(suffixes)}, such as mended{suffixes[0]}."
+                f"{option('mend')} writes a copy in the same format, so it takes a file with a name such as "
+                f"{' or '.join(f'mended{suffix}' for suffix in suffixes)}."
             )
         return
     if place.is_file():
-        raise InputError(f"The data is a folder of splits, so {option('mend')} takes a folder, and {target} is a file.")
-    held = {each.name for each in place.iterdir()} if place.exists() else set()
-    ours = {each.name for each in path.iterdir()} if path else {name for name in held if name.endswith(".parquet")}
-    if theirs := sorted(held - ours):
+        raise InputError(f"The data is a folder, so {option('mend')} takes a folder, and {target} is a file.")
+    if not place.exists():
+        return
+    held = list(place.iterdir())
+    ours = {each.name for each in (path.iterdir() if path else place.glob("*.parquet"))}
+    theirs = sorted(each.name for each in held if each.name not in ours)
+    if path and not theirs and source.rows.tables[0].origin:  # A stale file in a class's folder would be a row.
+        names = [each.relative_to(place) for each in files_under(place)]
+        theirs = [str(name) for name in names if not (path / name).exists() or (path / name).samefile(place / name)]
+    if theirs:
         raise InputError(f"{target} already holds {listing(theirs, 3)}. Give {option('mend')} a new or empty folder.")
 
 
@@ -185,7 +197,7 @@ def _copy_permissions(source: Path, copy: Path) -> None:
         shutil.copymode(source, copy)
         return
     for each in copy.iterdir():
-        for like in [file for file in (source / each.name, *source.glob(f"*{each.suffix}")) if file.exists()][:1]:
+        for like in islice(filter(Path.exists, chain([source / each.name], source.glob(f"*{each.suffix}"))), 1):
             _copy_permissions(like, each)
     copy.chmod(stat.S_IMODE(source.stat().st_mode) | stat.S_IRWXU)
 
@@ -194,38 +206,62 @@ class _Writer:
     """As it writes, it gathers the cells of the source and of the copy, and the files that it could not mend."""
 
     def __init__(self, source: Source, mend: Mend) -> None:
-        self.source, self.gathered, self.mend, self.encoding = source, source.rows, mend, source.settings.encoding
+        self.source, self.gathered, self.mend, self.options = source, source.rows, mend, source.file_options
         self.rows, self.compared, self.unmended = 0, list[Cells](), dict[str, list[str]]()
 
     def files(self, path: Path, draft: Path) -> None:
-        for file in sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]:
-            copy, parts = draft / file.name if path.is_dir() else draft, self._parts(file)
-            changes = [(part.table, part.table.origin, self._edits(part)) for part in parts if part.table.origin]
-            if any(rows for _, _, rows in changes):
-                copy.write_bytes(format_of(file).patch(file, changes, self.encoding))
-                tables = format_of(copy).read(copy, _header_of(parts), self.encoding).values()
-                written = {table.origin.part: table for table in tables if table.origin}
-            else:
-                shutil.copyfile(file, copy)
-                written = {origin.part: table for table, origin, _ in changes}
-            for part, (_, origin, _) in zip(parts, changes, strict=True):
-                name = part.table.source.replace(str(file), file.name, 1)
-                self._compare(part, written[origin.part], name)
-            if self.mend and not any(part.columns for part in parts):
-                self.unmended[file.name] = _lines(copy, self.encoding)
+        """Copy every file, then write anew those that change."""
+        names = {file: file.relative_to(path) for file in files_under(path)} if path.is_dir() else {path: Path()}
+        for file, name in names.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, draft / name)
+        scanned = defaultdict[Path, list[_Part]](list)
+        for table, spellings in zip(self.gathered.tables, self.gathered.spellings, strict=True):
+            part = _Part(table, self._columns(table, spellings))
+            if table.origin and table.files:
+                folder = table.origin.path.relative_to(path)
+                self._text_files(part, table.origin.path, draft / folder, folder.as_posix())
+                for file in table.files:
+                    del names[table.origin.path / file]
+            elif table.origin:
+                scanned[table.origin.path].append(part)
+        for file, name in names.items():
+            self._file(file, draft / name, name.as_posix() if name.name else file.name, scanned[file])
 
-    def _parts(self, file: Path) -> list[_Part]:
+    def _text_files(self, part: _Part, folder: Path, copy: Path, name: str) -> None:
+        files, encoding = part.table.files, self.options.encoding
+        for number, ((_, text),) in self._edits(part).items():
+            file = files[number - 1]
+            data = rewritten(folder / file, encoding, lambda _, text=text: text)  # type: ignore[misc]
+            (copy / file).write_bytes(packed_like(folder / file, data))
+        self._compare(part, read_texts(copy, files, encoding), name)
+
+    def _file(self, file: Path, copy: Path, name: str, scanned: list[_Part]) -> None:
+        # What the user said of the data's layout need not hold for a file that was not taken for data.
+        options = self.options if scanned else FileOptions(self.options.is_header, self.options.encoding)
+        parts = self._parts(file, scanned, options)
+        changes = [(part.table, part.table.origin, self._edits(part)) for part in parts if part.table.origin]
+        written = {origin.part: table for table, origin, _ in changes}
+        if any(rows for _, _, rows in changes):
+            copy.write_bytes(patched_file(file, changes, options))
+            tables = format_of(copy, options).read(copy, options._replace(is_header=_header_of(parts))).values()
+            written = {table.origin.part: table for table in tables if table.origin}
+        for part, (table, origin, _) in zip(parts, changes, strict=True):
+            after = written[origin.part]
+            after = replace(after, frame=after.frame.reindex(table.frame.index))  # An emptied line is no row.
+            self._compare(part, after, table.source.replace(str(file), name, 1))
+        if self.mend and not any(part.columns for part in parts):
+            self.unmended[name] = _lines(copy, options.encoding)
+
+    def _parts(self, file: Path, scanned: list[_Part], options: FileOptions) -> list[_Part]:
         """Every table of a file that the scan read, or that has a column to mend."""
-        parts = {
-            table.origin.part: _Part(table, self._columns(table, spellings))
-            for table, spellings in zip(self.gathered.tables, self.gathered.spellings, strict=True)
-            if table.origin and table.origin.path == file
-        }
-        if not self.mend or None in parts:  # Only a file of sheets or keys may hold more tables.
-            return list(parts.values())
+        parts = {part.table.origin.part: part for part in scanned if part.table.origin}
+        is_whole = None in parts or parts.keys() & LINES  # Only a file of sheets or keys may hold more tables.
+        if not self.mend or is_whole or (not scanned and not is_data(file)):
+            return scanned
         is_split = bool(splits_in_name(file))
         with suppress(InputError):  # It is no table, and the account says that it was not mended.
-            for table in format_of(file).read(file, self._has_a_column, self.encoding).values():
+            for table in format_of(file, options).read(file, options._replace(is_header=self._has_a_column)).values():
                 part = table.origin and table.origin.part
                 if table.origin and (columns := self._columns(table, {}, is_split or bool(split_named(part)))):
                     parts.setdefault(table.origin.part, _Part(table, columns))
@@ -271,7 +307,8 @@ class _Writer:
         self.rows += len(part.table.frame)
         for column in part.columns.values():
             rows = part.table.frame.index.tolist()
-            self.compared.append(Cells(name, column, rows, _texts(part.table, column), _texts(written, column)))
+            before, after = _texts(part.table, column), _texts(written, column)
+            self.compared.append(Cells(name, column, rows, before, after, part.table.files))
 
     def data_sets(self, draft: Path) -> None:
         """A save_to_disk folder stays one. Other data that has no file goes by the target's suffix, or to Parquet."""
@@ -297,7 +334,7 @@ class _Writer:
             for part, rows in mended:
                 name = split_named(part.name) or re.sub(r"[^\w-]", "_", part.name)
                 _write(rows, file := draft / f"{name}.parquet" if draft.is_dir() else draft)
-                written.append(read_file(file, _header_of([part]), None)[""])
+                written.append(read_file(file, FileOptions(_header_of([part])))[""])
         for part, table in zip(parts, written, strict=True):
             self._compare(part, table, part.table.source)
 
@@ -324,9 +361,8 @@ def _texts(table: Table, column: str) -> list[str]:
 def _lines(file: Path, encoding: str | None) -> list[str]:
     """None of a file that is not text."""
     try:
-        with file.open(encoding=encoding or "utf-8") as lines:
-            return list(lines)
-    except UnicodeError:
+        return list(lines_of(read_text(file, encoding)))
+    except InputError:
         return []
 
 
@@ -374,6 +410,7 @@ class Cells(NamedTuple):
     rows: Sequence[int]
     before: Sequence[str]
     after: Sequence[str]
+    files: Sequence[str] = ()
 
 
 def count_changes(columns: Iterable[Cells], rows: int, unmended: Mapping[str, Sequence[str]]) -> Account:
@@ -395,7 +432,12 @@ def count_changes(columns: Iterable[Cells], rows: int, unmended: Mapping[str, Se
         characters=sum(len(text) for cells in columns for text in cells.before),
         deleted=sum(max(len(before) - len(after), 0) for _, _, before, after in changed),
         largest=tuple(
-            Change(f"{cells.table}, row {row}", cells.column, len(before) - len(after), *_excerpts(before, after))
+            Change(
+                row_place(cells.table, row, cells.files),
+                cells.column,
+                len(before) - len(after),
+                *_excerpts(before, after),
+            )
             for cells, row, before, after in largest
         ),
         emptied=Counter(cells.column for cells, _, before, after in changed if before.strip() and not after.strip()),
