@@ -25,13 +25,6 @@ if TYPE_CHECKING:
     from labelprobe.data.loading import Source
     from labelprobe.scanning.result import ScanFinding
 
-# The verdicts that each level of --fail-on turns into exit status 1.
-FAILING = {
-    "leak": ("leak",),
-    "suspect": ("leak", "suspect"),
-    "inconclusive": ("leak", "suspect", "inconclusive"),
-    "never": (),
-}
 SCAN: Options = {
     "eval": option(str, "Prompts as they will be served, without labels.", "Data", metavar="FILE"),
     "mend": option(str, "Write a copy without the leaks, in the same format.", "Output", metavar="FILE"),
@@ -44,10 +37,14 @@ SCAN: Options = {
     "fail_on": option(
         str,
         "Exit with 1 from this verdict on: leak, suspect, inconclusive or never.",
-        "Output",
+        "As a gate",
         metavar="LEVEL",
         show_default="leak",
     ),
+    "accept": option(str, "Findings that you have judged. Only new ones fail.", "As a gate", metavar="FILE"),
+    "save_accept": option(str, "Add this scan's findings to such a file.", "As a gate", metavar="FILE"),
+    "junit": option(str, "Write the findings as JUnit XML.", "As a gate", metavar="FILE"),
+    "markdown": option(str, "Write a summary in Markdown.", "As a gate", metavar="FILE"),
     "model": option(
         str, "Add what its tokenizer sees, and train it with --prove. A Hub id or a folder.", "Model", metavar="NAME"
     ),
@@ -67,9 +64,7 @@ Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show
 @taking(SCAN | PROVE | DATA)
 def scan(data: Data = None, **options: Any) -> None:
     """Find the label hidden in a data set, in seconds, with no model. Exits with 1 if it leaks."""
-    as_json, fail_on = options.pop("json", False), options.pop("fail_on", "leak")
-    if fail_on not in FAILING:
-        raise InputError(f'--fail-on takes {", ".join(FAILING)}, not "{fail_on}".')
+    as_json = options.pop("json", False)
     proving = {name: options.pop(name) for name in PROVE if name in options}
     if proving and "prove" not in proving:
         raise InputError(f"--{next(iter(proving)).replace('_', '-')} is for the runs of --prove. Add that.")
@@ -78,14 +73,17 @@ def scan(data: Data = None, **options: Any) -> None:
     else:
         found = lp.scan(data, **options)
         print_json(found.to_dict()) if as_json else show_scan(found, mended="mend" in options)
-    if found.verdict in FAILING[fail_on]:
+    if found.failed:
         raise typer.Exit(FAULT_FOUND)
 
 
 def _scan_and_prove(data: str | None, values: Options, proving: Options, as_json: bool) -> "lp.Scan":
     """One reading serves both. The scan is printed before the training starts."""
+    from labelprobe.data.unlabelled import Prompts
     from labelprobe.scanning.corpus import scan_source
 
+    if "eval" in values:
+        values["eval"] = Prompts(values["eval"])
     keywords: Any = {name: values.pop(name) for name in DATA if name in values}
     source = scan_source(data, keywords)
     # Without --model, a length is for the model that the proof trains.
@@ -106,7 +104,8 @@ def _prove(source: "Source", found: "lp.Scan", values: Options, proving: Options
         return None
     from labelprobe.experiments.plan import NoMarker
 
-    unused = {"mend", "save_mend", "overwrite", "prove", *(["eval"] if "served_as" in proving else [])}
+    shared = {"out", "model", "max_length", "trust_remote_code", *([] if "served_as" in proving else ["eval"])}
+    unused = {"prove", *SCAN} - shared
     options = {name.removeprefix("prove_"): value for name, value in (values | proving).items() if name not in unused}
     try:
         return lp.prove(source, marker=found, **options)
@@ -119,18 +118,19 @@ def show_scan(scan: "lp.Scan", mended: bool = False) -> None:
     """With `mended`, a copy has been written, so it is not proposed."""
     from labelprobe.pages import scan as words
 
-    out, serious = console(), words.serious(scan)
-    in_full, rest = serious[: words.MOST_IN_FULL], serious[words.MOST_IN_FULL :]
-    verdict = Text(words.VERDICTS[scan.verdict], f"bold {STYLES.get(scan.verdict, '')}")
+    out, in_full = console(), words.serious(scan)[: words.MOST_IN_FULL]
+    verdict = Text(printable(words.headline(scan)), f"bold {STYLES.get(scan.verdict, '')}")
     out.print(Text.assemble(verdict, " ", printable(scan.summary)))
     for found in in_full:
         if found is not in_full[0]:
             out.print(Text.assemble("\n", (f"Also {found.level}: ", "bold"), printable(found.message)))
         _print_evidence(out, found, words.RISKS[found.level] if found is in_full[0] else "")
-    _print_list(out, "More findings", [f"{found.level}: {found.message}" for found in rest])
+    if rest := words.the_rest(scan):
+        out.print(Text.assemble("\n", ("And ", "bold"), printable(f"{rest} {words.where_all_are()}")))
     if scan.mend and not mended:  # A line break would cut the command.
         out.print(Text(printable(f"\n{words.mend_advice(scan)}")), soft_wrap=True)
-    _print_list(out, "For you to judge", [found.message for found in scan.at("note")], words.NOTES)
+    _print_list(out, "For you to judge", words.notes(scan), words.NOTES)
+    _print_list(out, "Accepted", words.accepted(scan))
     _print_list(out, "Not checked", list(scan.unchecked))
     marks = "»« mark the marker." if any(row.spans for found in in_full for row in found.examples) else ""
     out.print(printable("\n" + " ".join(filter(None, (words.scope(scan), marks, words.key(in_full))))), style="dim")

@@ -33,6 +33,8 @@ class Prompts(PathLike[str]):
     def __fspath__(self) -> str:
         return self.path
 
+    __str__ = __fspath__
+
 
 def read_prompts(source: Any, columns: Sequence[str], reading: Reading) -> tuple[dict[str, list[str]], list[Notice]]:
     """The prompts that a model will be served, by column, and what of them was not read.

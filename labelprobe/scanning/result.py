@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from labelprobe.data.task import class_names
 from labelprobe.judgement import Leak, judge_leak, retained
 from labelprobe.notices import Notice
-from labelprobe.pages.scan import scan_html, write_scan_page
+from labelprobe.pages.scan import scan_html, scan_junit, scan_markdown, scan_repr, write_scan_page
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.markers import Marker, Span
 from labelprobe.scanning.mending import Mend
@@ -17,6 +17,14 @@ from labelprobe.scanning.writing import Account
 Kind = Literal["form", "template", "echo", "field", "order", "duplicate"]
 Level = Literal["leak", "suspect", "note"]
 LEVELS: tuple[Level, ...] = ("leak", "suspect", "note")
+FailOn = Literal["leak", "suspect", "inconclusive", "never"]
+# The verdicts, and levels, that fail a scan from each on.
+FAILING: dict[str, tuple[str, ...]] = {
+    "leak": ("leak",),
+    "suspect": ("leak", "suspect"),
+    "inconclusive": ("leak", "suspect", "inconclusive"),
+    "never": (),
+}
 
 
 class Exhibit(NamedTuple):
@@ -45,6 +53,8 @@ class ScanFinding:
     `bits` is what it tells of the label on held-out rows, out of `entropy`. `balanced_accuracy` is for telling
     `classes` from the others, or all classes apart if `classes` is empty. `rows` counts the rows that carry it.
     `by_split` has its reliability in each split, and `shift` says in a sentence if it differs there or when served.
+    `coverage` is the share of rows that it stands in, and `precision` the share of those in which it is right; both
+    are 0 where they were not measured.
     `code` is a fixed word for a finding without a handle, by which it is known once it has been accepted.
     """
 
@@ -66,6 +76,8 @@ class ScanFinding:
     examples: tuple[Exhibit, ...] = ()
     handle: Marker | None = None
     code: str = ""
+    coverage: float = 0.0
+    precision: float = 0.0
 
     @property
     def reliability(self) -> float:
@@ -76,12 +88,17 @@ class ScanFinding:
         return self.handle is not None and not self.handle.in_content
 
     def to_dict(self) -> dict[str, Any]:
-        figures = ("bits", "entropy", "balanced_accuracy", "chance", "reliability")
+        figures = ("bits", "entropy", "balanced_accuracy", "chance", "reliability", "coverage", "precision")
         return {
             **{name: getattr(self, name) for name in ("kind", "level", "column", "marker")},
             **{name: round(float(getattr(self, name)), 4) for name in figures},
             **{name: getattr(self, name) for name in ("rows", "message", "mend")},
         }
+
+
+class Accepted(NamedTuple):
+    finding: ScanFinding
+    reason: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,7 +107,8 @@ class Scan:
 
     `notices` has what the scan logged: how the data was read, and what was written. `mend_command` is the command that
     writes a mended copy of this data, where the data is a file, a folder or a Hub id. `account` is that of the
-    copy, if one was written.
+    copy, if one was written. `guessed_label` is the label's column, if only its name suggested that it is one.
+    What a person has `accepted` is not among the `findings`, and so in neither the verdict nor the mend.
     """
 
     name: str
@@ -104,10 +122,21 @@ class Scan:
     notices: tuple[Notice, ...] = ()
     mend_command: str = ""
     account: Account | None = None
+    guessed_label: str = ""
+    accepted: tuple[Accepted, ...] = ()
+    fail_on: FailOn = "leak"
 
     @property
     def verdict(self) -> Leak:
         return judge_leak((found.level for found in self.findings), self.enough_rows)
+
+    @property
+    def failed(self) -> bool:
+        """Whether the command exits with 1."""
+        return self.fails(self.verdict)
+
+    def fails(self, level: str) -> bool:
+        return level in FAILING[self.fail_on]
 
     @property
     def summary(self) -> str:
@@ -115,7 +144,8 @@ class Scan:
         if self.verdict == "inconclusive":
             return f"{self.rows:,} rows are too few to find even a strong marker. Scan more rows."
         if self.verdict == "clean":
-            return f"Nothing apart from the content was found to give the class away in {self.rows:,} rows."
+            known = "the content and the accepted findings" if self.accepted else "the content"
+            return f"Nothing apart from {known} was found to give the class away in {self.rows:,} rows."
         return self.findings[0].message
 
     @property
@@ -138,7 +168,19 @@ class Scan:
             "notices": list(self.notices),
             "findings": [found.to_dict() for found in self.findings],
         }
+        if self.guessed_label:
+            result["guessed_label"] = self.guessed_label
+        if self.accepted:
+            result["accepted"] = [found.to_dict() | {"reason": reason} for found, reason in self.accepted]
         return result | {"account": self.account.to_dict()} if self.account else result
+
+    def to_markdown(self) -> str:
+        """A short summary, for a pull request or a CI job's page."""
+        return scan_markdown(self)
+
+    def to_junit(self) -> str:
+        """JUnit XML, with a test case for the verdict and for each leak and suspect."""
+        return scan_junit(self)
 
     def write_report(self, folder: str | Path) -> Path:
         """Write the scan as one page, and return its path."""
@@ -148,4 +190,4 @@ class Scan:
         return scan_html(self)
 
     def __repr__(self) -> str:
-        return f"Scan({self.verdict}: {self.summary})"
+        return scan_repr(self)

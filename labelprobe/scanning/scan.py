@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import combinations, count
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -18,11 +18,12 @@ from labelprobe.data.reader import local
 from labelprobe.data.table import several
 from labelprobe.data.task import Task
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
+from labelprobe.scanning.accepting import AcceptList, save_accepted
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.corpus import Corpus, read_corpus, scan_source, task_corpus
 from labelprobe.scanning.detector import Progress, detect
 from labelprobe.scanning.mending import Mend
-from labelprobe.scanning.result import Scan
+from labelprobe.scanning.result import FAILING, FailOn, Scan
 from labelprobe.scanning.tokenized import with_tokenizer
 from labelprobe.scanning.writing import Account, check_free, check_target, write_copy
 from perturbations.errors import InputError, option
@@ -42,6 +43,11 @@ def scan(
     save_mend: Location | None = None,
     overwrite: bool = False,
     out: Location | None = None,
+    fail_on: FailOn = "leak",
+    accept: Location | None = None,
+    save_accept: Location | None = None,
+    junit: Location | None = None,
+    markdown: Location | None = None,
     progress: bool = True,
     **keywords: Unpack[DataKeywords],
 ) -> Scan:
@@ -58,6 +64,10 @@ def scan(
         save_mend: where to save the mend itself. By default it goes beside the copy.
         overwrite: let those two replace what is there. Never the data.
         out: a folder for a page.
+        fail_on: the verdict from which the scan has `failed`: "leak", "suspect", "inconclusive" or "never".
+        accept: a file of findings that a person has judged. They count in neither the verdict nor the mend.
+        save_accept: such a file, new or not, to which this scan's other leaks and suspects are added.
+        junit, markdown: files for the findings as JUnit XML, and for a summary.
         progress: show a bar.
         **keywords: those of `load_task`.
 
@@ -68,36 +78,52 @@ def scan(
         raise InputError(f"{option('max_length')} is a number of tokens above 0, and needs {option('model')}.")
     if isinstance(data, Task) and (keywords or mend or eval is not None):
         raise InputError("A Task is already read. For these options, give scan the data itself.")
+    if fail_on not in FAILING:
+        raise InputError(f'{option("fail_on")} takes {", ".join(FAILING)}, not "{fail_on}".')
     source, notices = scan_source(data, keywords), list[Notice]()
-    copy, saved = _targets(mend, save_mend, [source.data, eval, *source.also_eval.values()], overwrite)
-    command = _mend_command(source)
+    given = {"mend": mend, "save_mend": save_mend, "accept": accept, "save_accept": save_accept}
+    given |= {"junit": junit, "markdown": markdown}
+    files = _files(given, [source.data, eval, *source.also_eval.values()], overwrite)
+    copy, saved, listed = files.get("mend"), files.get("save_mend"), files.get("save_accept")
+    judged = AcceptList([path for path in (files.get("accept"), local(listed)) if path])
+    command = _mend_command(source, accept)
 
     with _progress_bar(progress) as tell:
         tell(0.0, "reading")
         scanned = task_corpus(data) if isinstance(data, Task) else read_corpus(source, eval)
-        corpus = scanned.corpus
+        corpus, guessed = scanned.corpus, source.guessed_label if scanned.source else ""
         notices += _logged(logging.WARNING, *scanned.notices)
         if copy:
             check_target(copy, source)
         elif not model and source is not data:
             source.release()  # The tables take more memory than the corpus.
-        found = detect(corpus, progress=tell)
-        found = replace(found, unchecked=(*scanned.unread, *found.unchecked), mend_command=command)
+        found = judged.apply(detect(corpus, progress=tell), corpus)
+        unchecked = (*scanned.unread, *found.unchecked)
+        found = replace(found, unchecked=unchecked, mend_command=command, guessed_label=guessed, fail_on=fail_on)
         if saved:
-            found = _with_bared(found, corpus, tell)
+            found = _with_bared(found, corpus, judged, tell)
         if model:
             tell(1.0, "tokenizing")
             chats = scanned.chat if scanned.source and source.rows.reading.chat else None
             found = with_tokenizer(
                 found, corpus, model, max_length=max_length, chats=chats, trust_remote_code=trust_remote_code
             )
+            found = judged.apply(found, corpus)
+        notices += _logged(logging.WARNING, *judged.notices())
         if copy:
             tell(1.0, "writing")
-            found = _with_copy(found, source, copy, notices)
+            found = _with_copy(found, source, copy, judged, notices)
     if saved:
         saved.resolve().parent.mkdir(parents=True, exist_ok=True)
         found.mend.save(saved.resolve())
         notices += _logged(logging.INFO, Notice("mend-saved", path=str(saved)))
+    if listed:
+        save_accepted(new := found.at("leak") + found.at("suspect"), listed)
+        notices += _logged(logging.INFO, Notice("accept-saved", path=str(listed), count=len(new)))
+    for name, written in (("junit", found.to_junit), ("markdown", found.to_markdown)):
+        if name in files:
+            files[name].parent.mkdir(parents=True, exist_ok=True)
+            files[name].write_text(written(), encoding="utf-8")
     if out:
         page = replace(found, notices=notices_so_far(*notices)).write_report(Path(out).expanduser())
         notices += _logged(logging.INFO, Notice("scan-page-written", path=str(page)))
@@ -116,23 +142,22 @@ def _logged(level: int, *notices: Notice) -> tuple[Notice, ...]:
     return notices
 
 
-def _targets(
-    mend: Location | None, save_mend: Location | None, sources: Sequence[Any], overwrite: bool
-) -> tuple[Path | None, Path | None]:
-    """Where the copy and the mend go. Both must be free."""
-    copy = Path(mend).expanduser() if mend else None
-    saved = Path(save_mend).expanduser() if save_mend else copy and _beside(copy)
-    if copy and saved and copy.resolve() == saved.resolve():
-        raise InputError(
-            f"{option('mend')} and {option('save_mend')} name one file. "
-            "The first is the data, and the second how it changed."
-        )
-    for name, target in (("mend", copy), ("save_mend", saved)):
-        if target:
-            check_free(target, name, sources, overwrite)
-    if saved and saved.is_dir():
-        raise InputError(f"{option('save_mend')} takes a file, and {saved} is a folder.")
-    return copy, saved
+def _files(given: Mapping[str, Location | None], sources: Sequence[Any], overwrite: bool) -> dict[str, Path]:
+    """The path of each option that has one. None may be the data's, or another option's."""
+    files = {name: Path(place).expanduser() for name, place in given.items() if place}
+    if "mend" in files:
+        files.setdefault("save_mend", _beside(files["mend"]))
+    for one, other in combinations(files, 2):
+        if files[one].resolve() == files[other].resolve() and {one, other} != {"accept", "save_accept"}:
+            raise InputError(f"{option(one)} and {option(other)} name one file. Give each a file of its own.")
+    for name, path in files.items():
+        if name != "mend" and path.is_dir():
+            raise InputError(f"{option(name)} takes a file, and {path} is a folder.")
+        if name != "accept":
+            # A report is written anew by every run of a pipeline. A file of data is none.
+            is_report = "mend" not in name and (path.suffix.lower() == ".xml" or not is_data(path))
+            check_free(path, name, sources, overwrite or is_report)
+    return files
 
 
 def _beside(copy: Path) -> Path:
@@ -140,13 +165,14 @@ def _beside(copy: Path) -> Path:
     return copy.with_name(f"{bare_name(copy)}.mend.json")
 
 
-def _mend_command(source: Source) -> str:
+def _mend_command(source: Source, accept: Location | None) -> str:
     """The command that reads the data as this scan does, and writes its copy to a free place."""
     if not all(isinstance(data, str | PathLike) for data in (source.data, *source.also_eval.values())):
         return ""
     path = local(source.data)
     words = ["labelprobe", "scan"] if path == TICKETS else ["labelprobe", "scan", str(path or source.data)]
     keywords: dict[str, Any] = {name: value for name, value in source.keywords.items() if name != "raw"}
+    keywords["accept"] = accept
     for name, value in keywords.items():
         if isinstance(value, bool):
             words += [f"--{name.replace('_', '-')}"] if value else []
@@ -162,12 +188,12 @@ def _mend_command(source: Source) -> str:
     return shlex.join([*words, "--mend", str(target)])
 
 
-def _with_bared(found: Scan, corpus: Corpus, tell: Progress) -> Scan:
+def _with_bared(found: Scan, corpus: Corpus, judged: AcceptList, tell: Progress) -> Scan:
     """The scan with the leaks that its mend lays bare, for as long as mending those changes anything."""
     mended = found.mend.apply(corpus)
     while found.mend:
         left = detect(mended, progress=lambda share, _: tell(share, "checking the mend"), notes=False)
-        leaks, bared = found.at("leak"), [each for each in left.at("leak") if each.is_mendable]
+        leaks, bared = found.at("leak"), [each for each in judged.apply(left, mended).at("leak") if each.is_mendable]
         if not bared:
             break
         more = replace(found, findings=(*leaks, *bared, *found.findings[len(leaks) :]))
@@ -182,12 +208,13 @@ def _blank(corpus: Corpus) -> int:
     return sum(pc.sum(pc.equal(pc.utf8_trim_whitespace(cells), "")).as_py() or 0 for cells in corpus.columns.values())
 
 
-def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -> Scan:
+def _with_copy(found: Scan, source: Source, copy: Path, judged: AcceptList, notices: list[Notice]) -> Scan:
     """Write the copy, add to `notices` what came of it, and give the scan with its account."""
     account = write_copy(source, found.mend, copy)
-    left = _left_in(copy, source, found) if account.rows_changed else found
+    left = _left_in(copy, source, found, judged) if account.rows_changed else found
     listed = (f"{each.level} in {quoted(each.column)}: {each.marker}" for each in left.at("leak") + left.at("suspect"))
-    account = replace(account, left=tuple(listed))
+    kept = (f"accepted {each.level} in {quoted(each.column)}: {each.marker}" for each, _ in left.accepted)
+    account = replace(account, left=(*listed, *kept))
     is_clear = not (left.at("leak") or account.wording_left or account.emptied)
     notices += _logged(logging.INFO if is_clear else logging.WARNING, _written(copy, account, left), *account.details())
     if source.also_eval and found.mend:
@@ -195,7 +222,7 @@ def _with_copy(found: Scan, source: Source, copy: Path, notices: list[Notice]) -
     return replace(found, account=account)
 
 
-def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
+def _left_in(copy: Path, source: Source, found: Scan, judged: AcceptList) -> Scan:
     """A scan of the copy as written. A leak that the mend leaves is in it, even if this search passes it by."""
     config = source.settings.config if local(source.data) else None  # A clone's copy has its card too.
     written = scan_source(copy.resolve(), {**source.keywords, "config": config, "also_eval": None})
@@ -205,7 +232,7 @@ def _left_in(copy: Path, source: Source, found: Scan) -> Scan:
         raise InputError(
             f"{copy} is written, but without its markers it cannot be read as the data was: {error}"
         ) from error
-    left = detect(corpus, notes=False)
+    left = judged.apply(detect(corpus, notes=False), corpus)
     again = {(each.column, each.marker) for each in left.findings}
     kept = [each for each in found.at("leak") if each.handle and each.handle.in_content]
     return replace(left, findings=(*(each for each in kept if (each.column, each.marker) not in again), *left.findings))
@@ -219,7 +246,8 @@ def _written(copy: Path, account: Account, left: Scan) -> Notice:
     elif left.verdict == "inconclusive":
         code = "copy-too-small"
     else:
-        code = "copy-in-doubt" if account.wording_left or unread else "copy-clean"
+        is_accepted = any(each.level == "leak" for each, _ in left.accepted)
+        code = "copy-in-doubt" if account.wording_left or unread or is_accepted else "copy-clean"
     return Notice(code, path=str(copy), changes=account.changes)
 
 

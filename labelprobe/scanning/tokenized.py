@@ -246,6 +246,7 @@ def _cut_off(corpus: Corpus, inputs: ModelInputs, rows: Sequence[int]) -> list[S
             level="suspect" if lost or clipped else "note",
             column=", ".join(corpus.inputs),
             marker=marker,
+            code="cut-off",
             rows=len(affected),
             message=f"{message} {first}",
             mend=f"Raise the limit to {longest:,} tokens, or shorten the text and not the end of the row.",
