@@ -1,6 +1,6 @@
-"""Deepchecks' checks on one table, for scanning_found.py, which runs this in a Python that has deepchecks[nlp] 0.19.
+"""Deepchecks' checks on some tables, for scanning_found.py, which runs this in a Python with deepchecks[nlp] 0.19.
 
-It reads {"columns", "texts", "label"} from standard input, and prints the conditions that fail. Each text column gets
+For each {"columns", "texts", "label"} on standard input, it prints the conditions that fail. Each text column gets
 the checks of the suite `data_integrity` that bear on a leak, with that suite's conditions. The other columns get the
 tabular check for a feature that predicts the label. Nothing is downloaded, so the properties that need a model or
 NLTK's data are left out: language, toxicity, fluency, formality, and those that count sentences, nouns or syllables.
@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import warnings
+from time import perf_counter
 
 import nltk
 import pandas as pd
@@ -31,7 +32,7 @@ PROPERTIES = (
 
 def failures(check, data, column: str) -> list[str]:
     result = check.run(data)
-    found = [each.details for each in result.conditions_results if not each.is_pass]
+    found = [each.details for each in result.conditions_results if not each.is_pass()]
     if found and isinstance(check, checks.FrequentSubstrings):
         found = [str(list(result.value["Text"].values()))]
     return [f"{column}: {type(check).__name__}: {details}" for details in found]
@@ -52,15 +53,14 @@ def of_text(name: str, texts: list[str], labels: list[str]) -> list[str]:
     return [line for check in suite for line in failures(check, data, name)]
 
 
-def main() -> None:
-    given = json.load(sys.stdin)
-    table, label = pd.DataFrame(given["columns"]), given["label"]
-    found = [line for name in given["texts"] for line in of_text(name, table[name].tolist(), table[label].tolist())]
-    if others := [name for name in table if name not in (label, *given["texts"])]:
+def of_table(columns: dict[str, list[str]], texts: list[str], label: str) -> dict:
+    start, table = perf_counter(), pd.DataFrame(columns)
+    found = [line for name in texts for line in of_text(name, table[name].tolist(), table[label].tolist())]
+    if others := [name for name in table if name not in (label, *texts)]:
         data = Dataset(table[[*others, label]], label=label, cat_features=others)
         found += failures(FeatureLabelCorrelation().add_condition_feature_pps_less_than(), data, "other columns")
-    print(json.dumps(found))
+    return {"failed": found, "seconds": perf_counter() - start}
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps([of_table(**given) for given in json.load(sys.stdin)]))

@@ -176,24 +176,23 @@ def scanned(found: Found, folder: Path, mend: bool) -> None:
             print(f"  with --mend, {seconds:.1f} s. Left: {left}", *diff(folder / found.path, copy), sep="\n    ")
 
 
-def by_deepchecks(found: Found, folder: Path, python: Path) -> None:
+def by_deepchecks(names: list[str], folder: Path, python: Path) -> None:
     """It reads no files and knows no options, so it is handed the columns, and each option is a text of its own."""
-    rows, label = rows_of(folder / found.path), found.label or "file"
-    table = {name: [row[name] for row in rows] for name in rows[0] if name != "file" or name == label}
-    given = json.dumps({"columns": table, "texts": found.texts, "label": label})
-    done, seconds, _ = run(
-        [str(python), str(Path(__file__).with_name("scanning_deepchecks.py").resolve())], folder, given
-    )
+    given = []
+    for found in map(SETS.__getitem__, names):
+        rows, label = rows_of(folder / found.path), found.label or "file"
+        table = {name: [row[name] for row in rows] for name in rows[0] if name != "file" or name == label}
+        given.append({"columns": table, "texts": found.texts, "label": label})
+    script = Path(__file__).with_name("scanning_deepchecks.py").resolve()
+    done, _, _ = run([str(python.absolute()), str(script)], folder, json.dumps(given))
     if done.returncode:
         raise SystemExit(done.stderr)
-    failed = json.loads(done.stdout.splitlines()[-1])
-    print(
-        f"  Deepchecks, {seconds:.1f} s, {len(failed)} conditions fail", *(line[:400] for line in failed), sep="\n    "
-    )
-    for known in found.known:
-        lines = [line for line in failed if line.startswith((known.column, "other columns"))]
-        is_named = any(re.search(known.by_deepchecks or known.pattern, line, re.IGNORECASE) for line in lines)
-        print(f"    {known.what}: {'pointed at' if is_named else 'NOT NAMED'}")
+    for name, result in zip(names, json.loads(done.stdout.splitlines()[-1]), strict=True):
+        print(f"\n{name} by Deepchecks, {result['seconds']:.1f} s without its import", *result["failed"], sep="\n  ")
+        for known in SETS[name].known:
+            lines = [line for line in result["failed"] if line.startswith((known.column, "other columns"))]
+            is_named = any(re.search(known.by_deepchecks or known.pattern, line, re.IGNORECASE) for line in lines)
+            print(f"  {known.what}: {'pointed at' if is_named else 'NOT NAMED'}")
 
 
 def main(
@@ -204,12 +203,12 @@ def main(
     deepchecks: Annotated[Path | None, typer.Option(help="A Python that has deepchecks[nlp].")] = None,
 ) -> None:
     csv.field_size_limit(1 << 30)
-    for name in only or SETS:
+    names = only or list(SETS)
+    for name in names if scan else ():
         print(f"\n{name}", flush=True)
-        if scan:
-            scanned(SETS[name], folder, mend)
-        if deepchecks and SETS[name].texts:
-            by_deepchecks(SETS[name], folder, deepchecks)
+        scanned(SETS[name], folder, mend)
+    if deepchecks:
+        by_deepchecks([name for name in names if SETS[name].texts], folder, deepchecks)
 
 
 if __name__ == "__main__":
