@@ -181,7 +181,7 @@ def test_inference_prompts_must_end_as_in_training(gpt2, ending, expected):
 def test_what_cannot_be_judged_is_not_called_safe(gpt2):
     assert verdict(gpt2, supervised(gpt2[1], completions(pairs=PAIRS[::10]))) == "inconclusive"
     assert verdict(gpt2, supervised(gpt2[1], completions(pairs=PAIRS[::20] * 30))) == "inconclusive"
-    echoes = [{"prompt": "Say:", "completion": f" {text}"} for text, _ in PAIRS]
+    echoes = [{"prompt": "Say:", "completion": f" {text}"} for text, _ in PAIRS[::5]]
     assert verdict(gpt2, supervised(gpt2[1], echoes)) == "inconclusive"
 
 

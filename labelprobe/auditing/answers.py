@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from math import inf
+from statistics import median
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -18,6 +19,9 @@ from perturbations import Role
 FULL_STOPS = ".。"
 MOSTLY = 0.9
 MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a new row brings a new answer.
+LONGEST_NAME, MOST_CLASSES = 12, 1000  # Answers of more tokens, or of more kinds, are not taken for names of classes.
+LAST_TOKENS = 4  # Of an answer, among which its end token stands.
+ROWS_OF_A_CLASS = 10
 
 
 def diagram(
@@ -54,7 +58,7 @@ def diagram(
 class RowAnswer(NamedTuple):
     """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label.
 
-    `reasoning` are the places of what the model is trained to write in a chat's reply before it gives the class.
+    `reasoning` are the places of what the model is trained to write in its reply before it gives the class.
     """
 
     example: Supervised
@@ -65,6 +69,13 @@ class RowAnswer(NamedTuple):
     @property
     def row(self) -> int:
         return self.example.row
+
+    def ends(self, subject: Subject) -> bool:
+        return not subject.stops.isdisjoint(self.value[-LAST_TOKENS:])
+
+    def after(self, count: int) -> "RowAnswer":
+        """With its first `count` tokens taken for reasoning."""
+        return RowAnswer(self.example, self.value[count:], self.places[count:], self.reasoning + self.places[:count])
 
     def name(self, subject: Subject) -> str:
         return f"class {' '.join(map(str, self.value))}" if subject.classifies else subject.quote(self.value)
@@ -77,7 +88,10 @@ class RowAnswer(NamedTuple):
         else:
             pairs = list(zip(self.places, self.value, strict=True))[telling:]
             targets = {place - subject.shift: subject.token(token).strip() or "␣" for place, token in pairs}
-        return diagram(subject, f"row {self.row}", ids, targets, {*marker, *self.places[telling:]})
+        drawn = diagram(subject, f"row {self.row}", ids, targets, {*marker, *self.places[telling:]})
+        if subject.has_two_stacks:
+            drawn["stack"] = ["source" if at < self.example.source else "target" for at in drawn.position]
+        return drawn
 
 
 def find_answers(
@@ -87,15 +101,83 @@ def find_answers(
     if subject.classifies:
         return [RowAnswer(example, () if IGNORED in example.labels else example.labels) for example in examples]
     labels = {e: (IGNORED, *e.labels) if subject.shift and e in shifted else e.labels for e in examples}
-    if after:
-        starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
-        answers = [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
-    elif are_chats(subject, [example.ids for example in examples]):
-        answers = _replies(subject, labels)
+    if are_chats(subject, [example.ids for example in examples]):
+        replies = _replies(subject, labels)
     else:
-        answers = [supervised_from(subject, example, labels[example], 0) for example in examples]
-    last_turns = list(map(_last_stretch, answers))
-    return last_turns if subject.shift and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
+        replies = _last_stretches(subject, [supervised_from(subject, e, labels[e], 0) for e in examples])
+    if not after:
+        return replies if not subject.shift or supervises_everything(subject, replies) else _concluded(subject, replies)
+    starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
+    answers = [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
+    answers = _last_stretches(subject, answers)
+    if not subject.shift or supervises_everything(subject, replies):  # Nothing tells a reply from its prompt.
+        return answers
+    reasoned = [
+        answer._replace(reasoning=tuple(at for at in reply.reasoning + reply.places if at < start))
+        for answer, reply, start in zip(answers, replies, starts, strict=True)
+    ]
+    thoughts = {tuple(a.example.ids[at] for at in a.reasoning) for a in reasoned if a.value}
+    return reasoned if len(thoughts) > 1 else answers
+
+
+def _concluded(subject: Subject, replies: list[RowAnswer]) -> list[RowAnswer]:
+    """Where free text leads up to a class, the class is the answer. A reply that is cut off before it has none."""
+    cue = None if is_closed_set(_finished(subject, replies)) else closing_cue(subject, replies)
+    if cue is not None:
+        replies = [reply.after(_after_last(cue, reply.value)) for reply in replies]
+    finished = _finished(subject, replies)
+    if 2 * sum(bool(reply.reasoning) for reply in finished) <= len(finished) or not finished[0].ends(subject):
+        return replies
+    begun = {reply.value[:length] for reply in finished for length in range(1, 2 * LONGEST_NAME)}
+    return [r if r.ends(subject) or r.value in begun else r.after(len(r.value)) for r in replies]
+
+
+def closing_cue(subject: Subject, answers: Sequence[RowAnswer]) -> int | None:
+    """A token near the end of nearly all answers, after which they are a closed set, such as the colon of "Answer:"."""
+    answers = _finished(subject, answers)
+    counts = Counter(token for answer in answers for token in set(answer.value[-2 * LONGEST_NAME :]))
+    found = []
+    for cue in (token for token, count in counts.items() if count >= MOSTLY * len(answers)):
+        endings = Counter(answer.value[_after_last(cue, answer.value) :] for answer in answers)
+        words = {"".join(filter(str.isalnum, subject.text(ids))) for ids, count in endings.items() if count > 1}
+        lone = sum(count == 1 for count in endings.values())
+        if len(words) > 1 and lone <= MOST_UNIQUE * len(answers):
+            found.append((lone, -len(words), sum(map(len, endings)), cue))
+    return min(found)[-1] if found else None
+
+
+def _after_last(token: int, ids: tuple[int, ...]) -> int:
+    """0 if it is not near the end."""
+    ending = ids[-2 * LONGEST_NAME :][::-1]
+    return len(ids) - ending.index(token) if token in ending else 0
+
+
+def _finished(subject: Subject, answers: Sequence[RowAnswer]) -> list[RowAnswer]:
+    """The different ones that reach an end token, or all where none does."""
+    distinct = list({(answer.example.ids, answer.value): answer for answer in answers if answer.value}.values())
+    return [answer for answer in distinct if answer.ends(subject)] or distinct
+
+
+def are_free_form(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
+    """Whether they are texts to write, and neither classes nor too few rows of many classes."""
+    answers = [answer for answer in answers if answer.value]
+    if not subject.shift or is_closed_set(answers) or is_closed_set(_finished(subject, answers)):
+        return False
+    if supervises_everything(subject, answers):
+        return not _end_in_classes(subject, answers)
+    counts = Counter(answer.value for answer in answers)
+    is_long = median(len(answer.reasoning) + len(answer.value) for answer in answers) > LONGEST_NAME
+    return is_long or len(counts) > MOST_CLASSES or len(counts) >= MOSTLY * len(answers)
+
+
+def _end_in_classes(subject: Subject, rows: Sequence[RowAnswer]) -> bool:
+    """After a cue, or with none and in one of a few last words."""
+    words = (token for row in rows for token in _last_word(subject, row.value))
+    return closing_cue(subject, rows) is not None or 1 < len(set(words)) <= len(rows) / ROWS_OF_A_CLASS
+
+
+def _last_word(subject: Subject, ids: Sequence[int]) -> list[int]:
+    return [t for t in ids[-LAST_TOKENS:] if t not in subject.special and subject.token(t).strip().isalnum()][-1:]
 
 
 def supervised_from(subject: Subject, example: Supervised, labels: Sequence[int], start: int) -> RowAnswer:
@@ -170,8 +252,13 @@ def _replies(subject: Subject, labels: dict[Supervised, tuple[int, ...]]) -> lis
     for example, (start, concludes, end) in replies.items():
         whole = supervised_from(subject, example, labels[example][:end], start)
         split = bisect_left(whole.places, concludes) if len(thoughts) > 1 else 0
-        answers.append(RowAnswer(example, whole.value[split:], whole.places[split:], whole.places[:split]))
-    return answers
+        answers.append(whole.after(split))
+    return _last_stretches(subject, answers)
+
+
+def _last_stretches(subject: Subject, answers: list[RowAnswer]) -> list[RowAnswer]:
+    last_turns = list(map(_last_stretch, answers))
+    return last_turns if subject.shift and len({turn.value for turn in last_turns if turn.value}) > 1 else answers
 
 
 def _last_stretch(answer: RowAnswer) -> RowAnswer:

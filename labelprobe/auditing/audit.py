@@ -8,12 +8,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 from transformers import TrainerCallback
 
 from labelprobe.auditing.answers import (
     RowAnswer,
     are_class_sets,
+    are_free_form,
     find_answers,
     is_closed_set,
     sort_out,
@@ -27,6 +27,7 @@ from labelprobe.auditing.examples import (
     read_rows,
     split_examples,
 )
+from labelprobe.auditing.generation_checks import free_form_flaws, has_loss_on_padding, never_stops, whole_replies
 from labelprobe.auditing.leak_checks import find_leaks
 from labelprobe.auditing.model_checks import (
     broken_causal_mask,
@@ -41,17 +42,18 @@ from labelprobe.auditing.model_checks import (
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject, TrainingLoop, loop_of, same_random_state
 from labelprobe.auditing.token_checks import (
+    fed_their_targets,
     impossible_classes,
     mismatches,
-    never_stops,
     pair_findings,
     shifted_already,
     shifted_twice,
+    start_token_twice,
     supervised_tool_results,
     thoughts_closed_twice,
 )
 from labelprobe.encoding.prompt import common_stem
-from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.models.foreign import is_saved_classifier, load_foreign, tokenizer_of
 from labelprobe.notices import Notice
 from perturbations import InputError
@@ -79,9 +81,8 @@ class _Remarks:
         if applies:
             self.unchecked.append(Notice(code, **values))
 
-    def audit(self, rows: int = 0, classes: int = 0, example: pd.DataFrame | None = None) -> Audit:
-        findings, unchecked = list(filter(None, self.findings)), list(filter(None, self.unchecked))
-        return Audit(findings, self.notes, unchecked, rows, classes, example)
+    def audit(self, **fields: Any) -> Audit:
+        return Audit(list(filter(None, self.findings)), self.notes, list(filter(None, self.unchecked)), **fields)
 
 
 def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_after: str | None, max_rows: int) -> Audit:
@@ -99,23 +100,19 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
         examples = split_examples(subject, sample.batches)
         _check_coverage(subject.loop, sample, max_rows, remarks)
         _check_sample(subject, sample, examples, remarks)
-        answers = _whole_answers(subject, examples, answer_after, remarks)
+        answers, free_form = _whole_answers(subject, examples, answer_after, remarks)
         _check_model(subject, examples, answers, remarks)
+        for check in (supervised_tool_results, thoughts_closed_twice, start_token_twice):
+            remarks.notes += check(subject, examples)
 
-        obstacle = _obstacle(subject, answers, answer_after)
-        stem = () if obstacle or subject.classifies else common_stem([answer.value for answer in answers])
-        if obstacle:
-            remarks.findings.append(obstacle if answers else None)
-            remarks.not_checked("unchecked-markers")
+        if free_form:
+            stem, classes = common_stem([answer.value for answer in answers]), 0
+            remarks.not_checked("unchecked-markers-free-form")
         else:
-            search = find_leaks(subject, answers, stem)
-            remarks.findings += search.findings
-            remarks.notes += [*search.notes, *_class_notes(subject, answers)]
-            remarks.unchecked += search.unchecked
-        remarks.notes += never_stops(subject, answers)
-        remarks.notes += [*supervised_tool_results(subject, examples), *thoughts_closed_twice(subject, examples)]
+            stem, classes = _check_classes(subject, answers, answer_after, remarks)
 
         located = answers and not (answer_after is None and supervises_everything(subject, answers))
+        remarks.not_checked("unchecked-answer-start", free_form and answers and not located)
         if eval_batches is not None and located:
             given = gather(eval_batches, max_rows, shared)
             remarks.findings += mismatches(
@@ -124,11 +121,31 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
             remarks.not_checked("unchecked-prompts-beyond-sample", not given.is_whole, rows=max_rows)
         else:
             remarks.not_checked("unchecked-prompts-not-given" if eval_batches is None else "unchecked-prompts")
-    classes = 0 if obstacle else len({answer.value for answer in answers})
-    if classes and are_class_sets(subject, answers):
-        classes = len(answers[0].value)
     example = answers[0].draw(subject, len(stem)) if answers else None
-    return remarks.audit(len(rows_of(examples)), classes, example)
+    return remarks.audit(rows=len(rows_of(examples)), classes=classes, example=example, free_form=free_form)
+
+
+def _check_classes(
+    subject: Subject, answers: Sequence[RowAnswer], after: str | None, remarks: _Remarks
+) -> tuple[Ids, int]:
+    """Search for markers. Gives the start that all answers share, and the number of classes."""
+    remarks.notes += never_stops(subject, answers)
+    if padded := [a for a in answers if subject.shift and has_loss_on_padding(subject, a.example)]:
+        message = Notice("loss-on-padding", count=len(padded), total=len(answers))
+        remarks.notes.append(Notice("loss-on-padding-of-classes", finding=message, mend=Notice("loss-on-padding-mend")))
+    if obstacle := _obstacle(subject, answers, after):
+        remarks.findings.append(obstacle if answers else None)
+        remarks.not_checked("unchecked-markers")
+        return (), 0
+    stem = () if subject.classifies else common_stem([answer.value for answer in answers])
+    search = find_leaks(subject, answers, stem)
+    remarks.findings += search.findings
+    remarks.notes[:0] = [*search.notes, *_class_notes(subject, answers)]
+    remarks.unchecked += search.unchecked
+    if reasoned := [answer for answer in answers if answer.reasoning]:
+        remarks.notes.append(Notice("class-read-from-reply", count=len(reasoned), total=len(answers)))
+        remarks.not_checked("unchecked-reasoning")
+    return stem, len(answers[0].value if are_class_sets(subject, answers) else {answer.value for answer in answers})
 
 
 def _audit_pairs(loop: TrainingLoop, sample: Sample, most: int) -> Audit:
@@ -136,7 +153,7 @@ def _audit_pairs(loop: TrainingLoop, sample: Sample, most: int) -> Audit:
     for code in ("unchecked-pair-markers", "unchecked-pair-model", "unchecked-prompts"):
         remarks.not_checked(code)
     _check_coverage(loop, sample, most, remarks)
-    return remarks.audit(sum(len(batch.rows) for batch in sample.batches))
+    return remarks.audit(rows=sum(len(batch.rows) for batch in sample.batches))
 
 
 def _nothing_left(loop: TrainingLoop) -> Audit:
@@ -167,18 +184,29 @@ def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervise
 
 def _whole_answers(
     subject: Subject, examples: Sequence[Supervised], after: str | None, remarks: _Remarks
-) -> list[RowAnswer]:
+) -> tuple[list[RowAnswer], bool]:
+    """Those that are left to judge, and whether they are free-form."""
     examples, impossible = impossible_classes(subject, examples)
+    if fed := fed_their_targets(subject, examples):  # Every other finding would follow from this one.
+        remarks.findings.append(fed)
+        remarks.not_checked("unchecked-loss")
+        return [], False
     loss = check_loss(subject, examples)
     shifted = examples if loss.reads_in_place else shifted_already(subject, examples)
     answers = find_answers(subject, examples, after, set(shifted))
+    free_form = len({answer.example.ids for answer in answers}) >= FEWEST_EXAMPLES and are_free_form(subject, answers)
+    if free_form:
+        answers = whole_replies(subject, answers)
     whole, no_target = sort_out(subject, answers, after) if answers else ([], [])
     twice = shifted_twice(subject, shifted) if shifted and not loss.reads_in_place else None
     remarks.findings += [impossible, twice, loss.finding, *no_target]
+    if free_form and not twice:
+        findings, notes = free_form_flaws(subject, [answer for answer in answers if answer.value], examples)
+        remarks.findings += findings
+        remarks.notes += notes
     remarks.unchecked.append(loss.unchecked)
-    remarks.not_checked("unchecked-reasoning", any(answer.reasoning for answer in whole))
     remarks.not_checked("unchecked-earlier-answers", any(_has_earlier_answer(subject, answer) for answer in whole))
-    return whole
+    return whole, free_form
 
 
 def _has_earlier_answer(subject: Subject, answer: RowAnswer) -> bool:
@@ -201,7 +229,7 @@ def _check_model(
         remarks.not_checked("unchecked-pooling", not pooled)
         return
     remarks.findings.append(padding_before_targets(subject, examples))
-    broken = None if subject.architecture.looks_ahead else broken_causal_mask(subject, examples, answers)
+    broken = broken_causal_mask(subject, examples, answers) if subject.shift else None
     crossed = cross_talk(subject, examples)
     packed = [line[0] for line in by_line(examples) if len(line) > 1 and "use_cache" not in line[0].batch.values]
     if packed and not crossed:
@@ -299,7 +327,7 @@ def audit(
         eval_batches: The tokenized prompts at inference, in any form that `batches` takes. They need no labels.
         answer_after: The text before the answer, for a loss on every token of rows that are no chats.
         max_rows: How many rows to audit, drawn from all over the data.
-        device: Where a model that is given by name is loaded: "auto", "cpu", "cuda" or a numbered GPU.
+        device: Where a model that is given by name is loaded, in its own dtype: "auto", or any of PyTorch's.
         trust_remote_code: Whether code that comes with such a model may run.
 
     Returns:
@@ -325,7 +353,7 @@ def audit(
             batches = read_rows(batches) if isinstance(batches, str | Path) else batches
             batches = batches if hasattr(batches, "__len__") else list(batches)
             outputs = _outputs(batches)
-            model, saved = load_foreign(str(model), None, device, trust_remote_code, outputs)
+            model, saved = load_foreign(str(model), None, device, trust_remote_code, outputs, dtype="auto")
             tokenizer = tokenizer_of(model, tokenizer, saved)
             has_stand_in_head = outputs is not None and not is_saved_classifier(model.config)
         subject = Subject(model, tokenizer_of(model, tokenizer), loop, has_stand_in_head)
@@ -336,5 +364,10 @@ def _outputs(batches: Any) -> int | None:
     """Rows with one label, or a row of values, call for a sequence classifier. Its head's size does not matter."""
     labelled = [batch.values for batch in gather(batches, 100).batches if "labels" in batch.values]
     pairs = [(values["input_ids"], values["labels"]) for values in labelled]
-    per_token = [labels.shape == ids.shape or (labels == IGNORED).any() for ids, labels in pairs]
+    per_token = [labels.shape == ids.shape or _are_tokens(labels) for ids, labels in pairs]
     return 2 if 2 * sum(per_token) < len(per_token) or any(labels.ndim == 1 for _, labels in pairs) else None
+
+
+def _are_tokens(labels: "torch.Tensor") -> bool:
+    """As an encoder-decoder's are, which differ in length from its inputs. A set of classes has only 0 and 1."""
+    return bool((labels == IGNORED).any() or (not labels.is_floating_point() and labels.max() > 1))

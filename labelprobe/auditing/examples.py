@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad as pad_tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from labelprobe.auditing.subject import ChatFrame, Subject, places_of
+from labelprobe.auditing.subject import IN_DECODER, SHIFTS_LABELS, ChatFrame, Subject, boundary_of, places_of
 from labelprobe.data.formats import read_file
 from labelprobe.data.table import PREFERENCE
 from labelprobe.encoding.vocabulary import IGNORED, Ids
@@ -115,7 +116,8 @@ def _numbered(items: Iterable[Any]) -> Iterator[Batch]:
         ids = _checked(item, row)["input_ids"]
         nested = isinstance(ids[0], list | tuple) or getattr(ids[0], "ndim", 0) > 0
         parts = [item]
-        if nested and len(set(map(len, ids))) > 1:
+        lists = [value for value in (ids, item.get("labels")) if nested and isinstance(value, list | tuple)]
+        if any(len(set(map(np.size, value))) > 1 for value in lists):
             columns = {key: value for key, value in item.items() if isinstance(value, list) and len(value) == len(ids)}
             parts, nested = [{key: value[at] for key, value in columns.items()} for at in range(len(ids))], False
         for part in parts:
@@ -183,16 +185,17 @@ class Supervised:
     def padding(self) -> int:
         return self.batch.values["input_ids"].shape[1] - len(self.ids)
 
+    @property
+    def source(self) -> int:
+        """How many of its tokens go to an encoder-decoder's encoder."""
+        return int(np.searchsorted(self.positions, boundary_of(self.batch.values)))
+
 
 def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool = True) -> list[Supervised]:
     examples, opening, known = [], _opening_pads(subject, batches), subject.known_tokens
     for batch in batches:
-        if (
-            not 0
-            <= batch.values["input_ids"].min()
-            <= batch.values["input_ids"].max()
-            < (known := subject.known_tokens)
-        ):
+        batch = _as_one_row(subject, batch) if subject.has_two_stacks else batch
+        if not 0 <= batch.values["input_ids"].min() <= batch.values["input_ids"].max() < known:
             raise InputError(
                 f"Row {batch.rows[0]} holds token ids outside the model's {known:,}. Give the model they were made for."
             )
@@ -207,6 +210,36 @@ def split_examples(subject: Subject, batches: Sequence[Batch], need_labels: bool
     if not examples:
         raise InputError("There are no rows to audit.")
     return examples
+
+
+def _as_one_row(subject: Subject, batch: Batch) -> Batch:
+    """An encoder-decoder's batch in the form of a decoder's, which `Subject` takes apart again for the model.
+
+    A line is the source, the decoder's inputs and the last target. A label follows the position that predicts it.
+    """
+    given, pad = batch.values, subject.tokenizer.pad_token_id or 0
+    source, labels = given["input_ids"], given.get("labels")
+    if labels is not None and (labels.ndim != 2 or len(labels) != len(source) or labels.is_floating_point()):
+        raise InputError(f"The labels of row {batch.rows[0]} must be the token ids of its target.")
+    decoder = (
+        given["decoder_input_ids"] if "decoder_input_ids" in given else subject.decoder_inputs(len(source), labels)
+    )
+    mask = given.get("decoder_attention_mask", torch.ones_like(decoder))
+    if mask.shape != decoder.shape or (labels is not None and labels.shape != decoder.shape):
+        raise InputError(f"The decoder's inputs, mask and labels of row {batch.rows[0]} must be equally long.")
+    values = {key: value for key, value in given.items() if key not in ("decoder_input_ids", "decoder_attention_mask")}
+    if labels is not None:
+        labels = pad_tensor(labels, (1, 0), value=IGNORED)
+        is_last = (labels != IGNORED) & ((labels != IGNORED).flip(1).cumsum(1).flip(1) == 1)
+        decoder = torch.where(
+            is_last, labels.clamp(0, subject.known_tokens - 1), pad_tensor(decoder, (0, 1), value=pad)
+        )
+        mask = torch.where(is_last, 1, pad_tensor(mask, (0, 1)))
+        values["labels"] = pad_tensor(labels, (source.shape[1], 0), value=IGNORED)
+    values["input_ids"] = torch.cat([source, decoder], dim=1)
+    values["attention_mask"] = torch.cat([given.get("attention_mask", torch.ones_like(source)), mask], dim=1)
+    values[IN_DECODER] = torch.cat([torch.zeros_like(source), torch.ones_like(decoder)], dim=1)
+    return batch._replace(values=values | {SHIFTS_LABELS: "decoder_input_ids" not in given})
 
 
 def by_line(examples: Sequence[Supervised]) -> list[list[Supervised]]:
@@ -276,6 +309,9 @@ def _pieces(
         return value[line].numpy() if value is not None and value.shape == batch.values["input_ids"].shape else None
 
     mask, counted = column("attention_mask"), column("position_ids")
+    if mask is not None and subject.has_two_stacks:
+        yield _of_two_stacks(subject, ids, mask, labels, boundary_of(batch.values))
+        return
     real = np.flatnonzero(_unpadded(subject, ids, labels, opening) if mask is None else mask)
     starts = np.zeros(len(real), dtype=bool)
     if counted is not None:
@@ -289,8 +325,23 @@ def _pieces(
     else:
         cuts = np.flatnonzero(starts).tolist()
     for piece in np.split(real, cuts):
-        if len(piece) > 1 or (len(piece) and not cuts):  # Padding in a packed row restarts at every token.
+        # Padding in a packed row restarts at every token, or counts as one more example.
+        if (len(piece) and not cuts) or (len(piece) > 1 and (ids[piece] != subject.tokenizer.pad_token_id).any()):
             yield piece
+
+
+def _of_two_stacks(
+    subject: Subject, ids: Positions, mask: Positions, labels: Positions | None, boundary: int
+) -> Positions:
+    """The source without its padding, masked or not, and the decoder's part up to its last target."""
+    source = np.flatnonzero(_unpadded(subject, ids[:boundary], None, 0) & (mask[:boundary] != 0))
+    end = len(ids)
+    if labels is not None:
+        is_target = (labels != IGNORED) & (
+            (labels != subject.tokenizer.pad_token_id) | np.isin(labels, [*subject.stops])
+        )
+        end = max([boundary, *np.flatnonzero(is_target)]) + 1
+    return np.concatenate([source, boundary + np.flatnonzero(mask[boundary:end])])
 
 
 def _unpadded(subject: Subject, ids: Positions, labels: Positions | None, opening: int) -> NDArray[np.bool_]:

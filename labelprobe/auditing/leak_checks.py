@@ -12,7 +12,7 @@ from labelprobe.auditing.answers import MOSTLY, RowAnswer, are_class_sets
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
-from labelprobe.encoding.vocabulary import Ids
+from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import MARKER, OwnDemonstrations, own_demonstrations
@@ -200,7 +200,8 @@ def _leak(visible: VisibleTexts, corpus: Corpus, found: ScanFinding) -> Finding:
     code = "marker-in-sight-of-pooling" if subject.classifies else "marker-in-sight"
     message, mend = Notice(code, finding=found.message, example=example), Notice("take-marker-out")
     if subject.shift:
-        mend = Notice("take-marker-out-or-supervise", mend=mend)
+        has_loss = any(answer.example.labels[place] != IGNORED for place in places)
+        mend = Notice("take-marker-out-or-mask-prompt" if has_loss else "take-marker-out-or-supervise", mend=mend)
     rows = rows_of(visible.answers[at] for at in marked)
     return Finding("leak", message, mend, rows, answer.draw(subject, len(visible.stem), places))
 

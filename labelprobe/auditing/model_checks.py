@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
-from math import isclose
+from math import inf, isclose
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from labelprobe.auditing.answers import RowAnswer, diagram
 from labelprobe.auditing.examples import Supervised, by_line
 from labelprobe.auditing.result import Finding, rows_of
-from labelprobe.auditing.subject import Subject
+from labelprobe.auditing.subject import IN_DECODER, Subject, boundary_of, places_of
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.models.backbone import editing_output
 from labelprobe.notices import Notice, first_line
@@ -75,6 +75,7 @@ def logits_at(
     subject: Subject, values: Mapping[str, Any], example: Supervised, places: list[int], line: int = 0
 ) -> Tensor:
     """A language model's, at these places alone: a long row's logits would take gigabytes."""
+    places = _from_the_end(places, values)
 
     def narrow(_: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return (arguments[0][line : line + 1, places], *arguments[1:])
@@ -82,6 +83,11 @@ def logits_at(
     with subject.base.get_output_embeddings().register_forward_pre_hook(narrow):
         logits = logits_of(subject, values, example)
     return logits[0] if logits.shape[:2] == (1, len(places)) else logits[line, places]
+
+
+def _from_the_end(places: Sequence[int], values: Mapping[str, Any]) -> list[int]:
+    """Outputs end where their line does. They begin before it with virtual tokens, and inside it with two stacks."""
+    return [place - values["input_ids"].shape[1] for place in places]
 
 
 @contextmanager
@@ -97,9 +103,11 @@ def last_states(subject: Subject) -> Iterator[list[Tensor]]:
         yield kept
 
 
-def places_reached(gradient: Tensor) -> list[int]:
-    """The positions of a batch of one at which the states have a gradient."""
-    return gradient.abs().sum(dim=-1).reshape(-1, gradient.shape[-2]).sum(dim=0).nonzero()[:, 0].tolist()
+def places_reached(gradient: Tensor, values: Mapping[str, Any]) -> list[int]:
+    """The places in a batch of one line at which the states have a gradient. A virtual token's is negative."""
+    length = gradient.shape[-2]
+    reached = gradient.abs().sum(dim=-1).reshape(-1, length).sum(dim=0).nonzero()[:, 0].tolist()
+    return [place - length + values["input_ids"].shape[1] for place in reached]
 
 
 class LossCheck(NamedTuple):
@@ -115,7 +123,7 @@ class _Pass(NamedTuple):
 
     value: float
     reads: list[int] | None
-    raised: Tensor | None
+    raised: dict[int, int]
 
 
 def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
@@ -126,27 +134,55 @@ def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
     line = min(lines, key=lambda line: len(line[0].ids))
     example, targets = line[0], _targets(subject, line[0])
     values = line_of(example, end=int(example.positions[-1]) + 1 if len(line) > 1 else None)
-    if not subject.classifies:
+    if not subject.classifies and not subject.has_two_stacks:
         values |= {
             key: _only(values[key], targets, lag) for key, lag in (("labels", 0), ("shift_labels", 1)) if key in values
         }
-    try:
-        ran = _run(subject, values)
-    except Exception as error:  # It is the user's code, and may need what only a real step has.
-        return LossCheck(unchecked=Notice("unchecked-loss-failed", row=example.row, error=first_line(error)))
+    with _decoder_inputs(subject) as fed:
+        try:
+            ran = _run(subject, values)
+        except Exception as error:  # It is the user's code, and may need what only a real step has.
+            ran, failure = None, Notice("unchecked-loss-failed", row=example.row, error=first_line(error))
+    if fed and (check := _check_decoder_inputs(subject, examples, example, fed[0])):
+        return check
+    if ran is None:
+        return LossCheck(unchecked=failure)
 
     places = list(targets)
     reads = [place - subject.shift for place in places]
     if not subject.classifies and ran.reads is not None and ran.reads != reads:
-        width = values["input_ids"].shape[1]
-        lag = next((k for k in LAGS if ran.reads == [at - k for at in places if at - k < width]), None)
+        first, width = boundary_of(values) or -inf, values["input_ids"].shape[1]
+        lags = (*LAGS, *(places[0] - at for at in ran.reads[:1]))
+        lag = next((k for k in lags if ran.reads == [at - k for at in places if first <= at - k < width]), None)
         holds_own_tokens = all(example.whole_line[place] == target for place, target in targets.items())
-        if lag == 0 and not holds_own_tokens:
+        if lag == 0 and not holds_own_tokens and not subject.has_two_stacks:
             return _check_value(subject, examples, example, values, ran, places)._replace(reads_in_place=True)
-        if ran.reads and (lag is not None or set(ran.reads).isdisjoint(reads)):
+        # A loss on an answer's first tokens alone reads as one that shifts twice, but rewards the right tokens.
+        rewarded = [ran.raised.get(at) for at in ran.reads]
+        is_right = rewarded == [targets.get(at + subject.shift) for at in ran.reads]
+        if ran.reads and not is_right and (lag is not None or set(ran.reads).isdisjoint(reads)):
             return LossCheck(_read_elsewhere(subject, examples, example, ran.reads, lag))
         return LossCheck(unchecked=Notice("unchecked-loss-reads-elsewhere"))
     return _check_value(subject, examples, example, values, ran, reads)
+
+
+def _check_decoder_inputs(
+    subject: Subject, examples: Sequence[Supervised], example: Supervised, fed: Ids
+) -> LossCheck | None:
+    """A trainer's loss may make the decoder's inputs itself. None if they are those of the batch."""
+    boundary = boundary_of(example.batch.values)
+    expected = tuple(example.whole_line[boundary : max(_targets(subject, example))])
+    if fed[: len(expected)] == expected:
+        return None
+    targets = {place - boundary - 1: label for place, label in _targets(subject, example).items()}
+    if len(fed) == len(example.whole_line) - boundary and all(fed[at] == label for at, label in targets.items()):
+        return LossCheck(Finding.of("leak", Notice("decoder-fed-targets"), rows_of(examples)))
+    if len(targets) < 2 or places_of(tuple(targets.values())[:-1], fed):
+        return LossCheck(unchecked=Notice("unchecked-loss-reads-elsewhere"))
+    quotes = {"fed": subject.quote(fed[:WATCHED]), "expected": subject.quote(expected[:WATCHED])}
+    return LossCheck(
+        Finding.of("misaligned", Notice("decoder-fed-other", row=example.row, **quotes), rows_of(examples))
+    )
 
 
 def _check_value(
@@ -174,8 +210,8 @@ def _check_value(
         plain = (mse_loss if subject.regresses else binary_cross_entropy_with_logits)(logits[0], targets.float())
     else:
         plain = cross_entropy(logits, targets.long())
-        raised = None if ran.raised is None or len(ran.raised) <= reads[-1] else ran.raised[reads].to(logits.device)
-        if raised is not None and (raised != targets).any() and equals(cross_entropy(logits, raised)):
+        raised = torch.tensor([ran.raised.get(at, IGNORED) for at in reads], device=logits.device)
+        if IGNORED not in raised and (raised != targets).any() and equals(cross_entropy(logits, raised)):
             names = [f"class {int(ids)}" if subject.classifies else subject.quote(ids) for ids in (raised, targets)]
             message = Notice("loss-rewards-another", row=example.row, rewarded=names[0], labelled=names[1])
             return LossCheck(Finding("misaligned", message, Notice("shift-once"), rows_of(examples)))
@@ -192,7 +228,9 @@ def _read_elsewhere(
     first = min(targets)
     where = Notice("loss-position", row=example.row, place=first, read=reads[0], right=first - subject.shift)
     message = Notice(causes.get(lag, "loss-at-wrong-positions"), where=where)
-    mend = Notice("shift-once" if subject.shift else "shift-never")
+    mend = Notice("shift-once" if subject.shift and not subject.has_two_stacks else "shift-never")
+    if subject.has_virtual_tokens and not subject.has_two_stacks:
+        mend = Notice("count-virtual-tokens", mend=mend)
     read = {at: subject.token(target).strip() for at, target in zip(reads, targets.values(), strict=False)}
     drawn = diagram(subject, f"row {example.row}", example.whole_line, read, targets)
     return Finding("misaligned", message, mend, rows_of(examples), drawn)
@@ -203,6 +241,9 @@ def _targets(subject: Subject, example: Supervised) -> dict[int, Any]:
     if subject.classifies:
         return {} if IGNORED in example.labels else dict(enumerate(example.labels))
     pairs = zip(example.positions.tolist(), example.labels, strict=True)
+    if subject.has_two_stacks:  # Its decoder's inputs are made of its labels, so none can be left out.
+        line = example.batch.values["labels"][example.line].tolist()
+        return {place: label for place, label in enumerate(line) if label != IGNORED}
     return dict([(place, label) for place, label in pairs if label != IGNORED and place >= max(LAGS)][-MOST_TARGETS:])
 
 
@@ -223,9 +264,25 @@ def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
     with last_states(subject) as states, head.register_forward_hook(keep):
         loss = subject.loss(values).sum()
         gradients = torch.autograd.grad(loss, [*states, *logits], allow_unused=True) if states else ()
-    reached = {place for part in gradients[: len(states)] if part is not None for place in places_reached(part)}
-    raised = next((g.flatten(0, -2).argmin(dim=-1) for g in gradients[len(states) :] if g is not None), None)
-    return _Pass(float(loss.detach()), sorted(reached) if states else None, raised)
+    reached = {place for part in gradients[: len(states)] if part is not None for place in places_reached(part, values)}
+    raised = next((g.flatten(0, -2).argmin(dim=-1).tolist() for g in gradients[len(states) :] if g is not None), [])
+    first = 0 if subject.classifies else values["input_ids"].shape[1] - len(raised)
+    return _Pass(float(loss.detach()), sorted(reached) if states else None, dict(enumerate(raised, first)))
+
+
+@contextmanager
+def _decoder_inputs(subject: Subject) -> Iterator[list[Ids]]:
+    fed: list[Ids] = []
+
+    def keep(_: object, __: object, options: dict[str, Any]) -> None:
+        if options.get("input_ids") is not None:
+            fed.append(tuple(options["input_ids"][0].tolist()))
+
+    if not subject.has_two_stacks:
+        yield fed
+        return
+    with subject.base.get_decoder().register_forward_pre_hook(keep, with_kwargs=True):
+        yield fed
 
 
 def broken_causal_mask(
@@ -237,8 +294,9 @@ def broken_causal_mask(
         example = line[:2][-1]
         if not 1 < (start := starts.get(example, 0)) < len(example.ids):
             start = len(example.ids) - 1 if example.batch.has_media else len(example.ids) // 2
-        before, after = example.positions[:start].tolist(), example.positions[start:].tolist()
-        if before and _moves(subject, line, after, before[-WATCHED:]):
+            start = max(start, example.source + 1)
+        before, after = example.positions[example.source : start].tolist(), example.positions[start:].tolist()
+        if before and after and _moves(subject, line, after, before[-WATCHED:]):
             targets = {start - 1: subject.token(example.ids[start]).strip()}
             drawn = diagram(subject, f"row {example.row}", example.ids, targets, [start], len(example.ids))
             return Finding.of("leak", Notice("broken-causal-mask"), rows_of(examples), drawn)
@@ -254,7 +312,9 @@ def cross_talk(subject: Subject, examples: Sequence[Supervised], **options: Any)
             ids = first.ids + second.ids
             drawn = diagram(subject, f"row {first.row}", ids, {len(ids) - 2: subject.token(ids[-1]).strip()})
             rows = rows_of(example for line in packed for example in line)
-            return Finding.of("cross-talk", Notice("cross-talk", attention=subject.attention), rows, drawn)
+            message = Notice("cross-talk", attention=subject.attention)
+            mend = Notice("pack-nothing" if subject.has_virtual_tokens else "cross-talk-mend")
+            return Finding("cross-talk", message, mend, rows, drawn)
     return None
 
 
@@ -287,8 +347,8 @@ def pooled_positions(subject: Subject, examples: Sequence[Supervised]) -> dict[S
     pooled = {}
     for example in [*suspects[:MOST_LINES], suspects[-1]]:
         with last_states(subject) as states:
-            logits = logits_of(subject, line_of(example), example)
-            pooled[example] = places_reached(torch.autograd.grad(logits.square().sum(), states[-1])[0])
+            logits = logits_of(subject, values := line_of(example), example)
+            pooled[example] = places_reached(torch.autograd.grad(logits.square().sum(), states[-1])[0], values)
     return {example: places for example, places in pooled.items() if places}
 
 
@@ -300,9 +360,10 @@ def wrong_pooling(
     for example, places in pooled.items():
         # Transformers takes a closing token for padding if it has that id. It does so at inference too.
         last = max((at for at, token in zip(example.positions, example.ids, strict=True) if token != pad), default=0)
-        if not set(places) <= set(example.positions):
+        if not {place for place in places if place >= 0} <= set(example.positions):
             message, affected = Notice("pools-at-padding"), [other for other in examples if other.padding]
             mend = Notice("set-pad-token", pad=pad) if pools_last else Notice("pad-right-for-pooling")
+            mend = Notice("pad-nothing") if pools_last and subject.has_virtual_tokens else mend
         elif pools_last and places[-1] < last:
             at_end_token = end in example.whole_line[places[-1] : places[-1] + 2]
             message = Notice("pools-at-end-token" if at_end_token else "pools-early")
@@ -322,18 +383,20 @@ def moves_with_padding(
     padded = [a for a in answers if a.example.padding and not a.example.batch.has_media]
     for answer in sorted(padded, key=lambda answer: -answer.example.padding)[:2]:
         example = answer.example
-        start, end = int(example.positions[0]), int(example.positions[-1]) + 1
         if subject.classifies:
             reads = pooled.get(example, [])
         else:
             reads = example.positions[[place - subject.shift for place in answer.places[:2]]].tolist()
-        with_padding, without = _read(subject, example, reads, 0, None), _read(subject, example, reads, start, end)
+        with_padding, without = _read(subject, example, reads, True), _read(subject, example, reads, False)
         moved = float((with_padding - without).norm() / without.norm())
         if moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED):
             continue
         message = Notice("moves-with-padding", row=example.row, padding=example.padding)
         mask = example.batch.values.get("attention_mask")
-        mend = Notice("pad-right" if start and mask is not None and not mask[example.line].all() else "mask-padding")
+        is_masked = mask is not None and not mask[example.line, ..., 0].all()
+        mend = Notice("pad-right" if example.positions[0] and is_masked else "mask-padding")
+        if subject.has_virtual_tokens and mend.code == "pad-right":
+            mend = Notice("pad-nothing" if subject.classifies else "pad-right-behind-virtual-tokens")
         drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject)))
         return Finding("misaligned", message, mend, rows_of(padded), drawn)
     return None
@@ -342,7 +405,7 @@ def moves_with_padding(
 def padding_before_targets(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
     """Padding inside a language model's row, as when a prompt is padded before its answer is joined to it."""
     lasts = {example: last for example in examples if (last := _last_target(subject, example))}
-    runs = {example: _longest_pad_run(subject, example.ids[:last]) for example, last in lasts.items()}
+    runs = {example: _longest_pad_run(subject, example.ids[example.source : last]) for example, last in lasts.items()}
     # A pad token that is also the end token may part turns or examples, but as often in one row as in another.
     shortest, longest = min(runs.values(), default=0), max(runs.values(), default=0)
     unmasked = {e for e, run in runs.items() if run > min(shortest, 1)} if longest >= max(shortest + 1, PAD_RUN) else ()
@@ -378,6 +441,8 @@ def _has_masked_gap(subject: Subject, example: Supervised, last: int) -> bool:
     positions = example.positions[: last + 1]
     counted = example.batch.values.get("position_ids")
     for at in np.flatnonzero(np.diff(positions) > 1).tolist():
+        if at + 1 == example.source:  # It is the end of an encoder's line.
+            continue
         if counted is None or (subject.shift and example.labels[at + 1] != IGNORED):
             return True
         line = (counted[0] if counted.ndim == 3 else counted).expand_as(example.batch.values["input_ids"])[example.line]
@@ -386,12 +451,18 @@ def _has_masked_gap(subject: Subject, example: Supervised, last: int) -> bool:
     return False
 
 
-def _read(subject: Subject, example: Supervised, places: list[int], start: int, end: int | None) -> Tensor:
+def _read(subject: Subject, example: Supervised, places: list[int], padded: bool) -> Tensor:
     """A classifier's few logits may be near zero by chance, so the states that it pools stand in for them."""
-    values, places = line_of(example, start, end), [place - start for place in places]
+    values, start = line_of(example), int(example.positions[0])
+    if not padded and subject.has_two_stacks:
+        values |= {key: values[key][:, example.positions] for key in ("input_ids", "attention_mask", IN_DECODER)}
+        places = np.searchsorted(example.positions, places).tolist()
+    elif not padded:
+        values = line_of(example, start, int(example.positions[-1]) + 1)
+        places = [place - start if place >= 0 else place for place in places]
     if not subject.classifies:
         logits = logits_at(subject, values, example, places)
         return logits - logits.mean(dim=-1, keepdim=True)
     with last_states(subject) as states, torch.no_grad():
         logits = logits_of(subject, values, example)
-    return states[-1].detach()[..., places, :].float() if places else logits
+    return states[-1].detach()[..., _from_the_end(places, values), :].float() if places else logits

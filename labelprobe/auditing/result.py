@@ -47,7 +47,8 @@ class Finding:
 class Audit:
     """`findings` come worst first. `notes` and `unchecked` never change the verdict.
 
-    `rows` were audited and `classes` found. `example` is a row with an answer, token by token.
+    `rows` were audited and `classes` found. `example` is a row with an answer, token by token. With `free_form`,
+    the answers are texts and no classes, so no search for a marker was made.
     """
 
     findings: list[Finding]
@@ -56,6 +57,7 @@ class Audit:
     rows: int = 0
     classes: int = 0
     example: pd.DataFrame | None = None
+    free_form: bool = False
 
     def __post_init__(self) -> None:
         self.findings.sort(key=lambda finding: get_args(AuditKind).index(finding.kind))
@@ -87,6 +89,7 @@ class Audit:
             "verdict": self.verdict,
             "rows": self.rows,
             "classes": self.classes,
+            "free_form": self.free_form,
             "findings": findings,
             "notes": self.notes,
             "unchecked": self.unchecked,
@@ -107,12 +110,13 @@ class Audit:
 
     @property
     def headline(self) -> str:
-        classes = f", {self.classes:,} classes" if self.classes else ""
+        classes = f", {self.classes:,} classes" if self.classes else ", free-form answers" if self.free_form else ""
         return f"Verdict: {self.verdict} ({self.rows:,} rows{classes})"
 
     @property
     def details(self) -> str:
-        found = map(str, self.findings) if self.findings else ["No marker of the class is in sight of the answer."]
+        sound = Notice("sound-free-form" if self.free_form else "sound-classes")
+        found = map(str, self.findings) if self.findings else [sound]
         notes, unchecked = (f"Note: {note}" for note in self.notes), (f"  - {part}" for part in self.unchecked)
         return "\n".join([*found, *notes, "Not checked:", *unchecked])
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from labelprobe.encoding.architectures import architecture_of
 from labelprobe.encoding.vocabulary import IGNORED, Ids, Vocabulary
@@ -26,6 +27,8 @@ AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Loss = Callable[[Any, dict[str, Any]], Tensor]
 
 TARGET_KEYS = ("labels", "shift_labels")
+# In an encoder-decoder's batch as one row: which tokens are the decoder's, and whether the model makes those itself.
+IN_DECODER, SHIFTS_LABELS = "in_decoder", "shifts_labels"
 ADDED_SPACE = re.compile(f"(?<=[{UNSPACED}]) +| +(?=[{UNSPACED}])")
 USUAL_END_OF_THOUGHT = "</think>"
 # The words of a trial chat, by which its parts are found again in what a template writes.
@@ -43,6 +46,7 @@ class TrainingLoop:
     kept: int = 0
     max_length: int | None = None
     checkpoints: bool = False
+    keeps_end: bool = False
 
 
 def loop_of(args: Any, dataset: Any, trainer: Any = None) -> TrainingLoop:
@@ -52,7 +56,8 @@ def loop_of(args: Any, dataset: Any, trainer: Any = None) -> TrainingLoop:
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else getattr(args, "mixed_precision", "no")
     dropped, limit = _dropped(args, dataset), getattr(args, "max_length", None)
     kept = len(dataset) if dropped else 0
-    return TrainingLoop(AUTOCAST.get(precision), loss, dropped, kept, limit, args.activation_checkpointing)
+    keeps_end = getattr(args, "truncation_mode", None) == "keep_end" and not getattr(args, "packing", False)
+    return TrainingLoop(AUTOCAST.get(precision), loss, dropped, kept, limit, args.activation_checkpointing, keeps_end)
 
 
 def _loss_of(trainer: Any) -> Loss:
@@ -122,6 +127,8 @@ def chat_frame(tokenizer: Any, template: Any) -> ChatFrame | None:
     shared = _shared_start(tokenizer, before_reply, generating)
     shared = _shared_start(tokenizer, shared, _between(thinking, ASKED, THOUGHT) or shared)
     added = shared[len(_shared_start(tokenizer, shared, asking_ends)) :]
+    if generating == asking_ends:  # It has no generation prompt, and opens a reply only where there is one.
+        added = before_reply[len(shared) :]
     replying = next((text for text in (added, shared, before_reply) if text.strip()), "")
     if not replying:
         return None
@@ -204,8 +211,25 @@ def _unique_start(opening: Ids, chat: Ids) -> Ids:
     return next((prefix for prefix in prefixes if not any(places_of(prefix, chat))), ())
 
 
+def boundary_of(values: Mapping[str, Any]) -> int:
+    """The column at which the decoder's inputs begin. It is 0 for a model of one stack."""
+    return int((values[IN_DECODER][0] == 0).sum()) if IN_DECODER in values else 0
+
+
+def _in_two_stacks(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The decoder is also fed the line's last token, so that its outputs end where the line does."""
+    boundary, ids, mask = boundary_of(values), values["input_ids"], values["attention_mask"]
+    stacks = {key: value for key, value in values.items() if key not in (IN_DECODER, SHIFTS_LABELS)}
+    stacks |= {"input_ids": ids[:, :boundary], "attention_mask": mask[:, :boundary]}
+    if "labels" in values:
+        stacks["labels"] = pad(values["labels"][:, boundary + 1 :], (0, 1), value=IGNORED)
+        if values[SHIFTS_LABELS]:
+            return stacks
+    return stacks | {"decoder_input_ids": ids[:, boundary:], "decoder_attention_mask": mask[:, boundary:]}
+
+
 class Subject:
-    """A causal or masked language model, or a sequence classifier, with its tokenizer.
+    """A language model of any architecture, or a sequence classifier, with its tokenizer.
 
     With `has_stand_in_head`, the classifier's head was made for the audit and says nothing about the classes.
     """
@@ -229,6 +253,15 @@ class Subject:
         return 0 if self.classifies else self.architecture.shift
 
     @property
+    def has_two_stacks(self) -> bool:
+        """Whether a row is a source and a target. A classifier of that build takes one text, as any other does."""
+        return self.architecture.has_target and not self.classifies
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        return getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+
+    @property
     def regresses(self) -> bool:
         return self.base.config.num_labels == 1 or self.base.config.problem_type == "regression"
 
@@ -236,26 +269,44 @@ class Subject:
     def attention(self) -> str:
         return str(self.base.config.get_text_config()._attn_implementation)
 
-    @property
+    @cached_property
     def rounds_coarsely(self) -> bool:
-        return self.loop.autocast is not None or self.base.dtype not in (torch.float32, torch.float64)
+        # A quantized layer computes in a dtype of its own.
+        dtypes = {self.base.dtype, *(getattr(module, "compute_dtype", None) for module in self.base.modules())}
+        return self.loop.autocast is not None or not dtypes <= {None, torch.float32, torch.float64}
 
     @cached_property
     def layers(self) -> torch.nn.ModuleList | None:
         """The text model's, also inside a wrapper that has others for pictures."""
-        is_wrapper = self.base.config.get_text_config() is not self.base.config
+        is_wrapper = self.base.config.get_text_config() is not self.base.config and not self.architecture.has_target
         return find_layers(self.base.get_decoder() if is_wrapper else self.base)
 
     @cached_property
     def chat(self) -> ChatFrame | None:
-        return chat_frame(self.tokenizer, self._template or self.tokenizer.chat_template) if self.shift else None
+        if not self.shift or self.has_two_stacks:
+            return None
+        return chat_frame(self.tokenizer, self._template or self.tokenizer.chat_template)
+
+    @cached_property
+    def generation_stops(self) -> set[int]:
+        """The tokens at which `generate` ends. A Trainer adds the tokenizer's own to them."""
+        listed = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
+        return {token for token in np.append(listed, self.tokenizer.eos_token_id).tolist() if token is not None}
 
     @cached_property
     def stops(self) -> set[int]:
-        """The tokens at which generation ends."""
-        listed = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
-        stops = [self.tokenizer.eos_token_id, self.chat.stop if self.chat else None, *np.ravel(listed or []).tolist()]
-        return {token for token in stops if token is not None}
+        """The tokens that end an answer."""
+        return self.generation_stops | ({self.chat.stop} if self.chat and self.chat.stop is not None else set())
+
+    def decoder_inputs(self, lines: int, labels: Tensor | None) -> Tensor:
+        """What an encoder-decoder makes of these labels. With none, what it starts to generate from."""
+        if labels is not None and hasattr(self.base, "prepare_decoder_input_ids_from_labels"):
+            return self.base.prepare_decoder_input_ids_from_labels(labels=labels)
+        token = self.base.generation_config.decoder_start_token_id
+        start = torch.full((lines, 1), self.tokenizer.bos_token_id if token is None else token)
+        if labels is None:
+            return start
+        return torch.cat([start, labels[:, :-1].masked_fill(labels[:, :-1] == IGNORED, self.tokenizer.pad_token_id)], 1)
 
     def holds_turns(self, ids: Ids) -> bool:
         return self.chat is not None and any(self.count(ids, turn) for turn in (self.chat.replying, self.chat.asking))
@@ -301,7 +352,7 @@ class Subject:
     def logits(self, values: Mapping[str, Any]) -> Tensor:
         # With a cache, Transformers no longer finds the borders of packed examples. See `caches`.
         defaults = dict(self.architecture.forward_options)
-        arguments = {key: value for key, value in self._arguments(values).items() if key not in TARGET_KEYS}
+        arguments = self._arguments({key: value for key, value in values.items() if key not in TARGET_KEYS})
         with self._precision():
             return self.model(**defaults | arguments).logits.float()
 
@@ -335,6 +386,7 @@ class Subject:
         return given.get("use_cache") is not False if given else None
 
     def _arguments(self, values: Mapping[str, Any], every: bool = False) -> dict[str, Any]:
+        values = _in_two_stacks(values) if IN_DECODER in values else values
         parameters = signature(type(self.base).forward).parameters
         every |= any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
         return {
@@ -345,7 +397,8 @@ class Subject:
 
     @property
     def _device(self) -> torch.device:
-        return self.base.get_input_embeddings().weight.device
+        device = self.base.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device  # Offloaded, and Accelerate moves the inputs.
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self.loop.autocast) if self.loop.autocast else nullcontext()
@@ -354,6 +407,9 @@ class Subject:
     def without_dropout(self) -> Iterator[None]:
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
+        for module in modes:
+            # In eval mode, on some CPUs, bitsandbytes repacks a layer's weights for a kernel that cannot train.
+            module.training |= hasattr(module, "quant_state")
         try:
             yield
         finally:
@@ -364,8 +420,11 @@ class Subject:
 @contextmanager
 def same_random_state() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
+    kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    # Asking an accelerator for its state would start it.
+    is_started = getattr(torch.get_device_module(kind), "is_initialized", lambda: True)()
     try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        with torch.random.fork_rng(range(torch.accelerator.device_count() if is_started else 0), device_type=kind):
             yield
     finally:
         random.setstate(python)

@@ -54,9 +54,26 @@ def shifted_already(subject: Subject, examples: Sequence[Supervised]) -> list[Su
 
 
 def shifted_twice(subject: Subject, shifted: Sequence[Supervised]) -> Finding:
-    message = Notice("labels-shifted-already" if subject.shift else "labels-beside-mask")
     example = supervised_from(subject, shifted[0], shifted[0].labels, 0).draw(subject)
+    if subject.architecture.has_target:
+        return Finding.of("misaligned", Notice("decoder-inputs-shifted-twice"), rows_of(shifted), example)
+    message = Notice("labels-shifted-already" if subject.shift else "labels-beside-mask")
     return Finding("misaligned", message, Notice("put-labels-in-place"), rows_of(shifted), example)
+
+
+def fed_their_targets(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:
+    """Each target is the very token at the position that predicts it. One alone may be so by chance."""
+
+    def is_fed(example: Supervised) -> bool:
+        targets = [(at, label) for at, label in enumerate(example.labels) if at and label != IGNORED]
+        behind = sum(label == example.ids[at - 1] for at, label in targets)
+        return behind >= max(2, MOSTLY * len(targets))
+
+    fed = list(filter(is_fed, examples)) if subject.shift else []
+    if 2 * len(fed) <= len(examples):
+        return None
+    message = Notice("decoder-fed-targets" if subject.architecture.has_target else "labels-lag-behind")
+    return Finding.of("leak", message, rows_of(fed), supervised_from(subject, fed[0], fed[0].labels, 0).draw(subject))
 
 
 def impossible_classes(subject: Subject, examples: Sequence[Supervised]) -> tuple[list[Supervised], Finding | None]:
@@ -87,15 +104,6 @@ def impossible_classes(subject: Subject, examples: Sequence[Supervised]) -> tupl
     message = Notice("label-is-no-class", count=len(odd), total=len(examples), labels=listing(shown, 3), wanted=wanted)
     finding = Finding.of("no-target", message, rows_of(odd))
     return [example for example in examples if example.labels not in impossible], finding
-
-
-def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
-    endless = [answer for answer in answers if subject.stops.isdisjoint(answer.value[-4:])] if subject.shift else []
-    if not endless or len(endless) < MOSTLY * len(answers):
-        return []
-    is_there = any(not subject.stops.isdisjoint(a.example.ids[a.places[-1] + 1 :]) for a in endless)
-    code = "end-token-never-a-target" if len(endless) == len(answers) else "end-token-seldom-a-target"
-    return [Notice(code, count=len(endless), mend=Notice("supervise-end-token" if is_there else "add-end-token"))]
 
 
 def supervised_tool_results(subject: Subject, examples: Sequence[Supervised]) -> list[Notice]:
@@ -129,6 +137,11 @@ def thoughts_closed_twice(subject: Subject, examples: Sequence[Supervised]) -> l
     return _note_on_rows("think-block-closed-twice", list(filter(is_affected, examples)), len(examples))
 
 
+def start_token_twice(subject: Subject, examples: Sequence[Supervised]) -> list[Notice]:
+    start = subject.tokenizer.bos_token_id
+    return _note_on_rows("start-token-twice", [e for e in examples if e.ids[:2] == (start, start)], len(examples))
+
+
 def _has_loss_after(subject: Subject, example: Supervised, opening: str) -> bool:
     """After any `opening` that has something in it. An instruction may show an empty pair of tags."""
     end = len(example.ids)
@@ -157,7 +170,7 @@ def mismatches(
 
 
 def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Supervised, Ids]) -> Finding | None:
-    beginning = _shared_beginning(training)
+    beginning = shared_beginning(training)
     text = subject.vocabulary.decode(beginning)
 
     def begins_so(prompt: Ids) -> bool:  # The template's last token may merge with the first of a text.
@@ -167,7 +180,7 @@ def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Su
     if not odd:
         # The prompts may also have more before their text. A word or two that they share may be the texts' own.
         distinct = list(set(prompts.values()))
-        theirs = _shared_beginning(distinct)
+        theirs = shared_beginning(distinct)
         extra = theirs[len(beginning) :]
         is_template = len(distinct) >= 2 * ENOUGH_PROMPTS and len(extra) >= 3
         if extra and (extra[0] in subject.special or is_template):
@@ -187,7 +200,7 @@ def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Su
 def _other_ending(
     subject: Subject, training: Sequence[Ids], prompts: dict[Supervised, Ids], stem: Ids
 ) -> Finding | None:
-    ending = _shared_ending(training)
+    ending = shared_ending(training)
 
     def is_sentence_end(token: int) -> bool:  # It may be the texts' own.
         return subject.token(token).strip() in SENTENCE_ENDS
@@ -197,7 +210,7 @@ def _other_ending(
     odd = [example for example, prompt in prompts.items() if not any(_ends(prompt, end) for end in allowed)]
 
     # The prompts may also have a fixed token where training has one that varies, such as a slot for a label.
-    theirs = _shared_ending(list(set(prompts.values())))
+    theirs = shared_ending(list(set(prompts.values())))
     if len(set(prompts.values())) < ENOUGH_PROMPTS:
         theirs = tuple(takewhile(subject.special.__contains__, theirs[::-1]))[::-1]
     extra = theirs[-len(ending) - 1 :]
@@ -208,6 +221,14 @@ def _other_ending(
         return None
     ids = prompts[odd[0]]
     quotes = {"inference": subject.quote(ids[-QUOTED:]), "training": subject.quote(training[0][-QUOTED:])}
+    if (
+        template
+        and subject.vocabulary.decode(ids).endswith(subject.vocabulary.decode(template))
+        and not _ends(ids, template)
+    ):
+        # The same text is split into other tokens.
+        split = (" ".join(subject.quote([token]) for token in each[-QUOTED // 2 :]) for each in (ids, template))
+        quotes = dict(zip(quotes, split, strict=True))
     message = Notice("prompts-end-differently", count=len(odd), total=len(prompts), **quotes)
     return Finding.of("mismatch", message, rows_of(odd), _prompt_diagram(subject, odd[0].row, ids))
 
@@ -222,7 +243,7 @@ def _prompt(subject: Subject, example: Supervised) -> Ids:
     if not subject.shift:
         return example.ids
     if "reads" in example.batch.values:
-        return example.ids[: int(example.batch.values["reads"][example.line].min()) + 1]
+        return example.ids[: example.source + int(example.batch.values["reads"][example.line].min()) + 1]
     labels = example.labels
     if subject.chat and set(labels[1:]) - {IGNORED} and IGNORED not in labels[1:]:
         return example.ids[: last_reply(subject, subject.chat, example.ids).start]
@@ -230,7 +251,7 @@ def _prompt(subject: Subject, example: Supervised) -> Ids:
     return example.ids[: starts[-1]] if starts else example.ids
 
 
-def _shared_beginning(prompts: Sequence[Ids]) -> Ids:
+def shared_beginning(prompts: Sequence[Ids]) -> Ids:
     agreeing, length = list(prompts), 0
     while True:
         ((token, count),) = Counter(prompt[length : length + 1] for prompt in agreeing).most_common(1)
@@ -240,8 +261,8 @@ def _shared_beginning(prompts: Sequence[Ids]) -> Ids:
         length += 1
 
 
-def _shared_ending(prompts: Sequence[Ids]) -> Ids:
-    return _shared_beginning([prompt[-LONGEST_ENDING:][::-1] for prompt in prompts])[::-1]
+def shared_ending(prompts: Sequence[Ids]) -> Ids:
+    return shared_beginning([prompt[-LONGEST_ENDING:][::-1] for prompt in prompts])[::-1]
 
 
 def _ends(prompt: Ids, ending: Ids) -> bool:
