@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypedDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from perturbations import InputError, Layout
-from perturbations.cases import BASELINE_NAME, baseline, case_number
+from perturbations.cases import BASELINE_NAME, baseline, case_number, is_from_case
 from perturbations.wording import Language, check_wording
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
@@ -46,6 +46,10 @@ class RunSpec(Settings):
     instruction: Literal["none", "list", "question", "few-shot"] = Field(
         default="none", description="The instruction that goes before the text."
     )
+    shots: int = Field(default=0, ge=0, description="Demonstrations before the text, spread over the classes.")
+    shot_labels: Literal["true", "random", "flipped"] = Field(
+        default="true", description="The labels that the demonstrations show."
+    )
     layout: Layout = baseline("voc")
     seed: int = Field(default=42, ge=0, lt=2**32)
 
@@ -57,6 +61,9 @@ class RunSpec(Settings):
         default=None,
         description="What the lab head reads: by default an encoder's first token and a decoder's last.",
     )
+    label_in: Literal["source", "target"] | None = Field(
+        default=None, description="Which stack of an encoder-decoder is shown the label: by default the source."
+    )
     language: Language | None = Field(
         default=None, description="The language of the wording; by default that of the texts."
     )
@@ -65,7 +72,13 @@ class RunSpec(Settings):
     max_length: int | None = Field(
         default=None,
         gt=0,
-        description="Tokens in a whole input; by default 512, or the model's limit if lower.",
+        description="Tokens in an input, without a reply; by default 512, or the model's limit if lower.",
+    )
+    score: Literal["rank", "generate"] = Field(
+        default="rank", description="Rank the classes, or read the class from what the model writes, as for a reply."
+    )
+    max_new_tokens: int | None = Field(
+        default=None, gt=0, description="Tokens that the model may write; by default enough for every gold reply."
     )
 
     train_per_class: int | None = Field(default=None, gt=0, description="Train on this many rows of each class.")
@@ -75,7 +88,8 @@ class RunSpec(Settings):
     )
 
     method: str = Field(
-        default="lora", description="Which weights train: lora, dora, ia3, full (all of them) or head (the last layer)."
+        default="lora",
+        description="What trains: lora, dora, ia3, prompt, prefix, full (all), head (the last layer) or frozen (none).",
     )
     epochs: int = Field(default=3, gt=0, description="Passes over the training rows.")
     lr: float = Field(default=1e-3, gt=0, description="Learning rate. Unless given, 5e-5 for full and 0.01 for ia3.")
@@ -91,6 +105,7 @@ class RunSpec(Settings):
     lora_alpha: int = Field(default=32, gt=0, description="LoRA's alpha.")
     lora_dropout: float = Field(default=0.1, ge=0, lt=1, description="LoRA's dropout.")
     lora_targets: tuple[str, ...] | None = Field(default=None, min_length=1)
+    virtual_tokens: int | None = Field(default=16, gt=0, description="Learnt tokens in prompt and prefix tuning.")
     checkpoint: Literal["best", "last"] = Field(
         default="last",
         description="Which weights are scored: by default last for perturb and best for matrix.",
@@ -99,6 +114,9 @@ class RunSpec(Settings):
 
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="auto is bfloat16 on a GPU or CPU that is faster in it, if the model suits it."
+    )
+    quantize: Literal["4bit"] | None = Field(
+        default=None, description="Hold the frozen weights in four bits, through bitsandbytes."
     )
     micro_batch_tokens: int = Field(
         default=4096, gt=0, description="Split a batch above this many tokens, and accumulate gradients."
@@ -116,6 +134,16 @@ class RunSpec(Settings):
         return case_number(self.layout)
 
     @property
+    def usual_read_at(self) -> Literal["last", "label"]:
+        """The paper reads its Cases before the last token. An offset means nothing to a read before the label."""
+        return "last" if is_from_case(self.layout) or self.layout.offset is not None else "label"
+
+    @property
+    def generates(self) -> bool:
+        """Whether the run is scored on what the model writes."""
+        return self.score == "generate" or bool(self.layout.reply)
+
+    @property
     def is_baseline(self) -> bool:
         return self.layout.name == BASELINE_NAME
 
@@ -126,7 +154,7 @@ class RunSpec(Settings):
         return f"{self.head}-{paradigm}-{'incl' if self.layout.shows_label else 'excl'}"
 
     def steps(self, train_rows: int) -> int:
-        return self.epochs * -(-train_rows // self.batch_size)
+        return 0 if self.method == "frozen" else self.epochs * -(-train_rows // self.batch_size)
 
     def keyed(self, *without: str) -> dict[str, Any]:
         """The settings that enter a key, in full. The model enters by its revision, since its name may be a path."""
@@ -138,12 +166,17 @@ class SettingKeywords(TypedDict, total=False):
     """The settings of RunSpec that all the runs of a study share."""
 
     instruction: Literal["none", "list", "question", "few-shot"]
+    shots: int
+    shot_labels: Literal["true", "random", "flipped"]
     read_at: Literal["last", "label"] | None
     pooling: Literal["first", "last", "mean"] | None
+    label_in: Literal["source", "target"] | None
     language: Language | None
     wording: Mapping[str, Any] | str | Path
     chat_template: bool
     max_length: int | None
+    score: Literal["rank", "generate"]
+    max_new_tokens: int | None
     train_per_class: int | None
     eval_rows: int | None
     probe_rows: int
@@ -158,9 +191,11 @@ class SettingKeywords(TypedDict, total=False):
     lora_alpha: int
     lora_dropout: float
     lora_targets: Sequence[str] | None
+    virtual_tokens: int
     checkpoint: Literal["best", "last"]
     share: bool
     dtype: Literal["auto", "float32", "bfloat16"]
+    quantize: Literal["4bit"] | None
     micro_batch_tokens: int
     gradient_checkpointing: bool
     trust_remote_code: bool

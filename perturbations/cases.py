@@ -35,3 +35,10 @@ def baseline(head: str) -> Layout:
 
 def case_number(layout: Layout) -> int | None:
     return CASES.index(layout) if layout in CASES else None
+
+
+def is_from_case(layout: Layout) -> bool:
+    """Whether it is a Case, or one that a sweep has varied."""
+    return any(
+        layout == case or (layout.train == case.train and layout.name.startswith(f"{case.name}-")) for case in CASES
+    )

@@ -1,5 +1,6 @@
 """Template strings to parts with roles. An input is a list of segments, and each has a role."""
 
+import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from string import Formatter
@@ -13,6 +14,7 @@ PHRASE_FIELDS = ("lead", "cue", "trailer")
 ANSWER_FIELDS = (*LABEL_FIELDS, "slot")
 OWN_FIELDS = (*ANSWER_FIELDS, *PHRASE_FIELDS)  # Any other is filled from the example.
 CHOICES = "choices"
+ALL_OF_IT = (0.0, 1.0)
 
 
 class Role(StrEnum):
@@ -26,6 +28,8 @@ class Role(StrEnum):
     LABEL = "label"
     SLOT = "slot"
     TRAILER = "trailer"
+    REPLY = "reply"  # A field of a reply, such as its reasoning.
+    VIRTUAL = "virtual"  # The learnt tokens of prompt and prefix tuning.
 
 
 class Segment(NamedTuple):
@@ -37,13 +41,31 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """Fixed words, or a field to fill. A field's `text` is the space that goes before its value."""
+    """Fixed words, or a field to fill. A field's `text` is the space that goes before its value.
+
+    `span` is the stretch of the value that stands here, from one share of its words to another.
+    """
 
     role: Role
     text: str = ""
     field: str | None = None
     slot: int = 0
     is_answer: bool = False
+    span: tuple[float, float] = ALL_OF_IT
+
+
+def stretch(text: str, span: tuple[float, float]) -> slice:
+    """The characters of a span, in whole words. A text without spaces, as in Chinese, is counted in characters."""
+    if span == ALL_OF_IT:
+        return slice(0, len(text))
+    words = [word.span() for word in re.finditer(r"\S+" if " " in text else r"\S", text)]
+    kept = words[round(span[0] * len(words)) : round(span[1] * len(words))]
+    return slice(kept[0][0], kept[-1][1]) if kept else slice(0, 0)
+
+
+def escaped(words: str) -> str:
+    """Fixed words as a template has them."""
+    return words.replace("{", "{{").replace("}", "}}")
 
 
 def split_template(template: str) -> list[tuple[str, str | None]]:
@@ -75,7 +97,7 @@ def up_to_first_answer(template: str) -> str:
     """The template up to its first label or slot, then the slot."""
     kept = ""
     for literal, field in split_template(template):
-        kept += literal.replace("{", "{{").replace("}", "}}")
+        kept += escaped(literal)
         if field in ANSWER_FIELDS:
             return kept + "{slot}"
         kept += f"{{{field}}}" if field else ""
@@ -117,6 +139,11 @@ def parse_parts(template: str, wording: Wording, slots: int = 1) -> list[Part]:
                     parts.append(Part(Role.TRAILER, wording.trailer))
     parts.append(Part(role, words))
     return [part for part in parts if part.field or part.text]
+
+
+def parse_reply(reply: str, wording: Wording) -> list[Part]:
+    """A reply's parts. Its fixed words are a cue up to the label, and a trailer after it."""
+    return parse_parts("{text}" + reply, wording)[1:]
 
 
 def _trails_a_label(items: list[tuple[str, str | None]], at: int) -> bool:

@@ -5,7 +5,13 @@ import string
 import pandas as pd
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 from labelprobe.data.loading import BUILT_IN
 from perturbations import Wording
@@ -53,6 +59,15 @@ ENCODERS = {
     "albert": {**WIDE, "embedding_size": 16},
     "deberta-v2": {**WIDE, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
 }
+TWO_STACKS = {
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    "bart": {
+        **{"d_model": 32, "max_position_embeddings": 192, "init_std": 0.2, "decoder_start_token_id": 2},
+        **{f"{stack}_layers": 2 for stack in ("encoder", "decoder")},
+        **{f"{stack}_attention_heads": 4 for stack in ("encoder", "decoder")},
+        **{f"{stack}_ffn_dim": 48 for stack in ("encoder", "decoder")},
+    },
+}
 CORE = ["gpt2", "llama", "qwen2", "bert", "roberta", "distilbert"]
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -90,9 +105,14 @@ def tokenizer(family):
     )
     core.train_from_iterator(corpus, trainer)
     names = {"eos_token": "</s>", "bos_token": "<s>"}
-    if family in ENCODERS:
+    if family in ENCODERS or family == "bart":
         core.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
         names |= {"pad_token": "<pad>", "mask_token": "<mask>"}
+    elif family == "t5":
+        core.post_processor = processors.TemplateProcessing(
+            single="$A </s>", pair="$A </s> $B </s>", special_tokens=[("</s>", 2)]
+        )
+        names = {"eos_token": "</s>", "pad_token": "<pad>"}
     elif family == "llama":
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
         names |= {"pad_token": "</s>", "padding_side": "left", "chat_template": CHAT}
@@ -108,10 +128,11 @@ def save_model(family, folder, seed=0, spare_rows=8, **changes):
         bos_token_id=words.bos_token_id,
         eos_token_id=words.eos_token_id,
         # Weights large enough that attention is far from uniform.
-        **{"initializer_range": 0.2} | (DECODERS | HYBRIDS | ENCODERS)[family] | changes,
+        **{"initializer_range": 0.2} | (DECODERS | HYBRIDS | ENCODERS | TWO_STACKS)[family] | changes,
     )
     torch.manual_seed(seed)
-    (AutoModelForMaskedLM if family in ENCODERS else AutoModelForCausalLM).from_config(config).save_pretrained(folder)
+    one_stack = AutoModelForMaskedLM if family in ENCODERS else AutoModelForCausalLM
+    (AutoModelForSeq2SeqLM if family in TWO_STACKS else one_stack).from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
 

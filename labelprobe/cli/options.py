@@ -134,7 +134,9 @@ def settings(panel: str, *names: str) -> Options:
 
 
 MACHINE: Options = {
-    "device": option(str, "auto, cpu, cuda or cuda:N.", "Machine", metavar="NAME", show_default="auto"),
+    "device": option(
+        str, "auto, cpu, or an accelerator such as cuda, cuda:1 or mps.", "Machine", metavar="NAME", show_default="auto"
+    ),
     **settings("Machine", "trust_remote_code"),
 }
 STUDY: Options = {
@@ -144,7 +146,7 @@ STUDY: Options = {
     "head": option(str, "lab, voc, answer, or both for lab and voc.", "Study", metavar="NAME"),
     "strategies": option(str, "Such as lab-dir-excl,voc-inst-incl.", "Study", metavar="LIST"),
     "seeds": option(str, "Such as 42-46.", "Study", metavar="LIST", show_default="42"),
-    **settings("Study", "train_per_class", "eval_rows", "probe_rows", "checkpoint"),
+    **settings("Study", "train_per_class", "eval_rows", "probe_rows", "checkpoint", "score", "max_new_tokens"),
     "no_share": flag("no_share", "Train each layout, even those that come to the same fit.", "Study"),
     "out": option(
         str, "The folder for runs, results.csv and report.html.", "Output", metavar="DIR", show_default="out"
@@ -152,13 +154,15 @@ STUDY: Options = {
     "dry_run": flag("dry_run", "Show verdicts and tokens, and load no weights.", "Output"),
     "export": option(str, "Write each layout's inputs as JSON Lines instead of training.", "Output", metavar="DIR"),
     "json": flag("json", "Print JSON instead of tables.", "Output"),
-    **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
+    "report_to": option(str, "tensorboard logs each fit to OUT/tensorboard as it trains.", "Output", metavar="NAME"),
+    **settings("Input", "instruction", "shots", "shot_labels", "read_at", "pooling", "label_in", "chat_template"),
+    **settings("Input", "max_length", "language"),
     "wording": option(str, "A TOML file of phrases and label forms.", "Input", metavar="FILE"),
     **settings("Training", "method", "epochs", "lr", "batch_size", "schedule", "loss", "weight_decay"),
-    **settings("Training", "lora_rank", "lora_alpha", "lora_dropout"),
+    **settings("Training", "lora_rank", "lora_alpha", "lora_dropout", "virtual_tokens"),
     "lora_targets": option(str, "Modules to adapt, such as q_proj,v_proj.", "Training", metavar="LIST"),
     **MACHINE,
-    **settings("Machine", "dtype", "micro_batch_tokens", "gradient_checkpointing"),
+    **settings("Machine", "dtype", "quantize", "micro_batch_tokens", "gradient_checkpointing"),
     "workers": option(int, "Train in this many processes, on a local Dask cluster.", "Machine"),
     "scheduler": option(str, "Train on the Dask cluster at this address.", "Machine", metavar="ADDRESS"),
 }
@@ -178,10 +182,15 @@ def given(options: Options) -> Options:
         values[name] = _numbers(values[name], name)
     for name in values.keys() & {"strategies", "lora_targets", "only", "probes", "reliability", "model_classes"}:
         values[name] = [item.strip() for item in values[name].split(",")]
-    for name in values.keys() & {"data", "where"}:
+    for name in values.keys() & {"data", "where", "sweep"}:
         if not all("=" in item for item in values[name]):
             raise InputError(f"--{name} takes a name, an equals sign and a value.")
         values[name] = by_name(values[name], name)
+    for name, listed in values.get("sweep", {}).items():
+        items = [item.strip() for item in listed.split(",")]
+        if not all(map(is_number, items)):
+            raise InputError(f'--sweep takes numbers, such as offset=0,1,2 or position=0,0.5,1, not "{listed}".')
+        values["sweep"][name] = list(map(float, items))
     if "reliability" in values:
         if not all(map(is_number, values["reliability"])):
             raise InputError("--reliability takes numbers from 0 to 1, such as 0,0.5,0.9,1.")

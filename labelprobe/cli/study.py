@@ -47,15 +47,28 @@ if TYPE_CHECKING:
     from labelprobe.report.panels import Panel
 
 CASES: Options = {
-    "cases": option(str, "Such as 0,4,6-8. All by default; none if --template is given.", "Study", metavar="LIST"),
+    "cases": option(
+        str, "Such as 0,4,6-8. All by default; none with --template, --reply or --sweep.", "Study", metavar="LIST"
+    ),
     "template": option(list[str], "A layout of your own, such as '{text} Answer: {label}'. Repeatable.", "Study"),
     "eval_template": option(list[str], "The evaluation template of each --template.", "Study"),
+    "reply": option(
+        list[str],
+        "A reply that the model learns to write, such as '{explanation} Answer: {label}'. Repeatable.",
+        "Study",
+    ),
+    "sweep": option(
+        list[str],
+        "Train at each value of offset, position, reliability or coverage, as in offset=0,1,2. Repeatable.",
+        "Study",
+        metavar="NAME=LIST",
+    ),
 }
 STUDY_FILE: Options = {
     "model": option(list[str], "Use this model in place of the file's. Repeatable.", "Study", metavar="NAME"),
     "data": option(list[str], "Where a data set of the file is. Repeatable.", "Study", metavar="NAME=PATH"),
     "only": option(str, "Run only these data sets of the file.", "Study", metavar="LIST"),
-    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler")},
+    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler", "report_to")},
 }
 STORED_MODEL: Options = {
     "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),
@@ -92,7 +105,7 @@ LONGEST_CELL = 24
 @taking(CASES | STUDY | DATA)
 def perturb(data: Data = None, **options: Any) -> None:
     """Write the label into the input in nine ways, or your own, and see which ruin the model."""
-    layouts = _layouts(options.pop("template", []), options.pop("eval_template", []))
+    layouts = _layouts(options.pop("template", []), options.pop("eval_template", []), options.pop("reply", []))
     as_json = options.pop("json", False)
     show_result(lp.perturb(data, layouts=layouts, **options), options.get("out", "out"), as_json)
 
@@ -151,12 +164,20 @@ def report(out: Out, **options: Any) -> None:
     show_study(study, out)
 
 
-def _layouts(templates: list[str], evaluations: list[str]) -> list[Layout]:
+def _layouts(templates: list[str], evaluations: list[str], replies: list[str]) -> list[Layout]:
+    """With replies, a template is what the model is asked: one for all of them, or one for each."""
     if evaluations and len(evaluations) != len(templates):
         raise InputError("Give one --eval-template for each --template, or none.")
+    prompts, name = list(zip_longest(templates, evaluations, fillvalue="")), "reply" if replies else "template"
+    if replies and len(prompts) < 2:
+        prompts = (prompts or [("{text}", "")]) * len(replies)
+    if replies and len(prompts) != len(replies):
+        raise InputError("Give one --template for all the replies, or one for each --reply.")
+    if "" in replies:
+        raise InputError("--reply is empty. Give one such as 'Because {explanation} Answer: {label}'.")
     return [
-        Layout("template" if at == 1 else f"template-{at}", train, evaluation)
-        for at, (train, evaluation) in enumerate(zip_longest(templates, evaluations, fillvalue=""), start=1)
+        Layout(name if at == 1 else f"{name}-{at}", train, evaluation, reply=reply)
+        for at, ((train, evaluation), reply) in enumerate(zip_longest(prompts, replies, fillvalue=""), start=1)
     ]
 
 
@@ -318,9 +339,11 @@ def _print_layouts(out: Console, title: str, layouts: list[dict[str, Any]]) -> N
     out.print(table(title, ["layout", "input", "verdict", "leak bits", "route"], rows, WORDS))
     out.print()
     for layout in layouts:
-        print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"])
+        starts = {layout["reply_at"]: "reply", layout["target_at"]: "target"}
+        print_tokens(out, layout["layout"], layout["tokens"], layout["roles"], layout["reads"], starts)
     alike = [list(same) for _, same in groupby(layouts, lambda o: (o["eval_tokens"], o["eval_reads"]))]
     for first, *rest in alike:
         span = f"{first['layout']} to {rest[-1]['layout']}" if rest else first["layout"]
+        starts = {first["eval_target_at"]: "target"}
         name = "eval" if len(alike) == 1 else f"eval of {span}"
-        print_tokens(out, name, first["eval_tokens"], first["eval_roles"], first["eval_reads"])
+        print_tokens(out, name, first["eval_tokens"], first["eval_roles"], first["eval_reads"], starts)

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from textwrap import fill
@@ -141,10 +141,19 @@ def print_indented(out: Console, text: Text, spaces: int = 2) -> None:
         out.print(Text(" " * spaces) + line)
 
 
-def print_tokens(out: Console, name: str, tokens: Sequence[str], roles: Sequence[str], reads: Sequence[int]) -> None:
-    """Without colour, each stretch of tokens is named by its role instead."""
+def print_tokens(
+    out: Console,
+    name: str,
+    tokens: Sequence[str],
+    roles: Sequence[str],
+    reads: Sequence[int],
+    starts: Mapping[int | None, str] | None = None,
+) -> None:
+    """Without colour, each stretch of tokens is named by its role instead. `starts` names what begins at a token."""
     line = Text().append(printable(f"{name:<8}"), "bold")
     for at, (token, role) in enumerate(zip(tokens, roles, strict=True)):
+        if starts and at in starts:
+            line.append(f" | {starts[at].upper()}", "bold")
         if not out.color_system and (at == 0 or role != roles[at - 1]):
             line.append(f" {role}:")
         word = printable(token.replace("\n", "↵")).strip(" ") or "␣"

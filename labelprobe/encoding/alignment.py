@@ -36,9 +36,17 @@ def answer_alignment_table(prompt: Prompt, vocabulary: Vocabulary, encoded: Enco
     return _table(vocabulary, forced, seen, target_at)
 
 
+def reply_alignment_table(prompt: Prompt, vocabulary: Vocabulary, encoded: Encoded) -> pd.DataFrame:
+    """A training input with a reply. Each of its tokens is `supervised`, and `read` is where its label is decided."""
+    tokens = vocabulary.tokens(encoded.ids)
+    target_at = {at - 1: [tokens[at].strip() or tokens[at]] for at in range(encoded.reply, len(tokens))}
+    table = _table(vocabulary, encoded, len(prompt.visible(encoded)), target_at)
+    return table.assign(read=table.position == encoded.last_read)
+
+
 def _table(vocabulary: Vocabulary, encoded: Encoded, visible: int, target_at: dict[int, list[str]]) -> pd.DataFrame:
     positions = range(len(encoded.ids))
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "position": positions,
             "token": vocabulary.tokens(encoded.ids),
@@ -50,6 +58,9 @@ def _table(vocabulary: Vocabulary, encoded: Encoded, visible: int, target_at: di
             "target": [" ".join(target_at.get(position, [])) for position in positions],
         }
     )
+    if encoded.target:
+        table["stack"] = ["source" if position < encoded.target else "target" for position in positions]
+    return table
 
 
 class Specimen(NamedTuple):
@@ -78,12 +89,18 @@ def choose_specimen(
     gold = example.target
     targets = [task.classes[gold[0]]] if prompt.pools and not task.multi_label else [codes[value] for value in gold]
     shown, bare = (marking.showing(example, gold), marking.absent(example)) if marking else (example, example)
-    (training,) = prompt.encode(vocabulary, [shown], [prompt.draw(gold, Random(0), len(example.choices))])
+    values = prompt.draw(gold, Random(0), len(example.choices))._replace(drawn=False)
+    (training,) = prompt.encode(vocabulary, [shown], [values])
     (evaluation,) = prompt.encode(vocabulary, [bare])
-    if len(prompt.targets[0]) > 1:
+    if prompt.has_reply:
+        evaluation = prompt.question(evaluation)
+        trained = reply_alignment_table(prompt, vocabulary, training)
+    elif len(prompt.targets[0]) > 1:
         trained = answer_alignment_table(prompt, vocabulary, training, gold[0])
     else:
         trained = alignment_table(prompt, vocabulary, training, targets)
-    evaluated = alignment_table(prompt, vocabulary, evaluation, targets)
+    evaluated = alignment_table(prompt, vocabulary, evaluation, ["reply"] if prompt.has_reply else targets)
+    if prompt.has_reply:
+        trained["supervised"], evaluated["supervised"] = trained.position >= training.reply, False
     table = pd.concat([trained.assign(stage="training"), evaluated.assign(stage="evaluation")], ignore_index=True)
     return Specimen({"training": training, "evaluation": evaluation}, table)

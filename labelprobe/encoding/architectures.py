@@ -27,6 +27,8 @@ class Architecture(ABC):
     """Whether the tokenizer's special tokens follow each text. If not, an empty text needs a token to be read at."""
     generates: bool
     """Whether it writes a reply token by token, as a chat template and a whole answer call for."""
+    has_target = False
+    """Whether an input is a source for an encoder and then a target for a decoder. Every read is in the target."""
     shift: int
     """How many positions before a token the logits that score it are."""
     pooling: Literal["first", "last"]
@@ -47,8 +49,8 @@ class Architecture(ABC):
         """The Auto class that loads the model with its language-model head."""
 
     @abstractmethod
-    def horizon(self, position: int, length: int) -> int:
-        """How many tokens from the start a position can see, in an input of this length."""
+    def horizon(self, position: int, length: int, target: int = 0) -> int:
+        """How many tokens from the start a position can see, in an input whose target, if any, begins at `target`."""
 
     @abstractmethod
     def attention_mask(self, together: "Tensor") -> "Tensor":
@@ -65,7 +67,7 @@ class Architecture(ABC):
     @property
     def looks_ahead(self) -> bool:
         """Whether a position can see a later one."""
-        return self.horizon(0, 2) == 2
+        return self.horizon(0, 2, target=2) == 2
 
     def shareable(self, prefix: int) -> int:
         """How many tokens of a prefix have the same states whatever follows, so that inputs can share them."""
@@ -110,7 +112,7 @@ class Encoder(Architecture):
 
         return AutoModelForMaskedLM
 
-    def horizon(self, position: int, length: int) -> int:
+    def horizon(self, position: int, length: int, target: int = 0) -> int:
         return length
 
     def attention_mask(self, together: "Tensor") -> "Tensor":
@@ -149,7 +151,7 @@ class Decoder(Architecture):
 
         return AutoModelForImageTextToText if _is_wrapper(config) else AutoModelForCausalLM
 
-    def horizon(self, position: int, length: int) -> int:
+    def horizon(self, position: int, length: int, target: int = 0) -> int:
         return position + 1
 
     def attention_mask(self, together: "Tensor") -> "Tensor":
@@ -162,7 +164,30 @@ class Decoder(Architecture):
         return max((at for at, token in enumerate(ids) if token != padding), default=0)
 
 
-ARCHITECTURES = Named[Architecture]("architecture", [Decoder(), Encoder()])
+class EncoderDecoder(Decoder):
+    """Such as T5 or BART. All of the source is seen from everywhere, and the target is read as a decoder's input is."""
+
+    name = "encoder-decoder"
+    closes_texts = True
+    has_target = True
+    peft_task = "SEQ_2_SEQ_LM"
+
+    def describes(self, config: Any) -> bool:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as families
+
+        is_known = config.model_type in families or "AutoModelForSeq2SeqLM" in getattr(config, "auto_map", {})
+        return is_known and _has_two_stacks(config)
+
+    def language_model_class(self, config: Any) -> Any:
+        from transformers import AutoModelForSeq2SeqLM
+
+        return AutoModelForSeq2SeqLM
+
+    def horizon(self, position: int, length: int, target: int = 0) -> int:
+        return max(position + 1, target)
+
+
+ARCHITECTURES = Named[Architecture]("architecture", [Decoder(), Encoder(), EncoderDecoder()])
 
 
 def architecture_of(name: str, config: Any) -> Architecture:
@@ -170,10 +195,9 @@ def architecture_of(name: str, config: Any) -> Architecture:
     for architecture in ARCHITECTURES.values():
         if architecture.describes(config):
             return architecture
-    kind = f"a {config.model_type} model, which has no language-model head"
     raise InputError(
-        f"{name} is {'an encoder-decoder' if _has_two_stacks(config) else kind}. "
-        "labelprobe needs a masked language model, such as BERT, or a causal one, such as GPT-2."
+        f"{name} is a {config.model_type} model, which has no language-model head. labelprobe needs a masked "
+        "language model, such as BERT, a causal one, such as GPT-2, or one from text to text, such as T5."
     )
 
 

@@ -1,15 +1,14 @@
 """An example's fields in tokens, the pieces that they fill, and how they are cut to fit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import repeat
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from labelprobe.data.task import Example
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from perturbations import InputError, Role
 from perturbations.errors import listing
-from perturbations.templates import CHOICES
+from perturbations.templates import ALL_OF_IT, CHOICES, stretch
 
 Spans = Sequence[tuple[int, int]]
 
@@ -33,7 +32,8 @@ class Piece:
     """A segment in tokens. A label has one option for each class it may show.
 
     A text is filled from the example's `field`, or without one from its whole text. If it has options, it is the list
-    of choices, and they are the letters that go before each.
+    of choices, and they are the letters that go before each. A demonstration's pieces are `omitted_for` the text
+    that it shows.
     """
 
     role: Role
@@ -43,6 +43,10 @@ class Piece:
     is_random: bool = False
     space: str = ""
     field: str = ""
+    span: tuple[float, float] = ALL_OF_IT
+    in_reply: bool = False
+    opens_target: bool = False
+    omitted_for: str | None = None
 
     @property
     def name(self) -> str:
@@ -57,27 +61,40 @@ class Piece:
     def holding(self, fields: Sequence[FieldTokens]) -> tuple[Ids, list[Role]]:
         ids: Ids = ()
         roles: list[Role] = []
+        role = Role.REPLY if self.in_reply else Role.TEXT
         for letter, (tokens, marked) in zip(self.options or [()], fields, strict=False):
             ids += letter + tokens
-            roles += [Role.TEXT] * len(letter)
-            roles += [Role.LABEL if at in marked else Role.TEXT for at in range(len(tokens))]
+            roles += [role] * len(letter)
+            roles += [Role.LABEL if at in marked else role for at in range(len(tokens))]
         return ids, roles
 
 
 @dataclass(frozen=True)
 class Content:
-    """For each piece that an example fills, its field or each of its options."""
+    """For each piece that an example fills, its field or each of its options.
+
+    Those of a `reply` are never cut, and do not count in its length. A row that shows no label in training has its
+    content for the evaluation template as `uncovered`.
+    """
 
     parts: Sequence[Sequence[FieldTokens]]
     offered: int = 0
+    reply: Sequence[Sequence[FieldTokens]] = ()
+    text: str = ""
+    uncovered: "Content | None" = None
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], parts: Sequence[Sequence[FieldTokens]], example: Example) -> "Content":
+        asked = sum(not piece.in_reply for piece in pieces)
+        return cls(parts[:asked], len(example.choices), parts[asked:], example.text)
 
     @classmethod
     def stand_in(cls, pieces: Sequence[Piece], ids: Ids) -> "Content":
-        return cls([[FieldTokens(ids)] * (len(piece.options) or 1) for piece in pieces])
+        return cls.of(pieces, [[FieldTokens(ids)] * (len(piece.options) or 1) for piece in pieces], Example(""))
 
     @property
     def ids(self) -> Ids:
-        return sum((cell.ids for part in self.parts for cell in part), ())
+        return sum((cell.ids for part in (*self.parts, *self.reply) for cell in part), ())
 
     def __len__(self) -> int:
         return sum(len(cell.ids) for part in self.parts for cell in part)
@@ -100,11 +117,12 @@ def as_example(row: Example | str) -> Example:
 def tokenized(pieces: Sequence[Piece], vocabulary: Vocabulary, rows: Sequence[Example | str]) -> list[Content]:
     examples = list(map(as_example, rows))
     columns = [(_options if piece.options else _field)(piece, vocabulary, examples) for piece in pieces]
-    contents = [Content(parts, len(example.choices)) for example, *parts in zip(examples, *columns, strict=True)]
+    contents = [Content.of(pieces, parts, example) for example, *parts in zip(examples, *columns, strict=True)]
     if vocabulary.architecture.closes_texts:
         return contents
     # There must be a token to read even where the tokenizer finds none in the text.
-    return [content if len(content) else Content.stand_in(pieces, (vocabulary.slot,)) for content in contents]
+    blank = Content.stand_in(pieces, (vocabulary.slot,)).parts
+    return [content if len(content) else replace(content, parts=blank) for content in contents]
 
 
 def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
@@ -113,8 +131,8 @@ def _field(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) ->
             f'The template needs the field "{piece.field}", and an example has {listing(lacking[0].fields) or "none"}. '
             "Give examples with their fields, such as split.examples, and not bare texts."
         )
-    texts = [example.fields[piece.field] if piece.field else example.text for example in examples]
-    return [[cell] for cell in _tokenized_cells(vocabulary, piece.space, zip(examples, repeat(piece.field), texts))]
+    cells = ((row, piece.field, row.fields[piece.field] if piece.field else row.text) for row in examples)
+    return [[cell] for cell in _tokenized_cells(vocabulary, piece.space, cells, piece.span)]
 
 
 def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) -> list[list[FieldTokens]]:
@@ -125,11 +143,15 @@ def _options(piece: Piece, vocabulary: Vocabulary, examples: Sequence[Example]) 
 
 
 def _tokenized_cells(
-    vocabulary: Vocabulary, space: str, cells: Iterable[tuple[Example, str | int, str]]
+    vocabulary: Vocabulary,
+    space: str,
+    cells: Iterable[tuple[Example, str | int, str]],
+    span: tuple[float, float] = ALL_OF_IT,
 ) -> list[FieldTokens]:
-    texts = [
-        (text, example.spans.get(place) if isinstance(example, Marked) else None) for example, place, text in cells
-    ]
+    texts = []
+    for example, place, text in cells:
+        kept, marked = stretch(text, span), example.spans.get(place, ()) if isinstance(example, Marked) else ()
+        texts.append((text[kept], [(max(0, start - kept.start), end - kept.start) for start, end in marked]))
     return [
         FieldTokens(ids, vocabulary.places(text, space, spans) if spans else frozenset())
         for (text, spans), ids in zip(texts, vocabulary.texts([text for text, _ in texts], space), strict=True)

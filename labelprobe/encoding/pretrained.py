@@ -101,8 +101,9 @@ def _open(location: str, revision: str, trust_remote_code: bool) -> Pretrained:
 
 def describe_model(location: str, revision: str, config: Any, tokenizer: Any, /, **options: Any) -> Pretrained:
     architecture = architecture_of(location, config)
-    vocabulary = Vocabulary(tokenizer, architecture, getattr(config.get_text_config(), "vocab_size", None))
-    return Pretrained(location, revision, architecture, _max_length(config, tokenizer), config, vocabulary, options)
+    limit, rows = _max_length(config, tokenizer), getattr(config.get_text_config(), "vocab_size", None)
+    vocabulary = Vocabulary(tokenizer, architecture, rows, limit, getattr(config, "decoder_start_token_id", None))
+    return Pretrained(location, revision, architecture, limit, config, vocabulary, options)
 
 
 def _max_length(config: Any, tokenizer: Any) -> int | None:

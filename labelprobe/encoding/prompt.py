@@ -5,21 +5,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from labelprobe.data.task import Example
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.content import Content, Piece, as_example, tokenized
+from labelprobe.encoding.generation import Generation
 from labelprobe.encoding.served import Serving, Source
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from perturbations import Role, draw_shown
 
+Token = TypeVar("Token")
+
 
 class Shown(NamedTuple):
-    """For each slot, the class in a label field and the class in a `{random}` field."""
+    """For each slot, the class in a label field and the class in a `{random}` field.
+
+    If it was `drawn` for training, a row beyond the layout's coverage shows nothing.
+    """
 
     label: Sequence[int]
     random: Sequence[int]
+    drawn: bool = False
 
     @classmethod
     def everywhere(cls, values: Sequence[int]) -> "Shown":
@@ -31,6 +38,9 @@ class Encoded(NamedTuple):
 
     `fields` names the column that each token came from, if any. `offered` counts a multiple-choice row's options.
     An input as it is served has its `source`, and `types` if its tokenizer gives segment ids.
+
+    A reply begins at `reply`, and in training every token from there on has a loss. A second stack's input begins at
+    `target`. Both are 0 where there is none.
     """
 
     ids: Ids
@@ -41,6 +51,8 @@ class Encoded(NamedTuple):
     offered: int = 0
     types: Ids = ()
     source: Source | None = None
+    reply: int = 0
+    target: int = 0
 
     @property
     def last_read(self) -> int:
@@ -59,6 +71,9 @@ class Prompt:
     `targets` holds each choice's tokens: one label token, or a whole answer and its end token.
     `room` is how many of an example's tokens are kept. With `serving`, the pieces only show what a read position
     can see, and inputs are what the model's own tokenizer makes of a row.
+
+    With a reply, `train` ends in all of it, and `eval` in its fixed words up to the label. Only a prompt that is
+    scored on what the model writes has a `generation`.
     """
 
     train: tuple[Piece, ...]
@@ -70,6 +85,8 @@ class Prompt:
     reliability: float
     room: int
     serving: Serving | None = None
+    coverage: float = 1.0
+    generation: Generation | None = None
 
     @property
     def choices(self) -> int:
@@ -85,6 +102,52 @@ class Prompt:
         """The tokens that all answers begin with. They are part of the input, as they tell no class apart."""
         return common_stem(self.targets)
 
+    @cached_property
+    def has_reply(self) -> bool:
+        return any(piece.in_reply for piece in self.train)
+
+    @property
+    def carrier(self) -> Role:
+        """The role of the tokens from which the read position could copy the class."""
+        return Role.REPLY if self.generation and self.generation.reasons else Role.LABEL
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self._generation.max_new_tokens
+
+    @property
+    def ends(self) -> Ids:
+        """The tokens after which the model is stopped."""
+        return self._generation.ends
+
+    @property
+    def longest_reply(self) -> int:
+        """In tokens, among the gold ones."""
+        return self.generation.longest if self.generation else 0
+
+    @property
+    def _generation(self) -> Generation:
+        assert self.generation is not None, "This prompt is not scored by generation."
+        return self.generation
+
+    def question(self, encoded: Encoded) -> Encoded:
+        """An input cut to what the model is given to write on from."""
+        end = encoded.reply or encoded.last_read + 1 - len(self.stem)
+        kept = {name: getattr(encoded, name)[:end] for name in ("ids", "roles", "fields", "types")}
+        return encoded._replace(**kept, reads=((end - 1,),))
+
+    def gold_reply(self, training: Encoded, gold: int) -> Ids:
+        """What the model should write for this training input."""
+        return training.ids[training.reply :] if training.reply else self.targets[gold]
+
+    def reply_text(self, vocabulary: Vocabulary, written: Sequence[int]) -> str:
+        return vocabulary.decode(list(takewhile(lambda token: token not in self.ends, written))).strip()
+
+    def parse(self, vocabulary: Vocabulary, written: Sequence[int]) -> int:
+        """The class that the generated tokens give, or NO_LABEL."""
+        ended = not set(self.ends).isdisjoint(written)
+        return self._generation.parse(self.reply_text(vocabulary, written), ended)
+
     def forced(self, choice: int) -> int:
         """How many tokens of an answer are fed to the model after the read position."""
         return len(self.targets[choice]) - len(self.stem) - 1
@@ -99,11 +162,18 @@ class Prompt:
             [draw_shown(value, offered or self.choices, reliability, random) for value in gold]
             for reliability in (self.reliability, 0.0)
         )
-        return Shown(label, other)
+        return Shown(label, other, drawn=True)
 
     def tokenize(self, vocabulary: Vocabulary, examples: Sequence[Example | str], training: bool) -> list[Content]:
         """The examples' ids, uncut, as the training or the evaluation template spaces them."""
-        return tokenized(self.filled(training), vocabulary, examples)
+        contents = tokenized(self.filled(training), vocabulary, examples)
+        if not training or self.coverage == 1:
+            return contents
+        # A row's text decides, so it is the same in every epoch, and a smaller coverage is part of a larger one.
+        return [
+            content if Random(content.text).random() < self.coverage else replace(content, uncovered=bare)
+            for content, bare in zip(contents, tokenized(self.filled(False), vocabulary, examples), strict=True)
+        ]
 
     def encode(
         self, vocabulary: Vocabulary, examples: Sequence[Example | str], shown: Sequence[Shown] | None = None
@@ -127,12 +197,20 @@ class Prompt:
         """Bare ids stand in for every field and option."""
         if not isinstance(content, Content):
             content = Content.stand_in(self.filled(shown is not None), content)
+        if shown is not None and shown.drawn and content.uncovered is not None:
+            return self.assemble(content.uncovered)
         ids: list[int] = []
         roles: list[Role] = []
         fields: list[str] = []
         answers: list[int] = []
-        prefix, parts = None, iter(content.cut(self.room))
+        prefix, reply, target, parts = None, 0, 0, iter((*content.cut(self.room), *content.reply))
         for piece in self.eval if shown is None else self.train:
+            if piece.omitted_for == content.text:
+                continue
+            if piece.in_reply and not reply:
+                reply = len(ids)
+            if piece.opens_target:
+                target = len(ids)
             if prefix is None and piece.role in (Role.TEXT, Role.LABEL):
                 prefix = len(ids)
             if piece.is_answer:
@@ -147,8 +225,9 @@ class Prompt:
             ids += tokens
             roles += token_roles
             fields += [piece.name] * len(tokens)
-        reads = self._reads(len(ids), answers)
-        return Encoded(tuple(ids), tuple(roles), reads, prefix or 0, tuple(fields), content.offered)
+        reads = self._reads(len(ids), answers, target)
+        encoded = Encoded(tuple(ids), tuple(roles), reads, prefix or 0, tuple(fields), content.offered)
+        return encoded._replace(reply=reply, target=target) if reply or target else encoded
 
     def every_form(self, text: Ids) -> list[Encoded]:
         """The evaluation input, then a training input for each choice, shown in every slot."""
@@ -158,7 +237,11 @@ class Prompt:
     def visible(self, encoded: Encoded, slot: int | None = None) -> Ids:
         """The tokens that one slot's read positions can see, or any slot's."""
         read = encoded.last_read if slot is None else encoded.reads[slot][-1]
-        return encoded.ids[: self.architecture.horizon(read, len(encoded.ids))]
+        return encoded.ids[: self.architecture.horizon(read, len(encoded.ids), encoded.target)]
+
+    def trained(self, encoded: Encoded) -> Ids:
+        """The tokens that some loss can see. A reply's last one is predicted, and never fed."""
+        return encoded.ids[:-1] if encoded.reply else self.visible(encoded)
 
     def _as_served(self, serving: Serving, vocabulary: Vocabulary, example: Example, shown: Shown | None) -> Encoded:
         label, random = shown or (None, ())
@@ -178,7 +261,7 @@ class Prompt:
         prefix = next((at for at, role in enumerate(roles) if role in (Role.TEXT, Role.LABEL)), 0)
         return Encoded(ids, roles, reads, prefix, fields, len(example.choices), types, source)
 
-    def _reads(self, length: int, answers: list[int]) -> tuple[tuple[int, ...], ...]:
+    def _reads(self, length: int, answers: list[int], target: int = 0) -> tuple[tuple[int, ...], ...]:
         if self.read == "at-answer":
             return tuple((start,) for start in answers)
         # The logits at position i score token i + 1, so a decoder reads one place before its target.
@@ -186,10 +269,10 @@ class Prompt:
             return tuple((start - 1,) for start in answers)
         if self.read == "before-last":
             return tuple((end - 2,) for end in [*answers[1:], length])
-        pooled = {"first": range(1), "last": range(length - 1, length), "mean": range(length)}[self.read]
+        pooled = {"first": [target], "last": [length - 1], "mean": range(target, length)}[self.read]
         return (tuple(pooled),) * self.slots
 
 
-def common_stem(answers: Sequence[Ids]) -> Ids:
+def common_stem(answers: Sequence[Sequence[Token]]) -> tuple[Token, ...]:
     agreed = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*answers, strict=False))
     return tuple(tokens[0] for tokens in agreed)

@@ -13,7 +13,9 @@ from perturbations import Role
 
 @dataclass(frozen=True)
 class Verdict:
-    """`route` says how a leak arrives: as the read position's own token, or through attention.
+    """`route` says how a leak arrives: as the read position's own token, or through attention. The route
+    "reply" is no leak: the label is read from reasoning that the model writes itself in use, so only generation can
+    score the run.
 
     `marker` describes a label in disguise that the data itself holds, in a field that the read position sees. If
     the layout itself does not leak, there is then no `route`. Where nothing leaks, `suspect` describes the strongest
@@ -22,7 +24,7 @@ class Verdict:
 
     verdict: Literal["leak", "mismatch", "suspect", "safe"]
     leak_bits: float
-    route: Literal["self", "attention"] | None
+    route: Literal["self", "attention", "reply"] | None
     marker: str = ""
     marker_field: str = ""
     suspect: str = ""
@@ -32,12 +34,14 @@ class Verdict:
 def judge(prompt: Prompt) -> Verdict:
     """Show each class with a short text and an over-long one, and take the worst slot."""
     leak_bits, on_label, mismatch = 0.0, False, seen_fields(prompt, True) != seen_fields(prompt, False)
+    if prompt.has_reply:  # Its prompt holds no label.
+        return Verdict("mismatch" if mismatch else "safe", 0.0, "reply" if prompt.carrier is Role.REPLY else None)
     for text in _stand_in_texts(prompt):
         evaluation = prompt.assemble(text)
         for slot in range(prompt.slots):
             inputs = _each_class_shown(prompt, text, slot)
             sharing = Counter(prompt.visible(encoded, slot) for encoded in inputs)
-            bits = mutual_information(sharing.values(), prompt.reliability)
+            bits = prompt.coverage * mutual_information(sharing.values(), prompt.reliability)
             leak_bits = max(leak_bits, bits)
             on_label |= bits > 0 and any(e.roles[at] is Role.LABEL for e in inputs for at in e.reads[slot])
             mismatch |= any(_read_tokens(encoded, slot) != _read_tokens(evaluation, slot) for encoded in inputs)
@@ -77,12 +81,14 @@ def visible_signature(prompt: Prompt) -> str:
     inputs = [prompt.assemble(text)]
     for slot in range(prompt.slots):
         inputs += _each_class_shown(prompt, text, slot) + _each_class_shown(prompt, text, slot, random=True)
-    seen = [(prompt.visible(encoded), encoded.reads) for encoded in inputs]
+    seen = [(encoded.ids if encoded.reply else prompt.visible(encoded), encoded.reads) for encoded in inputs]
     drawn = prompt.reliability if any(view != seen[1] for view in seen[2:]) else None
+    covered = prompt.coverage if any(view != seen[0] for view in seen[1:]) else None
+    places = [(encoded.reply, encoded.target) for encoded in inputs], [piece.span for piece in prompt.filled(True)]
     spaces = [piece.space for piece in (*prompt.train, *prompt.eval) if piece.role is Role.TEXT]
     # Even a field that is out of sight takes room from the others.
     fields = [[piece.field for piece in prompt.filled(training)] for training in (True, False)]
-    return digest(seen, drawn, spaces, prompt.targets, prompt.room, *([fields] if fields != [[""], [""]] else []))
+    return digest(seen, drawn, spaces, prompt.targets, prompt.room, fields, covered, places)
 
 
 def _stand_in_texts(prompt: Prompt) -> Iterator[tuple[int, ...]]:

@@ -1,8 +1,9 @@
 """A tokenizer, asked for the ids that a segment would have in running text."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from string import digits
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from labelprobe.encoding.architectures import Architecture
 from labelprobe.notices import Notice
 from perturbations import InputError
 from perturbations.errors import option
+from perturbations.templates import field_names
 
 Ids = tuple[int, ...]
 IGNORED = -100  # Transformers' mark for a position without a target.
@@ -23,7 +25,8 @@ FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %
 class Wrapping(NamedTuple):
     """The special tokens before the input, before the answer and after the input, and the one that ends an answer.
 
-    `space` is what a chat template puts between the opening of the reply and its first word.
+    `space` is what a chat template puts between the opening of the reply and its first word. `reply` is a
+    layout's reply as the chat template writes it.
     """
 
     before: Ids
@@ -33,15 +36,25 @@ class Wrapping(NamedTuple):
     space: str = ""
     notices: tuple[Notice, ...] = ()
     between_turns: tuple[Ids, ...] = ()
+    reply: str = ""
 
 
 class Vocabulary:
     """Tokenizes segments one by one. Special-token strings in them stay text.
 
-    `rows` is how many tokens the model has embeddings for.
+    `rows` is how many tokens the model has embeddings for, and `positions` how many it takes at once.
     """
 
-    def __init__(self, tokenizer: Any, architecture: Architecture, rows: int | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        architecture: Architecture,
+        rows: int | None = None,
+        positions: int | None = None,
+        decoder_start: int | None = None,
+    ) -> None:
+        self.positions = positions
+        self.decoder_start = tokenizer.bos_token_id if decoder_start is None else decoder_start
         self.rows = min(rows or len(tokenizer), len(tokenizer))
         self.tokenizer = tokenizer
         self.architecture = architecture
@@ -75,6 +88,13 @@ class Vocabulary:
         inner = pair[len(wrapping.before) : len(pair) - len(wrapping.after)]
         return tuple(index for index in inner if index in self.special)
 
+    @cached_property
+    def target_opening(self) -> Ids:
+        """What a second stack is given before a target's first word. BART's open with `<s>`, as its texts do."""
+        if self.decoder_start is None:
+            raise InputError(f"The config of {self.name} has no decoder_start_token_id. Add it to config.json.")
+        return self.decoder_start, *(index for index in self.wrapping(False).before if index != self.decoder_start)
+
     def require_rows(self, ids: Iterable[int]) -> None:
         """A tokenizer may have tokens that its model lacks, as Gemma 3's has for images. Only their use is a fault."""
         if (last := max(ids, default=0)) >= self.rows:
@@ -92,6 +112,13 @@ class Vocabulary:
         if text not in self._phrases:
             self._phrases[text] = self._continuations([text])[0]
         return self._phrases[text]
+
+    def markup(self, text: str) -> Ids:
+        """The ids of a reply's fixed words, in which `<think>` and the like are the tokens of those names."""
+        if not any(token in text for token in self.tokenizer.added_tokens_encoder):
+            return self.phrase(text)
+        anchor, ids = self._with_specials(self._anchor), self._with_specials(self._anchor + text)
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._with_specials(text)
 
     def texts(self, texts: Sequence[str], space: str = "") -> list[Ids]:
         """The ids of users' texts, each tokenized once however many runs use it."""
@@ -135,44 +162,51 @@ class Vocabulary:
         texts = [self.decode(ids[:end]).rstrip("\ufffd") for end in range(len(ids) + 1)]
         return [after[len(before) :] for before, after in pairwise(texts)]
 
-    def wrapping(self, chat: bool, roles: Sequence[str] = ("user",)) -> Wrapping:
+    def wrapping(self, chat: bool, roles: Sequence[str] = ("user",), reply: str = "") -> Wrapping:
         """The tokenizer's own special tokens, or its chat template's for turns of these roles."""
         if chat:
-            return self._chat_wrapping(roles)
+            return self._chat_wrapping(roles, reply)
         bare, wrapped = self.start("a"), tuple(self.tokenizer("a")["input_ids"])
         at = next(at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare)
         closing = wrapped[at + len(bare) :] if self.architecture.closes_texts else ()
         return Wrapping(wrapped[:at], (), closing, self.slot)
 
-    def _chat_wrapping(self, roles: Sequence[str]) -> Wrapping:
-        if not self.architecture.generates or not self.tokenizer.chat_template:
+    def _chat_wrapping(self, roles: Sequence[str], reply: str) -> Wrapping:
+        if not self.architecture.generates or self.architecture.has_target or not self.tokenizer.chat_template:
             raise InputError(
                 f"{self.name} is not a decoder with a chat template. Use an instruction-tuned model, "
                 f"or leave out {option('chat_template')}."
             )
-        turns = [{"role": role, "content": "<question>"} for role in roles]
-        turns.append({"role": "assistant", "content": "<answer>"})
-        template = self.tokenizer.get_chat_template()
-        template = FIXED_DATE + template if "strftime_now" in template else template
-        render = partial(self.tokenizer.apply_chat_template, chat_template=template, tokenize=False)
         # A template that thinks opens a reply one way to generate, and another before a finished answer.
-        trained, answered, closing = render(turns).partition("<answer>")
+        trained, answered, closing = self._chat(roles, "<answer>").partition("<answer>")
         if trained.count("<question>") != len(roles) or not answered:
             raise InputError(f"The chat template of {self.name} does not hold each turn exactly once.")
-        opening, space = (trained[:-1], " ") if trained.endswith(" ") else (trained, "")
-        before, *turns_apart, between, after = (
-            tuple(self.tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
-            for text in (*opening.split("<question>"), closing)
-        )
-        finished, generating = (
-            text.rpartition("<question>")[2] for text in (opening, render(turns[:-1], add_generation_prompt=True))
-        )
+        asked = self._chat(roles)
+        opening = asked if reply else trained
+        opening, space = (opening[:-1], " ") if opening.endswith(" ") else (opening, "")
+        before, *turns_apart, between, after = map(self._with_specials, (*opening.split("<question>"), closing))
+        finished, generating = (text.rpartition("<question>")[2] for text in (opening, asked))
         notices = []
         if finished != generating.removesuffix(" "):
             notices = [Notice("chat-template-opens-two-ways", model=self.name, trained=finished, generating=generating)]
+        if reply:
+            reply = space + _as_written(reply, generating, self._chat(roles, reply).removesuffix(closing))
         added = self.tokenizer.added_tokens_decoder
         end = next((index for index in after if index in added), self.slot)
-        return Wrapping(before, between, (), end, space, tuple(notices), tuple(turns_apart))
+        return Wrapping(before, between, (), end, space, tuple(notices), tuple(turns_apart), reply)
+
+    def _chat(self, roles: Sequence[str], reply: str = "") -> str:
+        """Turns that all say `<question>`, with this reply or with the prompt to generate one."""
+        turns = [{"role": role, "content": "<question>"} for role in roles]
+        turns += [{"role": "assistant", "content": reply}] if reply else []
+        template = self.tokenizer.get_chat_template()
+        template = FIXED_DATE + template if "strftime_now" in template else template
+        return self.tokenizer.apply_chat_template(
+            turns, chat_template=template, tokenize=False, add_generation_prompt=not reply
+        )
+
+    def _with_specials(self, text: str) -> Ids:
+        return tuple(self.tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"])
 
     @cached_property
     def _anchor(self) -> str:
@@ -203,3 +237,17 @@ class Vocabulary:
             else:
                 spelled.append(index)
         return tuple(spelled)
+
+
+def _as_written(reply: str, generating: str, chat: str) -> str:
+    """What the model has to write after the prompt that ends in `generating`, for a finished `chat` with this reply.
+
+    Qwen3's template lays a think block out, or adds an empty one. Others open a block in their prompt, and drop it
+    from a finished reply, as DeepSeek-R1's does, or put an empty one before it. There the reply goes on in that block.
+    """
+    finished, opened = chat.rpartition("<question>")[2], re.search(r"(<[^<>]+>)\s*$", generating)
+    written, thinks = finished.removeprefix(generating), opened and reply.lstrip().startswith(opened[1])
+    is_whole = finished.startswith(generating) and field_names(written) == field_names(reply)
+    if opened and thinks and (not is_whole or opened[1] in written):
+        return reply.lstrip().removeprefix(opened[1]).lstrip()
+    return written if is_whole else reply

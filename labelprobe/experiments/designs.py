@@ -15,6 +15,7 @@ from labelprobe.store.record import About, Published
 from perturbations import CASES, InputError, Layout
 from perturbations.cases import BASELINE_NAME
 from perturbations.errors import listing, option, read_toml
+from perturbations.sweeps import sweep_layouts
 from perturbations.wording import read_wording
 
 STRATEGIES = tuple(map("-".join, product(("lab", "voc"), ("dir", "inst"), ("excl", "incl"))))
@@ -38,9 +39,14 @@ def perturb_specs(
     layouts: Sequence[Layout],
     seeds: Iterable[int],
     settings: Mapping[str, Any],
+    sweep: Mapping[str, Iterable[float]] | None = None,
 ) -> list[RunSpec]:
-    """The Cases and a user's layouts, each beside its `excl` baseline."""
-    numbers = _several(cases) if cases is not None else [] if layouts else range(len(CASES))
+    """The Cases and a user's layouts, or their sweeps, each beside its `excl` baseline.
+
+    The Cases differ in what is trained on, so a frozen model gets only those that are asked for.
+    """
+    has_default = layouts or sweep or settings.get("method") == "frozen"
+    numbers = _several(cases) if cases is not None else [] if has_default else range(len(CASES))
     if unknown := [number for number in numbers if number not in range(len(CASES))]:
         raise InputError(f"There is no Case {unknown[0]}. The Cases are 0 to {len(CASES) - 1}.")
     layouts = _several(layouts)
@@ -50,15 +56,20 @@ def perturb_specs(
     built_in = {BASELINE_NAME, *(case.name for case in CASES)}
     if taken := [name for name in names if name in built_in or names.count(name) > 1]:
         raise InputError(f'The layout name "{taken[0]}" is taken. Give each layout a name of its own.')
-    shown = [*(CASES[number] for number in numbers), *layouts]
+    shown = sweep_layouts([*(CASES[number] for number in numbers), *layouts], sweep or {})
+    has_replies = any(layout.reply for layout in shown)
     if strategies is None:
         paradigm = "dir" if settings.get("instruction", "none") == "none" else "inst"
-        strategies, head = [f"{name}-{paradigm}-incl" for name in _heads(head or "voc")], None
+        heads = _heads(head or ("answer" if has_replies else "voc"))
+        strategies, head = [f"{name}-{paradigm}-incl" for name in heads], None
     variants = [
         (name, paradigm, layout)
         for name, paradigm, context in _parse(strategies, head)
         for layout in (HEADS[name].baseline, *(shown if context == "incl" else ()))
+        if HEADS[name].fills_slot or not layout.reply
     ]
+    if has_replies and not any(layout.reply for *_, layout in variants):
+        raise InputError(f"A reply needs a head that writes. Use {option('head', 'answer')} or voc.")
     return _specs(models, variants, seeds, settings)
 
 
@@ -112,6 +123,14 @@ def _specs(
         raise InputError(f"{option('pooling')} is for the lab head. Add {option('head', 'lab')}.")
     if specs[0].loss == "full-vocab" and heads == {"lab"}:
         raise InputError(f"{option('loss', 'full-vocab')} is for the voc head. Add {option('head', 'voc')}.")
+    if specs[0].shot_labels != "true" and not specs[0].shots and "shots" not in settings:
+        raise InputError(f"{option('shot_labels')} is for demonstrations. Add {option('shots')} with their number.")
+    if specs[0].score == "generate" and "lab" in heads:
+        if heads == {"lab"}:
+            raise InputError(f"{option('score', 'generate')} needs a head that writes: voc or answer.")
+        specs = [spec.model_copy(update={"score": "rank"}) if spec.head == "lab" else spec for spec in specs]
+    if specs[0].max_new_tokens and not any(spec.generates for spec in specs):
+        raise InputError(f"{option('max_new_tokens')} is for a reply, or for {option('score', 'generate')}.")
     return specs
 
 
@@ -166,9 +185,16 @@ class DataEntry(_Table):
 
 class LayoutEntry(_Table):
     name: str
-    train: str
+    train: str = "{text}"
     eval: str = ""
     reliability: float = 1.0
+    reply: str = ""
+    coverage: float = 1.0
+    offset: int | None = None
+    position: float | None = None
+
+    def layout(self) -> Layout:
+        return Layout(**self.model_dump())
 
 
 class Statistics(_Table):
@@ -183,6 +209,7 @@ class StudyFile(_Table):
     strategies: Names = list(STRATEGIES)
     cases: list[int] | None = None
     layouts: list[LayoutEntry] = []
+    sweep: dict[str, Alternatives] = {}
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)] = [42]
     settings: dict[str, Any] = {}
     vary: dict[str, Alternatives] = {}
@@ -193,8 +220,8 @@ class StudyFile(_Table):
 
     def specs(self, entry: DataEntry, folder: Path, models: Sequence[str], trust_remote_code: bool) -> list[RunSpec]:
         """One data set's runs, before any grid. Paths count from `folder`."""
-        layouts = [Layout(**layout.model_dump()) for layout in self.layouts]
-        cases = [0] if self.cases is None and not layouts else self.cases or []
+        layouts = [written.layout() for written in self.layouts]
+        cases = [0] if self.cases is None and not layouts and not self.sweep else self.cases or []
         names = list(models) or [beside(folder, name) for name in entry.models or self.models]
         wording = {} if entry.wording is None else {"wording": entry.wording}
         specs = []
@@ -204,7 +231,8 @@ class StudyFile(_Table):
             if isinstance(settings.get("wording"), str):
                 settings["wording"] = folder / settings["wording"]
             settings["trust_remote_code"] = trust_remote_code
-            specs += perturb_specs(names, None, self.strategies, cases, layouts, dict.fromkeys(self.seeds), settings)
+            seeds = dict.fromkeys(self.seeds)
+            specs += perturb_specs(names, None, self.strategies, cases, layouts, seeds, settings, self.sweep)
         return specs
 
     def checked_grid(self) -> dict[str, tuple[Any, ...]]:
@@ -271,10 +299,12 @@ def _check(study: StudyFile) -> None:
                 if name != "wording" or not isinstance(value, str):
                     _within(place, RunSpec.checked, {name: _setting(name, value) if place == "vary" else value})
     for at, layout in enumerate(study.layouts, 1):
-        _within(f"layouts[{at}]", Layout, *layout.model_dump().values())
+        _within(f"layouts[{at}]", layout.layout)
     _within("strategies", perturb_specs, "model", None, study.strategies, [], [], [0], {})
     _within("cases", perturb_specs, "model", None, None, study.cases, [], [0], {})
-    if (study.cases or study.layouts) and not any(name.strip().lower().endswith("incl") for name in study.strategies):
+    layouts = [*(CASES[number] for number in study.cases or ()), *(entry.layout() for entry in study.layouts)]
+    _within("sweep", sweep_layouts, layouts, study.sweep)
+    if (layouts or study.sweep) and not any(name.strip().lower().endswith("incl") for name in study.strategies):
         raise InputError("cases and layouts take the place of incl, and strategies names none that ends in incl.")
 
 

@@ -107,6 +107,7 @@ class Machine:
     scheduler: str | None = None
     client: Any = None
     progress: bool = True
+    report_to: str | None = None
 
     def dtype(self, models: Mapping[str, bool]) -> str:
         """What `auto` stands for where the runs will train."""

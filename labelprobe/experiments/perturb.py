@@ -1,15 +1,17 @@
 """Studies that train: `perturb`, `matrix` and `run`, from their arguments to a folder with its report."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from labelprobe.data.loading import BUILT_IN, DataKeywords, load_task
 from labelprobe.data.task import Task
+from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.compiling import in_turns
 from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.encoding.replies import has_own_replies, with_own_replies
 from labelprobe.experiments.command import call, reading_arguments
 from labelprobe.experiments.continuing import FolderHistory
 from labelprobe.experiments.designs import DataEntry, StudyFile, beside, matrix_specs, perturb_specs, read_study
@@ -38,6 +40,7 @@ def perturb(
     strategies: Sequence[str] | None = None,
     cases: Iterable[int] | None = None,
     layouts: Sequence[Layout] = (),
+    sweep: Mapping[str, Iterable[float]] | None = None,
     seeds: Iterable[int] = (42,),
     out: str | Path = "out",
     dry_run: bool = False,
@@ -47,6 +50,7 @@ def perturb(
     scheduler: str | None = None,
     client: Any = None,
     progress: bool = True,
+    report_to: Literal["tensorboard"] | None = None,
     **options: Unpack[StudyKeywords],
 ) -> Study | Preview:
     """Train Cases 0-8, or your own layouts, beside the `excl` baseline, and write the report.
@@ -54,18 +58,21 @@ def perturb(
     Args:
         data: A Task, or anything that `load_task` reads. By default the built-in set.
         model: A Hub id or a folder, or several.
-        head: "voc" (the default), "lab", "answer" or "both".
+        head: "voc", "lab", "answer" or "both". By default "voc", or "answer" if a layout has a reply.
         strategies: Names such as "lab-dir-incl", in place of `head`. "incl" stands for all the layouts.
-        cases: The Cases' numbers. By default all, or none if there are `layouts`.
-        layouts: Your own ways to write the label into the input.
+        cases: The Cases' numbers. By default all, or none if there are `layouts` or a `sweep`. Chats that are read
+            with `answer_pattern` train on their own replies instead.
+        layouts: Your own ways to write the label into the input, or into a reply.
+        sweep: Values of "offset", "position", "reliability" or "coverage", at each of which the layouts are trained.
         seeds: Each layout is trained once for each.
         out: The output folder. Runs that it holds are not trained again.
         dry_run: Judge the inputs, and train nothing.
         export: Write the inputs to this folder, and train nothing.
-        device: "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one.
+        device: "cpu", or an accelerator such as "cuda", "cuda:1" or "mps". "auto" is one if there is any.
         workers: How many processes train.
         scheduler, client: A running Dask cluster to train on, by its address or its client.
         progress: Show progress on standard error.
+        report_to: "tensorboard" logs each fit to `OUT/tensorboard` as it trains.
         **options: The settings of RunSpec, such as `epochs`, `lr`, `method` and `train_per_class`, and the keywords
             of `load_task`, such as `text_column` and `label_column`.
 
@@ -73,10 +80,21 @@ def perturb(
         The Study of these runs, or with `dry_run` or `export` a Preview.
     """
     reading, settings = _reading_and_settings(options)
-    specs = perturb_specs(model, head, strategies, cases, layouts, seeds, settings)
-    design = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
-    machine, arguments = Machine(device, workers, scheduler, client, progress), design | {"seeds": seeds} | settings
-    return _study_of_one_set("perturb", arguments, data, reading, specs, machine, out, dry_run, export)
+    seeds = list(seeds) if isinstance(seeds, Iterator) else seeds
+    specs = perturb_specs(model, head, strategies, cases, layouts, seeds, settings, sweep)
+
+    def design(task: Task) -> tuple[Task, list[RunSpec]]:
+        is_open = cases is None and strategies is None and not (layouts or sweep) and head in (None, "answer")
+        if not (is_open and has_own_replies(task) and all(_architecture(spec).generates for spec in specs)):
+            return task, specs
+        task, layout = with_own_replies(task)
+        log.info(Notice("own-replies", reply=layout.reply))
+        return task, perturb_specs(model, head, None, None, [layout], seeds, settings)
+
+    arguments = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
+    arguments |= {"sweep": sweep or None, "seeds": seeds, **settings}
+    machine = Machine(device, workers, scheduler, client, progress, report_to)
+    return _study_of_one_set("perturb", arguments, data, reading, design, machine, out, dry_run, export)
 
 
 def matrix(
@@ -94,6 +112,7 @@ def matrix(
     scheduler: str | None = None,
     client: Any = None,
     progress: bool = True,
+    report_to: Literal["tensorboard"] | None = None,
     **options: Unpack[StudyKeywords],
 ) -> Study | Preview:
     """Train the paper's eight strategies, each scored at its best checkpoint, and write the report.
@@ -104,7 +123,8 @@ def matrix(
         head: "both" (the default), or "lab", "voc" or "answer" for the four strategies of one head.
         strategies: Names such as "lab-dir-incl", in place of `head`.
         seeds: Each strategy is trained once for each.
-        out, dry_run, export, device, workers, scheduler, client, progress, **options: As for `perturb`.
+        out, dry_run, export, device, workers, scheduler, client, progress, report_to, **options: As for
+            `perturb`.
 
     Returns:
         The Study of these runs, or with `dry_run` or `export` a Preview.
@@ -112,8 +132,10 @@ def matrix(
     reading, settings = _reading_and_settings(options)
     specs = matrix_specs(model, head, strategies, seeds, settings)
     arguments = {"model": model, "head": head, "strategies": strategies, "seeds": seeds} | settings
-    machine = Machine(device, workers, scheduler, client, progress)
-    return _study_of_one_set("matrix", arguments, data, reading, specs, machine, out, dry_run, export)
+    machine = Machine(device, workers, scheduler, client, progress, report_to)
+    return _study_of_one_set(
+        "matrix", arguments, data, reading, lambda task: (task, specs), machine, out, dry_run, export
+    )
 
 
 @keeping_notices()
@@ -131,6 +153,7 @@ def run(
     scheduler: str | None = None,
     client: Any = None,
     progress: bool = True,
+    report_to: Literal["tensorboard"] | None = None,
 ) -> Study | Preview:
     """Carry out a study file, and write the report.
 
@@ -140,7 +163,7 @@ def run(
         data: Sources by the name of their data set, in place of the file's.
         only: The names of the data sets to run. By default all.
         trust_remote_code: Run code that comes with a model, which a study file cannot allow.
-        out, dry_run, device, workers, scheduler, client, progress: As for `perturb`.
+        out, dry_run, device, workers, scheduler, client, progress, report_to: As for `perturb`.
 
     Returns:
         The Study of these runs, or with `dry_run` a Preview.
@@ -148,7 +171,7 @@ def run(
     file, folder = read_study(study), Path() if isinstance(study, Mapping) else Path(study).parent
     about = {"title": file.title, "published": file.published_figures(folder)}
     models, chosen = (list(map(str, [value] if isinstance(value, str | Path) else value)) for value in (model, only))
-    machine, sources = Machine(device, workers, scheduler, client, progress), data or {}
+    machine, sources = Machine(device, workers, scheduler, client, progress, report_to), data or {}
     history = FolderHistory(out, None if dry_run else machine.dtype)
     seeds, searches = file.seeds[:1] if file.tuning == "first-seed" else file.seeds, []
     for name, entry in _data_sets(file, sources, chosen).items():
@@ -184,6 +207,8 @@ class Search:
         tuning_seeds: Sequence[int] = (),
     ) -> None:
         task = history.with_split(in_turns(task) if all(spec.chat_template for spec in specs) else task)
+        if any(spec.label_in for spec in specs) and not any(_architecture(spec).has_target for spec in specs):
+            raise InputError(f"{option('label_in')} is for an encoder-decoder, such as T5. Leave it out.")
         specs = history.with_dtypes(specs)
         self.task, self.arguments, self.trials = task, arguments, list[Planned]()
         self.tuning = Tuning(grid=dict(grid), seeds=tuple(sorted(set(tuning_seeds))), trial=False) if grid else None
@@ -210,6 +235,10 @@ class Search:
         ]
 
 
+def _architecture(spec: RunSpec) -> Architecture:
+    return open_pretrained(spec.model, spec.trust_remote_code).architecture
+
+
 def _reading_and_settings(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     reading = {name: value for name, value in options.items() if name in DataKeywords.__optional_keys__}
     return reading, {name: value for name, value in options.items() if name not in reading}
@@ -221,18 +250,18 @@ def _study_of_one_set(
     arguments: Mapping[str, Any],
     data: Any,
     reading: Mapping[str, Any],
-    specs: Sequence[RunSpec],
+    design: Callable[[Task], tuple[Task, list[RunSpec]]],
     machine: Machine,
     out: str | Path,
     dry_run: bool,
     export: str | Path | None,
 ) -> Study | Preview:
-    """`function` and its `arguments` are the call that the report names."""
+    """`function` and its `arguments` are the call that the report names. `design` gives the data's runs."""
     if isinstance(data, Task) and reading:
         raise InputError(
             f"{next(iter(reading))}= says how to read data, and a Task is read already. Give it to load_task."
         )
-    task = data if isinstance(data, Task) else load_task(data, **reading)
+    task, specs = design(data if isinstance(data, Task) else load_task(data, **reading))
     trains = not dry_run and export is None
     history = FolderHistory(out, machine.dtype if trains else None)
     search = Search(task, specs, history, reading_arguments(data, reading), grid={})

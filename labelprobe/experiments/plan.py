@@ -12,6 +12,7 @@ from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.marking import WHOLE, Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt, Shown
+from labelprobe.encoding.replies import keeping_fields
 from labelprobe.encoding.verdict import Verdict, judge, seen_fields
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
@@ -28,13 +29,16 @@ from labelprobe.store.record import DataRecord, ModelRecord, Plan, TextTokens, T
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
 from perturbations.errors import listing, option
-from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, split_template
+from perturbations.templates import ANSWER_FIELDS, CHOICES, content_fields, escaped, split_template
 
 WHOLE_FIELD_FROM = 0.5  # The reliability of a field alone: nearer to always right than to guessing.
 DEFAULT_MAX_LENGTH = 512
 TEXTS_CHECKED, MOST_UNKNOWN = 2000, 0.1  # A tokenizer for the texts' language knows nearly all of their tokens.
 # What a setting is recorded as where it does not apply. These stay as they are, whatever becomes of a default.
-NOT_APPLICABLE = {"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.1, "loss": "label-tokens"}
+NOT_APPLICABLE = {
+    **{"lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0.1, "loss": "label-tokens", "checkpoint": "last"},
+    **{"epochs": 3, "lr": 1e-3, "batch_size": 16, "schedule": "constant", "weight_decay": 0.01},
+}
 
 
 class NoMarker(InputError):
@@ -253,10 +257,18 @@ def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
             f"{option('method', spec.method)} trains in float32, as bfloat16 would lose its updates. "
             f"Leave out {option('dtype')}."
         )
+    architecture = pretrained.architecture
+    label_in = (spec.label_in or "source") if architecture.has_target else None
+    if label_in == "target" and spec.layout.position:
+        raise InputError(f"A label inside the text is in the source. Leave out {option('label_in', 'target')}.")
     changes = {
-        **{name: NOT_APPLICABLE.get(name) for name in (*method.unused, "pooling", "read_at", "loss")},
-        **HEADS[spec.head].settings(spec, task, pretrained.architecture),
+        **{name: NOT_APPLICABLE.get(name) for name in ("pooling", "read_at", "loss")},
+        **HEADS[spec.head].settings(spec, task, architecture),
         "lr": spec.lr if "lr" in spec.model_fields_set else method.lr,
+        **{name: NOT_APPLICABLE.get(name) for name in method.unused},
+        **({"read_at": None} if spec.layout.reply or label_in == "source" else {}),
+        "label_in": label_in,
+        "shot_labels": spec.shot_labels if spec.shots else "true",
         "language": spec.language or task.language,
         "max_length": spec.max_length or min(limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH),
         "dtype": "float32" if spec.dtype == "auto" else spec.dtype,
@@ -318,7 +330,7 @@ class Planner:
         pretrained = self.opened[wanted.model]
         sample, fields = self._sample(wanted)
         spec = resolve(wanted, self.task, pretrained)
-        name = digest(spec.model, spec.keyed("seed", *TUNABLE))
+        name = digest(spec.model, spec.keyed("seed", *TUNABLE), spec.seed if spec.shots else None)
         if name not in self.compiled:
             self.compiled[name] = self._compile(spec, sample, pretrained)
         compiled = self.compiled[name]
@@ -357,7 +369,7 @@ class Planner:
             self.samples[size] = sample_task(self.task, *size)
         columns = [name for name in spec.layout.columns if name != CHOICES or not self.task.has_choices]
         if (*size, *columns) not in self.kept:
-            self.kept[*size, *columns] = self.samples[size].keeping(columns)
+            self.kept[*size, *columns] = keeping_fields(self.samples[size], columns)
         sample = self.kept[*size, *columns]
         return sample, [sample.splits[name].fingerprint for name in SPLITS if columns and name in sample.splits]
 
@@ -367,7 +379,8 @@ class Planner:
         prompt, trains_as = compiler.prompt, None
         verdict, notices = judge(prompt), [*compiler.notices, *_input_notices(spec, sample, pretrained, prompt)]
 
-        if prompt.read == "before-answer" and (shorter := _without_trailing_fields(spec.layout)) != spec.layout:
+        ends_at_answer = prompt.read == "before-answer" and spec.label_in != "source"
+        if ends_at_answer and (shorter := _without_trailing_fields(spec.layout)) != spec.layout:
             plain = self.compiler(spec.model_copy(update={"layout": shorter}), head, sample, vocabulary).prompt
             if _show_alike(prompt, plain, sample, vocabulary):
                 trains_as = shorter
@@ -395,7 +408,7 @@ def _without_trailing_fields(layout: Layout) -> Layout:
     def shortened(template: str) -> str:
         written, up_to_answer = "", template
         for literal, field in split_template(template):
-            written += literal.replace("{", "{{").replace("}", "}}") + (f"{{{field}}}" if field else "")
+            written += escaped(literal) + (f"{{{field}}}" if field else "")
             if field in ANSWER_FIELDS:
                 up_to_answer = written
             if field == "slot":
@@ -418,12 +431,13 @@ def _show_alike(one: Prompt, other: Prompt, task: Task, vocabulary: Vocabulary) 
 
 def _input_notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Prompt) -> list[Notice]:
     notices, vocabulary = [], pretrained.vocabulary
-    texts = [row.ids for split in task.splits.values() for row in prompt.tokenize(vocabulary, split.examples, True)]
+    contents = [row for split in task.splits.values() for row in prompt.tokenize(vocabulary, split.examples, True)]
+    texts = [content.ids for content in contents]
     fixed = [ids for piece in (*prompt.train, *prompt.eval) for ids in piece.options]
     vocabulary.require_rows(max(ids) for ids in (*texts, *fixed, *prompt.targets) if ids)
-    cut = sum(len(ids) > prompt.room for ids in texts)
+    cut = sum(len(content) > prompt.room for content in contents)
     if cut and not prompt.serving:
-        code = "texts-cut" if len(prompt.filled(True)) == 1 else "fields-cut"
+        code = "texts-cut" if len(contents[0].parts) == 1 else "fields-cut"
         counts = {"cut": cut, "texts": len(texts), "share": cut / len(texts)}
         notices.append(Notice(code, model=spec.model, **counts, room=prompt.room, limit=spec.max_length))
     checked = texts[:TEXTS_CHECKED]

@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 
+from labelprobe.data.metrics import NO_LABEL
 from labelprobe.data.nesting import cell_text, plain
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
@@ -58,7 +59,8 @@ def predict(
         model, device, trust_remote_code: As for `load_classifier`.
 
     Returns:
-        The data's columns, then `prediction`, its `probability`, and a `score_` column for each class.
+        The data's columns, then `prediction`, its `probability`, and a `score_` column for each class. A run that
+        is scored by generation gives `prediction` and the `reply` that it wrote. One that names no class predicts None.
     """
     run = run if isinstance(run, Run) else Run(run)
     reading = run.record.data.reading
@@ -80,8 +82,8 @@ def predict(
 def prediction_table(
     classifier: Classifier, classes: Sequence[str], rows: pd.DataFrame, examples: list[Example]
 ) -> pd.DataFrame:
-    """`rows` with `prediction`, `probability` and a score for each class. A row without text gets none."""
-    prompt, multi_label = classifier.prompt, classifier.prompt.slots > 1
+    """`rows` with `prediction`, and the scores or the reply that it comes from. A row without text gets none."""
+    prompt = classifier.prompt
     places = [at for at, example in enumerate(examples) if example.text]
     present = [examples[at] for at in places]
     if over := [at for at in places if len(examples[at].choices) > len(classes)]:
@@ -90,16 +92,35 @@ def prediction_table(
         log.warning(Notice("rows-not-predicted", empty=len(examples) - len(places), rows=len(examples)))
     if cut := sum(prompt.are_cut(classifier.vocabulary, present)):
         log.warning(Notice("predicted-texts-cut", cut=cut, rows=len(examples), room=prompt.room))
-    scored = score_all(classifier, classifier.encode(present))
+    added = (_generated if prompt.generation else _ranked)(classifier, classes, present).set_axis(places)
+    if any(example.choices for example in present):
+        chosen = [dict(zip(classes, example.choices, strict=False)) for example in present]
+        added.insert(1, "choice", [choices.get(name) for choices, name in zip(chosen, added.prediction, strict=True)])
+    theirs = rows.rename(columns={name: f"input_{name}" for name in added.columns})
+    return pd.concat([theirs, added.reindex(range(len(examples))).set_axis(rows.index)], axis=1)
+
+
+def _generated(classifier: Classifier, classes: Sequence[str], examples: list[Example]) -> pd.DataFrame:
+    from labelprobe.models.generation import generate
+
+    prompt, vocabulary = classifier.prompt, classifier.vocabulary
+    questions = list(map(prompt.question, classifier.encode(examples)))
+    replies = generate(classifier, questions, prompt.max_new_tokens, prompt.ends)
+    found = [prompt.parse(vocabulary, reply) for reply in replies]
+    if unparsed := found.count(NO_LABEL):
+        log.warning(Notice("replies-without-label", unparsed=unparsed, rows=len(found)))
+    names = [None if at == NO_LABEL else classes[at] for at in found]
+    return pd.DataFrame({"prediction": names, "reply": [prompt.reply_text(vocabulary, reply) for reply in replies]})
+
+
+def _ranked(classifier: Classifier, classes: Sequence[str], examples: list[Example]) -> pd.DataFrame:
+    scored, multi_label = score_all(classifier, classifier.encode(examples)), classifier.prompt.slots > 1
     scores = scored.scores[..., 1] - scored.scores[..., 0] if multi_label else scored.scores[:, 0]
-    added = pd.DataFrame(np.where(scores == ABSENT, np.nan, scores), places, [f"score_{name}" for name in classes])
+    added = pd.DataFrame(np.where(scores == ABSENT, np.nan, scores), columns=[f"score_{name}" for name in classes])
     probability = torch.from_numpy(scored.scores).softmax(dim=-1).amax(dim=-1).prod(dim=-1)
     added.insert(0, "probability", probability.numpy())
     added.insert(0, "prediction", [class_names(row, classes, multi_label) for row in scored.predicted.tolist()])
-    if any(example.choices for example in present):
-        added.insert(1, "choice", [e.choices[at] for e, (at,) in zip(present, scored.predicted, strict=True)])
-    theirs = rows.rename(columns={name: f"input_{name}" for name in added.columns})
-    return pd.concat([theirs, added.reindex(range(len(examples))).set_axis(rows.index)], axis=1)
+    return added
 
 
 def predictions_file(table: pd.DataFrame, suffix: str = ".csv") -> bytes:

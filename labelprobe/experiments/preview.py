@@ -13,8 +13,8 @@ import pandas as pd
 
 from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.alignment import choose_specimen
-from labelprobe.encoding.prompt import Prompt, Shown
-from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.encoding.prompt import Encoded, Prompt, Shown
+from labelprobe.encoding.vocabulary import IGNORED, Vocabulary
 from labelprobe.experiments.plan import Planned
 from labelprobe.models.heads import HEADS
 from labelprobe.report.narrator import suspicion
@@ -62,6 +62,9 @@ class Preview:
                     "roles": training.role.tolist(),
                     "fields": training.field.tolist(),
                     "reads": training.position[training.read].tolist(),
+                    "reply_at": int(training.supervised.argmax()) if plan.prompt.has_reply else None,
+                    "target_at": _target_at(training),
+                    "eval_target_at": _target_at(evaluation),
                     "eval_tokens": evaluation.token.tolist(),
                     "eval_roles": evaluation.role.tolist(),
                     "eval_fields": evaluation.field.tolist(),
@@ -86,6 +89,11 @@ class Preview:
         if not leaks and (odd := names.count("mismatch")):
             start = "In" if parts else "No leak was found, but in"
             parts.append(f"{start} {odd} {of} the model would train on other input than it gets in use.")
+        if reasoned := sum(verdict.route == "reply" for verdict in verdicts):
+            parts = parts or [f"The label leaks in none {of}."]
+            parts.append(
+                f"In {reasoned} it is read from the reply's own reasoning, so only generation can score the model."
+            )
         if not (marked or suspects) and any(plan.data_doubt for plan in plans):
             return " ".join(parts or ["No layout shows the label."]) + " The data itself may leak it; see the notes."
         return " ".join(parts) or f"The label leaks in none {of}."
@@ -112,7 +120,7 @@ class Preview:
             alike = item.plan.data.sample, item.plan.model.revision, item.plan.prompt
             if alike not in epoch:
                 epoch[alike] = _tokens_in_an_epoch(item)
-            total += epoch[alike] * item.plan.spec.epochs
+            total += epoch[alike] * item.plan.spec.epochs if item.plan.spec.steps(1) else 0
         return total
 
     def export(self, folder: str | Path) -> list[Path]:
@@ -137,39 +145,66 @@ class Preview:
         return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{table}'
 
 
+def _target_at(tokens: pd.DataFrame) -> int | None:
+    return int((tokens["stack"] == "source").sum()) if "stack" in tokens else None
+
+
 def _tokens_in_an_epoch(item: Planned) -> int:
     plan, task, pretrained = item
     prompt, train = plan.prompt, task.splits["train"]
     contents = prompt.tokenize(pretrained.vocabulary, train.examples, training=True)
     return sum(
-        len(prompt.visible(prompt.assemble(content, Shown.everywhere(gold)))) + prompt.forced(gold[0])
+        len(prompt.trained(prompt.assemble(content, Shown(gold, gold, drawn=True))))
+        + (0 if prompt.has_reply else prompt.forced(gold[0]))
         for content, gold in zip(contents, train.targets.tolist(), strict=True)
     )
 
 
 def _exported_rows(plan: Plan, task: Task, name: str, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
     split, prompt, random = task.splits[name], plan.prompt, Random(plan.spec.seed)
-    golds, supervised = split.targets.tolist(), HEADS[plan.spec.head].supervised
     shown = [prompt.draw(e.target, random, len(e.choices)) for e in split.examples] if name == "train" else None
-    for encoded, gold in zip(prompt.encode(vocabulary, split.examples, shown), golds, strict=True):
+    for encoded, gold in zip(prompt.encode(vocabulary, split.examples, shown), split.targets.tolist(), strict=True):
+        if shown is None:
+            encoded = prompt.question(encoded) if prompt.has_reply else encoded
+            arguments: dict[str, Any] = {"input_ids": encoded.ids}
+        elif prompt.has_reply:
+            arguments = {"input_ids": encoded.ids, "labels": (IGNORED,) * encoded.reply + encoded.ids[encoded.reply :]}
+        else:
+            arguments = HEADS[plan.spec.head].supervised(prompt, encoded, gold)
         runs = groupby(zip(encoded.parts, encoded.ids, strict=True), key=lambda pair: pair[0])
         segments = [
             {"role": role, "text": vocabulary.decode([i for _, i in run])}
             | ({"field": field} if field not in ("", "text") else {})
             for (role, field), run in runs
         ]
-        # Tokenizing the text again adds the tokenizer's special tokens, but not a chat template's.
-        pairs = zip(encoded.ids, encoded.roles, strict=True)
-        inner = [at for at, (_, role) in enumerate(pairs) if role is not Role.SPECIAL or plan.spec.chat_template]
-        written = encoded.ids[inner[0] : inner[-1] + 1] if inner else ()
+        places = range(len(encoded.ids))
+        texts = {"text": places[: encoded.target], "decoder_text": places[encoded.target :]}
         yield {
-            "text": vocabulary.decode(written),
+            **{
+                key: _written(plan, encoded, stack, vocabulary)
+                for key, stack in (texts if encoded.target else {"text": places}).items()
+            },
             "label": class_names(gold, task.classes, task.multi_label),
             "target": [plan.codes[value] for value in gold] if task.multi_label else plan.codes[gold[0]],
             "segments": segments,
-            "reads": sorted({position for group in encoded.reads for position in group}),
-            **(supervised(prompt, encoded, gold) if name == "train" else {"input_ids": encoded.ids}),
+            "reads": sorted({position - encoded.target for group in encoded.reads for position in group}),
+            **(_by_stack(arguments, encoded.target, prompt.pools) if encoded.target else arguments),
         }
+
+
+def _written(plan: Plan, encoded: Encoded, places: range, vocabulary: Vocabulary) -> str:
+    """Tokenizing the text again adds the tokenizer's special tokens, but not a chat template's."""
+    inner = [at for at in places if encoded.roles[at] is not Role.SPECIAL or plan.spec.chat_template]
+    return vocabulary.decode(encoded.ids[inner[0] : inner[-1] + 1] if inner else ())
+
+
+def _by_stack(arguments: dict[str, Any], target: int, pools: bool) -> dict[str, Any]:
+    """One row as an encoder-decoder takes it. Its labels stand at the positions that predict them."""
+    ids = arguments["input_ids"]
+    stacks = arguments | {"input_ids": ids[:target], "decoder_input_ids": ids[target:]}
+    if pools or "labels" not in arguments:
+        return stacks
+    return stacks | {"decoder_input_ids": ids[target:-1], "labels": arguments["labels"][target + 1 :]}
 
 
 def _file_name(name: str) -> str:

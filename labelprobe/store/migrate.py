@@ -20,7 +20,16 @@ if TYPE_CHECKING:
     from labelprobe.store.record import Plan, Record
 
 # What runs were trained with before each of these could be set. A new setting adds its line, whatever its default.
-EARLIER_SETTINGS = {"method": "lora"}
+EARLIER_SETTINGS = {
+    "method": "lora",
+    "shots": 0,
+    "shot_labels": "true",
+    "label_in": None,
+    "score": "rank",
+    "max_new_tokens": None,
+    "virtual_tokens": None,
+    "quantize": None,
+}
 # Formats 1 and 2 stored sentences. These are the ones whose codes a conclusion asks for.
 OPENINGS = {"The data leaks. ": "data-leaks", "The data may leak. ": "data-may-leak"}
 INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]|\\s+(?=[\u3000-\u9fff])|(?<=[\u3000-\u9fff])\\s+")

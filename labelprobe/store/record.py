@@ -65,7 +65,7 @@ class TextTokens(_Record):
         examples = [example for name in SPLITS if name in task.splits for example in task.splits[name].examples]
         stages = [True] if prompt.filled(True) == prompt.filled(False) else [True, False]
         contents = [content for training in stages for content in prompt.tokenize(vocabulary, examples, training)]
-        ids = [[stretch.ids for part in content.parts for stretch in part] for content in contents]
+        ids = [[stretch.ids for part in (*c.parts, *c.reply) for stretch in part] for c in contents]
         return cls(fingerprint=digest(ids), longest=max(map(len, contents)))
 
 
@@ -123,7 +123,8 @@ class Plan(_Record):
 
     def fit_key(self, *also: object) -> str:
         """The same, without what training cannot see. Runs that agree on it have the same weights."""
-        unseen = ["checkpoint", "probe_rows", *(["layout", "read_at"] if self.spec.share else [])]
+        unseen = ["checkpoint", "probe_rows", "score", *(["layout", "read_at"] if self.spec.share else [])]
+        unseen += [] if self.prompt.has_reply else ["max_new_tokens"]  # Only a reply is validated by generation.
         visible = _visible_signature(replace(self.prompt, room=self._room_used()))
         return digest(self._rows(), self.spec.keyed(*unseen), visible, *also)
 
@@ -168,7 +169,8 @@ class Fitting(_Record):
 class Measures(_Record):
     """One held-out split. The measures of a label are None where the layout shows none.
 
-    `macro_f1_without_marker` is for a run whose inputs hold a marker of the data in use too.
+    `macro_f1_without_marker` is for a run whose inputs hold a marker of the data in use too. A run that is scored
+    by generation has `unparsed_share`, and one with a reply the label's share of that reply's loss and tokens.
     """
 
     rows: int
@@ -192,6 +194,9 @@ class Measures(_Record):
     label_gradient_share: float | None = None
     swap_follow: float | None = None
     macro_f1_without_marker: float | None = None
+    unparsed_share: float | None = None
+    label_loss_share: float | None = None
+    label_token_share: float | None = None
 
 
 class Record(Plan):

@@ -9,6 +9,7 @@ import pandas as pd
 from labelprobe.judgement import Cost, beats_chance, follows, holds, judge_cost, retained
 from labelprobe.spec import TUNABLE, RunSpec
 from labelprobe.store.record import Measures, Plan, Record
+from perturbations.sweeps import SWEEPS
 
 LEADING = (
     *("run", "fit", "model", "head", "instruction", "strategy", "layout", "case", "seed", "split"),
@@ -17,9 +18,19 @@ LEADING = (
 )
 SOURCES = ("template", "eval_template", "reliability", "data", "data_fingerprint", "revision", "baseline", "path")
 COSTS = ("train_rows", "validation_seconds", "validation_tokens", "peak_bytes")
-COLUMNS = tuple(dict.fromkeys((*LEADING, *RunSpec.model_fields, *SOURCES, *Measures.model_fields, *COSTS, "tuned")))
-WHOLE_NUMBERS = ("case", "train_per_class", "eval_rows", "top_layer", "top_head")
-FRACTIONS = ("retained", *(name for name, f in Measures.model_fields.items() if f.annotation == float | None))
+OF_LAYOUT = ("reply", "offset", "position", "coverage")
+OF_TRAINING = (*TUNABLE, "checkpoint", "loss")
+COLUMNS = tuple(
+    dict.fromkeys((*LEADING, *RunSpec.model_fields, *SOURCES, *OF_LAYOUT, *Measures.model_fields, *COSTS, "tuned"))
+)
+WHOLE_NUMBERS = (
+    *("case", "train_per_class", "eval_rows", "top_layer", "top_head", "offset", "max_new_tokens", "virtual_tokens"),
+)
+FRACTIONS = (
+    "retained",
+    "position",
+    *(name for name, f in Measures.model_fields.items() if f.annotation == float | None),
+)
 
 
 class Outcome(NamedTuple):
@@ -99,7 +110,10 @@ def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
         "lora_targets": ",".join(spec.lora_targets) if spec.lora_targets else None,
         "template": spec.layout.train,
         "eval_template": spec.layout.eval,
-        "reliability": spec.layout.reliability,
+        **{name: getattr(spec.layout, name) for name in SWEEPS},
+        "reply": spec.layout.reply or None,
+        "score": "generate" if spec.generates else "rank",
+        "max_new_tokens": record.prompt.max_new_tokens if record.prompt.generation else None,
         "data": record.data.name,
         "data_fingerprint": record.data.fingerprint,
         "revision": record.model.revision,
@@ -111,8 +125,9 @@ def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
 
 def _training(record: Record) -> dict[str, Any]:
     if (fitting := record.fitting) is None:  # How it was trained is not known.
-        return dict.fromkeys((*TUNABLE, "checkpoint", "loss"))
+        return dict.fromkeys(OF_TRAINING)
     return {
+        **({} if fitting.steps else dict.fromkeys(OF_TRAINING)),
         "train_seconds": fitting.seconds,
         "train_tokens": fitting.tokens,
         "train_rows": record.data.rows["train"],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.metrics import Targets
+from labelprobe.data.metrics import NO_LABEL, Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.notices import Notice
 from labelprobe.pages.text import tokens_html
@@ -31,6 +31,7 @@ from perturbations.errors import option
 
 Files = dict[str, bytes]
 FURTHER = "splits"
+UNPARSED = "(no label)"
 
 
 class Run:
@@ -97,14 +98,22 @@ class Run:
         return name or ("test" if "test" in measured else "validation")
 
     def predictions(self, split: str | None = None) -> pd.DataFrame:
-        """Held-out texts with their gold and predicted class names."""
+        """Held-out texts with their gold and predicted class names. A reply that names no class predicts None."""
         split = self.split(split)
         table, data = self.table("predictions", split), self.record.data
         names = {
-            column: [class_names(target, data.classes, data.multi_label) for target in table[source]]
+            column: [
+                None if NO_LABEL in row else class_names(row, data.classes, data.multi_label) for row in table[source]
+            ]
             for column, source in (("label", "gold"), ("prediction", "predicted"))
         }
         return pd.DataFrame({"text": self.task.splits[split].texts, **names})
+
+    def replies(self, split: str | None = None) -> pd.DataFrame:
+        """`predictions`, with the reply that the model `generated` for each text, and the `gold` one."""
+        if not self.spec.generates:
+            raise InputError(f"Run {self.key} wrote no replies. Give it a reply, or {option('score', 'generate')}.")
+        return self.predictions(split).join(self.table("replies", self.split(split)).set_index("row"))
 
     def conditions(self, split: str | None = None) -> Conditions:
         """The scores with the marker present, absent and reversed, for a run that was measured on one."""
@@ -209,9 +218,10 @@ def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
         counts = {name: ((gold == has) & (predicted == gets)).sum(axis=0) for name, (has, gets) in cells.items()}
         shares = {"gold_share": gold.mean(axis=0), "predicted_share": predicted.mean(axis=0)}
         return pd.DataFrame({"class": run.classes, **counts, **shares})
+    classes = [*run.classes, UNPARSED] if NO_LABEL in predicted else list(run.classes)
     pairs = pd.DataFrame(
         {
-            name: pd.Categorical.from_codes(values[:, 0], list(run.classes))
+            name: pd.Categorical.from_codes(values[:, 0] % len(classes), classes)
             for name, values in (("gold", gold), ("predicted", predicted))
         }
     )
@@ -221,6 +231,6 @@ def confusion_table(run: Run, split: str | None = None) -> pd.DataFrame:
 def attention_table(run: Run, split: str | None = None, by_field: bool = False) -> pd.DataFrame:
     """The read position's mean attention by layer, head and role, beside the pretrained and the uniform share."""
     per_text = run.table("attention", run.split(split))
-    keys = ["layer", "head", "role", "field"] if by_field else ["layer", "head", "role"]
+    keys = [name for name in ("layer", "head", "kind", "role") if name in per_text] + (["field"] if by_field else [])
     shares = per_text.groupby(["row", *keys], sort=False)[["attention", "pretrained", "uniform"]].sum(min_count=1)
     return shares.groupby(keys, sort=False).mean().reset_index()
