@@ -6,10 +6,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from labelprobe.encoding.architectures import ARCHITECTURES, Decoder, architecture_of
+from labelprobe.encoding.architectures import architecture_of
 from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.store.record import Plan
-from perturbations import InputError
 
 IDS = torch.arange(20, 26)[None]
 
@@ -53,18 +52,8 @@ def test_a_config_decides_the_architecture(family, settings, expected):
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_an_encoder_decoder_is_refused_until_a_class_in_the_list_describes_it(family, monkeypatch):
-    class TwoStacks(Decoder):
-        name = "two stacks"
-
-        def describes(self, config):
-            return config.is_encoder_decoder
-
-    config = AutoConfig.for_model(family)
-    with pytest.raises(InputError, match="is an encoder-decoder"):
-        architecture_of(family, config)
-    monkeypatch.setitem(ARCHITECTURES, TwoStacks.name, TwoStacks())
-    assert architecture_of(family, config).name == TwoStacks.name
+def test_an_encoder_decoder_is_neither_of_its_halves(family):
+    assert architecture_of(family, AutoConfig.for_model(family)).name == "encoder-decoder"
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

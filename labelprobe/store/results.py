@@ -94,7 +94,8 @@ def results_table(records: Sequence[Record], stored: Mapping[str, Record]) -> pd
 
 def _row(record: Record, split: str, excl: Record | None) -> dict[str, Any]:
     spec, measures = record.spec, record.measures[split]
-    baseline = excl.measures.get(split) if excl else None
+    is_frozen = record.fitting is not None and not record.fitting.steps  # An outcome is what training has cost.
+    baseline = excl.measures.get(split) if excl and not is_frozen else None
     return {
         **dict(spec),
         **dict(measures),
