@@ -112,7 +112,8 @@ class RunSpec(Settings):
     )
     share: bool = True
 
-    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+    # float16 is for the record of a model that was trained elsewhere. Nothing here trains in it.
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="auto is bfloat16 on a GPU or CPU that is faster in it, if the model suits it."
     )
     quantize: Literal["4bit"] | None = Field(

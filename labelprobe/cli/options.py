@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
 from labelprobe.cli.terminal import reporting
-from labelprobe.spec import DEFAULT_MODEL, RunSpec
+from labelprobe.spec import DEFAULT_MODEL, RunSpec, SettingKeywords
 from perturbations import InputError
 from perturbations.forms import is_number
 
@@ -122,14 +122,14 @@ def data_arguments(values: Options) -> Options:
 
 
 def settings(panel: str, *names: str) -> Options:
-    options = {}
+    options, kinds = {}, get_type_hints(SettingKeywords)
     for name in names:
         field = RunSpec.model_fields[name]
         if field.annotation is bool:
             options[name] = flag(name, field.description or "", panel)
         else:
             shown = field.default is not None and name != "checkpoint" and str(field.default)
-            options[name] = option(field.annotation, field.description or "", panel, show_default=shown)
+            options[name] = option(kinds[name], field.description or "", panel, show_default=shown)
     return options
 
 

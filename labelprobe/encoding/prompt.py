@@ -244,14 +244,18 @@ class Prompt:
         return encoded.ids[:-1] if encoded.reply else self.visible(encoded)
 
     def _as_served(self, serving: Serving, vocabulary: Vocabulary, example: Example, shown: Shown | None) -> Encoded:
-        label, random = shown or (None, ())
+        label, random = shown[:2] if shown else (None, ())
         ids, roles, fields, types, answers, source = serving.tokenize(
             vocabulary.tokenizer, example, label, random, cuts=self.pools
         )
         if not ids:  # There must be a token to read even where the tokenizer finds none in the text.
             ids, roles, fields = (vocabulary.slot,), (Role.SPECIAL,), ("",)
+        reply = target = 0
         if serving.tails:
-            tail = replace(self, train=serving.tails[0], eval=serving.tails[1]).assemble((), shown)
+            rest = replace(self, train=serving.tails[0], eval=serving.tails[1], serving=None)
+            (tail,) = rest.encode(vocabulary, [example], [shown] if shown else None)
+            target = len(ids) if self.architecture.has_target else 0
+            reply = len(ids) + (tail.reply if target else 0) if self.has_reply else 0
             reads = tuple(tuple(len(ids) + at for at in group) for group in tail.reads)
             ids, roles, fields = ids + tail.ids, roles + tail.roles, fields + tail.fields
         elif self.read == "last":
@@ -259,7 +263,7 @@ class Prompt:
         else:
             reads = self._reads(len(ids), answers)
         prefix = next((at for at, role in enumerate(roles) if role in (Role.TEXT, Role.LABEL)), 0)
-        return Encoded(ids, roles, reads, prefix, fields, len(example.choices), types, source)
+        return Encoded(ids, roles, reads, prefix, fields, len(example.choices), types, source, reply, target)
 
     def _reads(self, length: int, answers: list[int], target: int = 0) -> tuple[tuple[int, ...], ...]:
         if self.read == "at-answer":

@@ -123,6 +123,8 @@ def _specs(
         raise InputError(f"{option('pooling')} is for the lab head. Add {option('head', 'lab')}.")
     if specs[0].loss == "full-vocab" and heads == {"lab"}:
         raise InputError(f"{option('loss', 'full-vocab')} is for the voc head. Add {option('head', 'voc')}.")
+    if specs[0].dtype == "float16":
+        raise InputError(f"Gradients underflow in float16. Use {option('dtype', 'bfloat16')} or float32.")
     if specs[0].shot_labels != "true" and not specs[0].shots and "shots" not in settings:
         raise InputError(f"{option('shot_labels')} is for demonstrations. Add {option('shots')} with their number.")
     if specs[0].score == "generate" and "lab" in heads:

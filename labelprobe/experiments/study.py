@@ -226,7 +226,7 @@ def load_run(folder: str | Path) -> Run:
 
 
 def chosen_runs(study: Study, columns: Mapping[str, Any], every_seed: bool) -> list[Run]:
-    """The runs with these values. Unless they name layouts, only those that leak every time, if any does."""
+    """The runs with these values. Unless they name layouts, only those that leak every time or reason first."""
     keys = {run.key for run in study.select(**columns)}
     if not keys:
         wanted = ", ".join(f"{name}={value!r}" for name, value in columns.items())
@@ -235,7 +235,7 @@ def chosen_runs(study: Study, columns: Mapping[str, Any], every_seed: bool) -> l
     runs = [run for variant in seeds for run in (variant if every_seed or "seed" in columns else variant[:1])]
     if columns.keys() & {"case", "layout", "run", "verdict"}:
         return runs
-    leaking = [run for run in runs if run.record.verdict.verdict == "leak" or run.record.marking]
+    leaking = [run for run in runs if (v := run.record.verdict).verdict == "leak" or v.route or run.record.marking]
     return [run for run in leaking if run.spec.layout.reliability == 1] or runs
 
 
