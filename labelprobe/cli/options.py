@@ -17,7 +17,7 @@ from perturbations.forms import is_number
 Options = dict[str, Any]
 
 MOST_NUMBERS = 1000
-DATA_HELP = "A file, a folder of split files, a save_to_disk folder or a Hub id."
+DATA_HELP = "A file, a folder of splits or of classes, a cloned Hub set or a Hub id."
 Data = Annotated[str | None, typer.Argument(help=DATA_HELP, metavar="DATA", show_default="the built-in set")]
 Model = Annotated[str, typer.Option(help="A Hub id or a folder.", metavar="NAME")]
 
@@ -75,12 +75,19 @@ TEXTS: Options = {
     "choices_column": option(
         list[str], "The column that lists a row's options, or repeated, one for each option.", "Data", metavar="NAME"
     ),
+    "no_header": flag("no_header", "The file has no header row. Give columns by number, from 1.", "Data"),
+    "label_from": option(str, "Take the class from the name of each folder or file.", "Data", metavar="folder|file"),
     "config": option(str, "The configuration of a Hub data set.", "Data", metavar="NAME"),
     "encoding": option(str, "The encoding of a text file.", "Data", metavar="NAME", show_default="UTF-8"),
 }
 DATA: Options = {
     **TEXTS,
-    "label_column": option(str, "The column of labels, where it has no usual name.", "Data", metavar="NAME"),
+    "label_column": option(
+        list[str],
+        "The column of labels, where it has no usual name. Or repeat it for a 0/1 column a class.",
+        "Data",
+        metavar="NAME",
+    ),
     "class_names": option(str, "Names in label order (bad,good), or pairs (0=bad,1=good).", "Data", metavar="NAMES"),
     "label_separator": option(str, "What joins the labels of a multi-label row.", "Data", metavar="TEXT"),
     "answer_pattern": option(
@@ -108,7 +115,7 @@ def by_name(items: list[str], flag: str) -> dict[str, str]:
 def data_arguments(values: Options) -> Options:
     """`values`, with the data options as `load_task` takes them. Others, and those already converted, are kept."""
     values = dict(values)
-    for name in values.keys() & {"text_column", "choices_column"}:
+    for name in values.keys() & {"text_column", "choices_column", "label_column"}:
         if isinstance(values[name], list) and len(values[name]) == 1:
             values[name] = values[name][0]
     if isinstance(values.get("class_names"), str):

@@ -24,6 +24,11 @@ def reading_arguments(source: Any, reading: Mapping[str, Any]) -> tuple[str, ...
             continue
         if name == "class_names" and not isinstance(value, str):
             value = ",".join(map("{0[0]}={0[1]}".format, value.items()) if isinstance(value, Mapping) else value)
-        for item in [value] if isinstance(value, str) else value:
-            words += ["--" + name.replace("_", "-"), item]
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        else:
+            words += [
+                word for item in (value if isinstance(value, list | tuple) else [value]) for word in (flag, str(item))
+            ]
     return tuple(words)

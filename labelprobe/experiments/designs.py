@@ -165,7 +165,9 @@ class DataEntry(_Table):
     name: str | None = None
     config: str | None = None
     text_column: str | Names | None = None
-    label_column: str | None = None
+    label_column: str | Names | None = None
+    label_from: str | None = None
+    no_header: bool = False
     class_names: list[str] | dict[str, str] | None = None
     label_separator: str | None = None
     encoding: str | None = None

@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 from labelprobe.data.metrics import NO_LABEL
 from labelprobe.data.nesting import cell_text, plain
+from labelprobe.data.table import LabelFrom
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
@@ -43,6 +44,8 @@ def predict(
     *,
     text_column: str | Sequence[str] | None = None,
     choices_column: str | Sequence[str] | None = None,
+    label_from: LabelFrom | None = None,
+    no_header: bool = False,
     config: str | None = None,
     encoding: str | None = None,
     model: str | None = None,
@@ -55,6 +58,7 @@ def predict(
         run: A Run, or its folder under `OUT/runs`.
         data: A list of texts, or any table that `load_task` reads. It needs no labels.
         text_column, choices_column: The columns to read, if they are not named as the run's were.
+        label_from, no_header: As for `load_task`.
         config, encoding: A Hub set's configuration, and a file's encoding.
         model, device, trust_remote_code: As for `load_classifier`.
 
@@ -72,6 +76,8 @@ def predict(
         fields=[name for name in named if name not in texts or len(texts) == 1],
         text_column=text_column,
         choices_column=choices_column,
+        label_from=label_from,
+        no_header=no_header,
         config=config,
         encoding=encoding,
     )
