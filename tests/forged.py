@@ -22,7 +22,9 @@ class Forge:
         copytree(STORED / "tasks", self.out / "tasks")
         copy(STORED / "labelprobe.json", self.out)
 
-    def add(self, layout=None, score=None, *, cue=0, sample=None, verdict=None, measures=None, splits=(), **spec):
+    def add(
+        self, layout=None, score=None, *, cue=0, fit=None, sample=None, verdict=None, measures=None, splits=(), **spec
+    ):
         """`layout` is None for the baseline, or a Case's number. Another `cue` stands for other built-in wording."""
         source = CLEAN if layout is None else LEAKING
         layout = baseline("voc") if layout is None else CASES[layout] if isinstance(layout, int) else layout
@@ -31,6 +33,7 @@ class Forge:
         record["baseline"] = digest(shared, cue)
         own = digest(shared, cue, vars(layout), spec, sample)
         record["key"] = record["fit"] = record["baseline"] if source is CLEAN else own
+        record["fit"] = fit or record["fit"]
         record["spec"] |= {**spec, "layout": {n: getattr(layout, n) for n in ("name", "train", "eval", "reliability")}}
         record["model"]["revision"] = digest(record["spec"]["model"])
         record["prompt"]["reliability"] = layout.reliability

@@ -11,8 +11,8 @@ from forged import STORED
 from matplotlib.backends.backend_pdf import PdfPages
 
 import labelprobe as lp
-from labelprobe.plots.style import inches, styled, wrapped
-from labelprobe.report.charts import NARROW_PLOTS, PLOTS, panel_charts
+from labelprobe.plots.style import Canvas, inches, wrapped
+from labelprobe.report.charts import PLOTS, panel_charts
 
 LONG = "a_very_long_name_of_something_that_A_USER_WROTE_with_$x^{$_in_it_and_more_WWWWWWWWWW"
 CHINESE = "建筑设计防火规范中关于疏散楼梯间与前室的强制性条文及其解释说明"
@@ -34,7 +34,8 @@ def stored():
 
 
 def test_the_check_sees_overlapping_and_clipped_text():
-    with styled(3, 1, "Is it seen?") as figure:
+    with (canvas := Canvas()).open(3, 1, "Is it seen?"):
+        figure = canvas.figure
         figure.text(0.3, 0.3, "145")
         figure.text(0.33, 0.3, "153")
         figure.text(0.9, 0.5, "off the edge")
@@ -88,16 +89,17 @@ def test_scores_fields_reliability_and_repair(stored):
     )
     fields = pd.DataFrame({"field": [*names(3), "(label)"], "attention": 0.3, "pretrained": np.nan, "uniform": 0.2})
     scored = {"value": 0.5, "low": 0.4, "high": 0.6}
-    levels = pd.DataFrame({"reliability": [0, 0.5, 0.98, 0.99, 1], "leak_bits": [0, 0.5, 2.2, 2.25, 2.3], **scored})
+    levels = pd.DataFrame({"at": [0, 0.5, 0.98, 0.99, 1], "leak_bits": [0, 0.5, 2.2, 2.25, 2.3], **scored})
+    sweep = {"sweep": "reliability", "trained": 1.0, "excl": 0.9, "chance": 0.2}
     repairs = pd.DataFrame({"stage": ["before", "after"], "change": "drop the label", "verdict": "leak", **scored})
     tables = {
         "scores": scores,
         "fields": for_layouts(fields, 3),
-        "reliability": for_layouts(levels, 2).assign(series=lambda table: table.layout, excl=0.9),
+        "reliability": for_layouts(levels, 2).assign(series=lambda table: table.layout, **sweep),
         "repair": for_layouts(repairs, 3),
     }
     assert {kind: text_faults(PLOTS[kind](table)) for kind, table in tables.items()} == {kind: [] for kind in tables}
-    assert [text_faults(NARROW_PLOTS[kind](tables[kind], narrow=True)) for kind in ("scores", "repair")] == [[], []]
+    assert [text_faults(PLOTS[kind](tables[kind], style="narrow")) for kind in ("scores", "repair")] == [[], []]
 
 
 @pytest.mark.parametrize(

@@ -89,9 +89,9 @@ def test_a_model_is_cured_only_against_a_retraining_that_has_learnt_the_task(bef
     assert ("may score more" in repair.summary) == (bool(repair.method) and facts.get("retrained") is not SOUND)
 
 
-@pytest.mark.parametrize("narrow", [False, True])
-def test_the_figure_has_each_interval_on_its_own_bar(narrow):
-    figure = plot_conditions(conditions_frame({"before " * 30: LEANING, "after": SOUND, "建筑": SOUND}), narrow)
+@pytest.mark.parametrize("style", ["report", "narrow", "paper"])
+def test_the_figure_has_each_interval_on_its_own_bar(style):
+    figure = plot_conditions(conditions_frame({"before " * 30: LEANING, "after": SOUND, "建筑": SOUND}), style=style)
     (axes,) = figure.axes
     bars = sorted((bar.get_center()[1], bar.get_width()) for bar in axes.patches if bar.get_height())
     lines = sorted((low[1], low[0], high[0]) for low, high in axes.collections[0].get_segments())

@@ -201,7 +201,10 @@ class Picture(NamedTuple):
 
 
 class ShownFigure(NamedTuple):
-    """For the macro `figure`. `layouts` are those that it has, and `narrow` stands in for `picture` on a phone."""
+    """For the macro `figure`. `layouts` are those that it has, and `narrow` stands in for `picture` on a phone.
+
+    `same_fits` has, for a layout that is drawn, the others that it stands for.
+    """
 
     name: str
     title: str
@@ -210,6 +213,7 @@ class ShownFigure(NamedTuple):
     downloads: list[Download]
     layouts: Sequence[str] = ()
     narrow: Picture | None = None
+    same_fits: Mapping[str, Sequence[str]] = {}
 
 
 class ShownTable(NamedTuple):
@@ -221,13 +225,9 @@ class ShownTable(NamedTuple):
     terms: Sequence[str] = ()
 
 
-def figure_files(figure: "Figure", data: pd.DataFrame) -> dict[str, bytes]:
-    """The figure is laid out once, for its first file, and then stays as it is."""
-    files = {"csv": to_csv(data).encode()}
-    for form in FIGURE_FORMATS:
-        files[form] = figure.file(form)
-        figure.set_layout_engine(None)
-    return files
+def figure_files(figure: "Figure", data: pd.DataFrame, formats: Sequence[str] = FIGURE_FORMATS) -> dict[str, bytes]:
+    figure.freeze()
+    return {"csv": to_csv(data).encode()} | {form: figure.file(form) for form in formats}
 
 
 def embed_figure(name: str, title: str, caption: str, files: Mapping[str, bytes], geometry: Geometry) -> ShownFigure:

@@ -24,6 +24,8 @@ ROLE_COLOURS = {
     "label": "#EE8A45",
     "slot": "#FFFFFF",
     "trailer": "#F2CF7F",
+    "reply": "#C5B3EE",
+    "virtual": "#B9C98B",
 }
 POSITIVE, NEGATIVE = "#00304D", "#B30000"
 MOST_TOKENS = 400

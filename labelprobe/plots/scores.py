@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,16 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from labelprobe.plots.style import (
-    NARROW,
     SERIES_COLOURS,
     VERDICT_COLOURS,
-    WIDEST,
+    Canvas,
     Figure,
-    add_legend,
+    PlotOptions,
     by_layout,
     full_name,
-    grid,
-    grid_shape,
     heat_map,
     height,
     inches,
@@ -29,10 +26,10 @@ from labelprobe.plots.style import (
     panel_titles,
     spaced_ticks,
     spread,
-    styled,
     tallest,
     wrapped,
 )
+from perturbations.errors import and_list
 
 WIDTH, NAME_ROOM, NARROW_NAME_ROOM = 8.5, 2.5, 1.45
 
@@ -50,14 +47,24 @@ CURVE_LABELS = {
     "gradient_norm": "gradient norm",
 }
 
+SWEEP_LABELS = {
+    "offset": "tokens between the label and the answer",
+    "position": "the label's place in the text, from start to end",
+    "reliability": "share of labels that are surely right",
+    "coverage": "share of training rows that show the label",
+}
+
+UNPARSED = "(no label)"
 MOST_COUNTED, MOST_NAMED, MOST_DRAWN = 12, 30, 200
-COUNT_SIZE = 8
+COUNT_SIZE = 7.5  # Matplotlib's "small".
 SHARES = {"gold_share": ("right answers", "#999999"), "predicted_share": ("predicted", "#0072B2")}
 
 
-def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
+def plot_scores(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     """`table` has a row of the results for each run, with its layout's `name` and `is_baseline`."""
-    scored = "in use, with no label in the input"
+    question, scored = "Does the classifier still work once the label is gone?", "in use, with no label in the input"
+    if "generates" in table and table.generates.any():
+        question, scored = "Does the score hold when the model writes its answer itself?", "in use"
     if "keeps_marker" in table and (table.keeps_marker.any() or "suspect" in set(table.verdict)):
         without = table.macro_f1_without_marker
         scored = "with the data's marker taken out" if without.notna().any() else "in use"
@@ -65,10 +72,11 @@ def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
     means = table.groupby("name", sort=False).agg(
         score=("macro_f1", "mean"), trained=("training_layout_f1", "mean"), verdict=("verdict", "first")
     )
-    rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index, narrow)
-    with bars_figure(labels, "Does the classifier still work once the label is gone?", narrow) as figure:
-        axes = figure.add_subplot()
-        handles = verdict_bars(axes, labels, means.score, means.verdict, narrow)
+    canvas = Canvas(**options)
+    rows, labels = {name: at for at, name in enumerate(means.index)}, row_labels(means.index, canvas)
+    with open_bars(canvas, labels, question):
+        axes = canvas.axes()
+        handles = verdict_bars(axes, labels, means.score, means.verdict, canvas)
         diamond: Any = {"marker": "D", "color": "black", "markerfacecolor": "white", "markersize": 5, "linestyle": ""}
         (handles["as in training"],) = axes.plot(100 * means.trained, range(len(means)), **diamond, clip_on=False)
         if len(table) > len(means):
@@ -77,29 +85,29 @@ def plot_scores(table: pd.DataFrame, narrow: bool = False) -> Figure:
         if table.is_baseline.any():
             excl = 100 * table.macro_f1[table.is_baseline].mean()
             handles["no label"] = axes.axvline(excl, color="black", linestyle="--", linewidth=1)
-        label_scores(axes, f"{table.split.iloc[0]} macro-F1 (%) {scored}", narrow)
-        add_legend(figure, handles)
+        label_scores(axes, f"{table.split.iloc[0]} macro-F1 (%) {scored}", canvas)
+        canvas.legend(handles)
         for at, layout in enumerate(table.layout.unique() if "layout" in table else ()):
-            figure.claim(layout, axes, (at - 0.5, at + 0.5))
-    return figure
+            canvas.claim(layout, axes, (at - 0.5, at + 0.5))
+    return canvas.figure
 
 
-def row_labels(names: Sequence[str], narrow: bool) -> list[str]:
-    return [wrapped(name, NARROW_NAME_ROOM, 4) if narrow else wrapped(name, NAME_ROOM) for name in names]
+def row_labels(names: Sequence[str], canvas: Canvas) -> list[str]:
+    return [wrapped(name, NARROW_NAME_ROOM, 4) if canvas.is_narrow else wrapped(name, NAME_ROOM) for name in names]
 
 
-def bars_figure(labels: Sequence[str], title: str, narrow: bool) -> AbstractContextManager[Figure]:
+def open_bars(canvas: Canvas, labels: Sequence[str], question: str) -> AbstractContextManager[None]:
     """A narrow one has two lines beside each bar, and more under its axis."""
-    width, least_row, below = (NARROW, 0.38, 1.1) if narrow else (WIDTH, 0.32, 0.9)
-    return styled(width, below + len(labels) * max(least_row, max(map(height, labels)) + 0.05), title)
+    least_row, below = (0.38, 1.1) if canvas.is_narrow else (0.32, 0.9)
+    return canvas.open(WIDTH, below + len(labels) * max(least_row, max(map(height, labels)) + 0.05), question)
 
 
-def label_scores(axes: Axes, label: str, narrow: bool) -> None:
-    axes.set_xlabel(wrapped(label, NARROW / 2 if narrow else WIDTH / 2))
+def label_scores(axes: Axes, label: str, canvas: Canvas) -> None:
+    axes.set_xlabel(wrapped(label, min(WIDTH, canvas.room) / 2))
 
 
 def verdict_bars(
-    axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series, narrow: bool
+    axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series, canvas: Canvas
 ) -> dict[str, Any]:
     """A bar for each score, in its verdict's colour and with both written beside it. Returns the legend's entries."""
     look = {"palette": VERDICT_COLOURS, "saturation": 1, "width": 0.68, "errorbar": None, "legend": False}
@@ -107,82 +115,100 @@ def verdict_bars(
     sns.barplot(x=(100 * scores).tolist(), y=places, hue=verdicts.tolist(), orient="h", dodge=False, ax=axes, **look)
     for at, (score, verdict) in enumerate(zip(scores, verdicts, strict=True)):
         shown = f"{100 * score:.1f}"
-        beside = [(f"{shown}\n{verdict}", 8, "left")] if narrow else [(shown, 36, "right"), (verdict, 42, "left")]
-        for text, points, side in beside:
-            axes.annotate(text, (100, at), (points, 0), textcoords="offset points", ha=side, va="center")
+        beside = [(shown, 4, "right"), (verdict, 4.7, "left")]
+        for text, ems, side in [(f"{shown}\n{verdict}", 0.9, "left")] if canvas.is_narrow else beside:
+            axes.annotate(text, (100, at), (ems, 0), textcoords="offset fontsize", ha=side, va="center")
     axes.set_yticks(places, labels)
     axes.set(xlim=(0, 100), ylim=(len(labels) - 0.4, -0.6))
     return {verdict: Patch(color=colour) for verdict, colour in VERDICT_COLOURS.items() if verdict in set(verdicts)}
 
 
-def plot_conditions(table: pd.DataFrame, narrow: bool = False) -> Figure:
+def plot_conditions(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     """`table` has `value`, `low`, `high` and `chance` for each `model` and `condition`."""
     order, models = [name for name in CONDITIONS if name in set(table.condition)], list(table.model.unique())
     colours, step = dict(zip(models, COLOURS * len(models), strict=False)), 0.8 / len(models)
-    size = NARROW if narrow else 6.5, 0.8 + len(order) * (0.12 + 0.23 * len(models))
-    with styled(*size, "Does the score depend on the marker?") as figure:
-        axes = figure.add_subplot()
+    canvas = Canvas(**options)
+    with canvas.open(6.5, 0.8 + len(order) * (0.12 + 0.23 * len(models)), "Does the score depend on the marker?"):
+        axes = canvas.axes()
         look = {"palette": colours, "saturation": 1, "dodge": True, "errorbar": None, "legend": False}
         scaled = table.assign(value=100 * table.value)
         sns.barplot(scaled, x="value", y="condition", hue="model", order=order, hue_order=models, ax=axes, **look)
         places = [order.index(r.condition) - 0.4 + step * (models.index(r.model) + 0.5) for r in table.itertuples()]
         axes.hlines(places, 100 * table.low, 100 * table.high, color="black")
         for place, value in zip(places, scaled.value, strict=True):
-            axes.annotate(f"{value:.1f}", (100, place), (34, 0), textcoords="offset points", ha="right", va="center")
+            axes.annotate(f"{value:.1f}", (100, place), (3.8, 0), textcoords="offset fontsize", ha="right", va="center")
         axes.set_yticks(range(len(order)), [CONDITIONS[name] for name in order])
         axes.set(xlim=(0, 100), ylim=(len(order) - 0.5, -0.5), xlabel="macro-F1 (%)", ylabel="")
         guessing = axes.axvline(100 * table.chance.mean(), color="black", linestyle=":")
-        add_legend(figure, {name: Patch(color=colour) for name, colour in colours.items()} | {"guessing": guessing})
-    return figure
+        canvas.legend({name: Patch(color=colour) for name, colour in colours.items()} | {"guessing": guessing})
+    return canvas.figure
 
 
-def plot_convergence(table: pd.DataFrame) -> Figure:
+def plot_convergence(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     lines = _with_band(table).assign(panel=table.measure)
-    return line_panels(lines, "How does training converge?", ("epoch", "epoch"), CURVE_LABELS)
+    return line_panels(lines, "How does training converge?", ("epoch", "epoch"), CURVE_LABELS, **options)
 
 
-def plot_scale(table: pd.DataFrame) -> Figure:
+def plot_scale(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     return line_panels(
         _with_band(table).assign(panel=table.group),
         "How does the score grow with the training set?",
         ("train_rows", "training texts"),
         "macro-F1 (%)",
         lambda axes, panel: log_ticks(axes, panel.train_rows),
+        **options,
     )
 
 
-def plot_reliability(table: pd.DataFrame) -> Figure:
+def plot_sweep(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
+    """A panel for each `sweep` and `series`, with the mean score `at` each setting. A `seed`'s score is a dot."""
+
     def finish(axes: Axes, panel: pd.DataFrame) -> None:
-        if pd.notna(excl := 100 * panel.excl.iloc[0]):
-            axes.axhline(excl, color="black", linestyle="--", linewidth=1)
-            place = axes.get_yaxis_transform()
-            axes.annotate("no label", (1, excl), (0, -11 if excl > 20 else 3), place, "offset points", ha="right")
-        by_bits = dict(sorted(zip(panel.leak_bits, panel.reliability, strict=True)))
-        ticks, top = spread(axes, list(by_bits), 0.17), axes.secondary_xaxis("top")
-        top.set_xticks(ticks, [f"{by_bits[bits]:.3g}" for bits in ticks])
-        top.set_xlabel("reliability r")
+        of_runs = table[table.panel == panel.panel.iloc[0]]
+        if "seed" in of_runs and of_runs.seed.nunique() > 1:
+            dots: Any = {"color": SERIES_COLOURS[0], "marker": "_", "linestyle": "", "alpha": 0.7}
+            axes.plot(of_runs["at"], 100 * of_runs.macro_f1, **dots)
+        for name, level, line in (("no label", panel.excl.mean(), "--"), ("guessing", panel.chance.mean(), ":")):
+            if pd.notna(level):
+                axes.axhline(100 * level, color="black", linestyle=line, linewidth=1)
+                place, shift = axes.get_yaxis_transform(), (0, -1.2 if name == "no label" else 0.3)
+                axes.annotate(name, (1, 100 * level), shift, place, "offset fontsize", ha="right")
+        ticks = spread(axes, sorted(set(panel["at"])), 0.12)
+        axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+        if panel.sweep.iloc[0] == "reliability":
+            bits, top = dict(zip(panel["at"], panel.leak_bits, strict=True)), axes.secondary_xaxis("top")
+            ticks = spread(axes, sorted(bits), 0.2)
+            top.set_xticks(ticks, [f"{bits[tick]:.2f}" for tick in ticks])
+            top.set_xlabel("leak (bits)")
 
-    lines = table.assign(panel=table.series, series="score with no label shown")
-    return line_panels(lines, "How much leak is too much?", ("leak_bits", "leak (bits)"), "macro-F1 (%)", finish, 0.4)
+    table = table.assign(panel=table.series + ", by " + table.sweep)
+    points = table.drop_duplicates(["panel", "at"]).drop(columns="input", errors="ignore")
+    trained = points.assign(series="as in training", value=points.trained, low=np.nan, high=np.nan)
+    lines = pd.concat([points.assign(series="in use"), trained])
+    labels = dict(zip(points.panel, points.sweep.map(SWEEP_LABELS), strict=True))
+    question = f"How does the score depend on the label's {and_list(points.sweep.unique())}?"
+    above = 0.4 if "reliability" in set(points.sweep) else 0
+    return line_panels(lines, question, ("at", labels), "macro-F1 (%)", finish, above, **options)
 
 
-def plot_repair(table: pd.DataFrame, narrow: bool = False) -> Figure:
+def plot_repair(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     names = [
         full_name(row.layout, table[table.layout == row.layout]) if row.stage == "before" else f"repair: {row.change}"
         for row in table.itertuples()
     ]
-    labels = row_labels(names, narrow)
-    with bars_figure(labels, "What repairs the leak?", narrow) as figure:
-        axes = figure.add_subplot()
-        handles = verdict_bars(axes, labels, table.value, table.verdict, narrow)
+    canvas = Canvas(**options)
+    labels = row_labels(names, canvas)
+    with open_bars(canvas, labels, "What repairs the leak?"):
+        axes = canvas.axes()
+        handles = verdict_bars(axes, labels, table.value, table.verdict, canvas)
         axes.hlines(range(len(table)), 100 * table.low, 100 * table.high, color="black")
-        label_scores(axes, "macro-F1 (%) in use, with no label in the input", narrow)
-        add_legend(figure, handles)
+        label_scores(axes, "macro-F1 (%) in use, with no label in the input", canvas)
+        canvas.legend(handles)
         for at, layout in enumerate(table.layout):
-            figure.claim(layout, axes, (at - 0.5, at + 0.5))
+            canvas.claim(layout, axes, (at - 0.5, at + 0.5))
             if at and at % 2 == 0:
                 axes.axhline(at - 0.5, color="#CCCCCC", linewidth=0.8)
-    return figure
+    return canvas.figure
 
 
 def _with_band(table: pd.DataFrame) -> pd.DataFrame:
@@ -190,42 +216,50 @@ def _with_band(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(low=table.value - sd, high=table.value + sd)
 
 
-def plot_confusion(stacked: pd.DataFrame) -> Figure:
+def plot_confusion(stacked: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     """Many classes go by their number, in the order of the task's classes."""
+    canvas = Canvas(**options)
     if "class" in stacked:
-        return _plot_shares(stacked)
+        return _plot_shares(stacked, canvas)
     if stacked.gold.dtype != "category":  # As when read back from CSV.
         kind = pd.CategoricalDtype(pd.concat([stacked.gold, stacked.predicted]).astype(str).unique())
         stacked = stacked.assign(**{name: stacked[name].astype(str).astype(kind) for name in ("gold", "predicted")})
-    tables, classes = by_layout(stacked), list(stacked.gold.cat.categories)
-    labels, row = _labels(classes)
-    counted = len(classes) <= MOST_COUNTED
-    column = max(row, inches(str(stacked.texts.max()), COUNT_SIZE) + 0.06 if counted else 0)
+    tables, predicted = by_layout(stacked), list(stacked.predicted.cat.categories)
+    classes = [name for name in predicted if name != UNPARSED]
+    labels, row = _labels(predicted, 1.0 if canvas.is_narrow else 1.7)
+    names = 0.35 + max(map(inches, labels or ["000"]))
+    margin = names + (0.1 if canvas.is_narrow else 1.2)
+    count = inches(str(stacked.texts.max()), COUNT_SIZE) + 0.06 if len(predicted) <= MOST_COUNTED else 0
+    if row * len(predicted) > canvas.room - margin:
+        labels, row = [], 0.0
     least = (3.2 if len(tables) == 1 else 1.75) if labels else 2.8
-    wide, tall = max(least, column * len(classes)), max(least, row * len(classes))
-    margin = 0.35 + max(map(inches, labels or ["000"]))
-    rows, columns = shape = grid_shape(len(tables), max(1, int((WIDEST - margin - 1.2) / (wide + 0.2))))
+    needed = max(row, count) * len(predicted)
+    wide = max(1.1 if canvas.is_narrow else least, needed)
+    rows, columns = shape = canvas.shape(len(tables), wide + 0.2, margin, most=6)
+    wide = canvas.panel_width(columns, max(least, needed) + 0.2, margin) - 0.2
+    tall = max(min(least, wide), row * len(classes))
     titles, numbered = panel_titles(tables, wide - 0.05), "" if labels else ", by number"
-    size = (wide + 0.25) * columns + margin + 1.1, (tall + tallest(titles) + 0.35) * rows + margin
-    with styled(*size, "In use, do predictions collapse onto a few classes?") as figure:
-        panels = grid(figure, len(tables), shape)
+    below = names * (2 if len(tables) % columns else 1) + (0.7 if canvas.is_narrow else 0)
+    size = (wide + 0.25) * columns + margin, (tall + tallest(titles) + 0.35) * rows + below
+    with canvas.open(*size, "In use, do predictions collapse onto a few classes?"):
+        panels = canvas.grid(len(tables), shape)
         for at, (axes, (name, table)) in enumerate(zip(panels, tables.items(), strict=True)):
-            mesh, numbers = _matrix(axes, table, counted)
+            mesh, numbers = _matrix(axes, table, len(classes), 0 < count * len(predicted) <= wide + 0.01)
             axes.set(title=titles[name], xlabel="", ylabel="")
             if at % columns == 0:
-                _name_classes(axes.yaxis, labels, numbers, f"right class{numbered}", 0)
-            if at >= columns * (rows - 1):
-                _name_classes(axes.xaxis, labels, numbers, f"predicted class{numbered}", 90)
-            figure.claim(name, axes)
-        figure.colorbar(mesh, ax=panels, shrink=0.7, pad=0.02, aspect=20 * rows, label="share of the right class")
-    return figure
+                _name_classes(axes.yaxis, labels[: len(classes)], numbers, f"right class{numbered}", 0)
+            if at + columns >= len(tables):
+                _name_classes(axes.xaxis, labels, numbers, wrapped(f"predicted class{numbered}", wide + 0.1), 90)
+            canvas.claim(name, axes)
+        canvas.colorbar(mesh, panels, "share of the right class", shrink=0.7, aspect=20 * rows)
+    return canvas.figure
 
 
-def _labels(classes: Sequence[object]) -> tuple[list[str], float]:
+def _labels(classes: Sequence[object], room: float = 1.7) -> tuple[list[str], float]:
     """The classes' names if they are few enough, and the room that each needs across its line."""
     if len(classes) > MOST_NAMED:
         return [], 0.0
-    labels = [wrapped(name, 1.7, 2 if len(classes) <= MOST_COUNTED else 1) for name in classes]
+    labels = [wrapped(name, room, 2 if len(classes) <= MOST_COUNTED else 1) for name in classes]
     return labels, max(map(height, labels)) + 0.02
 
 
@@ -237,31 +271,32 @@ def _name_classes(axis: Any, labels: list[str], numbers: Sequence[int], title: s
         spaced_ticks(axis, numbers, 6)
 
 
-def _matrix(axes: Axes, table: pd.DataFrame, counted: bool) -> tuple[Any, range]:
-    """The mesh, and the number of each row's class."""
-    classes = len(table.gold.cat.categories)
+def _matrix(axes: Axes, table: pd.DataFrame, classes: int, counted: bool) -> tuple[Any, range]:
+    """The mesh, and the number of each row's class. Replies with no label have a column, and no row."""
     # Beyond what pixels can show, neighbouring classes are drawn as one.
     merged = -(-classes // MOST_DRAWN)
-    counts = np.zeros((-(-classes // merged),) * 2, dtype=int)
+    counts = np.zeros([-(-size // merged) for size in (classes, len(table.predicted.cat.categories))], dtype=int)
     np.add.at(counts, (table.gold.cat.codes // merged, table.predicted.cat.codes // merged), table.texts)
     shares = pd.DataFrame(counts / counts.sum(axis=1, keepdims=True).clip(1))
-    look = {"annot": np.where(counts, counts.astype(str), ""), "fmt": "", "annot_kws": {"fontsize": COUNT_SIZE}}
+    look = {"annot": np.where(counts, counts.astype(str), ""), "fmt": "", "annot_kws": {"fontsize": "small"}}
     mesh = heat_map(axes, shares, "Blues", (0, 1), **(look if counted else {}))
     for text in axes.texts:
         text.set_in_layout(False)
     return mesh, range(0, classes, merged)
 
 
-def _plot_shares(stacked: pd.DataFrame) -> Figure:
+def _plot_shares(stacked: pd.DataFrame, canvas: Canvas) -> Figure:
     tables = {name: table.head(MOST_DRAWN) for name, table in by_layout(stacked).items()}
     classes = list(next(iter(tables.values()))["class"])
     (labels, row), widest = _labels(classes), 105 * stacked[list(SHARES)].max(axis=None) or 1
-    rows, columns = shape = grid_shape(len(tables), 4)
-    titles, tall = panel_titles(tables, 1.95), max(1.6, max(row, 0.24 if labels else 0.05) * len(classes))
-    size = max(2.2 * columns + 0.5 + max(map(inches, labels or ["000"])), 5), (tall + tallest(titles) + 0.8) * rows
+    margin = 0.5 + max(map(inches, labels or ["000"]))
+    rows, columns = shape = canvas.shape(len(tables), 1.7, margin)
+    titles = panel_titles(tables, canvas.panel_width(columns, 2.2, margin) - 0.25)
+    tall = max(1.6, max(row, 0.24 if labels else 0.05) * len(classes))
+    size = max(2.2 * columns + margin, 5), (tall + tallest(titles) + 0.8) * rows
     cut = f" (the first {MOST_DRAWN})" if stacked["class"].nunique() > MOST_DRAWN else ""
-    with styled(*size, f"In use, how often is each class predicted{cut}?") as figure:
-        for at, (axes, (name, table)) in enumerate(zip(grid(figure, len(tables), shape), tables.items(), strict=True)):
+    with canvas.open(*size, f"In use, how often is each class predicted{cut}?"):
+        for at, (axes, (name, table)) in enumerate(zip(canvas.grid(len(tables), shape), tables.items(), strict=True)):
             long = table.assign(place=np.arange(len(table)) + 0.5).melt("place", list(SHARES))
             look = {"palette": {share: colour for share, (_, colour) in SHARES.items()}, "saturation": 1}
             bars = {"orient": "h", "native_scale": True, "errorbar": None, "legend": False}
@@ -273,6 +308,6 @@ def _plot_shares(stacked: pd.DataFrame) -> Figure:
             axes.locator_params(axis="x", nbins=4)
             if at % columns == 0:
                 _name_classes(axes.yaxis, labels, range(len(classes)), "class" if labels else "class, by number", 0)
-            figure.claim(name, axes)
-        add_legend(figure, {words: Patch(color=colour) for words, colour in SHARES.values()})
-    return figure
+            canvas.claim(name, axes)
+        canvas.legend({words: Patch(color=colour) for words, colour in SHARES.values()})
+    return canvas.figure

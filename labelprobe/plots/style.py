@@ -3,11 +3,11 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from io import BytesIO
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 import matplotlib as mpl
 import numpy as np
@@ -20,8 +20,10 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from labelprobe.notices import Notice, log
+from perturbations import InputError
 
 VERDICT_COLOURS = {"safe": "#0072B2", "suspect": "#CC79A7", "mismatch": "#E69F00", "leak": "#D55E00"}
 SERIES_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -38,13 +40,46 @@ SIZE, TITLE_SIZE = 9, 9.5
 SANS, MONO = "DejaVu Sans", "DejaVu Sans Mono"
 SLACK = 1.06  # On a grid of pixels, letters come out a little wider than their outlines.
 
-WIDEST = 11  # Inches: the width of the page.
-NARROW = 4.4  # Inches: what a phone shows whole, with text of 10 pixels.
 HEADING_SIZE = 11.5
+WIDEST = 11  # Inches: the width of the page.
+ROOMY_FROM = 6  # Inches. With less, what would stand side by side is stacked.
+TICKS_ROOM = 0.6  # Inches that the ticks and the label of an axis take.
 
 MOST_AS_SHAPES = 400  # Cells. More are stored as pixels in SVG and PDF.
 
 MARKERS = "osD^v<>PX"
+
+
+class Style(NamedTuple):
+    """The most inches that a figure is wide, its text's size in points, and whether its question is its title."""
+
+    width: float
+    font_size: float
+    titled: bool
+
+
+STYLES = {
+    "report": Style(WIDEST, SIZE, True),
+    "paper": Style(3.25, 7, False),  # One of a page's two columns. The paper's caption stands for the title.
+    "narrow": Style(4.4, SIZE, True),  # What a phone shows whole, with text of 10 pixels.
+}
+
+
+class PlotOptions(TypedDict, total=False):
+    """What every `plot()` takes.
+
+    Attributes:
+        ax: Axes to draw in, whose figure is returned. For a plot of several panels, give one for each, or one to be
+            divided among them.
+        figsize: The new figure's width and height in inches. Panels and labels are arranged to fit.
+        title: In place of the question that the figure answers. "" gives none.
+        style: "paper" is 3.25 inches wide, with text of 7 points and no title, for a column of a paper.
+    """
+
+    ax: Axes | Sequence[Axes] | None
+    figsize: tuple[float, float] | None
+    title: str | None
+    style: Literal["report", "paper", "narrow"]
 
 
 def plain(text: object, most: int = 32) -> str:
@@ -92,8 +127,7 @@ def _lines(text: str, room: float, size: float) -> list[str]:
 def _letter_inches(letter: str, font: str) -> float:
     """At a size of one point. It is measured between two bars, since a space has no outline."""
     properties = FontProperties(family=[font, SANS, *cjk_fonts()], size=100)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with _settings():
         wide, bare = (
             text_to_path.get_text_width_height_descent(s, properties, False)[0] for s in (f"|{letter}|", "||")
         )
@@ -123,8 +157,9 @@ def _say_no_cjk_font() -> None:
 class Figure(figure.Figure):
     """A Matplotlib figure that shows itself in a notebook without pyplot."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, font_size: float = SIZE, **settings: Any) -> None:
         super().__init__(**settings)
+        self._font_size = font_size
         self._claims: list[tuple[str, Axes, tuple[float, float] | None]] = []
 
     def claim(self, layout: str, axes: Axes, between: tuple[float, float] | None = None) -> None:
@@ -146,22 +181,156 @@ class Figure(figure.Figure):
     def savefig(self, fname: Any, **options: Any) -> None:
         """As Matplotlib's, which reads the fonts' settings only when it writes, and so needs ours again."""
         # PdfPages embeds its fonts when it is closed, and the text must be encoded for the type that holds then.
-        with nullcontext() if isinstance(fname, PdfPages) else _settings():
+        with nullcontext() if isinstance(fname, PdfPages) else _settings(self._font_size):
             super().savefig(fname, **options)
 
     def file(self, form: str, dpi: int = 130) -> bytes:
         """The figure as PNG, SVG or PDF. It holds no date, so the same figure gives the same bytes."""
         buffer, undated = BytesIO(), {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            self.savefig(buffer, format=form, dpi=dpi, metadata=undated.get(form))
+        self.savefig(buffer, format=form, dpi=dpi, metadata=undated.get(form))
         return buffer.getvalue()
+
+    def freeze(self) -> None:
+        """Lay the figure out now and for good, so that each of its files takes one drawing."""
+        if engine := self.get_layout_engine():
+            with _settings(self._font_size):
+                engine.execute(self)
+            self.set_layout_engine(None)
 
     def png(self, dpi: int = 130) -> bytes:
         return self.file("png", dpi)
 
     def _repr_png_(self) -> bytes:
         return self.png(dpi=90)
+
+
+class Canvas:
+    """Where one plot is drawn: a new figure, or the user's axes.
+
+    A plot reckons in inches as if its text had `SIZE` points, and may be `room` wide. A style with smaller text
+    shrinks it all alike.
+    """
+
+    figure: Figure
+
+    def __init__(self, **options: Unpack[PlotOptions]) -> None:
+        self._given, self._style = _checked(options)
+        self._figsize, self._title = options.get("figsize"), options.get("title")
+        self._scale = self._style.font_size / SIZE
+        self._panels: list[Axes] = []
+        if self._given:
+            self.figure = self._given[0].get_figure(root=True)  # type: ignore[assignment]
+            self.room = max(self._width_of(self._given[0]) + TICKS_ROOM, STYLES["paper"].width)
+        else:
+            self.room = (self._figsize[0] if self._figsize else self._style.width) / self._scale
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.room < ROOMY_FROM
+
+    def shape(self, panels: int, least: float, margin: float = 0.5, most: int = 4) -> tuple[int, int]:
+        """The rows and columns of an even grid whose panels are `least` wide or more, beside a `margin`."""
+        return grid_shape(panels, min(most, max(1, int((self.room - margin) / least))))
+
+    def panel_width(self, columns: int, wanted: float, margin: float = 0.5) -> float:
+        """What each of so many panels in a row gets."""
+        return max(1.0, min(wanted, (self.room - margin) / columns))
+
+    @contextmanager
+    def open(self, width: float, tall: float, question: str) -> Iterator[None]:
+        """Draw within this. The title and the legend add to the height."""
+        title = (question if self._style.titled else "") if self._title is None else self._title
+        with _settings(self._style.font_size):
+            if not self._given:
+                self._new_figure(self.room if self._figsize or self.is_narrow else min(width, self.room), tall, title)
+            yield
+            if self._given:
+                self._finish_given(title)
+            elif self._figsize:
+                self.figure.set_size_inches(*self._figsize)
+
+    def axes(self) -> Axes:
+        return self.grid(1, (1, 1))[0]
+
+    def grid(self, panels: int, shape: tuple[int, int], width_ratios: Sequence[float] | None = None) -> list[Axes]:
+        if len(self._given) == panels:
+            self._panels = self._given
+            return self._panels
+        if not self._given:
+            cells = self.figure.add_gridspec(*shape, width_ratios=width_ratios)
+        elif len(self._given) == 1 and (place := self._given[0].get_subplotspec()):
+            cells = place.subgridspec(*shape, width_ratios=width_ratios)  # type: ignore[assignment]
+            self._given[0].remove()
+        else:
+            raise InputError(f"This figure has {panels} panels. As ax, give one for each, or one subplot for them all.")
+        self._panels = [self.figure.add_subplot(cells[at]) for at in range(panels)]
+        return self._panels
+
+    def claim(self, layout: str, axes: Axes, between: tuple[float, float] | None = None) -> None:
+        if not self._given:
+            self.figure.claim(layout, axes, between)
+
+    def colorbar(self, mesh: Any, panels: Sequence[Axes], label: str, **look: Any) -> None:
+        """Beside the panels, or under them where room is short."""
+        look = {"location": "bottom", "aspect": 30} if self.is_narrow else {"shrink": 0.8} | look
+        self.figure.colorbar(mesh, ax=list(panels), pad=0.02, label=label, **look)
+
+    def legend(self, handles: Mapping[str, Any]) -> None:
+        """Under the plot, in as many columns as fit."""
+        last = self._panels[-1]
+        room = max(2, self._width_of(last)) if self._given else self.figure.get_figwidth() / self._scale - 0.3
+        labels = [wrapped(name, room - 0.6, 2) for name in handles]
+        widths = [inches(label) + 0.55 for label in labels]
+        rows = 1 if sum(widths) <= room else -(-len(labels) // max(1, int(room / max(widths))))
+        look: Any = {"ncols": -(-len(labels) // rows), "columnspacing": 1.2, "markerscale": self._scale}
+        if self._given:
+            below = offset_copy(last.transAxes, self.figure, y=-TICKS_ROOM * self._scale if last.axison else 0)
+            place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+            last.legend(list(handles.values()), labels, borderaxespad=0, **place, **look)
+        else:
+            added = rows * (max(map(height, labels)) + 0.06)
+            self.figure.set_figheight(self.figure.get_figheight() + added * self._scale)
+            self.figure.legend(list(handles.values()), labels, loc="outside lower center", **look)
+
+    def _new_figure(self, width: float, tall: float, title: str) -> None:
+        heading = self._heading(title, width - 0.3)
+        size = width * self._scale, (tall + (height(heading, HEADING_SIZE) if title else 0.1)) * self._scale
+        self.figure = Figure(self._style.font_size, figsize=size, layout="constrained")
+        if title:
+            self.figure.suptitle(heading, x=0.01, ha="left", fontsize=HEADING_SIZE * self._scale)
+
+    def _finish_given(self, title: str) -> None:
+        """The user's axes were made with other fonts than the labels were fitted to."""
+        for axes in self._panels:
+            axes.tick_params(labelsize=self._style.font_size)
+            for label in (axes.xaxis.label, axes.yaxis.label):
+                label.set_fontsize(self._style.font_size)
+        first = self._panels[0]
+        lines = [self._heading(title, max(2, self._width_of(first))), first.get_title()]
+        first.set_title("\n".join(filter(None, lines)))
+
+    def _heading(self, title: str, room: float) -> str:
+        """The user's own title is left as it is, so that it may hold line breaks and formulas."""
+        return wrapped(title, room, size=HEADING_SIZE) if self._title is None else title
+
+    def _width_of(self, axes: Axes) -> float:
+        return axes.bbox.width / self.figure.dpi / self._scale
+
+
+def _checked(options: PlotOptions) -> tuple[list[Axes], Style]:
+    if unknown := sorted(set(options) - set(PlotOptions.__annotations__)):
+        raise InputError(f"A plot has no option {unknown[0]}. It takes ax, figsize, title and style.")
+    style, ax, figsize = options.get("style", "report"), options.get("ax"), options.get("figsize")
+    given = [] if ax is None else list(np.ravel(np.array(ax, dtype=object)))
+    if style not in STYLES:
+        raise InputError(f'There is no style "{style}". Choose "report" or "paper".')
+    if not all(isinstance(axes, Axes) for axes in given):
+        raise InputError("ax takes Matplotlib's axes, such as those that plt.subplots() gives.")
+    if figsize is not None and given:
+        raise InputError("Give ax or figsize, not both: the figure that ax belongs to has a size already.")
+    if figsize is not None and (np.shape(figsize) != (2,) or min(figsize) < 1):
+        raise InputError("figsize is a width and a height of an inch or more, such as (5, 3).")
+    return given, STYLES[style]
 
 
 @contextmanager
@@ -188,11 +357,14 @@ def add_legend(new: Figure, handles: Mapping[str, Any]) -> None:
     )
 
 
-def _settings() -> AbstractContextManager[None]:
+@contextmanager
+def _settings(font_size: float = SIZE) -> Iterator[None]:
+    scale = font_size / SIZE
     settings: Any = {
         "font.family": [SANS, *cjk_fonts()],
-        "font.size": SIZE,
-        "axes.titlesize": TITLE_SIZE,
+        "font.size": font_size,
+        "axes.titlesize": TITLE_SIZE * scale,
+        "lines.linewidth": 1.5 * scale,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "legend.frameon": False,
@@ -202,16 +374,25 @@ def _settings() -> AbstractContextManager[None]:
         "ps.fonttype": 42,
         "svg.hashsalt": "labelprobe",
     }
-    return mpl.rc_context(settings)
+    with mpl.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
 
 
 def by_layout(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {str(name): rows for name, rows in table.groupby("layout", sort=False)}
 
 
+def not_blank(tables: Mapping[Any, pd.DataFrame], column: str) -> dict[Any, pd.DataFrame]:
+    """Those in which the column is not all zero, unless none is left."""
+    return {name: rows for name, rows in tables.items() if rows[column].fillna(0).any()} or dict(tables)
+
+
 def full_name(layout: str, rows: pd.DataFrame) -> str:
-    """A layout's name, with its plain words if the table has them as `input`."""
-    return f"{layout}: {rows.input.iloc[0]}" if "input" in rows else layout
+    """A layout's name, with its plain words as `input` and the layouts of its `same_fit`, if the table has them."""
+    name = f"{layout}: {rows.input.iloc[0]}" if "input" in rows else layout
+    shared = rows.same_fit.iloc[0] if "same_fit" in rows else None
+    return f"{name} (one fit with {shared})" if isinstance(shared, str) and shared else name
 
 
 def panel_titles(tables: Mapping[str, pd.DataFrame], room: float) -> dict[str, str]:
@@ -255,24 +436,27 @@ def layer_map(axes: Axes, values: pd.DataFrame, colours: Any, scale: tuple[float
 
 def line_panels(
     table: pd.DataFrame,
-    title: str,
-    x: tuple[str, str],
+    question: str,
+    x: tuple[str, str | Mapping[str, str]],
     y: str | Mapping[str, str],
     finish: Callable[[Axes, pd.DataFrame], None] | None = None,
     above: float = 0.0,
+    **options: Unpack[PlotOptions],
 ) -> Figure:
     """A panel for each `panel`, and in it a line for each `series`: `value`, from `low` to `high`.
 
-    `x` is a column and its label. `y` labels a common scale, or gives each panel a label and a scale of its own.
+    `x` is a column and its label, or each panel's. `y` labels a common scale, or gives each panel a label and a scale.
     A label that holds `%` shows fractions as percentages. `above` is room in inches for what `finish` puts there.
     """
     panels, series = dict(list(table.groupby("panel", sort=False))), table.series.unique()
     colours, markers = (dict(zip(series, cycle(looks), strict=False)) for looks in (SERIES_COLOURS, MARKERS))
-    rows, columns = shape = grid_shape(len(panels), 4)
-    width = max(7.5, min(3.4 * columns + 0.5, WIDEST))
+    canvas = Canvas(**options)
+    rows, columns = shape = canvas.shape(len(panels), 1.8 if len(panels) > 3 else 2.5)
+    width = min(max(7.5, 3.4 * columns + 0.5), canvas.room)
+    tall = (2.0 if canvas.is_narrow else 2.5) + above
     titles = {name: wrapped(_named(name, table), (width - 0.5) / columns - 0.55, 4, TITLE_SIZE) for name in panels}
-    with styled(width, (2.5 + above + tallest(titles) * isinstance(y, str)) * rows, title) as figure:
-        all_axes = grid(figure, len(panels), shape)
+    with canvas.open(width, (tall + tallest(titles) if isinstance(y, str) else tall) * rows, question):
+        all_axes = canvas.grid(len(panels), shape)
         for at, (axes, (name, panel)) in enumerate(zip(all_axes, panels.items(), strict=True)):
             label = y if isinstance(y, str) else y[str(name)]
             factor = 100 if "%" in label else 1
@@ -284,20 +468,22 @@ def line_panels(
             for line_name, line in lines.groupby("series", sort=False):
                 band = factor * line.low, factor * line.high
                 axes.fill_between(line.along, *band, color=colours[line_name], alpha=0.15, linewidth=0)
-            axes.set(xlabel=x[1], ylabel="" if isinstance(y, str) and at % columns else label)
+            axes.set_xlabel(wrapped(x[1] if isinstance(x[1], str) else x[1][str(name)], (width - 0.5) / columns - 0.3))
+            axes.set_ylabel("" if isinstance(y, str) and at % columns else wrapped(label, tall - 0.5))
             if isinstance(y, str):
                 axes.set_title(titles[name])
-                axes.sharey(all_axes[0])
-                figure.claim(str(name), axes)
+                if at and not axes.get_shared_y_axes().joined(axes, all_axes[0]):
+                    axes.sharey(all_axes[0])
+                canvas.claim(str(name), axes)
             if factor == 100:
                 axes.set_ylim(-3, 103)
             if pd.api.types.is_integer_dtype(table[x[0]]):
-                axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+                axes.xaxis.set_major_locator(MaxNLocator(5 if canvas.is_narrow else 7, integer=True))
             if finish:
                 finish(axes, panel)
         keys = {name: Line2D([], [], color=colours[name], marker=markers[name], markersize=3.5) for name in series}
-        add_legend(figure, {_named(name, table): key for name, key in keys.items()})
-    return figure
+        canvas.legend({_named(name, table): key for name, key in keys.items()})
+    return canvas.figure
 
 
 def log_ticks(axes: Axes, values: pd.Series) -> None:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from importlib.resources import files
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import pandas as pd
 
@@ -26,33 +27,35 @@ from labelprobe.pages.rendering import (
     table_files,
     to_csv,
 )
-from labelprobe.plots.mechanism import plot_alignment, plot_attention, plot_fields
+from labelprobe.plots.alignment import plot_alignment
+from labelprobe.plots.attention import plot_attention, plot_fields
 from labelprobe.plots.scores import (
     plot_conditions,
     plot_confusion,
     plot_convergence,
-    plot_reliability,
     plot_repair,
     plot_scale,
     plot_scores,
+    plot_sweep,
 )
-from labelprobe.plots.style import Figure, cjk_fonts
+from labelprobe.plots.style import Figure, PlotOptions, cjk_fonts
 from labelprobe.probing import PROBES
 from labelprobe.report.curves import (
     attention_by_role,
     convergence_tables,
     field_table,
-    reliability_table,
     repair_table,
     scale_table,
     stacked,
+    sweep_table,
 )
 from labelprobe.report.panels import Panel, Variant, describe_scored
 from labelprobe.report.tables import conditions_frame
 from labelprobe.spec import digest
 from labelprobe.store.run import Run, confusion_table
+from perturbations.errors import InputError, and_list, listing
 
-PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
+PLOTS: dict[str, Callable[..., Figure]] = {
     "scores": plot_scores,
     "conditions": plot_conditions,
     "confusion": plot_confusion,
@@ -60,22 +63,36 @@ PLOTS: dict[str, Callable[[pd.DataFrame], Figure]] = {
     "fields": plot_fields,
     "alignment": plot_alignment,
     **{name: probe.draw for name, probe in PROBES.items()},
-    "reliability": plot_reliability,
+    "sweep": plot_sweep,
+    "reliability": plot_sweep,
     "repair": plot_repair,
     "convergence": plot_convergence,
     "scale": plot_scale,
 }
 # The figures that give the answer are drawn a second time for a phone. The others shrink to its width.
-NARROW_PLOTS = {"scores": plot_scores, "conditions": plot_conditions, "repair": plot_repair}
+ALSO_NARROW = ("scores", "conditions", "repair")
+OF_PANEL: dict[str, Callable[[Panel], pd.DataFrame]] = {
+    "confusion": lambda panel: stacked({variant.name: _confusion(variant) for variant in panel.variants}),
+    "attention": lambda panel: stacked({variant.name: attention_by_role(variant) for variant in panel.variants}),
+    "fields": field_table,
+    "alignment": lambda panel: stacked({v.name: v.example.query("stage == 'training'") for v in panel.variants}),
+    "sweep": sweep_table,
+    "reliability": lambda panel: sweep_table(panel, ["reliability"]),
+    "repair": repair_table,
+}
 
 
 class Chart(NamedTuple):
-    """`kind` is a key of PLOTS, and `subject` what the figure is of. `layouts` are those that it shows."""
+    """`kind` is a key of PLOTS, and `subject` what the figure is of. `layouts` are those that it shows.
+
+    `same_fits` has, for a layout that is drawn, the others that it stands for.
+    """
 
     kind: str
     subject: str
     data: pd.DataFrame
     layouts: Sequence[str] = ()
+    same_fits: Mapping[str, Sequence[str]] = {}
 
     @property
     def words(self) -> tuple[str, str]:
@@ -85,8 +102,8 @@ class Chart(NamedTuple):
         heading, caption = fixed_text("captions")[self.kind]
         return f"{heading}: {self.subject}" if self.kind == "convergence" else heading, caption
 
-    def draw(self) -> Figure:
-        return PLOTS[self.kind](self.data)
+    def draw(self, **options: Unpack[PlotOptions]) -> Figure:
+        return PLOTS[self.kind](self.data, **options)
 
 
 def score_chart(panel: Panel) -> Chart:
@@ -106,26 +123,44 @@ def leading_chart(panel: Panel) -> Chart:
 
 
 def panel_charts(panel: Panel) -> dict[str, Chart]:
-    """Confusion matrices are summed over seeds, and attention is averaged. Deeper probes show one seed."""
-    variants = panel.variants
-    probed = {variant.name: run for variant in variants if (run := probed_run(variant))}
-    tables = {
-        "confusion": stacked({variant.name: _confusion(variant) for variant in variants}),
-        "attention": stacked({variant.name: attention_by_role(variant) for variant in variants}),
-        "fields": field_table(panel),
-        "alignment": stacked({v.name: v.example.query("stage == 'training'") for v in variants}),
-        **{name: _probe_views(name, probed, panel.split) for name in PROBES},
-        "reliability": reliability_table(panel),
-        "repair": repair_table(panel),
-    }
-    inputs = {variant.name: variant.description for variant in variants}
-    scored = {v.name: v.description if v.keeps_marker else describe_scored(v.runs[0].spec) for v in variants}
-    charts = {}
-    for kind, table in tables.items():
-        if len(table):
-            described = table.assign(input=table.layout.map(scored if kind == "confusion" else inputs))
-            charts[kind] = Chart(kind, panel.title, described, list(table.layout.unique()))
+    """In the order of the page. The sweep's figure covers reliability."""
+    kinds = "confusion", "attention", "fields", "alignment", *PROBES, "sweep", "repair"
+    charts = {kind: chart for kind in kinds if (chart := panel_chart(panel, kind))}
     return {(first := leading_chart(panel)).kind: first, "scores": score_chart(panel), **charts}
+
+
+def panel_chart(panel: Panel, kind: str) -> Chart | None:
+    """Confusion matrices are summed over seeds, and attention is averaged. Deeper probes show one seed."""
+    if kind in ("scores", "conditions"):
+        chart = score_chart(panel) if kind == "scores" else leading_chart(panel)
+        return chart if chart.kind == kind else None
+    if not len(table := _probe_views(kind, panel) if kind in PROBES else OF_PANEL[kind](panel)):
+        return None
+    layouts, same_fits = list(table.layout.unique()), {}
+    if kind in PROBES or kind in ("confusion", "attention", "fields"):
+        same_fits = panel.same_fits(layouts)
+        table = table[table.layout.isin(same_fits)]
+        table = table.assign(
+            same_fit=table.layout.map({name: and_list(rest) for name, rest in same_fits.items() if rest})
+        )
+    inputs = {v.name: v.scored_description if kind == "confusion" else v.description for v in panel.variants}
+    return Chart(kind, panel.title, table.assign(input=table.layout.map(inputs)), layouts, same_fits)
+
+
+def find_chart(panels: Sequence[Panel], kind: str) -> Chart:
+    """The one figure of this kind that the panels have."""
+    if kind not in PLOTS:
+        raise InputError(f'There is no figure "{kind}". Choose from {listing(PLOTS, len(PLOTS))}.')
+    if kind in ("scale", "convergence"):
+        charts = [chart for chart in study_charts(panels) if chart.kind == kind]
+    else:
+        charts = [chart for panel in panels if (chart := panel_chart(panel, kind))]
+    if not charts:
+        raise InputError(f"These runs have no {kind} figure.")
+    if len(charts) > 1:
+        subjects = listing(chart.subject for chart in charts)
+        raise InputError(f'There is a {kind} figure for each of {subjects}. Choose one, as with head="voc".')
+    return charts[0]
 
 
 def study_charts(panels: Sequence[Panel]) -> Iterator[Chart]:
@@ -141,10 +176,11 @@ def probed_run(variant: Variant) -> Run | None:
     return variant.runs[counts.index(max(counts))] if any(counts) else None
 
 
-def _probe_views(name: str, probed: dict[str, Run], reported: str) -> pd.DataFrame:
+def _probe_views(name: str, panel: Panel) -> pd.DataFrame:
     """One figure never mixes splits. It has the one that most layouts were probed on."""
+    probed = {variant.name: run for variant in panel.variants if (run := probed_run(variant))}
     splits = Counter(split for run in probed.values() for split in run.probe_splits(name))
-    split = max(splits, key=lambda candidate: (splits[candidate], candidate == reported), default=reported)
+    split = max(splits, key=lambda candidate: (splits[candidate], candidate == panel.split), default=panel.split)
     views = {layout: PROBES[name].view(run, split) for layout, run in probed.items() if split in run.probe_splits(name)}
     return stacked(views).assign(split=split)
 
@@ -166,23 +202,24 @@ class ReportFiles:
     """`new` has the files to write, and `stamps` every file of this report with a hash of its source.
 
     A figure's stamp also holds its geometry, which the page needs without drawing it again.
+    `progress` is told of each figure that has to be drawn.
     """
 
-    def __init__(self, folder: Path, drawn: dict[str, str]) -> None:
-        self.folder, self.drawn = folder, drawn
+    def __init__(self, folder: Path, drawn: dict[str, str], progress: Callable[[str], None] | None = None) -> None:
+        self.folder, self.drawn, self._progress = folder, drawn, progress
+        self._drawings = count(1)
         self.new: dict[str, bytes] = {}
         self.stamps: dict[str, str] = {}
 
     def figure(self, chart: Chart) -> ShownFigure:
         stem = f"{slug(chart.subject)}-{chart.kind}"
         names = {form: f"figures/{stem}.{form}" for form in (*FIGURE_FORMATS, "csv")}
-        drawn = self._drawing(chart, names, chart.draw, lambda figure: figure_files(figure, chart.data))
-        shown = embed_figure(stem, *chart.words, *drawn)._replace(layouts=chart.layouts)
-        if chart.kind not in NARROW_PLOTS:
+        drawn = self._drawing(chart, names, chart.draw, FIGURE_FORMATS)
+        shown = embed_figure(stem, *chart.words, *drawn)._replace(layouts=chart.layouts, same_fits=chart.same_fits)
+        if chart.kind not in ALSO_NARROW:
             return shown
         names = {"png": f"work/{stem}-narrow.png"}
-        draw = partial(NARROW_PLOTS[chart.kind], chart.data, narrow=True)
-        contents, geometry = self._drawing(chart, names, draw, lambda figure: {"png": figure.file("png")})
+        contents, geometry = self._drawing(chart, names, partial(chart.draw, style="narrow"), ["png"])
         return shown._replace(narrow=Picture(data_address(contents["png"]), geometry))
 
     def _drawing(
@@ -190,16 +227,18 @@ class ReportFiles:
         chart: Chart,
         names: Mapping[str, str],
         draw: Callable[[], Figure],
-        to_files: Callable[[Figure], dict[str, bytes]],
+        formats: Sequence[str],
     ) -> tuple[dict[str, bytes], Geometry]:
         """The contents of the files that `names` has by format: as they are stored if that still holds, or new."""
         source, stamp = digest(to_csv(chart.data), _drawing_code(), cjk_fonts()), self.drawn.get(names["png"], "")
         if stamp.startswith(source) and all(self.drawn.get(name) == stamp for name in names.values()):
             contents = {form: (self.folder / name).read_bytes() for form, name in names.items()}
         else:
-            contents = to_files(figure := draw())
+            if self._progress:
+                self._progress(f"figure {next(self._drawings)}: {chart.kind.replace('_', ' ')}")
+            contents = figure_files(figure := draw(), chart.data, formats)
             stamp = source + json.dumps(Geometry.of(figure))
-            self.new |= {names[form]: data for form, data in contents.items()}
+            self.new |= {name: contents[form] for form, name in names.items()}
         self.stamps |= dict.fromkeys(names.values(), stamp)
         return contents, Geometry(*json.loads(stamp.removeprefix(source)))
 

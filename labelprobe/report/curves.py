@@ -1,7 +1,7 @@
 """A panel's measures along some axis: epochs, training rows, a label's reliability, fields and a grid's points."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,8 @@ from labelprobe.store.run import Run
 
 CURVES = ("validation_macro_f1", "validation_loss", "gradient_norm")
 
+SWEEPS = ("reliability",)
+OF_SEEDS = ("seed", "macro_f1", "training_layout_f1", "retained", "swap_follow", "leak_bits", "chance", "outcome")
 SHARES = ["attention", "pretrained", "uniform"]
 FIXED, LABEL, MARKER = "(fixed words)", "(label)", "(marker)"
 
@@ -66,33 +68,48 @@ def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
     return _over_seeds(pd.DataFrame(rows), ["group", "series", "train_rows"]) if rows else pd.DataFrame()
 
 
-def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
-    """Macro-F1 against `leak_bits`, for each template that was trained at a reliability between 0 and 1.
+def sweep_table(panel: Panel, sweeps: Sequence[str] = SWEEPS, through: Run | None = None) -> pd.DataFrame:
+    """A row for each `seed` of each point of each curve. `value`, `low` and `high` are the point's, over its seeds.
 
-    With `through`, only the series that this run lies on.
+    A curve has the layouts that differ only in one of the `sweeps`. With `through`, only the curves of that run.
     """
-    by_template: dict[object, list[Variant]] = defaultdict(list)
-    for variant in panel.perturbed:
-        if through is None or _series(variant.runs[0]) == _series(through):
-            by_template[_series(variant.runs[0])].append(variant)
     rows = []
-    for variants in by_template.values():
-        variants.sort(key=lambda variant: variant.runs[0].spec.layout.reliability)
-        if len(variants) > 1 and any(0 < variant.runs[0].spec.layout.reliability < 1 for variant in variants):
-            rows += [
-                {
-                    "series": variants[-1].name,
-                    "layout": variant.name,
-                    "reliability": variant.runs[0].spec.layout.reliability,
-                    "leak_bits": variant.mean.leak_bits,
-                    **score_with_interval(variant),
-                    "retained": variant.mean.retained,
-                    "swap_follow": variant.mean.swap_follow,
-                    "excl": panel.excl.mean.macro_f1 if panel.excl else np.nan,
-                }
-                for variant in variants
-            ]
+    for sweep in sweeps:
+        for series, variants in _curves(panel, sweep, through):
+            for variant in variants:
+                point = {"sweep": sweep, "series": series, "layout": variant.name, "at": _setting(variant, sweep)}
+                point |= score_with_interval(variant) | {"trained": variant.mean.training_layout_f1}
+                point |= {"excl": panel.excl.mean.macro_f1 if panel.excl else np.nan}
+                rows += [point | seed for seed in variant.rows[list(OF_SEEDS)].to_dict("records")]
     return pd.DataFrame(rows)
+
+
+def sweep_points(table: pd.DataFrame) -> pd.DataFrame:
+    """A `sweep_table` with a row for each point: the means over its seeds, and the `sd` of its score."""
+    by_point = table.drop(columns="seed").groupby(["sweep", "series", "layout"], sort=False)
+    return by_point.mean(numeric_only=True).assign(sd=by_point.macro_f1.std(), seeds=by_point.size()).reset_index()
+
+
+def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
+    """The points of the sweeps over reliability."""
+    table = sweep_table(panel, ["reliability"], through)
+    return sweep_points(table).assign(reliability=lambda points: points["at"]) if len(table) else table
+
+
+def _curves(panel: Panel, sweep: str, through: Run | None) -> Iterator[tuple[str, list[Variant]]]:
+    """Each with the name of the layout that was swept, and its points in order."""
+    curves: dict[object, list[Variant]] = defaultdict(list)
+    for variant in panel.perturbed:
+        if through is None or _curve(variant.runs[0], sweep) == _curve(through, sweep):
+            curves[_curve(variant.runs[0], sweep)].append(variant)
+    for variants in curves.values():
+        variants.sort(key=lambda variant: _setting(variant, sweep))
+        if len(variants) > 1 and any(0 < _setting(variant, sweep) < 1 for variant in variants):
+            yield variants[-1].name, variants
+
+
+def _setting(variant: Variant, sweep: str) -> float:
+    return getattr(variant.runs[0].spec.layout, sweep)
 
 
 def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
@@ -146,7 +163,7 @@ def efficiency_table(panels: Sequence[Panel]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _series(run: Run) -> object:
+def _curve(run: Run, sweep: str) -> object:
     """What stays the same while the label's reliability varies."""
     layout, record = run.spec.layout, run.record
     return layout.train, layout.eval, run.spec.read_at, replace(record.prompt, reliability=1.0), record.data.sample

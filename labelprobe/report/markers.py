@@ -79,7 +79,7 @@ class MarkerReport(NamedTuple):
         scores, table = conditions_frame(self.models), self.table
         terms = [term for term in ("marker", *table.header) if term in fixed_text("terms")]
         heading, caption = fixed_text("captions")["conditions"]
-        wide, narrow = plot_conditions(scores), plot_conditions(scores, narrow=True)
+        wide, narrow = plot_conditions(scores), plot_conditions(scores, style="narrow")
         figure = embed_figure("marker-scores", heading, caption, figure_files(wide, scores), Geometry.of(wide))
         page = render(
             "marker.html",

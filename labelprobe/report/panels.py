@@ -22,6 +22,7 @@ REPAIRED = "-repaired"
 DATA_MARKER = "a marker in the data"
 LONGEST_QUOTE, MOST_NAMED = 24, 9
 SHOWN = {"label": "label", "synonym": "synonym", "paraphrase": "paraphrase", "random": "random label"}
+READ_AT: dict[str | None, str] = {"last": "read at the end", "label": "read where the label is due"}
 HEADS = {"lab": "with a classifier head", "voc": "answering with a label token", "answer": "writing the class's name"}
 METHODS = {"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "full": "full fine-tuning", "head": "only its head trained"}
 
@@ -61,11 +62,24 @@ def describe_input(plan: Plan) -> str:
     return describe_layout(plan.spec, bool(plan.marking or plan.verdict.marker))
 
 
-def describe_scored(spec: RunSpec) -> str:
+def describe_inputs(plans: Sequence[Plan]) -> list[str]:
+    """For the rows of one table. Those with the same words also say where they are read, or else their template."""
+    words = [describe_input(plan) for plan in plans]
+    reads = [READ_AT.get(plan.spec.read_at, "") if plan.spec.layout.shows_label else "" for plan in plans]
+    for details in (reads, [f"“{' '.join(plan.spec.layout.train.split())}”" for plan in plans]):
+        found = defaultdict(set)
+        for described, detail in zip(words, details, strict=True):
+            found[described].add(detail)
+        words = [f"{w}, {d}" if d and len(found[w]) > 1 else w for w, d in zip(words, details, strict=True)]
+    return words
+
+
+def describe_scored(spec: RunSpec, description: str = "") -> str:
     """For what was measured in use, where the input is not the one that `describe_layout` describes."""
     if spec.layout.marker:
         return "scored with the marker taken out"
-    return describe_layout(spec) + (" (in training only)" if spec.layout.shows_label else "")
+    description = description or describe_layout(spec)
+    return f"{description} (in training only)" if spec.layout.shows_label else description
 
 
 def list_inputs(chosen: Sequence[str], tried: Sequence[str]) -> str:
@@ -165,6 +179,11 @@ def inputs_key(plan: Plan) -> Hashable:
     return plan.prompt, plan.data.sample
 
 
+def scored_weights(run: Run) -> Hashable:
+    """Runs that agree on this make the same predictions."""
+    return run.record.fit, run.spec.checkpoint
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
@@ -190,10 +209,12 @@ class Variant:
     name: str
     runs: list[Run]
     rows: pd.DataFrame
+    description: str
 
     @property
-    def description(self) -> str:
-        return describe_input(self.runs[0].record)
+    def scored_description(self) -> str:
+        """For what was measured in use, where the input is not the one that `description` describes."""
+        return self.description if self.keeps_marker else describe_scored(self.runs[0].spec, self.description)
 
     @property
     def plain_name(self) -> str:
@@ -326,6 +347,15 @@ class Panel:
                 names[run.record.fit].append(variant.name)
         return [list(group) for group in dict.fromkeys(map(tuple, names.values())) if len(group) > 1]
 
+    def same_fits(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Of these variants, the first of each set of weights, with the others that have the same at every seed."""
+        wanted, groups = set(names), defaultdict[object, list[str]](list)
+        for variant in (variant for variant in self.variants if variant.name in wanted):
+            groups[tuple(map(scored_weights, variant.runs)), digest(variant.runs[0].record.marking)].append(
+                variant.name
+            )
+        return {first: others for first, *others in groups.values()}
+
     def namesakes(self) -> list[list[str]]:
         """The names of variants that have the same layout, yet are not seeds of one run."""
         names: dict[object, list[str]] = defaultdict(list)
@@ -370,15 +400,16 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
     titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
     plain_titles = told_apart([short_model(run.spec.model) for run in firsts], firsts, plain=True)
     return [
-        Panel(
-            title,
-            [
-                Variant(name, seeds, by_run.loc[[(run.key, run.split()) for run in seeds]])
-                for name, seeds in zip(_numbered([_name(s[0]) for s in group.values()]), group.values(), strict=True)
-            ],
-            plain_title,
-        )
+        Panel(title, _variants(list(group.values()), by_run), plain_title)
         for title, plain_title, group in zip(titles, plain_titles, groups.values(), strict=True)
+    ]
+
+
+def _variants(seeds: Sequence[list[Run]], by_run: pd.DataFrame) -> list[Variant]:
+    names, words = _numbered([_name(runs[0]) for runs in seeds]), describe_inputs([runs[0].record for runs in seeds])
+    return [
+        Variant(name, runs, by_run.loc[[(run.key, run.split()) for run in runs]], description)
+        for name, runs, description in zip(names, seeds, words, strict=True)
     ]
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import combinations, product
+from itertools import combinations, count, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,12 +12,16 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.data.metrics import LEVEL, percentile_interval, resampled_macro_f1
-from labelprobe.report.panels import Panel, Variant, family, short_model, told_apart
+from labelprobe.notices import Notice
+from labelprobe.report.panels import Panel, Variant, family, scored_weights, short_model, told_apart
+from labelprobe.store.record import Plan
 from labelprobe.store.run import Run
 from perturbations import InputError
 from perturbations.errors import listing
 
 ROUNDING = 1e-9
+WIDEST_INTERVAL = 5
+"""In standard deviations between seeds, to each side. A collapse costs some 50 points, and varies by up to 10."""
 
 Terms = Sequence[tuple[Variant, float]]
 
@@ -81,6 +85,33 @@ def holm_levels(p_values: Sequence[float | None], fits: Sequence[object], alpha:
     return [levels.get(fit, alpha) for fit in fits]
 
 
+def seeds_notice(plans: Sequence[Plan], alpha: float) -> Notice | None:
+    """Whether these runs have too few seeds for the tests at the level `alpha`. With one seed, none is made."""
+    fits: dict[object, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for plan in (plan for plan in plans if not plan.is_trial):
+        fits[plan.condition("layout", "read_at", "seed")][plan.spec.seed].add(plan.fit)
+        if plan.spec.is_baseline or plan.spec.case == 0:
+            fits["strategies", plan.condition("layout", "read_at", "seed", *DESIGN)][plan.spec.seed].add(plan.fit)
+    return too_few_seeds([(len(by_seed), max(map(len, by_seed.values())) - 1) for by_seed in fits.values()], alpha)
+
+
+def too_few_seeds(families: Sequence[tuple[int, int]], alpha: float) -> Notice | None:
+    """`families` has the number of seeds and of tests in each comparison. The notice is about the weakest."""
+    tested = [(_half_width(seeds, alpha / tests), seeds, tests) for seeds, tests in families if seeds > 1 and tests > 0]
+    if not tested or max(tested)[0] <= WIDEST_INTERVAL:
+        return None
+    width, seeds, tests = max(tested)
+    enough = next(more for more in count(seeds) if _half_width(more, alpha / tests) <= WIDEST_INTERVAL)
+    return Notice("too-few-seeds", seeds=seeds, alpha=alpha, width=round(width), enough=enough)
+
+
+def _half_width(seeds: int, level: float) -> float:
+    """Of the t interval of a mean, in standard deviations."""
+    from scipy.special import stdtrit
+
+    return float(-stdtrit(seeds - 1, level / 2) / np.sqrt(seeds))
+
+
 def _distinct(p_values: Sequence[float | None], fits: Sequence[object]) -> dict[object, float]:
     return {fit: p for fit, p in zip(fits, p_values, strict=True) if p is not None}
 
@@ -91,16 +122,21 @@ class PairedTests:
 
     alpha: float
     margin: float
-    _resamples: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    _resamples: dict[object, np.ndarray] = field(default_factory=dict)
 
     def family(self, sums: Sequence[Terms], hypotheses: Sequence[object], split: str, metric: str) -> list[dict]:
-        """A row for each sum. Together they have at most a chance of `alpha` to find a difference that is none."""
+        """A row for each sum. Together they have at most a chance of `alpha` to find a difference that is none.
+
+        That test is over seeds: it speaks for another training, scored on these texts. `texts_low` and `texts_high`
+        bound the 95% interval of a paired bootstrap over texts, which speaks for these trainings on other texts.
+        """
         estimates = [self._estimate(terms, split, metric, self.alpha) for terms in sums]
         p_values = [estimate.p for estimate in estimates]
         levels, corrected = holm_levels(p_values, hypotheses, self.alpha), holm(p_values, hypotheses)
         return [
             self._read(first if first.p is None else self._estimate(terms, split, metric, level), p_holm)
             | _signs(_by_seed(terms, split, metric))
+            | dict(zip(("texts_low", "texts_high"), self._over_texts(terms, split, metric), strict=True))
             for terms, first, level, p_holm in zip(sums, estimates, levels, corrected, strict=True)
         ]
 
@@ -132,26 +168,28 @@ class PairedTests:
             # Scores lie between 0 and 1, so no difference of them lies beyond this.
             return estimate._replace(low=max(estimate.low, -1.0), high=min(estimate.high, 1.0))
         basis = "same scores" if len(differences) > 1 and abs(differences[0]) < ROUNDING else "texts"
-        if metric != "macro_f1":
-            return Estimate(differences[0], np.nan, np.nan, None, None, basis, np.nan)
+        low, high = self._over_texts(terms, split, metric)
+        return Estimate(differences[0], low, high, None, None, basis, np.nan if np.isnan(low) else LEVEL)
+
+    def _over_texts(self, terms: Terms, split: str, metric: str) -> tuple[float, float]:
+        """Every run is scored on the same resamples of the texts, and the seeds are averaged within each."""
+        seeds = _by_seed(terms, split, metric)
+        if metric != "macro_f1" or not seeds:
+            return np.nan, np.nan
+        runs = [(run, weight) for variant, weight in terms for run in variant.runs if run.spec.seed in seeds]
         resampled = np.sum([weight * self._resampled(run, split) for run, weight in runs], axis=0)
-        return Estimate(differences[0], *percentile_interval(resampled / len(differences)), None, None, basis)
+        return percentile_interval(resampled / len(seeds))
 
     def _resampled(self, run: Run, split: str) -> np.ndarray:
-        if (run.key, split) not in self._resamples:
-            self._resamples[run.key, split] = resampled_macro_f1(*run.targets(split))
-        return self._resamples[run.key, split]
+        if (key := (scored_weights(run), split)) not in self._resamples:
+            self._resamples[key] = resampled_macro_f1(*run.targets(split))
+        return self._resamples[key]
 
 
 def seed_scores(variant: Variant, split: str, metric: str) -> dict[int, float]:
     """The score of each seed that was measured on the split."""
     measured = [run for run in variant.runs if split in run.record.measures]
     return {run.spec.seed: getattr(run.record.measures[split], metric) for run in measured}
-
-
-def scored_weights(run: Run) -> tuple[str, str]:
-    """Runs that agree on this make the same predictions."""
-    return run.record.fit, run.spec.checkpoint
 
 
 def _by_seed(terms: Terms, split: str, metric: str) -> dict[int, float]:
@@ -228,6 +266,12 @@ class Comparison:
     @property
     def seeds(self) -> list[int]:
         return sorted({run.spec.seed for variant in self.members.values() for run in variant.runs})
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The most seeds that two members can share, and the number of tests against the best."""
+        fits = {tuple(map(scored_weights, variant.runs)) for variant in self.members.values()}
+        return sorted(len(variant.runs) for variant in self.members.values())[-2], len(fits) - 1
 
     @cached_property
     def differences(self) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from labelprobe.pages.rendering import Cell, Tags, TextTable, fixed_text, percen
 from labelprobe.plots.scores import CONDITIONS
 from labelprobe.report.curves import efficiency_table
 from labelprobe.report.panels import Panel, Variant, short_model
-from labelprobe.report.statistics import Comparison, make_comparisons, seed_scores
+from labelprobe.report.statistics import Comparison, make_comparisons, seed_scores, too_few_seeds
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.record import About, Published
 from labelprobe.store.run import Run
@@ -272,7 +272,11 @@ def _captioned(name: str, table: TextTable, about: About, comparisons: Sequence[
     uneven = any(len(variant.runs) < len(seeds) for each in comparisons for variant in each.members.values())
     levels = {"alpha": f"{about.alpha:g}", "margin": f"{100 * about.margin:g}"}
     caption = caption.format(**levels, over_seeds=over_seeds(seeds), seeds=", ".join(map(str, seeds)))
-    return replace(table, title=title, caption=caption + UNEVEN if uneven else caption)
+    if uneven:
+        caption += UNEVEN
+    if name in ("differences", "effects") and (few := too_few_seeds([each.size for each in comparisons], about.alpha)):
+        caption += f" {few}"
+    return replace(table, title=title, caption=caption)
 
 
 def _tags(comparison: Comparison) -> dict[str, str]:
@@ -331,21 +335,26 @@ def _tests(tested: dict[Comparison, pd.DataFrame], names: list[str]) -> TextTabl
     def p_value(p: float | None) -> str:
         return NO_TEST if p is None or pd.isna(p) else "<0.0001" if p < 1e-4 else f"{p:.4f}"
 
+    def interval(low: float, high: float) -> str:
+        return NO_TEST if pd.isna(low) else f"{percent(low)} to {percent(high)}"
+
     records = [(comparison, row) for comparison, table in tested.items() for row in table.to_dict("records")]
     rows = [
         {
             **{"data": row["data"], "model": row["comparison"], **{name: row[name] for name in names}},
             **{name: row[name] for name in ("basis", "reading")},
             "difference": percent(row["difference"]),
-            "interval": NO_TEST if pd.isna(row["low"]) else f"{percent(row['low'])} to {percent(row['high'])}",
-            "its level": NO_TEST if pd.isna(row["level"]) else f"{100 * row['level']:.5g}%",
+            "over texts": interval(row["texts_low"], row["texts_high"]),
+            "over seeds": interval(row["low"], row["high"]) if row["basis"] == "seeds" else NO_TEST,
+            "its level": NO_TEST if row["basis"] != "seeds" else f"{100 * row['level']:.5g}%",
             "seeds below 0": f"{row['seeds_below']} of {row['paired_seeds']}",
             **{"p": p_value(row["p"]), "p (Holm)": p_value(row["p_holm"])},
         }
         for _, row in records
     ]
     tags = [_tags(c) | ({"layout": c.members[row["member"]].name} if "member" in row else {}) for c, row in records]
-    return TextTable.of(pd.DataFrame(rows), len(names) + 4, pd.concat(tested.values()), tags=tags)
+    shown = pd.DataFrame(rows)
+    return TextTable.of(shown.loc[:, (shown != NO_TEST).any()], len(names) + 4, pd.concat(tested.values()), tags=tags)
 
 
 def _efficiency(costs: pd.DataFrame, panels: Sequence[Panel], published: Sequence[Published]) -> TextTable:

@@ -27,7 +27,9 @@ function applySwitches() {
     const lacks = layout && element.dataset.layouts && !JSON.parse(element.dataset.layouts).includes(layout);
     element.hidden = Boolean(lacks) || chosen.some(([name, value]) => differs(element, name, value));
   }
-  for (const veil of all("[data-veil]")) veil.hidden = !other(veil.dataset.veil);
+  for (const veil of all("[data-veil]")) {
+    veil.hidden = ![veil.dataset.veil, ...JSON.parse(veil.dataset.also)].every(other);
+  }
   for (const lead of all("[data-lead]")) lead.hidden = layout ? lead.dataset.lead !== layout : !("first" in lead.dataset);
   for (const table of all(".table")) table.hidden = !table.querySelector("tbody tr:not([hidden])");
   for (const link of all("nav a")) {
