@@ -9,8 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 import labelprobe as lp
 from labelprobe.models import fastpath
 from labelprobe.models.classifier import score_all
-from labelprobe.models.fastpath import dropout
-from labelprobe.probing.measuring import read_attention
+from labelprobe.models.kernels import dropout
 
 GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")])
 
@@ -95,11 +94,12 @@ def test_attention_rows_are_the_models_eager_weights(classifier, task, family):
     built = classifier(family, 1)
     batch, _ = training_batch(built, task)
     with torch.no_grad():
-        found = read_attention(built, batch)
+        found = built.attention(batch)
         for weights, encoded in zip(found, batch, strict=True):
             with built.backbone.attention("eager"):
                 layers = built.model(**own_inputs(built, [encoded.ids]), output_attentions=True).attentions
             close(weights[..., : len(encoded.ids)], torch.cat(layers)[:, :, encoded.reads[0][0]])
+            assert not weights[..., len(encoded.ids) :].any()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])

@@ -9,7 +9,6 @@ from test_forward import assert_parity, close, gradients, own_scores, training_b
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 import labelprobe as lp
-from labelprobe.models.methods import METHODS
 from labelprobe.models.training import Fit, State
 
 SHORT = {"epochs": 1, "batch_size": 6, "probe_rows": 3, "progress": False}
@@ -39,7 +38,7 @@ def test_full_gives_every_weight_the_gradient_of_the_plain_pass(classifier, task
 
 
 @pytest.mark.parametrize(("family", "head"), [("gpt2", "voc"), ("bert", "voc"), ("bert", "lab")])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["lora", "dora", "ia3", "full", "head"])
 def test_stored_weights_give_the_scores_with_no_code_of_ours(model, task, tmp_path, no_report, method, family, head):
     run = lp.perturb(
         task, model=model(family), head=head, method=method, cases=[], lr=1e-2, out=tmp_path, **SHORT
@@ -73,7 +72,8 @@ def test_no_method_leaves_a_trace_on_the_next_run(model, task, tmp_path, no_repo
         ].label_attention_pretrained
 
     first = scores("lora", "first")
-    others = [scores(method, method) for method in ("full", "head", "ia3", "dora")]
+    others = [scores(method, method) for method in ("full", "head", "ia3", "dora", "frozen")]
+    scores("prompt", "prompt"), scores("prefix", "prefix")
     assert scores("lora", "again") == first
     assert all(own != first[0] and before == pytest.approx(first[1]) for own, before in others)
 
@@ -104,3 +104,26 @@ def test_the_deeper_probes_take_any_method(model, task, tmp_path, no_report, met
     run = lp.probe(tmp_path, probes=["patching", "linear_probe", "onset"], texts=2, onset_steps=1).get(case=1)
     assert run.skipped_probes() == []
     assert set(run.probe_table("linear_probe").model) == {"trained", "pretrained"}
+
+
+def test_frozen_takes_no_step_and_gives_the_pretrained_models_scores(model, task, tmp_path, no_report):
+    run = lp.perturb(task, model=model("gpt2"), method="frozen", shots=3, cases=[], out=tmp_path, **SHORT).get()
+    assert run.record.fitting.steps == 0 and run.curves.empty
+    built, text = lp.load_classifier(run), task.splits["test"].texts[0]
+    (encoded,) = built.encode([text])
+    logits = AutoModelForCausalLM.from_pretrained(model("gpt2"))(torch.tensor([encoded.ids])).logits
+    expected = logits[0, encoded.last_read, built.label_tokens].detach()
+    np.testing.assert_allclose(run.table("predictions", "test").scores[0], expected, atol=1e-3)
+    with pytest.raises(lp.InputError, match="would leave random"):
+        lp.perturb(task, model=model("gpt2"), method="frozen", head="lab", cases=[], out=tmp_path, **SHORT)
+
+
+def test_a_merged_copy_shares_only_the_weights_that_no_adapter_changes(classifier, task):
+    built = classifier("llama", 1)
+    batch, _ = training_batch(built, task)
+    before, merged = built.scores(batch), built.method.merged()
+    held = {parameter.data_ptr() for parameter in built.model.parameters()}
+    copied = {name.split(".")[-2] for name, p in merged.named_parameters() if p.data_ptr() not in held}
+    assert copied == {"q_proj", "v_proj"}
+    assert torch.equal(built.scores(batch), before)
+    close(merged(torch.tensor([batch[0].ids])).logits[0, batch[0].last_read, built.label_tokens], before[0, 0])

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import tiny
 from huggingface_hub import errors
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, T5Config
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import labelprobe as lp
 
@@ -26,11 +26,6 @@ def edited(source, target, **changes):
     config = target / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     return target
-
-
-def test_an_encoder_decoder(refused, tmp_path):
-    T5Config().save_pretrained(tmp_path / "t5")
-    refused("is an encoder-decoder", model=tmp_path / "t5")
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

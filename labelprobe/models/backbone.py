@@ -1,10 +1,11 @@
-"""A pretrained language model: its device, its padded inputs, its layers, and its outputs at read positions."""
+"""A pretrained language model: its padded inputs, its layers, and its outputs at read positions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache, partial
-from itertools import chain
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -12,103 +13,40 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
+from labelprobe.models.devices import (  # noqa: F401
+    choose_device,
+    choose_dtype,
+    has_fast_bfloat16,
+    is_out_of_memory,
+    loading_options,
+)
+from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, patched
+from labelprobe.models.rows import Inputs, Row, by_budget  # noqa: F401
+from labelprobe.models.virtual import VirtualTokens
 from perturbations import InputError
 from perturbations.errors import RunError, listing, option
 
-# Only the GPU's caching allocator raises OutOfMemoryError. These come in a bare RuntimeError: from the CPU's allocator
-# (the second on Windows and with mimalloc), from C++, and from CUDA, cuBLAS and cuDNN allocating for themselves.
-OUT_OF_MEMORY = (
-    "can't allocate memory",
-    "not enough memory",
-    "std::bad_alloc",
-    "out of memory",
-    "_STATUS_ALLOC_FAILED",
-    "_ALLOCATION_FAILED",
-)
+LEAST_PADDING = 0.15  # With a smaller share of it, picking out the tokens costs what it saves.
 
 
-MOST_PREPACKED_BYTES = 2**31  # Two more copies of a larger model's weights are not worth the memory.
-TYPICAL_TOKENS = 256  # In a batch, which oneDNN chooses the layout for.
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or not (number or "0").isdecimal()):
-        raise InputError(f'Unknown device "{name}". Give auto, cpu, cuda, or a numbered one such as cuda:1.')
-    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"There is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs. Use {option('device', 'cpu')}."
-        )
-    return torch.device(name)
-
-
-def choose_dtype(name: str) -> torch.dtype:
-    """`auto` is float32 here. It becomes bfloat16 only before it gets here, once a model has been checked."""
-    return torch.float32 if name == "auto" else getattr(torch, name)
-
-
-def has_fast_bfloat16() -> bool:
-    """Whether the CPU is of a kind on which bfloat16 was measured to be faster.
-
-    Those are Intel's with AMX, if the operating system lets it be used, and AMD's with AVX-512 BF16.
-    """
-    has = torch.cpu.get_capabilities().get
-    is_amd = has("sse4a")  # No other maker has these instructions, and a virtual machine may hide the name.
-    return bool((has("amx_bf16") and torch.cpu._init_amx()) or (has("avx512_bf16") and is_amd))
+def prepacked(linear: list[nn.Module]) -> dict[nn.Module, Any]:
+    return {module: SimpleNamespace(forward=forward) for module, forward in faster_linear(linear).items()}
 
 
 def not_finite(what: str) -> RunError:
     return RunError(f"{what}. Lower {option('lr')}, or use {option('dtype', 'float32')}.")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    in_message = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
-    return in_message or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-class Row(NamedTuple):
-    """A sequence in chunks. A causal model may compute once the leading chunks that rows have in common.
-
-    `types` are its segment ids, if it has any.
-    """
-
-    chunks: tuple[Ids, ...]
-    reads: Sequence[int]
-    types: Ids = ()
-
-    @property
-    def ids(self) -> Ids:
-        return tuple(chain.from_iterable(self.chunks))
-
-
-class Inputs(NamedTuple):
-    """A model's keyword arguments, and the row and column of every read position."""
-
-    arguments: dict[str, Tensor]
-    reads: tuple[Tensor, Tensor]
-
-
-def by_budget(lengths: Sequence[int], budget: int, padded: bool) -> Iterator[list[int]]:
-    """Indices in groups of at most `budget` tokens, like lengths together. A longer example goes alone."""
-    group: list[int] = []
-    total = 0
-    for at in sorted(range(len(lengths)), key=lengths.__getitem__):
-        total = (len(group) + 1) * lengths[at] if padded else total + lengths[at]
-        if group and total > budget:
-            yield group
-            group, total = [], lengths[at]
-        group.append(at)
-    if group:
-        yield group
-
-
 def find_layers(model: Any) -> nn.ModuleList | None:
-    """None where layers share their weights, as ALBERT's do."""
-    count = model.config.get_text_config().num_hidden_layers
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == count]
-    return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=None)
+    """Those of the stack that is read. None where layers share their weights, as ALBERT's do."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        return _largest_list(model.get_decoder())
+    return _largest_list(model, model.config.get_text_config().num_hidden_layers)
+
+
+def _largest_list(model: nn.Module, length: int | None = None) -> nn.ModuleList | None:
+    lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and length in (None, len(m))]
+    return max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters()), default=None)
 
 
 def states_of(output: Any) -> Tensor:
@@ -141,54 +79,96 @@ def recording(layers: nn.ModuleList, keep: Callable[[Tensor], Tensor]) -> Iterat
 
 
 class Backbone:
-    """Loaded as the language-model class, so that one adapter format serves every head, unless `model` is given."""
+    """Loaded as the language-model class, so that one adapter format serves every head.
 
-    def __init__(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, model: Any = None) -> None:
-        self.pretrained, self.device, self.dtype = pretrained, device, dtype
-        self.architecture = pretrained.architecture
-        model, self.missing = _load(pretrained, dtype) if model is None else (model, [])
-        self.model: Any = model.to(device).eval().requires_grad_(False)
+    A `model` that is given stays where it is, in its dtype. `prepacks` allows copies of its frozen weights, and
+    `virtual` is set by a method that adds tokens.
+    """
+
+    prepacks = True
+    virtual: VirtualTokens | None = None
+
+    def __init__(
+        self,
+        pretrained: Pretrained,
+        device: torch.device,
+        dtype: torch.dtype,
+        model: Any = None,
+        quantize: str | None = None,
+    ) -> None:
+        self.pretrained, self.dtype, self.architecture = pretrained, dtype, pretrained.architecture
+        model, self.missing = _load(pretrained, device, dtype, quantize) if model is None else (model, [])
+        self.model: Any = model.eval().requires_grad_(False)
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.quantized: bool = getattr(model, "is_quantized", False)
         self.pad_id: int = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
         self.linear = _linear_modules(self.model)
+        for module in map(_beneath_adapter, self.linear.values()):
+            # On such a CPU bitsandbytes would repack a weight at its first use, in a form that has no backward pass.
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                vars(module)["support_avx512bf16_for_cpu"] = False
         self._check()
 
-    def prepacked(self) -> dict[nn.Module, nn.Module]:
-        """Not of weights that train: a packed copy would neither follow them nor pass them a gradient."""
-        return {module: packed for module, packed in self._prepacked.items() if not module.weight.requires_grad}
+    def faster_linear(self) -> dict[nn.Module, Forward]:
+        """Not for weights that train: these would pass them no gradient."""
+        return {module: forward for module, forward in self._faster_linear.items() if not module.weight.requires_grad}
 
     @cached_property
-    def _prepacked(self) -> dict[Any, nn.Module]:
+    def _faster_linear(self) -> dict[Any, Forward]:
         frozen = [_beneath_adapter(module) for module in self.linear.values() if not module.weight.requires_grad]
-        # A subclass may compute something else.
-        return prepacked([m for m in frozen if type(m).__name__ in ("Linear", "Conv1D")])
+        return faster_linear(frozen, self.prepacks)
+
+    @property
+    def virtual_tokens(self) -> int:
+        return self.virtual.count if self.virtual else 0
 
     @cached_property
     def width(self) -> int:
         """Of the last hidden state. Measured, since some models project it below the config's size."""
-        return self.hidden(self.pad([Row((self.sample_ids(4),), (0,))])).shape[-1]
+        return self.hidden(self.pad([self.sample_row(self.sample_ids(4), (0,))])).shape[-1]
+
+    @property
+    def stacks(self) -> list[Any]:
+        """The model without its head: one trunk, or an encoder and a decoder."""
+        model = self.model
+        return [model.get_encoder(), model.get_decoder()] if self.architecture.has_target else [model.base_model]
+
+    @property
+    def encoder_layers(self) -> nn.ModuleList | None:
+        """Those of the first of two stacks."""
+        return _largest_list(self.stacks[0]) if self.architecture.has_target else None
+
+    @property
+    def embeddings(self) -> list[nn.Module]:
+        """The module that embeds each stack's tokens. Two stacks may have the same one."""
+        owners = self.stacks if self.architecture.has_target else [self.model]
+        return [owner.get_input_embeddings() for owner in owners]
 
     @cached_property
     def attending_layers(self) -> list[int]:
         """The layer of each attention matrix, in order. Some models mix attention with convolutions or recurrence."""
-        layers, found, length = find_layers(self.model), list[int](), 5
+        layers, found = find_layers(self.model), list[int]()
         if layers is None:
             return list(range(self.model.config.get_text_config().num_hidden_layers))
+        inputs = self.pad([self.sample_row(self.sample_ids(5), (0,))])
+        square = inputs.masks[-1].shape[1:] * 2
 
         def note(layer: int, _: object, __: object, output: Any) -> None:
             parts = output[1:] if type(output) is tuple else ()
-            found.extend(layer for part in parts if isinstance(part, Tensor) and part.shape[2:] == (length, length))
+            found.extend(layer for part in parts if isinstance(part, Tensor) and part.shape[2:] == square)
 
         with torch.no_grad(), self.attention("eager"), ExitStack() as hooks:
             for at, layer in enumerate(layers):
                 for module in layer.modules():
                     hooks.enter_context(module.register_forward_hook(partial(note, at)))
-            self.trunk(self.pad([Row((self.sample_ids(length),), (0,))]), output_attentions=True)
+            self.trunk(inputs, output_attentions=True)
         return sorted(set(found)) or list(range(len(layers)))
 
     @property
     def layer_maps(self) -> dict[str, Any]:
         """The linear modules inside the layers, without those of an embedding or a head."""
-        inside = set((find_layers(self.model) or self.model.base_model).modules())
+        stacks = [self.encoder_layers or nn.Module(), find_layers(self.model) or self.model.base_model]
+        inside = {module for stack in stacks for module in stack.modules()}
         return {name: module for name, module in self.linear.items() if module in inside}
 
     def require_lm_head(self) -> None:
@@ -198,24 +178,62 @@ class Backbone:
                 f"Use {option('head', 'lab')}, or the checkpoint that it was fine-tuned from."
             )
 
+    def with_virtual_tokens(self, rows: Sequence[Row]) -> Sequence[Row]:
+        return [self.virtual.inserted(row) for row in rows] if self.virtual else rows
+
     def pad(self, rows: Sequence[Row], pad_id: int | None = None) -> Inputs:
         """An ordinary batch. Padding goes on the right whatever the tokenizer prefers, so positions never move."""
-        pad_id = self.pad_id if pad_id is None else pad_id
-        sequences = [row.ids for row in rows]
-        width = max(map(len, sequences))
-        arguments = {
-            "input_ids": [[*ids, *[pad_id] * (width - len(ids))] for ids in sequences],
-            "attention_mask": [[1] * len(ids) + [0] * (width - len(ids)) for ids in sequences],
-        }
+        rows, pad_id = self.with_virtual_tokens(rows), self.pad_id if pad_id is None else pad_id
+        assert all(bool(row.target) == self.architecture.has_target for row in rows)
+        stacks = {"": [row.ids[: row.target or None] for row in rows]}
+        if self.architecture.has_target:
+            stacks["decoder_"] = [row.ids[row.target :] for row in rows]
+        arguments = {}
+        for stack, sequences in stacks.items():
+            arguments[f"{stack}input_ids"] = padded(sequences, pad_id, self.device)
+            arguments[f"{stack}attention_mask"] = padded([[1] * len(ids) for ids in sequences], 0, self.device)
         if any(row.types for row in rows):
-            arguments["token_type_ids"] = [[*row.types, *[0] * (width - len(row.types))] for row in rows]
-        reads = torch.tensor(
-            [(at, position) for at, row in enumerate(rows) for position in row.reads], device=self.device
-        )
-        return Inputs(
-            {name: torch.tensor(values, device=self.device) for name, values in arguments.items()},
-            (reads[:, 0], reads[:, 1]),
-        )
+            arguments["token_type_ids"] = padded([row.types for row in rows], 0, self.device, max(map(len, stacks[""])))
+        places = [(at, read - row.target) for at, row in enumerate(rows) for read in row.reads]
+        reads = torch.tensor(places, dtype=torch.long, device=self.device).view(-1, 2)
+        inputs = Inputs(arguments, (reads[:, 0], reads[:, 1]))
+        if not self.virtual:
+            return inputs
+        shape = inputs.masks[self.virtual.stack].shape
+        return inputs._replace(virtual=self.virtual.numbers(torch.arange(shape[1], device=self.device).expand(shape)))
+
+    def flat(self, inputs: Inputs, stacks: Sequence[Float[Tensor, "row position ..."]]) -> list[Tensor]:
+        """Each padded row's values in the order of its ids, from each stack's. Virtual tokens are left out."""
+        masks = inputs.masks
+        if self.virtual and inputs.virtual is not None:
+            masks[self.virtual.stack] &= inputs.virtual < 0
+        values, held = torch.cat([stack.to(stacks[0].device) for stack in stacks], dim=1), torch.cat(masks, dim=1)
+        return list(values[held.to(values.device)].split(held.sum(dim=1).tolist()))
+
+    def encoding_sources(self, inputs: Inputs) -> Inputs:
+        """With the encoder's outputs, computed once for each distinct source. One stack's inputs stay as they are."""
+        from transformers.modeling_outputs import BaseModelOutput
+
+        if not self.architecture.has_target:
+            return inputs
+        ids, mask = inputs.arguments["input_ids"], inputs.arguments["attention_mask"]
+        keys = list(map(tuple, ids.masked_fill(mask == 0, -1).tolist()))
+        distinct = {key: at for at, key in enumerate(keys)}
+        kept, numbers = list(distinct.values()), {key: number for number, key in enumerate(distinct)}
+        virtual = None if inputs.virtual is None or (self.virtual and self.virtual.stack) else inputs.virtual[kept]
+        sources = inputs._replace(arguments={"input_ids": ids[kept], "attention_mask": mask[kept]}, virtual=virtual)
+        with self._running(sources):
+            states = self.stacks[0](**sources.arguments).last_hidden_state[[numbers[key] for key in keys]]
+        arguments = inputs.arguments | {"input_ids": None, "encoder_outputs": BaseModelOutput(states)}
+        return inputs._replace(arguments=arguments, virtual=inputs.virtual if virtual is None else None)
+
+    def new_cache(self) -> Any:
+        """An empty cache of keys and values, of the kind that the model makes for itself."""
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        if not self.architecture.has_target:
+            return DynamicCache(config=self.model.config)
+        return EncoderDecoderCache(DynamicCache(), DynamicCache())
 
     def sample_ids(self, length: int, seed: int = 0) -> Ids:
         """Arbitrary ordinary tokens, for checks on the model."""
@@ -224,28 +242,50 @@ class Backbone:
         picks = torch.randint(len(usable), (length,), generator=torch.Generator().manual_seed(seed))
         return tuple(usable[pick] for pick in picks.tolist())
 
+    def sample_row(self, ids: Ids, reads: Sequence[int]) -> Row:
+        """A row whose read stack holds these ids. A first stack gets arbitrary tokens."""
+        source = self.sample_ids(3) if self.architecture.has_target else ()
+        return Row((source + ids,), [len(source) + read for read in reads], target=len(source))
+
     def forward(self, inputs: Inputs) -> Tensor:
         """The model's own logits."""
-        return self.model(**inputs.arguments, **self.architecture.forward_options).logits
+        with self._running(inputs) as arguments:
+            return self.model(**arguments).logits.to(self.device)
 
     def trunk(self, inputs: Inputs, **options: Any) -> Any:
-        return self.model.base_model(**inputs.arguments, **self.architecture.forward_options, **options)
+        """The output of the stack that is read."""
+        with self._running(inputs) as arguments:
+            if not self.architecture.has_target:
+                return self.model.base_model(**arguments, **options)
+            encoder, decoder = self.stacks
+            source = {name: arguments.pop(name) for name in ("input_ids", "attention_mask")}
+            encoded = arguments.pop("encoder_outputs", None) or encoder(**source)
+            return decoder(
+                **{name.removeprefix("decoder_"): value for name, value in arguments.items()},
+                encoder_hidden_states=encoded.last_hidden_state,
+                encoder_attention_mask=source["attention_mask"],
+                **options,
+            )
 
     def hidden(self, inputs: Inputs) -> Float[Tensor, "read hidden"]:
-        return self.trunk(inputs).last_hidden_state[inputs.reads].float()
+        return self.trunk(inputs).last_hidden_state.to(self.device)[inputs.reads].float()
 
     def logits(self, inputs: Inputs, tokens: Tensor | None = None) -> Float[Tensor, "read token"]:
         """The language-model head's logits at the read positions, for `tokens` or the whole vocabulary."""
-        return (self._narrow_logits if self._narrows else self._own_logits)(inputs, tokens)
+        return self._projection(self, inputs, tokens)
 
     @contextmanager
     def attention(self, implementation: str) -> Iterator[None]:
-        config = self.model.config  # Setting it here sets it for the models inside a wrapper too.
-        previous, config._attn_implementation = config._attn_implementation, implementation
+        # Each of T5's stacks has a config of its own. A wrapper's sets those of the models inside it too.
+        configs = {id(owner.config): owner.config for owner in (self.model, *self.stacks)}.values()
+        previous = [config._attn_implementation for config in configs]
         try:
+            for config in configs:
+                config._attn_implementation = implementation
             yield
         finally:
-            config._attn_implementation = previous
+            for config, name in zip(configs, previous, strict=True):
+                config._attn_implementation = name
 
     @contextmanager
     def custom_attention(self, name: str, attend: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
@@ -264,6 +304,36 @@ class Backbone:
         tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
         return float(((found - expected).norm() / expected.norm() / tolerance).nan_to_num(torch.inf))
 
+    @contextmanager
+    def _running(self, inputs: Inputs) -> Iterator[dict[str, Any]]:
+        """A block for one forward pass, with all its arguments."""
+        arguments = {**self.architecture.forward_options, **inputs.arguments}
+        with ExitStack() as stack:
+            if self.virtual and inputs.virtual is not None:
+                arguments |= stack.enter_context(self.virtual.applied(inputs.virtual, arguments.get("past_key_values")))
+            # A layer that is computed again in the backward pass would be outside this block.
+            if inputs.skips_padding and not self.model.is_activation_checkpointing:
+                stack.enter_context(patched(self._without_padding(inputs.masks)))
+            yield arguments
+
+    def _without_padding(self, masks: list[Tensor]) -> dict[nn.Module, Forward]:
+        """A map's stack is told by the shape of its input, so stacks of one shape keep each other's tokens."""
+        if any(len(mask) == mask.shape[1] for mask in masks):  # Some models put positions before rows.
+            return {}
+        merged = {mask.shape: mask | masks[0] if mask.shape == masks[0].shape else mask for mask in masks}
+        places = {
+            shape: mask.flatten().nonzero()[:, 0]
+            for shape, mask in merged.items()
+            if 1 - mask.float().mean() >= LEAST_PADDING
+        }
+
+        def sparing(forward: Forward, states: Tensor) -> Tensor:
+            kept = places.get(states.shape[:-1])
+            return forward(states) if kept is None else at_places(forward, states, kept)
+
+        modules = map(self.model.get_submodule, self.linear) if places else ()
+        return {module: partial(sparing, module.forward) for module in modules}
+
     def _own_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
         logits = self.forward(inputs)[inputs.reads].float()
         return logits if tokens is None else logits[:, tokens]
@@ -271,48 +341,63 @@ class Backbone:
     def _narrow_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
         # Only the last matrix is stood in for, so whatever the model does before and after it still runs.
         projection = self.model.get_output_embeddings()
-        name = next(name for name, module in self.model.named_modules() if module is projection)
-        weight = self._whole_projection if tokens is None and self.dtype != torch.float32 else None
-        with replaced(self.model, {name: _NarrowProjection(projection, inputs.reads, tokens, weight)}):
+        with patched({projection: partial(_project, projection, inputs.reads, tokens)}):
             return self.forward(inputs)[0].float()
 
-    @cached_property
-    def _whole_projection(self) -> Tensor:
-        """A float32 copy of a frozen matrix, made once."""
-        return self.model.get_output_embeddings().weight.detach().float()
+    def _spread_logits(self, inputs: Inputs, tokens: Tensor | None) -> Tensor:
+        """For a model that goes on with the whole vocabulary after its last matrix, as BART adds a bias to it."""
+        if tokens is None:
+            return self._narrow_logits(inputs, None)
+        projection, distinct = self.model.get_output_embeddings(), tokens.unique()
+
+        def project(hidden: Tensor) -> Tensor:
+            some = _project(projection, inputs.reads, distinct, hidden)
+            return some.new_zeros(*some.shape[:2], len(projection.weight)).index_copy(2, distinct.to(some.device), some)
+
+        with patched({projection: project}):
+            return self.forward(inputs)[0][:, tokens].float()
 
     def _check(self) -> None:
         name = self.pretrained.location
-        if absent := [key for key in self.missing if key.startswith(f"{self.model.base_model_prefix}.")]:
+        trunk = tuple(f"{path}." for path, module in self.model.named_modules() if module in self.stacks)
+        if absent := [key for key in self.missing if key.startswith(trunk)]:
             raise InputError(f"{name} lacks weights that its config calls for: {listing(absent, 3)}.")
-        start = self.sample_ids(4)
+        rows = [self.sample_row(self.sample_ids(4) + self.sample_ids(4, seed), range(4)) for seed in (1, 2)]
         with torch.no_grad():
-            one, other = (self.hidden(self.pad([Row((start, self.sample_ids(4, k)), range(4))])) for k in (1, 2))
+            one, other = (self.hidden(self.pad([row])) for row in rows)
             if not one.isfinite().all():
                 raise InputError(f"{name} gives outputs that are not finite before any training.")
-            if not self.architecture.looks_ahead and self.error(one, other) > 0.5:
+            if self.architecture.generates and self.error(one, other) > 0.5:
                 raise InputError(
                     f"{name} is configured as a decoder, but later tokens change its earlier outputs. "
                     "Verdicts on it would be wrong, so it is refused."
                 )
-            _ = self._narrows  # Measured now, while dropout is off.
+            self._projection = self._cheapest_projection()  # Measured now, while dropout is off.
 
-    @cached_property
-    def _narrows(self) -> bool:
-        """Whether projecting only the read positions gives the model's own logits."""
-        inputs = self.pad([Row((self.sample_ids(6),), (2, 5))])
+    def _cheapest_projection(self) -> Callable[["Backbone", Inputs, Tensor | None], Tensor]:
+        """The first way to the logits at the read positions that gives the model's own."""
+        inputs = self.pad([self.sample_row(self.sample_ids(6), (2, 5))])
         tokens = torch.tensor(self.sample_ids(3), device=self.device)
-        try:
-            return self.error(self._narrow_logits(inputs, tokens), self._own_logits(inputs, tokens)) <= 1
-        except Exception:  # A head built another way fails in a way of its own.
-            return False
+        for way in (Backbone._narrow_logits, Backbone._spread_logits):
+            with suppress(Exception):  # A head built another way fails in a way of its own.
+                if self.error(way(self, inputs, tokens), self._own_logits(inputs, tokens)) <= 1:
+                    return way
+        return Backbone._own_logits
 
 
-def _load(pretrained: Pretrained, dtype: torch.dtype) -> tuple[Any, list[str]]:
+def padded(rows: Sequence[Sequence[int]], filling: int, device: torch.device, width: int | None = None) -> Tensor:
+    width = max(map(len, rows)) if width is None else width
+    return torch.tensor([[*row, *[filling] * (width - len(row))] for row in rows], dtype=torch.long, device=device)
+
+
+def _load(
+    pretrained: Pretrained, device: torch.device, dtype: torch.dtype, quantize: str | None
+) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack."""
     with loading(pretrained.location), torch.random.fork_rng(devices=[]):
+        options = loading_options(pretrained, device, dtype, quantize) | pretrained.options
         model, report = pretrained.language_model_class.from_pretrained(
-            pretrained.location, dtype=dtype, output_loading_info=True, **pretrained.options
+            pretrained.location, output_loading_info=True, **options
         )
     return model, sorted(report["missing_keys"])
 
@@ -331,103 +416,34 @@ def _beneath_adapter(module: nn.Module) -> nn.Module:
     return module._modules.get("base_layer") or module
 
 
-class _NarrowProjection(nn.Module):
+def _project(
+    projection: Any, reads: tuple[Tensor, Tensor], tokens: Tensor | None, hidden: Float[Tensor, "row position hidden"]
+) -> Float[Tensor, "1 read token"]:
     """In float32 whatever the backbone's dtype: bfloat16 rounds a logit near 100 to a half."""
-
-    def __init__(
-        self, projection: Any, reads: tuple[Tensor, Tensor], tokens: Tensor | None, whole: Tensor | None
-    ) -> None:
-        super().__init__()
-        self.projection, self.reads, self.whole = projection, reads, whole
-        self.tokens = slice(None) if tokens is None else tokens
-
-    @property
-    def weight(self) -> Tensor:
-        return self.projection.weight
-
-    def forward(self, hidden: Float[Tensor, "row position hidden"]) -> Float[Tensor, "1 read token"]:
-        hidden, projection = hidden[self.reads][None].float(), self.projection
-        weight = self.weight[self.tokens].float() if self.whole is None else self.whole
-        logits = nn.functional.linear(
-            hidden, weight, None if projection.bias is None else projection.bias[self.tokens].float()
-        )
-        if hasattr(projection, "lora_A") and not projection.disable_adapters:
-            for name in projection.active_adapters:
-                low = projection.lora_A[name](projection.lora_dropout[name](hidden))
-                logits = logits + projection.scaling[name] * low @ projection.lora_B[name].weight[self.tokens].T
-        return logits
+    device = projection.weight.device
+    hidden = hidden.to(reads[0].device)[reads][None].to(device, torch.float32)
+    rows = slice(None) if tokens is None else tokens.to(device)
+    logits = float32_product(hidden, projection.weight[rows])
+    if projection.bias is not None:
+        logits = logits + projection.bias[rows].float()
+    if hasattr(projection, "lora_A") and not projection.disable_adapters:
+        for name in projection.active_adapters:
+            low = float32_product(projection.lora_dropout[name](hidden), projection.lora_A[name].weight)
+            logits = logits + projection.scaling[name] * float32_product(low, projection.lora_B[name].weight[rows])
+    return logits
 
 
-def prepacked(linear: list[nn.Module]) -> dict[nn.Module, nn.Module]:
-    """A stand-in for each frozen linear module, or none where oneDNN's x86 kernels do not apply.
-
-    It keeps the weights in the layout that oneDNN multiplies fastest, once for each direction.
-    """
-    weights: list[Any] = [module.weight for module in linear]
-    usable = (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and all(weight.is_cpu and (weight.dtype == torch.float32 or _has_bfloat16()) for weight in weights)
-        and sum(weight.nbytes for weight in weights) <= MOST_PREPACKED_BYTES
-    )
-    return {module: _Prepacked(module) for module in linear} if usable else {}
-
-
-def _has_bfloat16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-class _Prepacked(nn.Module):
-    def __init__(self, linear: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        # A model's own code may ask a layer for its sizes.
-        vars(self).update({name: value for name, value in vars(linear).items() if type(value) is int})
-        weight = linear.weight.detach() if isinstance(linear, nn.Linear) else linear.weight.detach().T
-        self.onward, self.back = (
-            torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), TYPICAL_TOKENS)
-            for matrix in (weight, weight.T)
-        )
-
-    def forward(self, states: Tensor) -> Tensor:
-        return _Product.apply(states, self)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, states: Tensor, layer: _Prepacked) -> Tensor:
-        context.layer = layer
-        return torch.ops.mkldnn._linear_pointwise(states, layer.onward, layer.bias, "none", [], "")
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return torch.ops.mkldnn._linear_pointwise(gradients[0], context.layer.back, None, "none", [], ""), None
-
-
-@contextmanager
-def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Stand other modules in for the named ones, for a while."""
-    originals = {name: model.get_submodule(name) for name in modules}
-    try:
-        for name, module in modules.items():
-            model.set_submodule(name, module)
-        yield
-    finally:
-        for name, module in originals.items():
-            model.set_submodule(name, module)
-
-
-def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str) -> Backbone:
+def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str, quantize: str | None = None) -> Backbone:
     """The process's one backbone, loaded anew only when another is asked for."""
-    device = choose_device(device_name)
-    dtype = choose_dtype(dtype_name)
-    slot = _slot(pretrained, device, dtype)
+    device, dtype = choose_device(device_name), choose_dtype(dtype_name)
+    slot = _slot(pretrained, device, dtype, quantize)
     if not slot:
-        slot.append(Backbone(pretrained, device, dtype))
+        gc.collect()  # A model's modules refer to one another, so the previous one is freed only by this.
+        slot.append(Backbone(pretrained, device, dtype, quantize=quantize))
     return slot[0]
 
 
 @lru_cache(maxsize=1)
-def _slot(pretrained: Pretrained, device: torch.device, dtype: torch.dtype) -> list[Backbone]:
+def _slot(pretrained: Pretrained, device: torch.device, dtype: torch.dtype, quantize: str | None) -> list[Backbone]:
     """Caching an empty slot frees the previous model before the next one loads."""
     return []

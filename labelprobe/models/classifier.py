@@ -1,5 +1,6 @@
 """Classifier: a backbone, a head and a method that give scores `[example, slot, choice]`."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from random import Random
@@ -18,21 +19,15 @@ from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
-from labelprobe.models.backbone import (
-    Backbone,
-    Inputs,
-    Row,
-    by_budget,
-    choose_device,
-    choose_dtype,
-    is_out_of_memory,
-    not_finite,
-)
-from labelprobe.models.fastpath import FastPath, verified_fast_path
+from labelprobe.models.attention import read_attention
+from labelprobe.models.backbone import Backbone, not_finite
+from labelprobe.models.devices import choose_device, choose_dtype
+from labelprobe.models.fastpath import FastPath, stand_ins, verified_fast_path
 from labelprobe.models.heads import HEADS
-from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
+from labelprobe.models.heads.head import Encodings, Gold, Head, Scores, without_tiny_gradients
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.method import Method, Weights
+from labelprobe.models.rows import Inputs, Row, by_budget, within_memory
 from labelprobe.spec import RunSpec
 from labelprobe.store.run import Run
 from perturbations import InputError
@@ -40,6 +35,7 @@ from perturbations import InputError
 HEAD = "head.safetensors"
 ABSENT = -1e9  # Finite, so that any score that is not remains a fault.
 CPU_TOKENS = 1024  # Larger batches fall out of the processor's cache and run slower.
+TOKENS_PER_PREFIX = 4  # A line computes its shared prefix anew, so it should hold this many times as much besides.
 
 
 class Classifier:
@@ -68,9 +64,10 @@ class Classifier:
         self.label_tokens = torch.tensor([ids[len(prompt.stem)] for ids in prompt.targets], device=backbone.device)
         self.fast: FastPath | None = None
         self.plain_reason = ""
+        self._longer: tuple[int, FastPath | None] = (0, None)
         if longest:
-            self.try_fast_path(longest)
-        self.packing = False
+            self.try_fast_path(longest if method else longest + METHODS[spec.method].added_tokens(spec))
+        self.packing = self._sparing = False
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             self.method = method or METHODS[spec.method](backbone, spec, prompt)
@@ -79,10 +76,22 @@ class Classifier:
 
     def try_fast_path(self, longest: int) -> None:
         """Take it from now on, if it gives the model's own outputs for inputs of up to `longest` tokens."""
+        if self.readout.packs(self.backbone):
+            self.fast, self.plain_reason = self._verified(longest)
+
+    def fast_path_for(self, longest: int) -> FastPath | None:
+        """One that is right for inputs of this length, which may exceed what `fast` was checked for."""
+        if self.plain_reason or (self.fast and self.fast.longest >= longest):
+            return self.fast
+        if self._longer[0] < longest:
+            self._longer = longest, self._verified(longest)[0]
+        return self._longer[1]
+
+    def _verified(self, longest: int) -> tuple[FastPath | None, str]:
         backbone = self.backbone
-        read_out = backbone.logits if self.readout.fills_slot else backbone.hidden
-        if self.readout.packs(backbone):
-            self.fast, self.plain_reason = verified_fast_path(backbone, read_out, longest)
+        if limit := backbone.pretrained.max_length:
+            longest = min(longest, limit - backbone.virtual_tokens)
+        return verified_fast_path(backbone, backbone.logits if self.readout.fills_slot else backbone.hidden, longest)
 
     def close(self) -> None:
         self.method.close()
@@ -153,13 +162,13 @@ class Classifier:
 
     @contextmanager
     def packed(self) -> Iterator[None]:
-        """Take the fast path inside this block, if the model has one. A backward pass belongs inside too."""
-        with self.fast.active() if self.fast else nullcontext():
-            self.packing = self.fast is not None
+        """Take the fast path inside this block, or what speeds up the plain one. A backward pass belongs inside too."""
+        with self.fast.active() if self.fast else stand_ins(self.backbone):
+            self.packing, self._sparing = self.fast is not None, True
             try:
                 yield
             finally:
-                self.packing = False
+                self.packing = self._sparing = False
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -180,6 +189,10 @@ class Classifier:
         logits = self.readout.logits(self, batch, full_vocab)
         return logits if full_vocab else self.offered(logits, batch)
 
+    def attention(self, batch: Encodings) -> Float[Tensor, "example layer head key"]:
+        """How much each head attends to each token from the read position. Any virtual tokens are the last keys."""
+        return read_attention(self, batch)
+
     def offered(self, scores: Scores, batch: Encodings) -> Scores:
         """Scores in which an option that a row lacks can never win."""
         if not any(encoded.offered for encoded in batch):
@@ -188,16 +201,40 @@ class Classifier:
         return scores.masked_fill(torch.arange(scores.shape[-1], device=scores.device) >= counts[:, None, None], ABSENT)
 
     def loss(self, batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
+        """Summed. A reply's is over all its tokens."""
+        if self.prompt.has_reply:
+            return self.token_losses(batch, list(map(reply_positions, batch))).sum()
         return self.readout.loss(self, batch, gold.to(self.backbone.device))
 
-    def loss_units(self, gold: Gold) -> int:
+    def loss_units(self, gold: Gold, batch: Encodings = ()) -> int:
+        """What the loss is divided by. Only a reply's depends on the inputs."""
+        if self.prompt.has_reply:
+            assert len(batch) == len(gold)
+            return sum(len(reply_positions(encoded)) for encoded in batch)
         return self.readout.loss_units(self.prompt, gold)
+
+    def token_losses(self, batch: Encodings, positions: Sequence[Sequence[int]]) -> Float[Tensor, " token"]:
+        """The cross-entropy of the tokens at each input's `positions`, given those before them."""
+        rows, tokens = [], []
+        for encoded, places in zip(batch, positions, strict=True):
+            rows.append(self.row(_cut(encoded, max(places)), [place - 1 for place in places]))
+            tokens += [encoded.ids[place] for place in places]
+        return self.losses_of(self.inputs(rows), tokens)
+
+    def losses_of(self, inputs: Inputs, tokens: Sequence[int]) -> Float[Tensor, " read"]:
+        """The cross-entropy of one token at each read position, over the whole vocabulary."""
+        logits = without_tiny_gradients(self.backbone.logits(inputs))
+        return nn.functional.cross_entropy(logits, torch.tensor(tokens, device=logits.device), reduction="none")
 
     def visible(self, encoded: Encoded) -> Encoded:
         """The input without the tokens that no read position can see."""
-        length = len(self.prompt.visible(encoded))
-        kept = {name: getattr(encoded, name)[:length] for name in ("ids", "roles", "fields", "types")}
-        return encoded._replace(**kept)
+        return _cut(encoded, len(self.prompt.visible(encoded)))
+
+    @property
+    def scoring_tokens(self) -> int:
+        """The most tokens in a pass that needs no gradient."""
+        budget = self.spec.micro_batch_tokens
+        return min(budget, CPU_TOKENS) if self.backbone.device.type == "cpu" else budget
 
     def batches(self, inputs: Encodings, budget: int, padded: bool = False) -> list[list[int]]:
         """Indices of `inputs` in groups of at most `budget` tokens."""
@@ -205,11 +242,21 @@ class Classifier:
 
     def inputs(self, rows: list[Row]) -> Inputs:
         self.vocabulary.require_rows(max(chunk) for row in rows for chunk in row.chunks if chunk)
-        return self.fast.pack(rows) if self.fast and self.packing else self.backbone.pad(rows)
+        if self.fast and self.packing:
+            return self.fast.pack(rows)
+        return self.backbone.pad(rows)._replace(skips_padding=self._sparing)
 
     def row(self, encoded: Encoded, reads: Sequence[int]) -> Row:
         shared = self.prompt.architecture.shareable(encoded.prefix)
-        return Row((encoded.ids[:shared], encoded.ids[shared:]), reads, encoded.types)
+        return Row((encoded.ids[:shared], encoded.ids[shared:]), reads, encoded.types, encoded.target)
+
+
+def reply_positions(encoded: Encoded) -> range:
+    return range(encoded.reply, len(encoded.ids))
+
+
+def _cut(encoded: Encoded, length: int) -> Encoded:
+    return encoded._replace(**{name: getattr(encoded, name)[:length] for name in ("ids", "roles", "fields", "types")})
 
 
 class Scored(NamedTuple):
@@ -247,32 +294,44 @@ def score_all(classifier: Classifier, inputs: Sequence[Encoded], plain: bool = F
     return Scored(scores, outside if full_vocab else None)
 
 
+@torch.no_grad()
+def token_losses(
+    classifier: Classifier, inputs: Sequence[Encoded], positions: Sequence[Sequence[int]]
+) -> list[NDArray[np.float32]]:
+    """For each input, the cross-entropy of the tokens at its `positions`, given those before them."""
+    losses = dict[int, NDArray[np.float32]]()
+
+    def measure(group: list[int]) -> None:
+        found = classifier.token_losses([inputs[at] for at in group], [positions[at] for at in group]).cpu()
+        if not found.isfinite().all():
+            raise not_finite("The model's losses are not finite")
+        losses.update(zip(group, map(Tensor.numpy, found.split([len(positions[at]) for at in group])), strict=True))
+
+    with classifier.evaluating(), classifier.packed():
+        in_batches(classifier, inputs, measure, padded=False)
+    return [losses[at] for at in range(len(inputs))]
+
+
 def in_batches(
     classifier: Classifier, inputs: Sequence[Encoded], work: Callable[[list[int]], None], padded: bool
 ) -> None:
     """Call `work` on groups of indices, halving a group that does not fit in memory."""
-    budget = classifier.spec.micro_batch_tokens
-    if classifier.backbone.device.type == "cpu":
-        budget = min(budget, CPU_TOKENS)
-    groups = classifier.batches(inputs, budget, padded)
-    while groups:
-        group = groups.pop()
-        try:
-            work(group)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or len(group) == 1:
-                raise
-            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+    budget = classifier.scoring_tokens
+    if padded or classifier.fast is None or torch.is_grad_enabled() or not inputs:
+        return within_memory(classifier.batches(inputs, budget, padded), work)
+    # A line holds the usual prefix once, so only the rest of an input that has it counts.
+    prefixes = [classifier.row(encoded, ()).chunks[0] for encoded in inputs]
+    ((usual, _),) = Counter(prefixes).most_common(1)
+    lengths = [len(e.ids) - (len(usual) if prefix == usual else 0) for e, prefix in zip(inputs, prefixes, strict=True)]
+    budget = min(max(budget, TOKENS_PER_PREFIX * len(usual)), classifier.spec.micro_batch_tokens - len(usual))
+    return within_memory(by_budget(lengths, budget, padded=False), work)
 
 
 def longest_input(prompt: Prompt, text_lengths: Sequence[int]) -> int:
     """The most tokens that the fast path will be given for texts of these lengths."""
-    answer = max(map(prompt.forced, range(prompt.choices)))
-    return (
-        max(len(prompt.visible(encoded)) for encoded in prompt.every_form(()))
-        + min(max(text_lengths), prompt.room)
-        + answer
-    )
+    frame = max(len(prompt.visible(encoded)) for encoded in prompt.every_form(()))
+    written = max(prompt.longest_reply, prompt.max_new_tokens) if prompt.has_reply else 0
+    return frame + min(max(text_lengths), prompt.room) + max(written, *map(prompt.forced, range(prompt.choices)))
 
 
 def longest_in(task: Task, prompt: Prompt, pretrained: Pretrained) -> int:
@@ -300,7 +359,7 @@ def restore(
     if record.fitting is None:
         raise InputError(f"Run {run.key} was trained elsewhere, and its weights are not stored. Use examine again.")
     pretrained, device = open_model(run, model, trust_remote_code), choose_device(device_name)
-    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype))
+    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype), quantize=record.spec.quantize)
     lengths = [len(ids) for ids in record.prompt.tokenize(pretrained.vocabulary, texts, training=False)]
     longest = longest_input(record.prompt, lengths) if lengths else 0
     classifier = Classifier(backbone, record.spec, record.prompt, longest)

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.backbone import Backbone, Inputs, Row, is_out_of_memory, replaced
+from labelprobe.models.backbone import Backbone, padded
+from labelprobe.models.devices import is_out_of_memory
+from labelprobe.models.kernels import Forward, at_places, dropout, faster_elementwise, patched
+from labelprobe.models.rows import Inputs, Row
 
 Level = dict[tuple[range, ...], list[range]]
 
 IMPLEMENTATION = "labelprobe_packed"
-DRAWS = 2**16  # The values that one draw of dropout can take.
-WHOLE_NUMBERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Not cuDNN's, which builds a graph for each new shape, where packing gives a new one at nearly every step.
 ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # bfloat16 kernels are compiled anew for each shape, which on a CPU takes as long as a step's products.
@@ -28,12 +30,15 @@ LINE_STEP, ROW_STEP = 32, 8
 FLOAT32_KEYS = 384
 # A GPU attends to a whole line up to this length, whose cost grows with its square, in shapes this far apart.
 WHOLE_LINE_TOKENS, WHOLE_LINE_STEP = 2048, 128
+# Short chunks under a long ancestry share a row up to this length, since each row gathers the ancestry's keys anew.
+SHARED_ROW_TOKENS = 128
 
 
 class Line:
     """Rows form a tree by their chunks, in which a chunk attends to itself and to the chunks above it.
 
-    Each of `levels` has the places of its chunks, under those of their ancestors. `longest` is the longest row.
+    Each of `levels` has the places of its chunks, under those of their ancestors. `places` has those of each row's
+    tokens, and `longest` is the longest row.
     """
 
     def __init__(self, rows: Sequence[Row], first_position: int) -> None:
@@ -41,6 +46,7 @@ class Line:
         self.positions: list[int] = []
         self.types: list[int] = []
         self.reads: list[int] = []
+        self.places: list[list[int]] = []
         placed: dict[tuple[tuple[range, ...], Ids], range] = {}
         levels: dict[int, Level] = defaultdict(lambda: defaultdict(list))
         for row in rows:
@@ -60,43 +66,32 @@ class Line:
                     if shareable:
                         placed[path, chunk] = span
                 path += (span,)
-            places = [place for span in path for place in span]
-            self.reads += [places[position] for position in row.reads]
+            self.places.append([place for span in path for place in span])
+            self.reads += [self.places[-1][position] for position in row.reads]
         self.levels = list(levels.values())
         self.longest = max(self.positions) - first_position + 1
 
 
-def dropout(states: Tensor, p: float) -> Tensor:
-    """Dropout on the CPU from 16 random bits a value, where PyTorch spends a whole serial draw.
-
-    The seed comes from PyTorch's generator, so seeding and gradient checkpointing work as usual.
-    """
-    dropped = min(round(p * DRAWS), DRAWS - 1)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((states.numel() + 3) // 4)
-    kept = bits.view(np.uint16)[: states.numel()] >= dropped
-    # NumPy has no bfloat16, so the mask is built from the scale's bits.
-    scale = torch.tensor([DRAWS / (DRAWS - dropped)], dtype=states.dtype).view(WHOLE_NUMBERS[states.itemsize])
-    return states * torch.from_numpy(kept * scale.numpy()[0]).view(states.dtype).view(states.shape)
-
-
-class _Dropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p) if self.training and self.p else input
-
-
 def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
     """A block in which faster linear maps, activations and dropout stand in for the model's. Inputs may be padded."""
-    from transformers.activations import NewGELUActivation
+    return patched(backbone.faster_linear() | faster_elementwise(backbone.model.modules(), backbone.device))
 
-    modules, prepacked = dict[str, nn.Module](), backbone.prepacked()
-    for name, module in backbone.model.named_modules():
-        if module in prepacked:
-            modules[name] = prepacked[module]
-        elif type(module) is NewGELUActivation:
-            modules[name] = nn.GELU(approximate="tanh")
-        elif type(module) is nn.Dropout and backbone.device.type == "cpu":
-            modules[name] = _Dropout(module.p).train(module.training)
-    return replaced(backbone.model, modules)
+
+class Attending(Protocol):
+    """What stands in for attention in one pass over a line. After the last attention only `read_places` matter."""
+
+    length: int
+    longest: int
+    read_places: Tensor | None
+
+    def attend(
+        self,
+        query: Float[Tensor, "1 head token dim"],
+        key: Float[Tensor, "1 kv_head token dim"],
+        value: Float[Tensor, "1 kv_head token dim"],
+        scale: float,
+        drop: float,
+    ) -> Float[Tensor, "1 token head dim"]: ...
 
 
 class Block(NamedTuple):
@@ -121,34 +116,28 @@ class Pack:
         tokens = torch.tensor([ids + ids[:1] * filling, positions + positions[:1] * filling], device=device)
         self.inputs = line_inputs(tokens, torch.tensor(line.reads, device=device))
         self.length, self.longest = len(ids) + filling, line.longest
-        self.read_places = torch.tensor(sorted(set(line.reads)), device=device)
+        self.read_places: Tensor | None = torch.tensor(sorted(set(line.reads)), device=device)
         self.blocks = [_block(level, architecture, row_step, device, dtype) for level in line.levels]
         laid_out = torch.cat([block.queries.flatten() for block in self.blocks])
         unpack = laid_out.argsort()[-len(ids) :]  # Padding is -1 and sorts first.
         self.unpack = torch.cat([unpack, unpack[:1].expand(filling)])
 
-    def attend(
-        self,
-        query: Float[Tensor, "1 head token dim"],
-        key: Float[Tensor, "1 kv_head token dim"],
-        value: Float[Tensor, "1 kv_head token dim"],
-        scale: float,
-        drop: float,
-    ) -> Float[Tensor, "1 token head dim"]:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, drop: float) -> Tensor:
         outputs = []
         for block in self.blocks:
-            q, k, v = _gather(query, block.queries), _gather(key, block.keys), _gather(value, block.keys)
+            q, k, v = gather(query, block.queries), gather(key, block.keys), gather(value, block.keys)
+            mask = block.mask.to(q.device)
             k, v = per_query_head(k, q), per_query_head(v, q)
             if drop and q.is_cpu:
-                weights = torch.add(block.mask, q @ k.mT, alpha=scale).softmax(dim=-1)
+                weights = torch.add(mask, q @ k.mT, alpha=scale).softmax(dim=-1)
                 mixed = dropout(weights, drop) @ v
             else:
                 short = q.is_cpu and torch.is_grad_enabled() and k.shape[2] <= FLOAT32_KEYS
-                q, k, v, mask = (part.float() if short else part for part in (q, k, v, block.mask))
+                q, k, v, mask = (part.float() if short else part for part in (q, k, v, mask))
                 mixed = fused_attention(q, k, v, mask, scale, drop).to(query.dtype)
             outputs.append(mixed.transpose(1, 2).flatten(0, 1))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return joined.index_select(0, self.unpack)[None]
+        return joined.index_select(0, self.unpack.to(joined.device))[None]
 
 
 def line_inputs(tokens: Int[Tensor, "2 token"], reads: Int[Tensor, " read"]) -> Inputs:
@@ -168,14 +157,16 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sca
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, drop, scale=scale)
 
 
-def _gather(states: Tensor, places: Tensor) -> Float[Tensor, "row head place dim"]:
-    by_token = states.squeeze(0).transpose(0, 1)
+def gather(states: Float[Tensor, "1 head token dim"], places: Tensor) -> Float[Tensor, "row head place dim"]:
+    by_token, places = states.squeeze(0).transpose(0, 1), places.to(states.device)
     return by_token.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape).transpose(1, 2)
 
 
 def _block(level: Level, architecture: Architecture, step: int, device: torch.device, dtype: torch.dtype) -> Block:
-    """Fill rows as long as the level's longest chunk, longest first, with chunks of the same ancestry."""
+    """Fill rows of one length, longest chunk first, with chunks of the same ancestry."""
     width = max(len(span) for spans in level.values() for span in spans)
+    for path, spans in level.items():
+        width = max(width, min(sum(map(len, spans)), sum(map(len, path)), SHARED_ROW_TOKENS))
     width += -width % step
     above_rows, query_rows, chunk_rows = [], [], []
     for path, spans in level.items():
@@ -193,8 +184,8 @@ def _block(level: Level, architecture: Architecture, step: int, device: torch.de
             query_rows.append([place for span in members for place in span])
             chunk_rows.append([span.start for span in members for _ in span])
 
-    above = _padded(above_rows, max(map(len, above_rows)), device)
-    queries, chunk = _padded(query_rows, width, device), _padded(chunk_rows, width, device)
+    above = padded(above_rows, -1, device)
+    queries, chunk = padded(query_rows, -1, device, width), padded(chunk_rows, -1, device, width)
     in_chunk = chunk[:, :, None] == chunk[:, None, :]
     sees_above = (above >= 0)[:, None, :].expand(-1, width, -1)
     sees = torch.cat([sees_above, architecture.attention_mask(in_chunk)], dim=2)
@@ -203,13 +194,9 @@ def _block(level: Level, architecture: Architecture, step: int, device: torch.de
     return Block(queries, torch.cat([above, queries], dim=1), mask[:, None])
 
 
-def _padded(rows: list[list[int]], width: int, device: torch.device) -> Tensor:
-    return torch.tensor([row + [-1] * (width - len(row)) for row in rows], dtype=torch.long, device=device)
-
-
 def takes_whole_line(line: Line, device: torch.device) -> bool:
     """On a short line a GPU spends its time waiting for kernels to be launched, and WholeLine has fewer."""
-    return device.type == "cuda" and len(line.ids) <= WHOLE_LINE_TOKENS
+    return device.type != "cpu" and len(line.ids) <= WHOLE_LINE_TOKENS
 
 
 def _as_table(line: Line) -> Int[Tensor, "row token"]:
@@ -234,7 +221,7 @@ def _as_table(line: Line) -> Int[Tensor, "row token"]:
 class WholeLine:
     """Like a Pack, whose last layer runs at every position: picking out the reads would take more kernels."""
 
-    read_places = None
+    read_places: Tensor | None = None
 
     def __init__(self, line: Line, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         table, reads = _as_table(line).to(device), torch.tensor(line.reads, device=device)
@@ -243,51 +230,61 @@ class WholeLine:
         hidden = ~architecture.attention_mask(sees)
         self.mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[None, None]
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, drop: float
-    ) -> Float[Tensor, "1 token head dim"]:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, drop: float) -> Tensor:
         key, value = per_query_head(key, query), per_query_head(value, query)
-        return fused_attention(query, key, value, self.mask, scale, drop).transpose(1, 2).contiguous()
+        return fused_attention(query, key, value, self.mask.to(query.device), scale, drop).transpose(1, 2).contiguous()
 
 
 class FastPath:
-    """While `active`, the backbone takes what `pack` returns. Afterwards it is as it was."""
+    """While `active`, the backbone takes what `pack` returns. Afterwards it is as it was.
 
-    def __init__(self, backbone: Backbone, first_position: int) -> None:
-        self.backbone, self.first_position = backbone, first_position
+    It was checked for rows of up to `longest` tokens. `line` is the last that was packed, and `attending` attends in
+    it. `watcher`, if set, is shown each layer's queries, keys and values, and the scale of their products.
+    """
+
+    watcher: Callable[[Tensor, Tensor, Tensor, float], None] | None = None
+
+    def __init__(self, backbone: Backbone, first_position: int, longest: int) -> None:
+        self.backbone, self.first_position, self.longest = backbone, first_position, longest
         self.tail: list[str] = []
-        self._pack: Pack | WholeLine
-        self._calls: list[str | None] | None = None
+        self.line: Line
+        self.attending: Attending
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
-        backbone, line = self.backbone, Line(rows, self.first_position)
+        backbone = self.backbone
+        self.line = line = Line(backbone.with_virtual_tokens(rows), self.first_position)
         kind = WholeLine if takes_whole_line(line, backbone.device) else Pack
-        self._pack = kind(line, backbone.architecture, backbone.device, backbone.dtype)
+        self.attending = pack = kind(line, backbone.architecture, backbone.device, backbone.dtype)
+        arguments = pack.inputs.arguments
         if line.types:
-            types = line.types + [0] * (self._pack.length - len(line.types))
-            self._pack.inputs.arguments["token_type_ids"] = torch.tensor([types], device=backbone.device)
-        return self._pack.inputs
+            arguments["token_type_ids"] = padded([line.types], 0, backbone.device, pack.length)
+        if not backbone.virtual:
+            return pack.inputs
+        return pack.inputs._replace(virtual=backbone.virtual.numbers(arguments["position_ids"] - self.first_position))
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        model = self.backbone.model
-        with ExitStack() as stack:
-            stack.enter_context(self.backbone.custom_attention(IMPLEMENTATION, self._attend))
-            stack.enter_context(stand_ins(self.backbone))
-            tail = {name: _AtReads(model.get_submodule(name), self) for name in self.tail}
-            stack.enter_context(replaced(model, tail))
+        with self.backbone.custom_attention(IMPLEMENTATION, self._attend), stand_ins(self.backbone):
+            tail = map(self.backbone.model.get_submodule, self.tail)
+            with patched({module: partial(self._at_reads, module.forward) for module in tail}):
+                yield
+
+    @contextmanager
+    def watched(self, watcher: Callable[[Tensor, Tensor, Tensor, float], None]) -> Iterator[None]:
+        self.watcher = watcher
+        try:
             yield
+        finally:
+            self.watcher = None
 
     def find_tail(self, rows: Sequence[Row]) -> None:
         """Find the linear maps that run only after the last attention. Only read positions need them."""
         calls: list[str | None] = []
-        self._calls = calls
-        with self.active(), ExitStack() as stack:
+        with self.active(), self.watched(lambda *_: calls.append(None)), ExitStack() as stack:
             for name in self.backbone.linear:
                 module = self.backbone.model.get_submodule(name)
                 stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: calls.append(name)))
             self.backbone.hidden(self.pack(rows))
-        self._calls = None
         last = max(at for at, name in enumerate(calls) if name is None)
         self.tail = [name for name in calls[last:] if name is not None and name not in calls[:last]]
 
@@ -302,30 +299,21 @@ class FastPath:
         scaling: float | None = None,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        if self._calls is not None:
-            self._calls.append(None)
         # On a few test rows these may change the scores too little for the comparison to see.
         if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
             raise NotImplementedError("its attention is more than a softmax of dot products")
-        if self._pack.longest > (options.get("sliding_window") or self._pack.longest):
+        if self.attending.longest > (options.get("sliding_window") or self.attending.longest):
             raise NotImplementedError("inputs are longer than its local attention window")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return self._pack.attend(query, key, value, scale, dropout), None
+        if self.watcher:
+            self.watcher(query, key, value, scale)
+        return self.attending.attend(query, key, value, scale, dropout), None
 
-
-class _AtReads(nn.Module):
-    """A linear map computed at the read positions, with zeros elsewhere."""
-
-    def __init__(self, inner: nn.Module, path: FastPath) -> None:
-        super().__init__()
-        self.inner, self.path = inner, path
-
-    def forward(self, states: Tensor) -> Tensor:
-        pack = self.path._pack
-        if pack.read_places is None or states.shape[:-1] != (1, pack.length):
-            return self.inner(states)
-        outputs = self.inner(states.index_select(1, pack.read_places))
-        return outputs.new_zeros(1, pack.length, outputs.shape[-1]).index_copy(1, pack.read_places, outputs)
+    def _at_reads(self, forward: Forward, states: Tensor) -> Tensor:
+        places = self.attending.read_places
+        if places is None or states.shape[:-1] != (1, self.attending.length):
+            return forward(states)
+        return at_places(forward, states, places)
 
 
 @torch.no_grad()
@@ -333,13 +321,15 @@ def verified_fast_path(
     backbone: Backbone, read_out: Callable[[Inputs], Tensor], longest: int
 ) -> tuple[FastPath | None, str]:
     """The fast path if it matches the padded pass on inputs of up to `longest` tokens; else None and why not."""
+    if backbone.architecture.has_target:
+        return None, "it has two stacks"
     rows = _test_rows(backbone, longest)
     expected = torch.cat([read_out(backbone.pad([row])) for row in rows])
     errors = {}
     try:
         # RoBERTa and its kin count positions from after the padding id.
         for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
-            path = FastPath(backbone, first_position)
+            path = FastPath(backbone, first_position, longest)
             path.find_tail(rows[:1])
             with path.active():
                 errors[path] = backbone.error(read_out(path.pack(rows)), expected)

@@ -13,22 +13,26 @@ from typing import Any, Protocol, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from psutil import Process
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from labelprobe.data.metrics import f1_scores
+from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import Vocabulary
-from labelprobe.models.backbone import is_out_of_memory, not_finite
-from labelprobe.models.classifier import Classifier, score_all
+from labelprobe.models.backbone import not_finite
+from labelprobe.models.classifier import Classifier, reply_positions, score_all, token_losses
+from labelprobe.models.devices import forked_rng, has_fused_optimizer, is_out_of_memory, peak_bytes, reset_peak_bytes
+from labelprobe.models.generation import generate
 from labelprobe.models.methods.method import Weights
 from labelprobe.spec import RunSpec, digest
 from perturbations.errors import RunError, option
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alone, and not at each validation.
+# Writing a reply costs about what training on it does, so a validation writes this many, or so many for each class.
+VALIDATION_REPLIES, REPLIES_PER_CLASS = 64, 4
 
 
 @dataclass
@@ -138,7 +142,8 @@ class Fit:
         matrices = [p for p in self.parameters.values() if p.ndim > 1]
         biases = [p for p in self.parameters.values() if p.ndim == 1]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases, "weight_decay": 0.0}]
-        self.optimizer = torch.optim.AdamW(groups, lr=self.spec.lr, weight_decay=self.spec.weight_decay, fused=True)
+        fused = has_fused_optimizer(classifier.backbone.device)
+        self.optimizer = torch.optim.AdamW(groups, lr=self.spec.lr, weight_decay=self.spec.weight_decay, fused=fused)
         self.state = state or State(Tally(self.spec.micro_batch_tokens))
         if state:
             self._resume(state)
@@ -147,16 +152,24 @@ class Fit:
         self,
         on_step: Callable[[int], None] | None = None,
         on_checkpoint: Callable[[State], None] | None = None,
+        on_log: Callable[[int, dict[str, float]], None] | None = None,
     ) -> State:
-        """Train to the end. `on_step` gets the number of steps done, and may use the classifier freely."""
+        """Train to the end. `on_step` gets the number of steps done, and may use the classifier freely.
+
+        `on_log` gets that number too, with each step's loss and gradient norm, and each validation's scores.
+        """
         tally, per_epoch = self.state.tally, self.batches.per_epoch
         saved_at, cheap = monotonic(), sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
         with self.training():
             while tally.step < len(self.batches):
                 self.step()
+                logged = {"train/loss": tally.losses[-1], "train/gradient_norm": tally.gradient_norms[-1]}
                 validating = tally.step % per_epoch in (0, per_epoch // 2)
                 if validating:
                     self._validate()
+                    logged |= {f"validation/{k}": tally.curve[-1][f"validation_{k}"] for k in ("loss", "macro_f1")}
+                if on_log:
+                    on_log(tally.step, logged)
                 if on_checkpoint and ((validating and cheap) or monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
                     on_checkpoint(self._snapshot())
                     saved_at = monotonic()
@@ -178,11 +191,9 @@ class Fit:
         backbone = self.classifier.backbone
         if self.spec.gradient_checkpointing:
             backbone.model.activation_checkpointing_enable()
-        if backbone.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(backbone.device)
+        reset_peak_bytes(backbone.device)
         try:
-            gpus = range(torch.cuda.device_count()) if backbone.device.type == "cuda" else []
-            with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+            with forked_rng(backbone.device), torch.enable_grad():
                 self.classifier.model.train()
                 yield
         finally:
@@ -194,7 +205,8 @@ class Fit:
     def step(self) -> None:
         tally, started = self.state.tally, perf_counter()
         whole, gold = self.batches[tally.step]
-        inputs = [self.classifier.visible(encoded) for encoded in whole]
+        prompt = self.classifier.prompt
+        inputs = whole if prompt.has_reply else [self.classifier.visible(encoded) for encoded in whole]
         loss = self._backward_within_memory(inputs, gold)
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
@@ -208,8 +220,8 @@ class Fit:
         tally.step += 1
         tally.losses.append(loss)
         tally.gradient_norms.append(float(norm))
-        forced = map(self.classifier.prompt.forced, gold[:, 0].tolist())
-        tally.tokens += sum(len(encoded.ids) for encoded in inputs) + sum(forced)
+        forced = 0 if prompt.has_reply else sum(map(prompt.forced, gold[:, 0].tolist()))
+        tally.tokens += sum(len(prompt.trained(encoded)) for encoded in inputs) + forced
         tally.seconds += perf_counter() - started
 
     def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
@@ -235,7 +247,7 @@ class Fit:
     def _backward(self, inputs: list[Encoded], gold: Tensor, groups: list[list[int]]) -> float:
         self.optimizer.zero_grad()
         torch.manual_seed(int(digest(self.spec.seed, self.state.tally.step), 16))
-        total, units = 0.0, self.classifier.loss_units(gold)
+        total, units = 0.0, self.classifier.loss_units(gold, inputs)
         with self.classifier.packed():
             for group in groups:
                 loss = self.loss([inputs[at] for at in group], gold[group]) / units
@@ -246,25 +258,43 @@ class Fit:
 
     def _note_memory(self) -> None:
         """A CPU keeps no peak that can be reset, so it is sampled while all activations are held."""
-        device, tally = self.classifier.backbone.device, self.state.tally
-        used = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else Process().memory_info().rss
-        tally.peak_bytes = max(tally.peak_bytes, used)
+        tally = self.state.tally
+        tally.peak_bytes = max(tally.peak_bytes, peak_bytes(self.classifier.backbone.device))
+
+    def _ranked(self) -> tuple[float, float, int]:
+        """The validation's macro-F1, its loss, and the tokens that they took."""
+        gold, inputs = self.validation.targets, self.classifier.encode(self.validation.examples)
+        scored = score_all(self.classifier, inputs)
+        logits, targets = torch.from_numpy(scored.scores).flatten(0, 1), torch.tensor(gold).long().flatten()
+        loss = float(nn.functional.cross_entropy(logits, targets, reduction="sum")) / len(gold)
+        tokens = sum(len(self.classifier.prompt.visible(encoded)) for encoded in inputs)
+        return f1_scores(gold, scored.predicted)["macro_f1"], loss, tokens
+
+    def _generated(self) -> tuple[float, float, int]:
+        """The same for a reply. The loss is the gold replies', but a score with those would flatter the model."""
+        classifier, prompt = self.classifier, self.classifier.prompt
+        count = max(VALIDATION_REPLIES, REPLIES_PER_CLASS * prompt.choices)
+        sample = self.validation.take(stratified_rows(self.validation, count))
+        questions = [prompt.question(encoded) for encoded in classifier.encode(sample.examples)]
+        written = generate(classifier, questions, prompt.max_new_tokens, prompt.ends)
+        predicted = np.array([[prompt.parse(classifier.vocabulary, ids)] for ids in written])
+        inputs = classifier.as_trained(sample.examples)
+        losses = np.concatenate(token_losses(classifier, inputs, list(map(reply_positions, inputs))))
+        tokens = sum(len(encoded.ids) for encoded in (*questions, *inputs)) + sum(map(len, written))
+        return f1_scores(sample.targets, predicted)["macro_f1"], float(losses.mean()), tokens
 
     def _validate(self) -> None:
-        tally, gold = self.state.tally, self.validation.targets
-        inputs, started = self.classifier.encode(self.validation.examples), perf_counter()
-        scored = score_all(self.classifier, inputs)
+        tally, started = self.state.tally, perf_counter()
+        f1, loss, tokens = self._generated() if self.classifier.prompt.has_reply else self._ranked()
         tally.validation_seconds += perf_counter() - started
-        tally.validation_tokens += sum(len(self.classifier.prompt.visible(encoded)) for encoded in inputs)
-        f1 = f1_scores(gold, scored.predicted)["macro_f1"]
-        logits, targets = torch.from_numpy(scored.scores).flatten(0, 1), torch.tensor(gold).long().flatten()
+        tally.validation_tokens += tokens
         tally.curve.append(
             {
                 "step": tally.step,
                 "epoch": tally.step / self.batches.per_epoch,
                 "train_loss": fmean(tally.losses),
                 "gradient_norm": fmean(tally.gradient_norms),
-                "validation_loss": float(nn.functional.cross_entropy(logits, targets, reduction="sum")) / len(gold),
+                "validation_loss": loss,
                 "validation_macro_f1": f1,
             }
         )

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.prompt import Encoded, Prompt
-from labelprobe.models.backbone import Backbone, Inputs, Row, editing_output, find_layers
+from labelprobe.models.backbone import Backbone, editing_output, find_layers
 from labelprobe.models.heads.head import Encodings, Head, Scores
+from labelprobe.models.rows import Inputs, Row
 from labelprobe.spec import RunSpec
 from perturbations import baseline
 
@@ -67,7 +68,8 @@ class OwnClassifier(Lab):
     @torch.no_grad()
     def packs(self, backbone: Backbone) -> bool:
         """Only a head that reads one position: an encoder's first, or a decoder's last."""
-        rows = [Row((backbone.sample_ids(n, n),), (backbone.architecture.pooled_position(n),)) for n in (4, 6)]
+        pooled = backbone.architecture.pooled_position
+        rows = [backbone.sample_row(backbone.sample_ids(length, length), (pooled(length),)) for length in (4, 6)]
         try:
             return backbone.error(_at_reads(backbone, backbone.pad(rows)), _pooled(backbone, rows)) <= 1
         except Exception:  # A head built another way fails in a way of its own.
@@ -92,7 +94,7 @@ def _at_reads(backbone: Backbone, inputs: Inputs) -> Float[Tensor, "read output"
     layers = find_layers(backbone.model)
     assert layers is not None
     # What follows the last layer is given each read position as the first of a row of its own.
-    with editing_output(layers[-1], lambda states: states[inputs.reads][:, None]):
+    with editing_output(layers[-1], lambda states: states.to(backbone.device)[inputs.reads][:, None]):
         return backbone.forward(inputs)
 
 

@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.vocabulary import IGNORED
-from labelprobe.models.backbone import Row
-from labelprobe.models.heads.head import Encodings, Gold, Head, Scores, without_tiny_gradients
+from labelprobe.models.heads.head import Encodings, Gold, Head, Scores
 from labelprobe.spec import RunSpec
 from perturbations import InputError
 from perturbations.errors import option
@@ -27,7 +26,7 @@ class Voc(Head):
     name = "voc"
 
     def settings(self, spec: RunSpec, task: Task, architecture: Architecture) -> dict[str, Any]:
-        read_at = spec.read_at or ("label" if spec.case is None else "last")
+        read_at = spec.read_at or spec.usual_read_at
         return {"loss": spec.loss, "read_at": read_at if architecture.shift and not spec.is_baseline else None}
 
     def read_rule(self, spec: RunSpec, architecture: Architecture) -> ReadRule:
@@ -89,8 +88,10 @@ def _log_probability(classifier: "Classifier", pairs: list[tuple[Encoded, int]])
     rows = []
     for (encoded, _), answer in zip(pairs, answers, strict=True):
         question, first = classifier.row(classifier.visible(encoded), ()), encoded.last_read - stem
-        rows.append(Row((*question.chunks, answer[stem:-1]), range(first, first + len(answer))))
-    tokens = torch.tensor([token for answer in answers for token in answer], device=classifier.backbone.device)
-    logits = without_tiny_gradients(classifier.backbone.logits(classifier.inputs(rows)))
-    losses = nn.functional.cross_entropy(logits, tokens, reduction="none")
+        chunks = (*question.chunks, answer[stem:-1])
+        rows.append(question._replace(chunks=chunks, reads=range(first, first + len(answer))))
+    inputs = classifier.inputs(rows)
+    if len(pairs) > len({encoded.ids for encoded, _ in pairs}) and not classifier.model.training:
+        inputs = classifier.backbone.encoding_sources(inputs)
+    losses = classifier.losses_of(inputs, [token for answer in answers for token in answer])
     return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])

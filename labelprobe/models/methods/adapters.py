@@ -14,8 +14,15 @@ from perturbations.errors import listing, option
 
 # Attention's matrices, by the names that model families give them. Some fuse all three into one.
 FUSED = (("c_attn",), ("query_key_value",), ("qkv_proj",), ("Wqkv",))
-QUERY_AND_VALUE = (("q_proj", "v_proj"), ("query", "value"), ("q_lin", "v_lin"), ("query_proj", "value_proj"), *FUSED)
-KEY_AND_VALUE = (("k_proj", "v_proj"), ("key", "value"), ("k_lin", "v_lin"), ("key_proj", "value_proj"), *FUSED)
+APART = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("query_proj", "key_proj", "value_proj"),
+    ("q", "k", "v"),
+)
+QUERY_AND_VALUE = (*((query, value) for query, _, value in APART), *FUSED)
+KEY_AND_VALUE = (*((key, value) for _, key, value in APART), *FUSED)
 
 
 class Lora(Adapter):
@@ -69,7 +76,7 @@ class Dora(Lora):
 class Ia3(Adapter):
     """A learnt scale on each key, each value and each hidden unit of the feed-forward layers."""
 
-    name, lr, unused = "ia3", 1e-2, ("lora_rank", "lora_alpha", "lora_dropout")
+    name, lr, unused = "ia3", 1e-2, ("lora_rank", "lora_alpha", "lora_dropout", "virtual_tokens")
 
     @classmethod
     def config(cls, backbone: Backbone, spec: RunSpec) -> Any:

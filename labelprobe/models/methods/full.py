@@ -10,18 +10,24 @@ import torch
 from labelprobe.encoding.pretrained import loading
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.methods.method import LORA_SETTINGS, Method, Weights, holding
+from labelprobe.models.methods.method import ADAPTER_SETTINGS, Method, Weights, holding
 from labelprobe.spec import RunSpec
 from perturbations import InputError
+from perturbations.errors import option
 
 
 class Full(Method):
     """The pretrained weights are set aside on the CPU, since the backbone goes on to serve other runs."""
 
-    name, lr, folder, unused = "full", 5e-5, "model", LORA_SETTINGS
+    name, lr, folder, unused = "full", 5e-5, "model", ADAPTER_SETTINGS
     needs_float32 = True  # bfloat16 would round most updates away.
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt) -> None:
+        if backbone.quantized:
+            raise InputError(
+                f"{option('method', 'full')} cannot train quantized weights. Use {option('method', 'lora')}, or a "
+                "model that is not quantized."
+            )
         super().__init__(backbone, spec, prompt)
         self._pretrained = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
         self.model.requires_grad_(True)

@@ -9,7 +9,7 @@ import torch
 
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone
-from labelprobe.models.methods.method import LORA_SETTINGS, Adapter, Method, Weights
+from labelprobe.models.methods.method import ADAPTER_SETTINGS, Adapter, Method, Weights
 from labelprobe.spec import RunSpec
 
 
@@ -19,7 +19,7 @@ class HeadOnly(Adapter):
     So PEFT loads it, and the input embeddings stay as they are where they share the projection's weights.
     """
 
-    name, unused = "head", LORA_SETTINGS
+    name, unused = "head", ADAPTER_SETTINGS
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt) -> None:
         Method.__init__(self, backbone, spec, prompt)

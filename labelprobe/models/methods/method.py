@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.prompt import Prompt
 from labelprobe.models.backbone import Backbone
+from labelprobe.models.virtual import VirtualTokens
 from labelprobe.spec import RunSpec
 
 Weights = dict[str, Tensor]
 ADAPTER, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+ADAPTER_SETTINGS = (*LORA_SETTINGS, "virtual_tokens")
 
 
 @contextmanager
@@ -40,11 +42,19 @@ class Method:
     `folder` names the weights' place in a run, and `unused` the settings that mean nothing to this method.
     """
 
-    name, lr, folder, needs_float32 = "", RunSpec().lr, "adapter", False
-    unused: tuple[str, ...] = ()
+    name, lr, folder = "", RunSpec().lr, "adapter"
+    trains, needs_float32 = True, False
+    unused: tuple[str, ...] = ("virtual_tokens",)
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, model: Any = None) -> None:
         self.backbone, self.model = backbone, backbone.model if model is None else model
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            backbone.virtual = VirtualTokens(backbone, self.model)
+
+    @classmethod
+    def added_tokens(cls, spec: RunSpec) -> int:
+        """How many virtual tokens go before each input."""
+        return 0 if "virtual_tokens" in cls.unused else spec.virtual_tokens or 0
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """What training changes, under the names that it has in the files."""
@@ -52,15 +62,25 @@ class Method:
 
     def untrained(self) -> AbstractContextManager[Any] | None:
         """A block in which the model is as it was before training, if that is still at hand."""
-        return self.model.disable_adapter() if hasattr(self.model, "disable_adapter") else None
+        can_disable = hasattr(self.model, "disable_adapter") and not self.backbone.virtual
+        return self.model.disable_adapter() if can_disable else None
 
     def merged(self) -> Any:
-        """A copy that is a plain Transformers model."""
-        model = deepcopy(self.model)
+        """A copy that is a plain Transformers model, without any virtual tokens. It shares the unchanged weights."""
+        original = self.backbone.model if self.backbone.virtual else self.model
+        adapted = [module for module in original.modules() if "base_layer" in module._modules]
+        changed = {p for module in adapted for p in module.parameters()} | set(self.parameters().values())
+        # Each gets a parameter of its own, so that what is done to the copy's does not reach the original's.
+        shared = {
+            id(p): nn.Parameter(p.data, requires_grad=False)
+            for p in original.parameters()
+            if p not in changed and type(p) is nn.Parameter
+        }
+        model = deepcopy(original, shared)
         if not hasattr(model, "merge_and_unload"):
             return model
-        if adapted := getattr(model.get_output_embeddings(), "base_layer", None):
-            adapted.weight = nn.Parameter(adapted.weight.clone())  # Or the input embeddings would change with it.
+        if projection := getattr(model.get_output_embeddings(), "base_layer", None):
+            projection.weight = nn.Parameter(projection.weight.clone())  # Or the input embeddings would change with it.
         with warnings.catch_warnings(action="ignore"):
             return model.merge_and_unload()
 
