@@ -8,6 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from safetensors.torch import load, save
 from torch import Tensor, nn
@@ -62,8 +63,9 @@ class Method:
 
     def untrained(self) -> AbstractContextManager[Any] | None:
         """A block in which the model is as it was before training, if that is still at hand."""
-        can_disable = hasattr(self.model, "disable_adapter") and not self.backbone.virtual
-        return self.model.disable_adapter() if can_disable else None
+        if self.backbone.virtual:
+            return patch.object(self.backbone, "virtual", None)
+        return self.model.disable_adapter() if hasattr(self.model, "disable_adapter") else None
 
     def merged(self) -> Any:
         """A copy that is a plain Transformers model, without any virtual tokens. It shares the unchanged weights."""

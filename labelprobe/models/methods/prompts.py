@@ -1,6 +1,5 @@
 """PEFT's virtual tokens: `prompt` (Lester and others 2021) and `prefix` (Li and Liang 2021)."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -12,7 +11,7 @@ from labelprobe.encoding.prompt import Prompt
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.methods.method import LORA_SETTINGS, Adapter, holding
+from labelprobe.models.methods.method import LORA_SETTINGS, Adapter
 from labelprobe.models.virtual import self_attention_cache
 from labelprobe.spec import RunSpec
 from perturbations import InputError
@@ -38,7 +37,6 @@ class PromptTuning(Adapter):
     @torch.no_grad()
     def _set_up(self, backbone: Backbone, spec: RunSpec, prompt: Prompt) -> None:
         first = self.first_values(backbone, backbone.sample_ids(self.added_tokens(spec), spec.seed))
-        self._first = {"prompt_embeddings": first.to("cpu", torch.float32)}
         inputs = backbone.pad([row := backbone.sample_row(backbone.sample_ids(4), (3,))])
         super().__init__(backbone, spec, prompt)
         self.parameters()["prompt_embeddings"].copy_(first)
@@ -60,9 +58,6 @@ class PromptTuning(Adapter):
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {"prompt_embeddings": self.model.prompt_encoder["default"].embedding.weight}
-
-    def untrained(self) -> AbstractContextManager[None]:
-        return holding(self.parameters(), self._first)
 
     def close(self) -> None:
         self.backbone.virtual = None
