@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.backbone import Backbone, padded
+from labelprobe.models.backbone import Backbone, find_layers, padded
 from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.kernels import Forward, at_places, dropout, faster_elementwise, patched
+from labelprobe.models.kernels import Forward, at_places, dropout, faster_modules, patched
 from labelprobe.models.rows import Inputs, Row
 
 Level = dict[tuple[range, ...], list[range]]
@@ -73,8 +73,8 @@ class Line:
 
 
 def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
-    """A block in which faster linear maps, activations and dropout stand in for the model's. Inputs may be padded."""
-    return patched(backbone.faster_linear() | faster_elementwise(backbone.model.modules(), backbone.device))
+    """A block in which faster linear maps, activations, adapters and dropout stand in. Inputs may be padded."""
+    return patched(backbone.faster_linear() | faster_modules(backbone.model.modules(), backbone.device))
 
 
 class Attending(Protocol):
@@ -278,15 +278,24 @@ class FastPath:
             self.watcher = None
 
     def find_tail(self, rows: Sequence[Row]) -> None:
-        """Find the linear maps that run only after the last attention. Only read positions need them."""
-        calls: list[str | None] = []
-        with self.active(), self.watched(lambda *_: calls.append(None)), ExitStack() as stack:
-            for name in self.backbone.linear:
-                module = self.backbone.model.get_submodule(name)
-                stack.enter_context(module.register_forward_pre_hook(lambda *_, name=name: calls.append(name)))
+        """Find the outermost maps of single tokens that run only after the last attention. Only reads need them."""
+        model, calls, maps = self.backbone.model, list[str | None](), set[str]()
+        last_layer = set(layers[-1].modules()) if (layers := find_layers(model)) else set()
+
+        def note(name: str, _: object, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
+            parts, shape = (*arguments, output), (1, self.attending.length)
+            if len(parts) == 2 and not options and all(isinstance(p, Tensor) and p.shape[:-1] == shape for p in parts):
+                maps.add(name)
+
+        with self.active(), self.watched(lambda *_: calls.append(None)), ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if name in self.backbone.linear or (module in last_layer and list(module.parameters())):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: calls.append(name)))
+                    hooks.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
             self.backbone.hidden(self.pack(rows))
         last = max(at for at, name in enumerate(calls) if name is None)
-        self.tail = [name for name in calls[last:] if name is not None and name not in calls[:last]]
+        tail = sorted(maps - set(calls[:last]))
+        self.tail = [name for name in tail if not name.startswith(tuple(f"{other}." for other in tail))]
 
     def _attend(
         self,
