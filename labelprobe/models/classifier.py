@@ -201,10 +201,15 @@ class Classifier:
         return scores.masked_fill(torch.arange(scores.shape[-1], device=scores.device) >= counts[:, None, None], ABSENT)
 
     def loss(self, batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
-        """Summed. A reply's is over all its tokens."""
-        if self.prompt.has_reply:
-            return self.token_losses(batch, list(map(reply_positions, batch))).sum()
-        return self.readout.loss(self, batch, gold.to(self.backbone.device))
+        return self.losses(batch, gold).sum()
+
+    def losses(self, batch: Encodings, gold: Gold) -> Float[Tensor, " example"]:
+        """A reply's is the sum over all its tokens."""
+        if not self.prompt.has_reply:
+            return self.readout.loss(self, batch, gold.to(self.backbone.device))
+        positions = list(map(reply_positions, batch))
+        parts = self.token_losses(batch, positions).split(list(map(len, positions)))
+        return torch.stack([part.sum() for part in parts])
 
     def loss_units(self, gold: Gold, batch: Encodings = ()) -> int:
         """What the loss is divided by. Only a reply's depends on the inputs."""
@@ -219,9 +224,9 @@ class Classifier:
         for encoded, places in zip(batch, positions, strict=True):
             rows.append(self.row(_cut(encoded, max(places)), [place - 1 for place in places]))
             tokens += [encoded.ids[place] for place in places]
-        return self.losses_of(self.inputs(rows), tokens)
+        return self.read_losses(self.inputs(rows), tokens)
 
-    def losses_of(self, inputs: Inputs, tokens: Sequence[int]) -> Float[Tensor, " read"]:
+    def read_losses(self, inputs: Inputs, tokens: Sequence[int]) -> Float[Tensor, " read"]:
         """The cross-entropy of one token at each read position, over the whole vocabulary."""
         logits = without_tiny_gradients(self.backbone.logits(inputs))
         return nn.functional.cross_entropy(logits, torch.tensor(tokens, device=logits.device), reduction="none")

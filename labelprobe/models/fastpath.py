@@ -38,24 +38,24 @@ class Line:
     """Rows form a tree by their chunks, in which a chunk attends to itself and to the chunks above it.
 
     Each of `levels` has the places of its chunks, under those of their ancestors. `places` has those of each row's
-    tokens, and `longest` is the longest row.
+    tokens, and `longest` is the longest row. Rows of different `owners` share no chunk.
     """
 
-    def __init__(self, rows: Sequence[Row], first_position: int) -> None:
+    def __init__(self, rows: Sequence[Row], first_position: int, owners: Sequence[int] = ()) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.types: list[int] = []
         self.reads: list[int] = []
         self.places: list[list[int]] = []
-        placed: dict[tuple[tuple[range, ...], Ids], range] = {}
+        placed: dict[tuple[int, tuple[range, ...], Ids], range] = {}
         levels: dict[int, Level] = defaultdict(lambda: defaultdict(list))
-        for row in rows:
+        for row, owner in zip(rows, owners or [0] * len(rows), strict=True):
             path: tuple[range, ...] = ()
             for depth, chunk in enumerate(row.chunks):
                 shareable = depth < len(row.chunks) - 1
                 if not chunk:
                     continue
-                span = placed.get((path, chunk)) if shareable else None
+                span = placed.get((owner, path, chunk)) if shareable else None
                 if span is None:
                     span = range(len(self.ids), len(self.ids) + len(chunk))
                     before = first_position + sum(map(len, path))
@@ -64,7 +64,7 @@ class Line:
                     self.types += row.types[before - first_position :][: len(chunk)]
                     levels[depth][path].append(span)
                     if shareable:
-                        placed[path, chunk] = span
+                        placed[owner, path, chunk] = span
                 path += (span,)
             self.places.append([place for span in path for place in span])
             self.reads += [self.places[-1][position] for position in row.reads]
@@ -240,9 +240,11 @@ class FastPath:
 
     It was checked for rows of up to `longest` tokens. `line` is the last that was packed, and `attending` attends in
     it. `watcher`, if set, is shown each layer's queries, keys and values, and the scale of their products.
+    `owners` says which of several fits each row of the next line belongs to.
     """
 
     watcher: Callable[[Tensor, Tensor, Tensor, float], None] | None = None
+    owners: Sequence[int] = ()
 
     def __init__(self, backbone: Backbone, first_position: int, longest: int) -> None:
         self.backbone, self.first_position, self.longest = backbone, first_position, longest
@@ -252,7 +254,7 @@ class FastPath:
 
     def pack(self, rows: Sequence[Row]) -> Inputs:
         backbone = self.backbone
-        self.line = line = Line(backbone.with_virtual_tokens(rows), self.first_position)
+        self.line = line = Line(backbone.with_virtual_tokens(rows), self.first_position, self.owners)
         kind = WholeLine if takes_whole_line(line, backbone.device) else Pack
         self.attending = pack = kind(line, backbone.architecture, backbone.device, backbone.dtype)
         arguments = pack.inputs.arguments

@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from math import isfinite
 from random import Random
 from statistics import fmean
 from time import monotonic, perf_counter
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ from labelprobe.models.generation import generate
 from labelprobe.models.methods.method import Weights
 from labelprobe.spec import RunSpec, digest
 from perturbations.errors import RunError, option
+
+Loss = TypeVar("Loss")
 
 SECONDS_BETWEEN_CHECKPOINTS = 120
 CHEAP_BYTES = 2**26  # More trained weights than this are saved by the clock alone, and not at each validation.
@@ -145,6 +148,7 @@ class Fit:
         fused = has_fused_optimizer(classifier.backbone.device)
         self.optimizer = torch.optim.AdamW(groups, lr=self.spec.lr, weight_decay=self.spec.weight_decay, fused=fused)
         self.state = state or State(Tally(self.spec.micro_batch_tokens))
+        self._saved_at = monotonic()
         if state:
             self._resume(state)
 
@@ -158,29 +162,41 @@ class Fit:
 
         `on_log` gets that number too, with each step's loss and gradient norm, and each validation's scores.
         """
-        tally, per_epoch = self.state.tally, self.batches.per_epoch
-        saved_at, cheap = monotonic(), sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
         with self.training():
-            while tally.step < len(self.batches):
+            while not self.is_finished:
                 self.step()
-                logged = {"train/loss": tally.losses[-1], "train/gradient_norm": tally.gradient_norms[-1]}
-                validating = tally.step % per_epoch in (0, per_epoch // 2)
-                if validating:
-                    self._validate()
-                    logged |= {f"validation/{k}": tally.curve[-1][f"validation_{k}"] for k in ("loss", "macro_f1")}
-                if on_log:
-                    on_log(tally.step, logged)
-                if on_checkpoint and ((validating and cheap) or monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS):
-                    on_checkpoint(self._snapshot())
-                    saved_at = monotonic()
-                if on_step:
-                    on_step(tally.step)
-        return self._snapshot()
+                self.after_step(on_step, on_checkpoint, on_log)
+        return self.snapshot()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state.tally.step >= len(self.batches)
+
+    def after_step(
+        self,
+        on_step: Callable[[int], None] | None = None,
+        on_checkpoint: Callable[[State], None] | None = None,
+        on_log: Callable[[int, dict[str, float]], None] | None = None,
+    ) -> None:
+        """Validate in the middle and at the end of an epoch, and tell the callbacks."""
+        tally, per_epoch = self.state.tally, self.batches.per_epoch
+        logged = {"train/loss": tally.losses[-1], "train/gradient_norm": tally.gradient_norms[-1]}
+        if validating := tally.step % per_epoch in (0, per_epoch // 2):
+            self._validate()
+            logged |= {f"validation/{name}": tally.curve[-1][f"validation_{name}"] for name in ("loss", "macro_f1")}
+        if on_log:
+            on_log(tally.step, logged)
+        cheap = validating and sum(p.nbytes for p in self.parameters.values()) <= CHEAP_BYTES
+        if on_checkpoint and (cheap or monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS):
+            on_checkpoint(self.snapshot())
+            self._saved_at = monotonic()
+        if on_step:
+            on_step(tally.step)
 
     def train(self, on_step: Callable[[float], None] | None = None) -> None:
         """Take every step, with no validation and no checkpoint. `on_step` gets the share that is done."""
         with self.training():
-            while self.state.tally.step < len(self.batches):
+            while not self.is_finished:
                 self.step()
                 if on_step:
                     on_step(self.state.tally.step / len(self.batches))
@@ -203,11 +219,18 @@ class Fit:
                 backbone.model.disable_input_require_grads()
 
     def step(self) -> None:
-        tally, started = self.state.tally, perf_counter()
-        whole, gold = self.batches[tally.step]
-        prompt = self.classifier.prompt
-        inputs = whole if prompt.has_reply else [self.classifier.visible(encoded) for encoded in whole]
-        loss = self._backward_within_memory(inputs, gold)
+        started, (inputs, gold) = perf_counter(), self.next_batch()
+        self.update(self.within_memory(inputs, partial(self._backward, inputs, gold)), inputs, gold)
+        self.state.tally.seconds += perf_counter() - started
+
+    def next_batch(self) -> tuple[list[Encoded], Tensor]:
+        """Without the tokens that no loss can see."""
+        inputs, gold = self.batches[self.state.tally.step]
+        return inputs if self.classifier.prompt.has_reply else list(map(self.classifier.visible, inputs)), gold
+
+    def update(self, loss: float, inputs: list[Encoded], gold: Tensor) -> None:
+        """Take the optimizer's step with the gradients that this batch has left."""
+        tally, prompt = self.state.tally, self.classifier.prompt
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients)
         if not (isfinite(loss) and norm.isfinite()):
@@ -222,18 +245,18 @@ class Fit:
         tally.gradient_norms.append(float(norm))
         forced = 0 if prompt.has_reply else sum(map(prompt.forced, gold[:, 0].tolist()))
         tally.tokens += sum(len(prompt.trained(encoded)) for encoded in inputs) + forced
-        tally.seconds += perf_counter() - started
 
     def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
         """Summed over part of a batch."""
         return self.classifier.loss(inputs, gold)
 
-    def _backward_within_memory(self, inputs: list[Encoded], gold: Tensor) -> float:
+    def within_memory(self, inputs: list[Encoded], backward: Callable[[list[list[int]]], Loss]) -> Loss:
+        """Call `backward` with the batch in groups, which are made smaller from now on if one does not fit."""
         tally = self.state.tally
         while True:
             groups = self.classifier.batches(inputs, tally.micro_batch_tokens)
             try:
-                return self._backward(inputs, gold, groups)
+                return backward(groups)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -251,12 +274,12 @@ class Fit:
         with self.classifier.packed():
             for group in groups:
                 loss = self.loss([inputs[at] for at in group], gold[group]) / units
-                self._note_memory()
+                self.note_memory()
                 loss.backward()
                 total += loss.item()
         return total
 
-    def _note_memory(self) -> None:
+    def note_memory(self) -> None:
         """A CPU keeps no peak that can be reset, so it is sampled while all activations are held."""
         tally = self.state.tally
         tally.peak_bytes = max(tally.peak_bytes, peak_bytes(self.classifier.backbone.device))
@@ -302,7 +325,7 @@ class Fit:
         if f1 > tally.best_f1:
             tally.best_f1, tally.best_step, self.state.best = f1, tally.step, self.classifier.copy_weights()
 
-    def _snapshot(self) -> State:
+    def snapshot(self) -> State:
         self.state.last = self.classifier.copy_weights()
         self.state.optimizer = {
             f"{index}/{name}": tensor.to("cpu", copy=True)

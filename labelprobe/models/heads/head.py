@@ -64,13 +64,13 @@ class Head(ABC):
     def scores(self, classifier: "Classifier", batch: Encodings) -> Scores:
         return classifier.logits(batch)
 
-    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
-        """Cross-entropy, summed. Over `loss_units` it is the paper's Eq. 13 or 14."""
+    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, " example"]:
+        """Cross-entropy. Its sum over `loss_units` is the paper's Eq. 13 or 14."""
         full_vocab = classifier.spec.loss == "full-vocab"
         logits = classifier.logits([classifier.visible(encoded) for encoded in batch], full_vocab)
         targets = classifier.label_tokens[gold] if full_vocab else gold
         logits = without_tiny_gradients(logits).flatten(0, 1)
-        return nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
+        return nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(gold).sum(dim=1)
 
     def loss_units(self, prompt: Prompt, gold: Gold) -> int:
         return len(gold)

@@ -72,8 +72,8 @@ class Answer(Voc):
         parts = [_log_probability(classifier, pairs[at : at + step]) for at in range(0, len(pairs), step)]
         return torch.cat(parts).view(len(batch), 1, -1)
 
-    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, ""]:
-        return -_log_probability(classifier, list(zip(batch, gold[:, 0].tolist(), strict=True))).sum()
+    def loss(self, classifier: "Classifier", batch: Encodings, gold: Gold) -> Float[Tensor, " example"]:
+        return -_log_probability(classifier, list(zip(batch, gold[:, 0].tolist(), strict=True)))
 
     def loss_units(self, prompt: Prompt, gold: Gold) -> int:
         return sum(len(prompt.targets[choice]) for choice in gold[:, 0].tolist())
@@ -93,5 +93,5 @@ def _log_probability(classifier: "Classifier", pairs: list[tuple[Encoded, int]])
     inputs = classifier.inputs(rows)
     if len(pairs) > len({encoded.ids for encoded, _ in pairs}) and not classifier.model.training:
         inputs = classifier.backbone.encoding_sources(inputs)
-    losses = classifier.losses_of(inputs, [token for answer in answers for token in answer])
+    losses = classifier.read_losses(inputs, [token for answer in answers for token in answer])
     return -torch.stack([part.sum() for part in losses.split([len(answer) for answer in answers])])
