@@ -129,6 +129,7 @@ def _copy_from(source, target, non_blocking=False):
 backend = Backend()
 backend_registration._setup_privateuseone_for_python_backend(KIND, backend)
 torch.autograd.set_multithreading_enabled(False)  # Autograd has a thread for the first of the two alone.
+torch.accelerator.empty_cache = backend.empty_cache  # A backend in Python has no allocator to ask.
 # These make a tensor from none, so that no OnDevice is there to be asked.
 library = torch.library.Library("aten", "IMPL")
 for factory in (
