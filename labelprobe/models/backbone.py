@@ -27,6 +27,7 @@ from perturbations import InputError
 from perturbations.errors import RunError, listing, option
 
 LEAST_PADDING = 0.15  # With a smaller share of it, picking out the tokens costs what it saves.
+ACTIVATION_SHARE, LEAST_ACTIVATION_BYTES = 1 / 4, 2**30  # What activations may take on a CPU, beside the weights.
 
 
 def prepacked(linear: list[nn.Module]) -> dict[nn.Module, Any]:
@@ -170,6 +171,14 @@ class Backbone:
         stacks = [self.encoder_layers or nn.Module(), find_layers(self.model) or self.model.base_model]
         inside = {module for stack in stacks for module in stack.modules()}
         return {name: module for name, module in self.linear.items() if module in inside}
+
+    @cached_property
+    def gradient_tokens(self) -> int:
+        """The most tokens that a pass with gradients takes on a CPU, which gives no error when memory runs out."""
+        matrices = [_beneath_adapter(module) for module in self.layer_maps.values()]
+        sizes = [m.in_features + m.out_features if isinstance(m, nn.Linear) else m.nx + m.nf for m in matrices]
+        room = max(LEAST_ACTIVATION_BYTES, ACTIVATION_SHARE * sum(p.nbytes for p in self.model.parameters()))
+        return int(room / (max(1, sum(sizes)) * self.dtype.itemsize))  # It keeps about each map's input and output.
 
     def require_lm_head(self) -> None:
         if self.missing:
@@ -398,6 +407,11 @@ def _load(
         options = loading_options(pretrained, device, dtype, quantize) | pretrained.options
         model, report = pretrained.language_model_class.from_pretrained(
             pretrained.location, output_loading_info=True, **options
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):  # Accelerate left these on the disk.
+        raise InputError(
+            f"{pretrained.location} does not fit in the memory of all the devices together. Use "
+            f"{option('quantize', '4bit')}, or {option('dtype', 'bfloat16')}."
         )
     return model, sorted(report["missing_keys"])
 

@@ -19,6 +19,7 @@ from labelprobe.encoding.content import as_example
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
+from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.attention import read_attention
 from labelprobe.models.backbone import Backbone, not_finite
 from labelprobe.models.devices import choose_device, choose_dtype
@@ -237,13 +238,23 @@ class Classifier:
 
     @property
     def scoring_tokens(self) -> int:
-        """The most tokens in a pass that needs no gradient."""
+        """The most tokens in a pass that measures."""
         budget = self.spec.micro_batch_tokens
-        return min(budget, CPU_TOKENS) if self.backbone.device.type == "cpu" else budget
+        if self.backbone.device.type != "cpu":
+            return budget
+        return min(budget, CPU_TOKENS, self.backbone.gradient_tokens if torch.is_grad_enabled() else budget)
 
     def batches(self, inputs: Encodings, budget: int, padded: bool = False) -> list[list[int]]:
-        """Indices of `inputs` in groups of at most `budget` tokens."""
-        return list(by_budget([len(encoded.ids) for encoded in inputs], budget, padded or self.fast is None))
+        """Indices of `inputs` in groups of at most `budget` tokens. A line's usual prefix counts once."""
+        if padded or self.fast is None:
+            return list(by_budget([len(encoded.ids) for encoded in inputs], budget, padded=True))
+        usual = self.usual_prefix(inputs)
+        lengths = [len(e.ids) - (len(usual) if self.row(e, ()).chunks[0] == usual else 0) for e in inputs]
+        return list(by_budget(lengths, budget - len(usual), padded=False))
+
+    def usual_prefix(self, inputs: Encodings) -> Ids:
+        counts = Counter(self.row(encoded, ()).chunks[0] for encoded in inputs)
+        return max(counts, key=counts.__getitem__, default=())
 
     def inputs(self, rows: list[Row]) -> Inputs:
         self.vocabulary.require_rows(max(chunk) for row in rows for chunk in row.chunks if chunk)
@@ -322,14 +333,10 @@ def in_batches(
 ) -> None:
     """Call `work` on groups of indices, halving a group that does not fit in memory."""
     budget = classifier.scoring_tokens
-    if padded or classifier.fast is None or torch.is_grad_enabled() or not inputs:
-        return within_memory(classifier.batches(inputs, budget, padded), work)
-    # A line holds the usual prefix once, so only the rest of an input that has it counts.
-    prefixes = [classifier.row(encoded, ()).chunks[0] for encoded in inputs]
-    ((usual, _),) = Counter(prefixes).most_common(1)
-    lengths = [len(e.ids) - (len(usual) if prefix == usual else 0) for e, prefix in zip(inputs, prefixes, strict=True)]
-    budget = min(max(budget, TOKENS_PER_PREFIX * len(usual)), classifier.spec.micro_batch_tokens - len(usual))
-    return within_memory(by_budget(lengths, budget, padded=False), work)
+    if classifier.fast and not padded and not torch.is_grad_enabled():
+        around_prefix = (1 + TOKENS_PER_PREFIX) * len(classifier.usual_prefix(inputs))
+        budget = max(budget, min(around_prefix, classifier.spec.micro_batch_tokens))
+    within_memory(classifier.batches(inputs, budget, padded), work)
 
 
 def longest_input(prompt: Prompt, text_lengths: Sequence[int]) -> int:

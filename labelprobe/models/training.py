@@ -147,7 +147,7 @@ class Fit:
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases, "weight_decay": 0.0}]
         fused = has_fused_optimizer(classifier.backbone.device)
         self.optimizer = torch.optim.AdamW(groups, lr=self.spec.lr, weight_decay=self.spec.weight_decay, fused=fused)
-        self.state = state or State(Tally(self.spec.micro_batch_tokens))
+        self.state = state or State(Tally(self._first_budget()))
         self._saved_at = monotonic()
         if state:
             self._resume(state)
@@ -265,7 +265,8 @@ class Fit:
                         f"One example does not fit in memory. Use {option('gradient_checkpointing', True)} or a lower "
                         f"{option('max_length')}."
                     ) from None
-            tally.micro_batch_tokens = max(sum(len(inputs[at].ids) for at in group) for group in groups) // 2
+            largest = max(sum(len(inputs[at].ids) for at in group) for group in groups)
+            tally.micro_batch_tokens = min(tally.micro_batch_tokens, largest) // 2
 
     def _backward(self, inputs: list[Encoded], gold: Tensor, groups: list[list[int]]) -> float:
         self.optimizer.zero_grad()
@@ -333,6 +334,12 @@ class Fit:
             for name, tensor in moments.items()
         }
         return self.state
+
+    def _first_budget(self) -> int:
+        """An accelerator says when a pass is too large, and then gets smaller ones."""
+        backbone, budget = self.classifier.backbone, self.spec.micro_batch_tokens
+        is_bounded = backbone.device.type == "cpu" and not self.spec.gradient_checkpointing
+        return min(budget, backbone.gradient_tokens) if is_bounded else budget
 
     def _resume(self, state: State) -> None:
         self.classifier.set_weights(state.last)

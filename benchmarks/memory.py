@@ -1,0 +1,70 @@
+"""Peak memory of `perturb` and `examine` over the size of the weights: python benchmarks/memory.py --size 0.3B.
+
+The models have random weights in bfloat16. Each command runs on the CPU in a process of its own, on as few rows as
+show its peak: training takes one batch, and the measurements a few texts. The peak is the process's resident memory,
+in which the mapped file of the weights counts.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import pandas as pd
+import typer
+
+from labelprobe.data.loading import BUILT_IN
+
+GIB = 2**30
+CLASSES = ["cooking", "money"]
+
+
+def main(
+    size: Annotated[list[str], typer.Option()] = ["0.3B", "3B"],  # noqa: B006
+    command: Annotated[list[str], typer.Option()] = ["perturb", "examine"],  # noqa: B006
+    batch_size: int = 16,
+    quantize: bool = False,
+) -> None:
+    print("| model | weights, GiB | command | peak, GiB | over the weights | over 1.5 x weights + 1 GiB | seconds |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for name in size:
+        with TemporaryDirectory() as folder:
+            model, data = Path(folder, "model"), Path(folder, "rows.csv")
+            subprocess.run(
+                [sys.executable, Path(__file__).with_name("qwen_shape.py"), model, "--size", name], check=True
+            )
+            _rows(batch_size).to_csv(data, index=False)
+            weights = sum(file.stat().st_size for file in model.glob("*.safetensors")) / GIB
+            options = {
+                "perturb": ["--epochs", 1, "--batch-size", batch_size, "--dtype", "bfloat16", "--cases", 1],
+                "examine": ["--case", 1, "--head", "voc", "--probes", "none"],
+            }
+            for job in command:
+                given = [job, data, "--model", model, "--device", "cpu", "--probe-rows", 2, *options[job]]
+                given += ["--quantize", "4bit"] if quantize else []
+                peak, seconds = _peak_and_seconds([*given, "--out", Path(folder, job)])
+                ratios = f"{peak / weights:.2f} | {peak / (1.5 * weights + 1):.2f}"
+                print(f"| {name} | {weights:.2f} | `{job}` | {peak:.2f} | {ratios} | {seconds:.0f} |", flush=True)
+
+
+def _rows(batch_size: int) -> pd.DataFrame:
+    rows = pd.read_csv(BUILT_IN).query("label in @CLASSES")
+    counts = {"train": batch_size // len(CLASSES), "validation": 1, "test": 1}
+    return pd.concat(rows[rows.split == split].groupby("label").head(count) for split, count in counts.items())
+
+
+def _peak_and_seconds(arguments: list[object]) -> tuple[float, float]:
+    """In GiB, and in processor time."""
+    command = [sys.executable, "-m", "labelprobe", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    messages = process.stderr.read()
+    _, status, used = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(messages)
+    return used.ru_maxrss * (1 if sys.platform == "darwin" else 2**10) / GIB, used.ru_utime + used.ru_stime
+
+
+if __name__ == "__main__":
+    typer.run(main)
