@@ -13,6 +13,7 @@ from labelprobe.encoding.generation import Generation
 from labelprobe.encoding.prompt import Shown
 from labelprobe.encoding.replies import cut_reasoning, equally_long, with_own_replies, with_reply_of
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.store.run import confusion_table
 from perturbations import Layout, Role, Wording, choose_forms
 
 REASONS = Layout("reasons", reply="Because {why} Answer: {label}")
@@ -240,3 +241,31 @@ def test_an_export_supervises_the_reply_and_holds_it_back_from_the_test_rows(mod
     supervised = decode([label for label in train["labels"] if label != -100])
     assert supervised == f"Because it is about {train['label']} Answer: {train['label']}</s>"
     assert decode(test["input_ids"]) == data.splits["test"].texts[0] + "\n"
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gpt2", {}), ("llama", {"chat_template": True}), ("t5", {})])
+def test_a_run_is_scored_on_the_replies_that_it_stores_and_that_predict_writes(
+    model, data, tmp_path, no_report, family, settings
+):
+    training = {"method": "full", "lr": 5e-3, "epochs": 30, "batch_size": 18, "probe_rows": 3}
+    study = lp.perturb(data, model=model(family), layouts=[REASONS], out=tmp_path, **training, **settings)
+    assert not study.failures
+    run = study.get(layout="reasons")
+    replies, (row,) = run.replies(), study.results.query("layout == 'reasons' and split == 'test'").itertuples()
+    answers = replies.generated.str.extract(r"Answer:\s*(cooking|health|money)\b")[0]
+    assert answers.notna().any()
+    assert replies.prediction.fillna("").tolist() == answers.fillna("").tolist()
+    assert (row.score, row.unparsed_share) == ("generate", answers.isna().mean())
+    assert row.accuracy == (answers == replies.label).mean()
+    predicted = lp.predict(run, data.splits["test"].texts)
+    assert predicted.reply.tolist() == replies.generated.tolist()
+    assert predicted.prediction.fillna("").tolist() == answers.fillna("").tolist()
+
+
+def test_a_reply_without_a_label_is_wrong_and_is_counted(model, data, tmp_path, no_report):
+    study = lp.perturb(data, model=model("gpt2"), layouts=[REASONS], max_new_tokens=2, epochs=1, out=tmp_path)
+    run = study.get(layout="reasons")
+    assert (run.record.measures["test"].unparsed_share, run.record.measures["test"].macro_f1) == (1, 0)
+    assert run.predictions().prediction.isna().all()
+    assert confusion_table(run).predicted.tolist() == ["(no label)"] * 3
+    assert "replies-stopped-early" in [notice.code for notice in run.record.notices]

@@ -5,9 +5,12 @@ from collections import Counter
 import pandas as pd
 import pytest
 import tiny
+import torch
+from transformers import AutoModelForCausalLM
 
 import labelprobe as lp
 from labelprobe.encoding.demonstrations import draw_shots
+from labelprobe.encoding.pretrained import open_pretrained
 from labelprobe.encoding.prompt import Shown
 
 
@@ -62,3 +65,16 @@ def test_no_row_finds_itself_among_its_demonstrations(planned):
 def test_demonstrations_that_cannot_be_given_get_a_message(task, model, settings, message):
     with pytest.raises(lp.InputError, match=message):
         lp.perturb(task, model=model("gpt2"), dry_run=True, **settings)
+
+
+def test_a_frozen_model_is_scored_as_it_was_pretrained(task, model, tmp_path, no_report):
+    study = lp.perturb(task, model=model("gpt2"), method="frozen", shots=3, seeds=[0, 1], out=tmp_path)
+    assert study.results.layout.unique().tolist() == ["excl"]
+    assert study.results.outcome.isna().all()
+    network = AutoModelForCausalLM.from_pretrained(model("gpt2"))
+    vocabulary = open_pretrained(model("gpt2")).vocabulary
+    for run in study.runs:
+        prompt = run.record.prompt
+        (encoded,) = prompt.encode(vocabulary, task.splits["test"].examples[:1])
+        logits = network(torch.tensor([prompt.visible(encoded)])).logits[0, -1, [ids[0] for ids in prompt.targets]]
+        assert run.table("predictions", "test").scores[0] == pytest.approx(logits.detach().numpy(), abs=1e-4)

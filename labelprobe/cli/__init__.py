@@ -3,6 +3,7 @@
 So that --help is quick, the files here import what is heavy inside the functions that need it.
 """
 
+import gc
 import io
 import shlex
 import sys
@@ -59,6 +60,8 @@ def _main(
 
 
 def main() -> None:
+    # PyTorch and its kin make a million objects as they load, and at Python's usual pace each is looked at many times.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that cannot show a class's name.
     COMMAND_LINE.set(shlex.join(["labelprobe", *sys.argv[1:]]))

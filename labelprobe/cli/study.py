@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from itertools import groupby, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.cells import cell_len
@@ -86,6 +86,10 @@ PROBE: Options = {
     "where": option(list[str], "Only runs with this in results.csv. Repeatable.", "Runs", metavar="COLUMN=VALUE"),
     **DEEPER,
     "onset_steps": option(int, "Training steps that the onset probe takes again.", "Probes", show_default="32"),
+    "shots": option(int, "Demonstrations for the induction probe.", "Probes", show_default="two a class, up to 16"),
+    "heads": option(int, "How many heads the induction probe ablates together.", "Probes"),
+    "every_seed": flag("every_seed", "Probe each seed's run, and not only the first.", "Runs"),
+    "dtype": option(Literal["float32", "bfloat16"], "The number type to probe in.", "Machine"),
     "reliability": option(str, "Train with labels this reliable, such as 0,0.5,0.9,1.", "New runs", metavar="LIST"),
     "repair": flag("repair", "Train the smallest change that the verdict clears.", "New runs"),
     **STORED_MODEL,
@@ -160,7 +164,7 @@ def predict(
 def report(out: Out, **options: Any) -> None:
     """Redraw results.csv and report.html from stored runs. Loads no model."""
     study = lp.load_study(out)
-    study.write_report(**options)
+    study.write_report(**options, progress=True)
     show_study(study, out)
 
 
@@ -321,6 +325,7 @@ def _show_preview(preview: "lp.Preview") -> None:
     for layout in preview.layouts():
         family = layout["strategy"].rpartition("-")[0]
         style = "" if layout["instruction"] in ("none", "list") else f" ({layout['instruction']})"
+        style += "".join(f", {name} {value}" for name, value in layout["settings"].items() if value is not None)
         groups[f"{layout['data']}: {layout['model']}, {family}{style}"].append(layout)
     out.print(printable(preview.finding), style="bold")
     for title, layouts in groups.items():
@@ -330,7 +335,7 @@ def _show_preview(preview: "lp.Preview") -> None:
         out.print(Text(" ").join(Text(role, f"black on {colour}") for role, colour in ROLE_COLOURS.items()))
     out.print("»token« is a read position: the token at which the model answers.")
     _explain(out, ["verdict", "leak bits", "route"])
-    out.print(f"{preview.runs:,} runs in {preview.fits:,} fits would train on {preview.train_tokens:,} tokens.")
+    out.print(preview.cost, soft_wrap=True)
 
 
 def _print_layouts(out: Console, title: str, layouts: list[dict[str, Any]]) -> None:

@@ -16,7 +16,9 @@ from typing import Any
 import torch
 
 from labelprobe.data.task import Task
-from labelprobe.experiments.job import Job, check_model, native_dtype, run_job
+from labelprobe.experiments.job import Job, check_model, run_job
+from labelprobe.models.devices import choose_device
+from labelprobe.models.precision import native_dtype
 from labelprobe.notices import Notice, log
 from labelprobe.spec import digest
 from labelprobe.store.folder import write_atomically
@@ -33,14 +35,14 @@ FIRST_THRESHOLD, HIGHEST_THRESHOLD = 2**17, 2**25
 
 
 class Cluster:
-    """`threads` is set where the workers are ours: each then takes that many cores, or a GPU by its number."""
+    """`threads` is set where the workers are ours: each then takes that many cores, or a device by its number."""
 
     def __init__(self, client: Any, threads: int | None = None) -> None:
         self.client, self.threads = client, threads
         self._tasks: dict[str, Any] = {}
 
-    def dtype(self, device: str, models: Mapping[str, bool]) -> str:
-        return self.client.submit(_dtype, device, _Parcel(models), pure=False).result()
+    def dtype(self, device: str, models: Mapping[str, bool], quantize: str | None) -> str:
+        return self.client.submit(_dtype, device, _Parcel(models), quantize, pure=False).result()
 
     def check_model(self, plans: list[Plan], device: str) -> None:
         self.client.submit(_check, _Parcel(plans), device, self.threads, pure=False).result()
@@ -128,9 +130,9 @@ def _unwrap(parcel: _Parcel) -> Any:
     return parcel.content
 
 
-def _dtype(device: str, models: _Parcel) -> str:
+def _dtype(device: str, models: _Parcel, quantize: str | None) -> str:
     with _ONE_AT_A_TIME:
-        return native_dtype(device, models.content)
+        return native_dtype(device, models.content, quantize)
 
 
 def _check(plans: _Parcel, device: str, threads: int | None) -> None:
@@ -190,6 +192,7 @@ def _settle(device: str, threads: int | None) -> str:
     if threads is None:
         return device
     torch.set_num_threads(threads)
-    if device in ("auto", "cuda") and torch.cuda.is_available():
-        return f"cuda:{int(get_worker().name) % torch.cuda.device_count()}"
-    return device
+    chosen = choose_device(device)
+    if chosen.type == "cpu" or chosen.index is not None:
+        return device
+    return f"{chosen.type}:{int(get_worker().name) % torch.get_device_module(chosen).device_count()}"

@@ -12,7 +12,9 @@ from labelprobe.notices import Notice, log
 from labelprobe.spec import RunSpec, digest
 from labelprobe.store.folder import MARKER, Folder
 from labelprobe.store.migrate import earlier_dtypes, earlier_split
-from labelprobe.store.record import Plan, Record, TextTokens, frame_signature
+from labelprobe.store.record import About, Plan, Record, TextTokens, frame_signature
+
+MachineDtype = Callable[[Mapping[str, bool], str | None], str]
 
 
 class FolderHistory:
@@ -22,11 +24,12 @@ class FolderHistory:
     `dtypes` has the answers by model revision, and the folder must be given them before anything trains.
     """
 
-    def __init__(self, out: str | Path, machine_dtype: Callable[[Mapping[str, bool]], str] | None = None) -> None:
+    def __init__(self, out: str | Path, machine_dtype: MachineDtype | None = None) -> None:
         self.out, self.machine_dtype = out, machine_dtype
         folder = Folder(out) if (Path(out).expanduser() / MARKER).is_file() else None
         self.records = [run.record for run in folder.runs()] if folder else []
-        self.dtypes = earlier_dtypes(self.records) | (folder.about().dtypes if folder else {})
+        about = folder.about() if folder else About()
+        self.dtypes, self.alpha = earlier_dtypes(self.records) | about.dtypes, about.alpha
         self.has_trained = any(record.fitting for record in self.records) or bool(folder and folder.has_checkpoints())
 
     def with_split(self, task: Task) -> Task:
@@ -41,7 +44,7 @@ class FolderHistory:
         revisions = {name: open_pretrained(name, trusted).revision for name, trusted in models.items()}
         new = {name: trusted for name, trusted in models.items() if revisions[name] not in self.dtypes}
         if new and self.machine_dtype and (not self.has_trained or "bfloat16" in self.dtypes.values()):
-            dtype = self.machine_dtype(new)
+            dtype = self.machine_dtype(new, specs[0].quantize)
             self.dtypes |= {revisions[name]: dtype for name in new}
             if dtype == "bfloat16":
                 log.info(Notice("training-in-bfloat16"))

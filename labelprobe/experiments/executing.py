@@ -1,5 +1,6 @@
 """Carry out plans, with progress. Finished runs are skipped and interrupted ones go on. Only this module writes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
@@ -16,10 +17,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from labelprobe.data.task import Task
 from labelprobe.experiments.cluster import Cluster, connected
 from labelprobe.experiments.continuing import recognise
-from labelprobe.experiments.job import Job, check_model, native_dtype, run_job, unmeasured
+from labelprobe.experiments.job import Job, check_model, run_job, unmeasured
 from labelprobe.experiments.plan import Planned
+from labelprobe.experiments.tracking import check_logger
+from labelprobe.models.precision import native_dtype
 from labelprobe.notices import Notice, log
-from labelprobe.probing.measuring import Trained
 from labelprobe.report.panels import short_model
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
@@ -100,7 +102,7 @@ def print_line(progress: Progress, line: str) -> None:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where runs train, and whether progress is shown. Neither enters a key."""
+    """Where runs train, and where their progress goes. None of it enters a key."""
 
     device: str = "auto"
     workers: int = 1
@@ -109,13 +111,17 @@ class Machine:
     progress: bool = True
     report_to: str | None = None
 
-    def dtype(self, models: Mapping[str, bool]) -> str:
+    def __post_init__(self) -> None:
+        if self.report_to is not None:
+            check_logger(self.report_to)
+
+    def dtype(self, models: Mapping[str, bool], quantize: str | None = None) -> str:
         """What `auto` stands for where the runs will train."""
         if self.scheduler is None and self.client is None:
-            return native_dtype(self.device, models)
+            return native_dtype(self.device, models, quantize)
         with connected(self.workers, self.scheduler, self.client) as cluster:
             assert cluster is not None
-            return cluster.dtype(self.device, models)
+            return cluster.dtype(self.device, models, quantize)
 
     def train(self, planned: Sequence[Planned], folder: Folder) -> list[str]:
         """Leave every plan in the folder as a run or as a failure, and return the keys that they have there."""
@@ -137,6 +143,8 @@ class Machine:
         for item in planned:
             by_fit[item.plan.fit, item.plan.data.sample].append(item)
         jobs = [Job(tuple(item.plan for item in items), items[0].task, self.device) for items in by_fit.values()]
+        if self.report_to:
+            jobs = [replace(job, logs=folder.path / self.report_to / _log_name(job.plans)) for job in jobs]
         plans = [plan for job in jobs for plan in job.plans]
         stored = {run.record.fit for run in folder.runs()}
         steps = {plan.fit: 0 if plan.fit in stored else steps_of(plan) for plan in plans}
@@ -148,6 +156,11 @@ class Machine:
                 tracker = Tracker(shown, steps, plans)
                 with cluster.reporting(tracker.advance) if cluster else nullcontext():
                     _Executor(folder, tracker, cluster).run(jobs)
+
+
+def _log_name(plans: Sequence[Plan]) -> str:
+    """A fit's folder, by its first run."""
+    return re.sub(r"[^\w.-]+", "_", f"{describe(plans[0])[-100:]} {plans[0].fit[:6]}")
 
 
 def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
@@ -219,6 +232,8 @@ class _Executor:
             self.run_of_fit[self.folder.run(key).record.fit] = key
             self.seen.add(key)
         if fit in self.run_of_fit:
+            from labelprobe.probing.measuring import Trained
+
             run = self.folder.run(self.run_of_fit[fit])
             checkpoints = {name: run.checkpoint_files(name) for name in ("best", "last")}
             return replace(job, trained=Trained(run.record.fitting, run.curves, checkpoints))

@@ -3,99 +3,51 @@
 import platform
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Mapping
+from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
 
 from labelprobe.data.task import Task
 from labelprobe.encoding.marking import run_marking
-from labelprobe.encoding.pretrained import Pretrained, open_pretrained
+from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.experiments.tracking import tensorboard_log
 from labelprobe.models.backbone import (
     Backbone,
-    Row,
-    choose_device,
-    has_fast_bfloat16,
-    is_out_of_memory,
     shared_backbone,
 )
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
 from labelprobe.models.training import Fit, State
-from labelprobe.probing.measuring import Scoring, Trained, measured_files, score_layouts
-from labelprobe.spec import TUNABLE, RunSpec
+from labelprobe.spec import TUNABLE
 from labelprobe.store.record import Fitting, Plan
 from labelprobe.store.run import Files, Run
 from perturbations import InputError
 from perturbations.errors import option
 
-LEAST_WIDTH = 384  # A narrower model is no faster in bfloat16 on a CPU.
-MOST_ROUNDING = 0.1  # Most models stay under half of this, and Pythia has three times as much.
-
-
-def native_dtype(device_name: str, models: Mapping[str, bool]) -> str:
-    """One type for all of `models`, so that they compare. Each says whether its own code may run."""
-    device = choose_device(device_name)
-    on_cpu = device.type == "cpu"
-    if not (has_fast_bfloat16() if on_cpu else torch.cuda.is_bf16_supported(including_emulation=False)):
-        return "float32"
-    opened = [open_pretrained(name, trusted) for name, trusted in models.items()]
-    faster = not on_cpu or any(_width(model) >= LEAST_WIDTH for model in opened)
-    # Last model first, so that the one left loaded is the one needed first.
-    sound = faster and all(rounding(model, device_name) < MOST_ROUNDING for model in opened[::-1])
-    return "bfloat16" if sound else "float32"
-
-
-def dtype_of_short_run(spec: RunSpec, device_name: str) -> str:
-    """On a CPU, a run of seconds would not win back the time of the check."""
-    if spec.dtype != "auto":
-        return spec.dtype
-    if choose_device(device_name).type == "cpu":
-        return "float32"
-    return native_dtype(device_name, {spec.model: spec.trust_remote_code})
-
-
-def _width(pretrained: Pretrained) -> int:
-    return getattr(pretrained.config.get_text_config(), "hidden_size", 0)
-
-
-@torch.no_grad()
-def rounding(pretrained: Pretrained, device_name: str) -> float:
-    """How far bfloat16 moves the model's last hidden states, as a share of how far they lie apart."""
-
-    def states(dtype: str) -> torch.Tensor:
-        backbone, length = shared_backbone(pretrained, device_name, dtype), min(32, pretrained.max_length or 32)
-        return backbone.hidden(backbone.pad([Row((backbone.sample_ids(length, k),), range(length)) for k in (0, 1)]))
-
-    try:
-        exact = states("float32")
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"{pretrained.location} does not fit in memory in float32, so it cannot be checked whether bfloat16 rounds "
-            f"it too much. Give {option('dtype', 'bfloat16')} to train it unchecked."
-        ) from error
-    try:
-        return float((states("bfloat16") - exact).norm() / (exact - exact.mean(dim=0)).norm())
-    except Exception:  # A model that cannot run in bfloat16 fails in a way of its own.
-        return torch.inf
+if TYPE_CHECKING:  # The probes load the plotting libraries, which a dry run does without.
+    from labelprobe.probing.measuring import Scoring, Trained
 
 
 @dataclass(frozen=True)
 class Job:
     """`trained` is the fit if a stored run has it already, and `resume` a state to continue from.
 
-    `measured` has the splits that each run has stored already.
+    `measured` has the splits that each run has stored already. `logs` is a folder for TensorBoard.
     """
 
     plans: tuple[Plan, ...]
     task: Task
     device: str
     measured: Mapping[str, Collection[str]] = field(default_factory=dict)
-    trained: Trained | None = None
+    trained: "Trained | None" = None
     resume: bytes | None = None
+    logs: Path | None = None
 
 
 def check_model(plans: list[Plan], device: str) -> None:
@@ -115,6 +67,8 @@ def run_job(
     on_checkpoint: Callable[[bytes], None] | None = None,
 ) -> Generator[tuple[str, Files]]:
     """Train once, then yield each run's key and files."""
+    from labelprobe.probing.measuring import measured_files, score_layouts
+
     first, task = job.plans[0], job.task
     backbone = _backbone(first, job.device)
     longest = longest_in(task, first.prompt, backbone.pretrained)
@@ -122,13 +76,14 @@ def run_job(
         longest = max(longest, min(2 * longest, first.spec.max_length or 0))
     with Classifier(backbone, first.spec, first.prompt, longest) as classifier:
         trained = job.trained or _train(classifier, job, on_step, on_checkpoint)
-        shared: dict[tuple[str, int], dict[str, Scoring]] = defaultdict(dict)
+        shared: dict[tuple[object, ...], dict[str, Scoring]] = defaultdict(dict)
         for plan in job.plans:
             # Plans of one fit differ only in tokens that no read position sees, and in how they are measured.
             classifier.spec, classifier.prompt = plan.spec, plan.prompt
             checkpoint = plan.spec.checkpoint
             classifier.load_files(trained.checkpoints[checkpoint])
-            scorings = shared[checkpoint, plan.prompt.room]  # A further test set may have rows that are cut.
+            # A further test set may have rows that are cut.
+            scorings = shared[checkpoint, plan.prompt.room, plan.prompt.generation]
             splits = [name for name in splits_of(plan, task) if name not in job.measured.get(plan.key, ())]
             # The scores are those of the inputs as the templates make them. Only the probes take a marker out.
             classifier.marking = None
@@ -155,7 +110,7 @@ def unmeasured(run: Run, plan: Plan, task: Task) -> list[str]:
 
 def _backbone(plan: Plan, device: str) -> Backbone:
     pretrained = open_pretrained(plan.model.location, plan.spec.trust_remote_code, plan.model.revision)
-    return shared_backbone(pretrained, device, plan.spec.dtype)
+    return shared_backbone(pretrained, device, plan.spec.dtype, plan.spec.quantize)
 
 
 def _train(
@@ -163,9 +118,16 @@ def _train(
     job: Job,
     on_step: Callable[[int], None] | None,
     on_checkpoint: Callable[[bytes], None] | None,
-) -> Trained:
+) -> "Trained":
+    from labelprobe.probing.measuring import Trained
+
     fit = Fit(classifier, job.task, State.from_bytes(job.resume) if job.resume else None)
-    state = fit.run(on_step, (lambda state: on_checkpoint(state.to_bytes())) if on_checkpoint else None)
+    watched = copy(classifier)  # With a marking, the classifier's own validation would be without the marker.
+    plan = next((plan for plan in job.plans if plan.spec.layout.shows_label), job.plans[0])
+    watched.spec, watched.prompt, watched.marking = plan.spec, plan.prompt, run_marking(plan.marking, job.task)
+    logging = tensorboard_log(job.logs, watched, job.task, fit.state.tally.step) if job.logs else nullcontext()
+    with logging as log:
+        state = fit.run(on_step, (lambda state: on_checkpoint(state.to_bytes())) if on_checkpoint else None, log)
     tally, backbone = state.tally, classifier.backbone
     packages = {name: version(name) for name in ("labelprobe", "torch", "transformers", "peft", "tokenizers")}
     fitting = Fitting(

@@ -21,6 +21,7 @@ from labelprobe.experiments.preview import Preview
 from labelprobe.experiments.study import Study
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.report.curves import choose_points
+from labelprobe.report.statistics import seeds_notice
 from labelprobe.spec import DEFAULT_MODEL, RunSpec, SettingKeywords
 from labelprobe.store.folder import Folder
 from labelprobe.store.record import Record, Tuning
@@ -186,7 +187,7 @@ def run(
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
     if dry_run:
-        return _preview(searches)
+        return _preview(searches, machine, file.statistics.alpha)
     command = call("run", study, model=model or None, only=only or None)
     return _conduct(searches, history, machine, command, about | file.statistics.model_dump(exclude_unset=True))
 
@@ -209,6 +210,7 @@ class Search:
         task = history.with_split(in_turns(task) if all(spec.chat_template for spec in specs) else task)
         if any(spec.label_in for spec in specs) and not any(_architecture(spec).has_target for spec in specs):
             raise InputError(f"{option('label_in')} is for an encoder-decoder, such as T5. Leave it out.")
+        self.may_round = not history.has_trained and any(spec.dtype == "auto" for spec in specs)
         specs = history.with_dtypes(specs)
         self.task, self.arguments, self.trials = task, arguments, list[Planned]()
         self.tuning = Tuning(grid=dict(grid), seeds=tuple(sorted(set(tuning_seeds))), trial=False) if grid else None
@@ -268,22 +270,23 @@ def _study_of_one_set(
     if trains:
         command = call(function, task.name, **arguments, **{**reading, "also_eval": None})
         return _conduct([search], history, machine, command, about={})
-    preview = _preview([search])
+    preview = _preview([search], machine, history.alpha)
     if export is not None:
         log.info(Notice("inputs-exported", files=len(preview.export(export)), folder=str(export)))
     return preview
 
 
-def _preview(searches: Sequence[Search]) -> Preview:
+def _preview(searches: Sequence[Search], machine: Machine, alpha: float) -> Preview:
     """Until a grid has run, its first point stands in for each winner."""
-    _log_notices(searches)
-    return Preview([item for search in searches for item in (*search.untuned, *search.trials)])
+    _log_notices(searches, alpha)
+    planned = [item for search in searches for item in (*search.untuned, *search.trials)]
+    return Preview(planned, machine.device, any(search.may_round for search in searches))
 
 
 def _conduct(
     searches: Sequence[Search], history: FolderHistory, machine: Machine, command: str, about: Mapping[str, Any]
 ) -> Study:
-    _log_notices(searches)
+    _log_notices(searches, about.get("alpha", history.alpha))
     folder = Folder(history.out, create=True)
     folder.describe(command, dtypes=history.dtypes, **about)
     trials = machine.train([item for search in searches for item in search.trials], folder)
@@ -295,17 +298,20 @@ def _conduct(
         log.warning(Notice("runs-failed", failed=len(study.failures), runs=len(trials) + len(winners)))
     if study.other_runs:
         log.warning(Notice("other-runs-in-report", runs=study.other_runs, out=str(history.out)))
-    folder.keep_notices(command)
-    study.write_report()
+    if not folder.report_is_current():
+        folder.keep_notices(command)
+        study.write_report(progress=machine.progress)
     return study
 
 
-def _log_notices(searches: Sequence[Search]) -> None:
+def _log_notices(searches: Sequence[Search], alpha: float) -> None:
     """Each one once. Those of the data were logged as it was read."""
     logged = set(notices_so_far(*(notice for search in searches for notice in search.task.notices)))
     plans = [item.plan for search in searches for item in search.untuned]
     for notice in dict.fromkeys(notice for plan in plans for notice in plan.notices if notice not in logged):
         log.warning(notice)
+    if too_few := seeds_notice(plans, alpha):
+        log.warning(too_few)
 
 
 def _data_sets(file: StudyFile, sources: Mapping[str, Any], only: Sequence[str]) -> dict[str, DataEntry]:

@@ -257,6 +257,11 @@ def resolve(spec: RunSpec, task: Task, pretrained: Pretrained) -> RunSpec:
             f"{option('method', spec.method)} trains in float32, as bfloat16 would lose its updates. "
             f"Leave out {option('dtype')}."
         )
+    if not method.trains and not HEADS[spec.head].fills_slot:
+        raise InputError(
+            f"The {spec.head} head is a new layer, which {option('method', spec.method)} would leave random. "
+            f"Use {option('head', 'voc')}, or {option('method', 'head')} to train that layer alone."
+        )
     architecture = pretrained.architecture
     label_in = (spec.label_in or "source") if architecture.has_target else None
     if label_in == "target" and spec.layout.position:

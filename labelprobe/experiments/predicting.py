@@ -18,6 +18,7 @@ from labelprobe.data.table import LabelFrom
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
+from labelprobe.models.generation import generate
 from labelprobe.notices import Notice, log
 from labelprobe.pages.rendering import to_csv
 from labelprobe.store.run import Run
@@ -107,8 +108,6 @@ def prediction_table(
 
 
 def _generated(classifier: Classifier, classes: Sequence[str], examples: list[Example]) -> pd.DataFrame:
-    from labelprobe.models.generation import generate
-
     prompt, vocabulary = classifier.prompt, classifier.vocabulary
     questions = list(map(prompt.question, classifier.encode(examples)))
     replies = generate(classifier, questions, prompt.max_new_tokens, prompt.ends)

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from html import escape
 from itertools import groupby
 from pathlib import Path
@@ -15,21 +17,23 @@ from labelprobe.data.task import Task, class_names
 from labelprobe.encoding.alignment import choose_specimen
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.encoding.vocabulary import IGNORED, Vocabulary
+from labelprobe.experiments.estimate import TEN_MINUTES, Estimate, estimate
 from labelprobe.experiments.plan import Planned
 from labelprobe.models.heads import HEADS
 from labelprobe.report.narrator import suspicion
-from labelprobe.report.panels import counted, describe_input
-from labelprobe.spec import TUNABLE, digest
+from labelprobe.report.panels import counted, describe_inputs
+from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.folder import write_atomically
 from labelprobe.store.record import Plan
 from perturbations import Role
+from perturbations.errors import ON_COMMAND_LINE, option
 
 
 class Preview:
-    """The result of a dry run: each layout's verdict and tokens, and the size of the study."""
+    """The result of a dry run: each layout's verdict and tokens, and what the study would cost."""
 
-    def __init__(self, planned: Sequence[Planned]) -> None:
-        self._planned = planned
+    def __init__(self, planned: Sequence[Planned], device: str = "auto", may_round: bool = False) -> None:
+        self._planned, self._device, self._may_round = planned, device, may_round
         layouts: dict[str, Planned] = {}
         for item in planned:
             inputs = item.plan.condition("seed", "train_per_class", "checkpoint", *TUNABLE)
@@ -38,7 +42,12 @@ class Preview:
 
     def layouts(self) -> list[dict[str, Any]]:
         """One object for each model, head and layout, as `--dry-run --json` prints them."""
-        objects = []
+        objects, words = [], dict[str, str]()
+        tables = defaultdict[str, list[Plan]](list)
+        for plan, *_ in self._layouts:
+            tables[plan.condition("layout", "read_at")].append(plan)
+        for plans in tables.values():
+            words.update(zip((plan.key for plan in plans), describe_inputs(plans), strict=True))
         for plan, task, pretrained in self._layouts:
             table = choose_specimen(plan.prompt, plan.codes, task, pretrained.vocabulary).table
             training, evaluation = table[table.stage == "training"], table[table.stage == "evaluation"]
@@ -50,7 +59,8 @@ class Preview:
                     "instruction": plan.spec.instruction,
                     "strategy": plan.spec.strategy,
                     "layout": plan.spec.layout.name,
-                    "input": describe_input(plan),
+                    "input": words[plan.key],
+                    "settings": {name: getattr(plan.spec, name) for name in self._varied},
                     "verdict": plan.verdict.verdict,
                     "suspect": plan.data_doubt is not None,
                     "leak_bits": plan.verdict.leak_bits,
@@ -102,7 +112,22 @@ class Preview:
     def verdicts(self) -> pd.DataFrame:
         table = pd.DataFrame(self.layouts())
         varied = [name for name in ("data", "instruction") if table[name].replace("none", None).nunique() > 1]
-        return table[[*varied, "model", "head", "strategy", "layout", "verdict", "leak_bits", "route"]]
+        table = table.join(pd.DataFrame(table.settings.tolist()))
+        return table[[*varied, "model", "head", *self._varied, "strategy", "layout", "verdict", "leak_bits", "route"]]
+
+    @cached_property
+    def _varied(self) -> list[str]:
+        """The settings, apart from those that have a column in any case, without which two rows would look alike."""
+        alike = defaultdict[tuple[str, ...], list[RunSpec]](list)
+        for plan, task, _ in self._layouts:
+            spec = plan.spec
+            alike[task.name, spec.model, spec.strategy, spec.instruction, spec.layout.name].append(spec)
+        names = [name for name in RunSpec.model_fields if name not in (*TUNABLE, "virtual_tokens", "lora_targets")]
+        return [
+            name
+            for name in names
+            if any(getattr(spec, name) != getattr(specs[0], name) for specs in alike.values() for spec in specs)
+        ]
 
     @property
     def runs(self) -> int:
@@ -122,6 +147,27 @@ class Preview:
                 epoch[alike] = _tokens_in_an_epoch(item)
             total += epoch[alike] * item.plan.spec.epochs if item.plan.spec.steps(1) else 0
         return total
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The `seconds` and `peak_bytes` that the study would take on this machine, to about a factor of two."""
+        return estimate(self._planned, self._device, self._may_round)
+
+    @property
+    def cost(self) -> str:
+        """The size of the study and its estimate in words, with a sample that fits ten minutes if it does not."""
+        found = self.estimate
+        size = f"{counted(self.runs, 'run')} in {counted(self.fits, 'fit')} would train on {self.train_tokens:,} tokens"
+        cost = f"{size}. On this machine ({found.device}) that is roughly {_duration(found.seconds)} and "
+        cost += f"{found.peak_bytes / 2**30:.1f} GiB of memory."
+        if found.sample and found.sample_seconds:
+            flags = (" " if ON_COMMAND_LINE.get() else ", ").join(
+                option(name, value) for name, value in found.sample.items()
+            )
+            return f"{cost} For a first look in about {_duration(found.sample_seconds)}, give {flags}."
+        if found.seconds > TEN_MINUTES:
+            return f"{cost} No sample fits ten minutes; for a first look, take fewer layouts, seeds or a smaller model."
+        return cost
 
     def export(self, folder: str | Path) -> list[Path]:
         """Write each layout's inputs as `MODEL/STRATEGY/LAYOUT/SPLIT.jsonl`, and return the files."""
@@ -143,6 +189,12 @@ class Preview:
     def _repr_html_(self) -> str:
         table = self.verdicts.fillna("").to_html(index=False, float_format="{:.2f}".format)
         return f'<p class="tex2jax_ignore mathjax_ignore">{escape(self.finding)}</p>{table}'
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} hours"
 
 
 def _target_at(tokens: pd.DataFrame) -> int | None:

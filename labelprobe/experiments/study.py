@@ -1,11 +1,14 @@
 """Study: finished runs, their results and their report."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
+from rich.console import Console
+from rich.text import Text
 
 from labelprobe.pages.rendering import TextTable, to_csv
 from labelprobe.report import statistics as pairs
@@ -23,6 +26,8 @@ from perturbations.errors import listing
 from perturbations.forms import is_number
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from labelprobe.plots.style import Figure
 
 Choice = str | int | Mapping[str, Any]
@@ -118,25 +123,29 @@ class RunSet:
         differing = [name for name in settings if table[name].nunique(dropna=False) > 1]
         raise InputError(f"{len(runs)} runs match. Choose one by {listing(differing or ['run'])}.")
 
-    def plot(self, figure: str = "scores", **columns: Any) -> "Figure":
-        """One of the report's figures. Where there is one for each set-up, choose by `columns` as in `select`."""
-        from labelprobe.report.charts import PLOTS, panel_charts, score_chart, study_charts
+    def plot(
+        self,
+        figure: str = "scores",
+        *,
+        ax: "Axes | None" = None,
+        figsize: tuple[float, float] | None = None,
+        title: str | None = None,
+        style: Literal["report", "paper"] = "report",
+        **columns: Any,
+    ) -> "Figure":
+        """One of the report's figures.
 
-        if figure not in PLOTS:
-            raise InputError(f'There is no figure "{figure}". Choose from {listing(PLOTS, len(PLOTS))}.')
-        panels = self.select(**columns).panels
-        charts = [chart for chart in study_charts(panels) if chart.kind == figure]
-        for panel in panels:
-            of_panel = (
-                {"scores": score_chart(panel)} if figure in ("scores", "convergence", "scale") else panel_charts(panel)
-            )
-            charts += [of_panel[figure]] if figure in of_panel else []
-        if not charts:
-            raise InputError(f"These runs have no {figure} figure.")
-        if len(charts) > 1:
-            subjects = listing(chart.subject for chart in charts)
-            raise InputError(f'There is a {figure} figure for each of {subjects}. Choose one, as with head="voc".')
-        return charts[0].draw()
+        Args:
+            figure: Its name, such as "scores", "alignment" or "sweep".
+            ax: Matplotlib axes to draw in.
+            figsize: Its width and height in inches.
+            title: In place of its question; "" for none.
+            style: "paper" fits a column of a paper.
+            **columns: Where there is one for each set-up, values that choose it, as for `select`.
+        """
+        from labelprobe.report.charts import find_chart
+
+        return find_chart(self.select(**columns).panels, figure).draw(ax=ax, figsize=figsize, title=title, style=style)
 
     def _side(self, choice: Choice) -> pairs.Compared:
         if not isinstance(choice, Mapping):
@@ -185,26 +194,41 @@ class Study(RunSet):
         self.failures = [failure for failure in self._folder.failures() if keys is None or failure["run"] in keys]
         self.other_runs = len(stored) - len(self.runs)
 
-    def write_report(self, alpha: float | None = None, margin: float | None = None) -> Path:
+    def write_report(self, alpha: float | None = None, margin: float | None = None, progress: bool = False) -> Path:
         """Write results.csv, figures/, tables/ and report.html for all the runs now in the folder.
 
-        `alpha` and `margin` are those of the statistical tests, and stay set.
+        `alpha` and `margin` are those of the statistical tests, and stay set. `progress` shows a line meanwhile.
         """
         from labelprobe.report.charts import ReportFiles
         from labelprobe.report.page import render_report
 
         if levels := checked_levels(alpha, margin):
             self._folder.describe(None, **levels)
-        with self._folder.lock("report"):
-            whole, files = Study(self.out), ReportFiles(self.out, self._folder.drawn())
+        with self._folder.lock("report"), _report_status(progress) as tell:
+            sources = self._folder.report_sources()
+            whole, files = Study(self.out), ReportFiles(self.out, self._folder.drawn(), tell)
             write_atomically(self.out / "results.csv", to_csv(whole.results).encode())
             page = render_report(whole.panels, whole.failures, whole.about, whole.tuning, files)
             self._folder.replace_report(files.new, files.stamps)
             write_atomically(self.out / "report.html", page.encode())
+            self._folder.note_report(sources)
         return self.out / "report.html"
 
     def __repr__(self) -> str:
         return f"Study({len(self.runs)} runs, {len(self.failures)} failed). {self.finding}"
+
+
+@contextmanager
+def _report_status(show: bool) -> Iterator[Callable[[str], None] | None]:
+    """A terminal's line names each figure as it is drawn. A log gets one line."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    if show and console.is_terminal:
+        with console.status("Writing the report") as status:
+            yield lambda figure: status.update(Text(f"Writing the report, {figure}"))
+        return
+    if show and not console.is_jupyter:
+        console.print("Writing the report.")
+    yield None
 
 
 def load_study(out: str | Path) -> Study:

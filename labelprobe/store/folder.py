@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,6 +15,7 @@ from filelock import FileLock
 
 from labelprobe.data.task import SPLITS, Task
 from labelprobe.notices import notices_so_far
+from labelprobe.spec import digest
 from labelprobe.store.migrate import is_earlier_failure_of
 from labelprobe.store.record import FORMAT, About, Plan, read_record, read_versioned, split_table, table_bytes
 from labelprobe.store.run import FURTHER, Files, Run
@@ -128,6 +130,28 @@ class Folder:
         for name in previous.keys() - stamps.keys():
             (self.path / name).unlink()
         write_atomically(index, json.dumps(stamps).encode())
+
+    def report_sources(self) -> str:
+        """A hash that changes with any file that a report is made from, and with labelprobe itself."""
+        stored = [path for name in ("runs", "failures") for path in (self.path / name).rglob("*")]
+        code = [path for path in Path(__file__).parents[1].rglob("*.*") if path.suffix != ".pyc"]
+        about, times = self.about().model_dump(mode="json"), []
+        for path in sorted((*stored, *code)):
+            with suppress(FileNotFoundError):  # Another process may be replacing it.
+                times.append((str(path), path.stat().st_mtime_ns))
+        return digest(about, times)
+
+    def note_report(self, sources: str) -> None:
+        write_atomically(self._work("report.sources"), digest(sources, self._report_files()).encode())
+
+    def report_is_current(self) -> bool:
+        """Whether neither its sources nor its own files have changed since it was written."""
+        noted = self._work("report.sources")
+        return noted.exists() and noted.read_text() == digest(self.report_sources(), self._report_files())
+
+    def _report_files(self) -> list[tuple[str, int]]:
+        paths = [self.path / name for name in ("results.csv", "report.html", *sorted(self.drawn()))]
+        return [(path.name, path.stat().st_mtime_ns) for path in paths if path.exists()]
 
     def checkpoint(self, fit: str) -> Path:
         return self._work(f"{fit}.safetensors")
