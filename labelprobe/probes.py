@@ -13,7 +13,7 @@ import pandas as pd
 from labelprobe.experiments.study import Study
 from labelprobe.pages.rendering import data_address
 from labelprobe.pages.text import attribution_html
-from labelprobe.plots.style import Figure
+from labelprobe.plots.style import Figure, PlotOptions
 from labelprobe.probing import PROBES
 from labelprobe.probing.probe import ProbeKeywords, ProbeOptions
 from labelprobe.report.charts import PLOTS
@@ -28,7 +28,9 @@ __all__ = [
     "alignment",
     "attention",
     "attribution",
+    "commitment",
     "confusion",
+    "induction",
     "knockout",
     "linear_probe",
     "logit_lens",
@@ -61,9 +63,10 @@ class ProbeResult:
     finding: str = ""
     input: str = ""
 
-    def plot(self) -> Figure:
+    def plot(self, **options: Unpack[PlotOptions]) -> Figure:
+        """The figure. `options` are `ax`, `figsize`, `title` and `style`, as for `Study.plot`."""
         table = self.table if "layout" in self.table else self.table.assign(layout=self.layout)
-        return PLOTS[self.name](table.assign(input=self.input) if self.input else table)
+        return PLOTS[self.name](table.assign(input=self.input) if self.input else table, **options)
 
     def __repr__(self) -> str:
         return f"{self.finding}\n{self.table!r}".strip()
@@ -93,10 +96,18 @@ def alignment(run: Run, split: str | None = None) -> ProbeResult:
     return ProbeResult("alignment", run.spec.layout.name, table, per_text)
 
 
+def commitment(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """Where in a reply the class is settled: the label that follows 0, 25, 50, 75 and 100% of the reasoning.
+
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    """
+    return _measured("commitment", run, options)
+
+
 def attribution(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """How much each part of the input adds to the right answer, by Integrated Gradients.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("attribution", run, options)
 
@@ -104,7 +115,7 @@ def attribution(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
 def patching(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """Where the label enters the read position: the effect of restoring each layer, role, head and MLP.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("patching", run, options)
 
@@ -112,7 +123,7 @@ def patching(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
 def logit_lens(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """What the model would answer after each layer, with the true label shown, a wrong one and none.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("logit_lens", run, options)
 
@@ -120,15 +131,24 @@ def logit_lens(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
 def ablation(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """What is left of the label's effect without the heads that patching ranks highest, and without random ones.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("ablation", run, options)
+
+
+def induction(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
+    """Whether the heads that copy the label are induction heads, and what each set does for in-context learning.
+
+    `options` are `texts`, `split`, `shots`, `heads`, `dtype`, `model`, `device` and `trust_remote_code`, as for
+    `labelprobe.probe`.
+    """
+    return _measured("induction", run, options)
 
 
 def knockout(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """How many texts still follow a swapped label when attention to it is blocked from each layer on.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("knockout", run, options)
 
@@ -136,7 +156,7 @@ def knockout(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
 def linear_probe(run: Run, **options: Unpack[ProbeKeywords]) -> ProbeResult:
     """How well a ridge classifier reads the class from each layer with no label shown, before and after training.
 
-    `options` are `texts`, `split`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
+    `options` are `texts`, `split`, `dtype`, `model`, `device` and `trust_remote_code`, as for `labelprobe.probe`.
     """
     return _measured("linear_probe", run, options)
 

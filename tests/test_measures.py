@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -7,6 +8,7 @@ import labelprobe as lp
 from labelprobe.data.metrics import chance_level, collapse, f1_scores
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.classifier import score_all
+from labelprobe.probing import measuring
 from labelprobe.probing.contrast import Contrast
 from labelprobe.probing.measuring import attention_table, label_use_table
 from labelprobe.store.record import Measures
@@ -75,6 +77,28 @@ def test_attention_shares_sum_to_one_and_the_uniform_share_counts_visible_tokens
     untrained = attention_table(classifier(family, 7, fresh=True), [encoded])
     np.testing.assert_allclose(table.pretrained, untrained.attention, atol=1e-6)
     assert not np.allclose(table.pretrained, table.attention, atol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "head"), [("gpt2", "voc"), ("llama", "answer"), ("bert", "lab")])
+def test_packed_gradients_are_those_of_the_padded_pass(classifier, task, family, head):
+    built, split = classifier(family, 1, head=head, instruction="list"), task.splits["test"]
+    packed = label_use_table(built, split)
+    assert built.fast and (packed.label_gradient > 0).all()
+    built.fast = None
+    pd.testing.assert_frame_equal(packed, label_use_table(built, split), rtol=1e-3)
+
+
+def test_runs_that_share_a_fit_share_its_passes_and_get_the_tables_of_a_run_alone(
+    model, task, tmp_path, no_report, monkeypatch
+):
+    passes, gradient_norms = [], measuring._gradient_norms
+    monkeypatch.setattr(measuring, "_gradient_norms", lambda *given: passes.append(1) or gradient_norms(*given))
+    settings = {"model": model("gpt2"), "epochs": 1, "progress": False}
+    shared = lp.perturb(task, cases=[0, 2, 4], out=tmp_path / "shared", **settings).get(case=4)
+    assert len(passes) == len(task.held_out)
+    alone = lp.perturb(task, cases=[4], share=False, out=tmp_path / "alone", **settings).get(case=4)
+    for name in ("attention", "label_use", "tokens"):
+        pd.testing.assert_frame_equal(shared.table(name), alone.table(name), atol=1e-5)
 
 
 def test_missing_attention_weights_are_an_error(classifier, monkeypatch):

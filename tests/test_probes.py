@@ -9,7 +9,7 @@ import torch
 from setups import load
 
 import labelprobe as lp
-from labelprobe.probing import PROBES
+from labelprobe.probing import PROBES, ablation
 from labelprobe.probing.bench import Bench
 from labelprobe.probing.bridge import Bridge
 from labelprobe.probing.contrast import Contrast
@@ -51,7 +51,9 @@ def shares(run):
     return table.assign(value=table.value / table.value[table.part == "label"].item())
 
 
-def test_patching_and_ablation_find_a_planted_head(model, task, tmp_path, no_report):
+@pytest.mark.parametrize("patched", [ablation.PATCHED, 2], ids=["all patched", "screened by gradient"])
+def test_patching_and_ablation_find_a_planted_head(model, task, tmp_path, no_report, monkeypatch, patched):
+    monkeypatch.setattr(ablation, "PATCHED", patched)
     layout = Layout("first", "It is {label} {text} {cue} {slot}", CASES[0].eval)
     (run,) = lp.examine(*planted(model("gpt2"), True), task, layout, out=tmp_path, **CODES, **QUICK).runs
     table = shares(run)
@@ -100,8 +102,10 @@ def test_every_probe_works_draws_itself_and_leaves_the_run_alone(
     run, texts = study.get(case=1), data.splits["test"].texts
     before = lp.predict(run, texts)
     lp.probe(tmp_path, **QUICK, onset_steps=1)
-    assert run.skipped_probes() == []
-    for name in PROBES:
+    skipped = [notice.values["probe"] for notice in run.skipped_probes()]
+    assert skipped == (["induction"] if family == "bert" else [])
+    applying = [name for name, probe in PROBES.items() if probe.applies(run) and name not in skipped]
+    for name in applying:
         result = getattr(lp.probes, name)(run, texts=6, onset_steps=1)
         assert (result.table.low <= result.table.value + 1e-9).all() and np.isfinite(result.table.value).all()
         assert list(tmp_path.glob(f"figures/*-{name}.pdf"))
@@ -137,10 +141,10 @@ def test_the_replay_takes_the_steps_that_training_took(model, task, tmp_path, no
 
 def test_a_model_without_a_bridge_gets_the_other_probes(cli, model, task, tmp_path, no_report):
     lp.perturb(task, model=model("distilbert"), cases=[1], epochs=1, out=tmp_path, progress=False)
-    result = cli("probe", tmp_path, "--probes", "patching,logit-lens", "--texts", 3)
+    result = cli("probe", tmp_path, "--probes", "patching,ablation,logit-lens", "--texts", 3)
     assert "TransformerLens has no working adapter" in result.stderr
     run = lp.load_study(tmp_path).get(case=1)
-    assert run.probe_table("logit_lens") is not None
+    assert run.probe_table("logit_lens") is not None and run.probe_table("ablation") is not None
     assert json.loads((run.folder / "probes/patching.skipped").read_text())["code"] == "no-bridge"
     assert "no working adapter for this distilbert model" in run.skipped_probes()[0]
     assert 'no probe "lens"' in cli("probe", tmp_path, "--probes", "lens", status=2).stderr
@@ -171,10 +175,9 @@ def test_a_spared_pass_gives_the_tables_of_a_whole_one(model, task, tmp_path, no
     for module, forward in sparing.forwards.items():
         sparing.forwards[module] = lambda states, own=forward: rows.append(states[..., 0].numel()) or own(states)
     for bench.bridge.sparing in (sparing, None):
-        tables.append([PROBES[name].measure(bench, 6) for name in ("patching", "ablation")])
-    for spared, whole in zip(*tables, strict=True):
-        assert whole.value.abs().max() > 0
-        pd.testing.assert_frame_equal(spared, whole, atol=2e-5)
+        tables.append(PROBES["patching"].measure(bench, 6))
+    assert tables[1].value.abs().max() > 0
+    pd.testing.assert_frame_equal(*tables, atol=2e-5)
     assert min(rows) <= 6 < max(rows)
 
 
@@ -184,6 +187,23 @@ def test_sparing_is_given_up_where_it_would_change_the_scores(model, task, tmp_p
     monkeypatch.setattr(Bridge, "_mattering", lambda *given: [mask & False for mask in blind(*given)])
     with torch.no_grad():
         assert Bench(run, ProbeOptions()).bridge.sparing is None
+
+
+@torch.no_grad()
+def test_the_bridge_gives_the_runs_scores_and_copies_only_the_adapted_weights(model, task, tmp_path, no_report):
+    with torch.enable_grad():
+        run = lp.perturb(task, model=model("llama"), cases=[1], lr=1e-2, out=tmp_path, progress=False).get(case=1)
+    classifier = lp.load_classifier(run)
+    (encoded,) = classifier.encode(["Fry the onions"])
+    before, bridge = classifier.logits([encoded]), classifier.bridge()
+    logits, cache = bridge.run_with_cache(torch.tensor([encoded.ids]))
+    torch.testing.assert_close(logits[0, encoded.last_read, classifier.label_tokens], before[0, 0])
+    pattern = cache["blocks.1.attn.hook_pattern"][0, :, encoded.last_read]
+    torch.testing.assert_close(pattern, classifier.attention([encoded])[0, 1])
+    shared = {weight.data_ptr() for weight in bridge.parameters()}
+    copied = [name for name, weight in classifier.model.named_parameters() if weight.data_ptr() not in shared]
+    assert copied and all("q_proj" in name or "v_proj" in name for name in copied)
+    assert classifier.logits([encoded]).equal(before)
 
 
 def test_a_seed_always_draws_the_same_wrong_labels(classifier, task):

@@ -7,6 +7,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Unpack
 
+from perturbations.sweeps import swept
+
 from labelprobe.encoding.verdict import judge
 from labelprobe.experiments.command import call
 from labelprobe.experiments.executing import Machine, bars, describe, print_line
@@ -20,7 +22,7 @@ from labelprobe.probing.probe import Probe, ProbeKeywords, ProbeOptions, Unavail
 from labelprobe.report.panels import REPAIRED
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.run import Run
-from perturbations import CASES, InputError, Layout
+from perturbations import InputError, Layout
 
 
 @keeping_notices()
@@ -30,6 +32,7 @@ def probe(
     probes: Sequence[str] | None = None,
     cases: Iterable[int] | None = None,
     where: Mapping[str, Any] | None = None,
+    every_seed: bool = False,
     reliability: Sequence[float] = (),
     repair: bool = False,
     progress: bool = True,
@@ -42,12 +45,16 @@ def probe(
         probes: Names of probes. By default all of them, unless `reliability` or `repair` asks for new runs.
         cases: The Cases to probe. Without this or `where`, each leaking layout's first seed is probed.
         where: Values of columns of the results, which pick the runs.
+        every_seed: Probe all seeds of the chosen layouts, and not only the first.
         reliability: Train the leaking layouts again, with a label that is gold with each of these probabilities.
         repair: Train the leaking layouts again, with the smallest change that the verdict clears.
         progress: Whether to show progress.
         texts: How many texts each probe takes. By default 10 to 200, by the probe.
         split: The held-out split. By default test, or validation where there is no test.
         onset_steps: How many steps the `onset` probe takes again. By default 32.
+        shots: The `induction` probe's demonstrations. By default two a class, up to 16, and at least one a class.
+        heads: How many heads are in each of its sets, up to 16. By default as many as `ablation` names, or else 8.
+        dtype: "float32" or "bfloat16". By default that in which the run was trained.
         model: Where the pretrained model is, if it has moved.
         device: "auto", "cpu", "cuda" or a numbered GPU.
         trust_remote_code: Whether code that comes with the model may run.
@@ -58,9 +65,10 @@ def probe(
     study, checked = out if isinstance(out, Study) else Study(out), ProbeOptions.checked(options)
     names = probe_names(probes) if probes is not None or not (reliability or repair) else []
     columns = {**({} if cases is None else {"case": list(cases)}), **(where or {})}
-    runs = chosen_runs(study, columns, every_seed=False) if names else []
+    runs = chosen_runs(study, columns, every_seed=every_seed) if names else []
     planned = _follow_up_plans(study, columns, reliability, repair, checked)
     folder, asked = Folder(study.out), {"reliability": reliability or None, "repair": repair or None}
+    asked["every_seed"] = every_seed or None
     command = call("probe", study.out.name, probes=probes, where=columns or None, **asked, **options)
     folder.describe(command)
     Machine(checked.device, progress=progress).train(planned, folder)
@@ -87,9 +95,9 @@ def probe_runs(
 
 
 def _attempt(bench: Bench, probe: Probe) -> None:
-    """Run a probe, or say and note why not. One that needs a label is passed over where none is shown."""
+    """Run a probe, or say and note why not. One that needs a label or a reply is passed over where there is none."""
     try:
-        if bench.run.shows_label or not probe.needs_label:
+        if probe.applies(bench.run):
             bench.table(probe)
     except Unavailable as reason:
         log.warning(Notice("probe-unavailable", run=describe(bench.run.record), probe=probe.name, reason=reason.notice))
@@ -105,7 +113,7 @@ def _follow_up_plans(
     runs = [
         run
         for run in chosen_runs(study, columns, every_seed=True)
-        if run.record.verdict.route and run.record.fitting and run.spec.layout.reliability == 1
+        if run.record.verdict.route in ("self", "attention") and run.record.fitting and run.spec.layout.reliability == 1
     ]
     if not runs:
         raise InputError("None of these runs is one that labelprobe trained with a leak. Train Case 1 first.")
@@ -117,12 +125,7 @@ def _follow_up_plans(
 
 def _reliability_plans(run: Run, reliabilities: Iterable[float], options: ProbeOptions) -> list[Planned]:
     """The run's layout at each reliability. Where that is one of the Cases, it is that Case."""
-    layout, layouts = run.spec.layout, []
-    for reliability in reliabilities:
-        varied = replace(layout, reliability=reliability)
-        same = [known for known in (layout, *CASES) if replace(known, name=layout.name) == varied]
-        layouts.append(same[0] if same else replace(varied, name=f"{layout.name}-r{varied.reliability:g}"))
-    return [_plan(run, options, layout=layout) for layout in layouts]
+    return [_plan(run, options, layout=swept(run.spec.layout, "reliability", value)) for value in reliabilities]
 
 
 def _repair_plan(run: Run, options: ProbeOptions) -> Planned:

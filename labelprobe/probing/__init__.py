@@ -2,17 +2,29 @@
 
 from collections.abc import Sequence
 
-from labelprobe.probing import ablation, attribution, knockout, linear_probe, logit_lens, onset, patching
+from labelprobe.probing import (
+    ablation,
+    attribution,
+    commitment,
+    induction,
+    knockout,
+    linear_probe,
+    logit_lens,
+    onset,
+    patching,
+)
 from perturbations.errors import Named
 
 # In the order that they run and are told.
 PROBES = Named(
     "probe",
     [
+        commitment.PROBE,
         attribution.PROBE,
         patching.PROBE,
         logit_lens.PROBE,
         ablation.PROBE,
+        induction.PROBE,
         knockout.PROBE,
         linear_probe.PROBE,
         onset.PROBE,

@@ -9,86 +9,94 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.plots.mechanism import plot_ablation
-from labelprobe.probing import patching
-from labelprobe.probing.probe import MOST, Probe, Unavailable, matters, means
+from labelprobe.probing.probe import MOST, MOST_HEADS, HeadPlace, Probe, Unavailable, matters, means
 from labelprobe.store.run import Run
 from perturbations.errors import and_list
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from labelprobe.probing.bench import Bench
-    from labelprobe.probing.bridge import Bridge, Edit, Site
     from labelprobe.probing.contrast import Contrast
+    from labelprobe.probing.heads import Heads, Outputs
 
-COUNTS = (1, 2, 4, 8, 16)  # Of heads that are ablated together.
+COUNTS = (1, 2, 4, 8, MOST_HEADS)  # Of heads that are ablated together.
 DRAWS = 3  # Of random heads, for each count.
-HeadPlace = tuple[int, int]
+PATCHED = 6 * MOST_HEADS  # Of more heads than this, only those that the gradient ranks highest are patched.
+
+HeadSets = Sequence[tuple[str, Sequence[HeadPlace]]]  # Each with the way that it was chosen.
 
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     """Heads are ranked on half of the texts, and set to their mean there. The other half measures what is left."""
-    from labelprobe.probing.bridge import read_mask
+    from labelprobe.probing.heads import Heads
 
-    contrast, bridge, patched = bench.contrast(texts, aligned=True), bench.bridge, bench.table(patching.PROBE)
-    if len(contrast) < 2:
-        raise Unavailable("one-text-to-ablate")
-    random = np.random.RandomState(bridge.classifier.spec.seed)
-    choosing, measuring = map(contrast.take, np.array_split(random.permutation(len(contrast)), 2))
-    effects = patched[(patched.part == "head") & patched.row.isin(choosing.rows)].groupby(["layer", "head"]).value
-    ranked: list[HeadPlace] = effects.mean().sort_values(ascending=False, kind="stable").index.tolist()
+    contrast = bench.contrast(texts, aligned=True)
+    heads, random = Heads(bench.classifier, contrast), np.random.RandomState(bench.run.spec.seed)
+    choosing, measuring = halves(contrast, random)
+    true, swapped = heads.outputs(choosing, choosing.true), heads.outputs(choosing, choosing.swapped)
+    ranked = _ranked(heads, choosing, true, swapped)
     counts = [count for count in COUNTS if count <= len(ranked) // 2] or [1]
     sets = [("top", ranked[:count]) for count in counts] + [
         ("random", [ranked[at] for at in random.permutation(len(ranked))[:count]])
         for count in counts
         for _ in range(DRAWS)
     ]
-    outputs = _mean_outputs(bridge, choosing)
+    return ablated(heads, measuring, sets, [*true, *swapped])
 
+
+def halves(contrast: Contrast, random: np.random.RandomState) -> tuple[Contrast, Contrast]:
+    """The texts on which heads are chosen, and those on which they are tried."""
+    if len(contrast) < 2:
+        raise Unavailable("one-text-to-ablate")
+    choosing, measuring = map(contrast.take, np.array_split(random.permutation(len(contrast)), 2))
+    return choosing, measuring
+
+
+def _ranked(heads: Heads, contrast: Contrast, true: list[Outputs], swapped: list[Outputs]) -> list[HeadPlace]:
+    """By how far each head's output under the true label moves the answer under the wrong one."""
+    places, rest = heads.places, list[HeadPlace]()
+    if len(places) > PATCHED:
+        by_text = zip(true, swapped, heads.gradients(contrast, contrast.swapped), strict=True)
+        estimates = [((one - other) * slope).sum(dim=(0, 3)).flatten().tolist() for one, other, slope in by_text]
+        order = [places[at] for at in np.argsort(-np.mean(estimates, axis=0), kind="stable")]
+        places, rest = order[:PATCHED], order[PATCHED:]
+    effects = heads.patched(contrast, places, true, swapped).mean(axis=1)
+    return [places[at] for at in np.argsort(-effects, kind="stable")] + rest
+
+
+def ablated(heads: Heads, contrast: Contrast, sets: HeadSets, usual: Sequence[Outputs]) -> pd.DataFrame:
+    """What is left of the label's effect with each set of heads at the mean of its `usual` outputs, and with none.
+
+    Sets that were chosen alike, and are of one size, are averaged.
+    """
+    import torch
+
+    sets, mean = [("none", []), *sets], torch.cat(list(usual)).mean(dim=0, keepdim=True)
+    true, swapped = (
+        heads.replaced(contrast, inputs, [places for _, places in sets], [mean] * len(contrast))
+        for inputs in (contrast.true, contrast.swapped)
+    )
     tables = []
-    for batch in measuring.batches():
-        passes = [(inputs, bridge.record(batch, inputs)) for inputs in (batch.true, batch.swapped)]
-        reads = read_mask(batch, passes[0][1].activations["residual", 0])
-        for chosen, heads in [("none", []), *sets]:
-            edits = _ablating(heads, outputs, reads)
-            true, swapped = (bridge.scores(batch, inputs, edits, p) if heads else p.scores for inputs, p in passes)
-            names = " ".join(f"{layer}.{head}" for layer, head in heads) if chosen == "top" else ""
-            keys = {"chosen": chosen, "count": len(heads), "heads": names}
-            tables.append(batch.table(batch.margin(true) - batch.margin(swapped), measure="label effect", **keys))
-            moved = batch.swap_follow(true, swapped, intact=passes[0][1].scores)
-            tables.append(batch.table(moved, measure="swap_follow", **keys))
+    for (chosen, places), one, other in zip(sets, true, swapped, strict=True):
+        keys = {"chosen": chosen, "count": len(places), "heads": "" if chosen == "random" else head_names(places)}
+        tables.append(contrast.table(contrast.margin(one) - contrast.margin(other), measure="label effect", **keys))
+        tables.append(contrast.table(contrast.swap_follow(one, other, intact=true[0]), measure="swap_follow", **keys))
+        tables.append(contrast.table(one.argmax(dim=-1).numpy() == contrast.gold, measure="accuracy", **keys))
     return pd.concat(tables).groupby(["row", "measure", "chosen", "count", "heads"], sort=False).mean().reset_index()
 
 
-def _mean_outputs(bridge: Bridge, contrast: Contrast) -> list[Tensor]:
-    """Each layer's heads at the read position, over texts and both labels."""
-    import torch
-
-    from labelprobe.probing.bridge import read_mask
-
-    outputs: list[list[Tensor]] = [[] for _ in range(bridge.layers)]
-    for batch in contrast.batches():
-        for inputs in (batch.true, batch.swapped):
-            activations = bridge.record(batch, inputs).activations
-            for layer, kept in enumerate(outputs):
-                kept.append(activations["heads", layer][read_mask(batch, activations["heads", layer])])
-    return [torch.cat(kept).mean(dim=0) for kept in outputs]
+def head_names(places: Sequence[HeadPlace]) -> str:
+    return " ".join(f"{layer}.{head}" for layer, head in places)
 
 
-def _ablating(heads: Sequence[HeadPlace], outputs: Sequence[Tensor], reads: Tensor) -> dict[Site, Edit]:
-    import torch
-
-    from labelprobe.probing.bridge import putting
-
-    edits = {}
-    for layer in {layer for layer, _ in heads}:
-        which = torch.tensor([(layer, head) in heads for head in range(len(outputs[layer]))], device=reads.device)
-        edits["heads", int(layer)] = putting(outputs[layer][None, None], reads[..., None] & which)
-    return edits
+def head_places(names: str) -> list[HeadPlace]:
+    return [(int(layer), int(head)) for layer, head in (name.split(".") for name in names.split())]
 
 
-def _carrying_heads(effects: pd.DataFrame, intact: pd.Series) -> pd.Series | None:
+def carrying_heads(table: pd.DataFrame) -> pd.Series | None:
     """The fewest top heads without which most of the label's effect is gone, where random heads leave most of it."""
+    effects = table[table.measure == "label effect"]
+    if not matters(intact := effects[effects.chosen == "none"].iloc[0]):
+        return None
     top, random = (effects[effects.chosen == chosen].set_index("count") for chosen in ("top", "random"))
     left = top.assign(left=top.value / intact.value, random=random.value / intact.value)
     carrying = left[(left.left < MOST) & (left.random - left.left > MOST / 2)]
@@ -99,7 +107,7 @@ def _describe(run: Run, table: pd.DataFrame) -> str:
     effects = table[table.measure == "label effect"]
     if not matters(intact := effects[effects.chosen == "none"].iloc[0]):
         return ""
-    if (found := _carrying_heads(effects, intact)) is None:
+    if (found := carrying_heads(table)) is None:
         most = effects[effects.chosen == "top"].iloc[-1]
         random = effects[effects.chosen == "random"].iloc[-1]
         return (
@@ -123,5 +131,6 @@ PROBE = Probe(
     summarize=means("measure", "chosen", "count", "heads"),
     draw=plot_ablation,
     describe=_describe,
+    texts=40,
     needs_label=True,
 )

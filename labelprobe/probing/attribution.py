@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from labelprobe.plots.mechanism import plot_attribution
-from labelprobe.probing.probe import Probe, label_noun, means
+from labelprobe.probing.probe import Probe, label_noun, label_role, means
 from labelprobe.store.run import Run
 from perturbations import Role
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 STEPS = (16, 48, 144)  # Each is tried if a text's attributions did not add up with fewer.
 RELATIVE_ERROR, ABSOLUTE_ERROR = 0.05, 0.05
+TOKENS_AT_ONCE = 4096  # Of the vocabulary, whose embeddings would be a second copy of that matrix.
 
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
@@ -31,31 +34,44 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     from labelprobe.models.fastpath import stand_ins
 
     classifier, contrast = bench.classifier, bench.contrast(texts)
-    embeddings = classifier.backbone.model.get_input_embeddings()
+    tokens = torch.arange(classifier.vocabulary.rows, device=classifier.backbone.device)
     # A zero vector would do badly: a normalised stream jumps as soon as it leaves zero.
-    mean = embeddings(torch.arange(classifier.vocabulary.rows, device=classifier.backbone.device)).mean(dim=0)
+    centres = [
+        sum(module(some).float().sum(dim=0) for some in tokens.split(TOKENS_AT_ONCE)) / len(tokens)
+        for module in classifier.backbone.embeddings
+    ]
     with stand_ins(classifier.backbone):
-        return pd.concat(_attribute(classifier, contrast.take([at]), mean) for at in range(len(contrast)))
+        return pd.concat(_attribute(classifier, contrast.take([at]), centres) for at in range(len(contrast)))
 
 
-def _attribute(classifier: Classifier, pair: Contrast, mean: Tensor) -> pd.DataFrame:
+def _attribute(classifier: Classifier, pair: Contrast, centres: list[Tensor]) -> pd.DataFrame:
+    """`centres` has the mean embedding of each of the model's stacks."""
     import torch
     from captum.attr import IntegratedGradients
 
     from labelprobe.models.classifier import CPU_TOKENS
     from labelprobe.probing.contrast import log_odds
 
-    (encoded,) = pair.true
-    embeddings = classifier.backbone.model.get_input_embeddings()
+    (encoded,), modules, device = pair.true, classifier.backbone.embeddings, centres[0].device
+    lengths = [length for length in (encoded.target, len(encoded.ids) - encoded.target) if length]
 
     def forward(embedded: Tensor) -> Tensor:
-        copies = pair.take([0] * len(embedded))
-        with embeddings.register_forward_hook(lambda *_: embedded.clone()):
+        copies, stacks = pair.take([0] * len(embedded)), cycle(embedded.split(lengths, dim=1))
+
+        def put(module: object, arguments: object, output: Tensor) -> Tensor:
+            given = next(stacks).to(output)
+            return torch.cat([output[:, : -given.shape[1]], given], dim=1)  # Virtual tokens come first, and stay.
+
+        with ExitStack() as hooks:
+            for module in set(modules):
+                hooks.enter_context(module.register_forward_hook(put))
             return log_odds(copies.scores(classifier, copies.true), copies.gold)
 
     with torch.no_grad():
-        actual = embeddings(torch.tensor([encoded.ids], device=mean.device))
-        special = torch.tensor([role is Role.SPECIAL for role in encoded.roles], device=mean.device)
+        ids = torch.tensor([encoded.ids], device=device).split(lengths, dim=1)
+        actual = torch.cat([module(some).float() for module, some in zip(modules, ids, strict=True)], dim=1)
+        mean = torch.cat([mean.expand(length, -1) for mean, length in zip(centres, lengths, strict=True)])
+        special = torch.tensor([role is Role.SPECIAL for role in encoded.roles], device=device)
         baseline = torch.where(special[:, None], actual, mean)
         total = float(forward(actual) - forward(baseline))
     for steps in STEPS:
@@ -102,11 +118,11 @@ def _by_field(tokens: pd.DataFrame) -> pd.DataFrame:
 
 def _describe(run: Run, table: pd.DataFrame) -> str:
     shares = table[table.measure == "share"].set_index("role")
-    if not {"label", "text"} <= set(shares.index):
+    if not {label_role(run).value, "text"} <= set(shares.index):
         return ""
     incomplete, texts = shares.incomplete.iloc[0], shares.texts.max()
     doubt = f"; on {incomplete} of {texts} texts the attributions do not add up" if incomplete else ""
-    label, text = shares.value["label"], shares.value["text"]
+    label, text = shares.value[label_role(run).value], shares.value["text"]
     return (
         f"The {label_noun(run)} gets {label:.0%} of the attribution, the text {text:.0%} and the fixed words the "
         f"rest{doubt}."

@@ -20,7 +20,7 @@ from labelprobe.store.run import Run
 
 
 class Bench:
-    """Loads the run's model when first needed, in float32, since interventions look for small differences."""
+    """Loads the run's model when first needed, in the dtype that it was trained in unless the options give one."""
 
     def __init__(self, run: Run, options: ProbeOptions, classifier: Classifier | None = None) -> None:
         self.run, self.options, self._given = run, options, classifier
@@ -33,8 +33,8 @@ class Bench:
         name, texts = probe.name, self.options.texts or probe.texts
         if probe.needs_label and not self.run.shows_class:
             raise Unavailable("no-label-to-swap")
-        wanted = {"split": self.split_name, "texts": texts}
-        wanted |= {"steps": self.options.onset_steps} if probe.needs_training else {}
+        wanted = {"split": self.split_name, "texts": texts} | probe.settings(self.options)
+        wanted |= {"dtype": self.options.dtype} if self.options.dtype else {}
         stored = self.run.probe_files(name)
         for path, options in stored.items():
             if wanted.items() <= options.items() and not is_outdated_probe(options, self.run.spec.layout):
@@ -54,12 +54,19 @@ class Bench:
     def contrast(self, texts: int, aligned: bool = False) -> Contrast:
         return Contrast.of(self.classifier, self.split, texts, aligned)
 
+    def require_plain_positions(self) -> None:
+        """For probes that edit all of an input's positions, in one stack of layers."""
+        if self.run.record.prompt.architecture.has_target:
+            raise Unavailable("two-stacks")
+        if self.classifier.backbone.virtual_tokens:
+            raise Unavailable("virtual-tokens")
+
     @cached_property
     def classifier(self) -> Classifier:
         if self._given:
             return self._given
         where = self.options.model, self.options.device, self.options.trust_remote_code
-        classifier = restore(self.run, *where, dtype="float32")
+        classifier = restore(self.run, *where, dtype=self.options.dtype or "")
         classifier.marking = run_marking(self.run.record.marking, self.run.task)
         return classifier
 
@@ -71,6 +78,7 @@ class Bench:
 
     @cached_property
     def bridge(self) -> Bridge:
+        self.require_plain_positions()
         if self._no_bridge is None:
             try:
                 return Bridge(self.classifier, self.contrast(2))

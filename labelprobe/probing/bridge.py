@@ -18,7 +18,7 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.backbone import editing_output, find_layers, is_out_of_memory, prepacked, states_of
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.foreign import is_classifier
-from labelprobe.probing.contrast import Contrast
+from labelprobe.probing.contrast import Contrast, agree
 from labelprobe.probing.probe import Unavailable
 
 Site = tuple[str, int]
@@ -26,7 +26,6 @@ Positions = Bool[Tensor, "text position"]
 Edit = Callable[[Tensor], Tensor]
 
 HOOKS = {"residual": "hook_in", "heads": "attn.hook_z", "mlp": "hook_mlp_out"}
-TOLERANCE = 1e-3
 PROCESSOR_LOADER = "transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"
 
 
@@ -135,40 +134,67 @@ class Sparing:
             yield
 
 
+class StoredClassifier(Classifier):
+    """A run's trained model as users get it: a Classifier that also gives its `bridge`."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        vars(self).update(vars(classifier))
+
+    def bridge(self) -> Any:
+        """The model as a TransformerLens `TransformerBridge`, which is what the `patching` probe runs.
+
+        It has the adapter merged in, and shares all other weights with `model`, so change none of them in place.
+        """
+        return _booted(self)[0]
+
+
+def _booted(classifier: Classifier) -> tuple[Any, Any]:
+    """The bridge, and the Transformers model under it. That is a copy, as TransformerLens alters its model."""
+    backbone, pretrained = classifier.backbone, classifier.backbone.pretrained
+    if backbone.virtual_tokens:
+        raise Unavailable("virtual-tokens")
+    if backbone.quantized:
+        raise Unavailable("quantized")
+    model = classifier.method.merged().eval()
+    # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
+    # If that function moves, this fails, and so the probe is left out rather than anything installed.
+    with _failing_as_unavailable(classifier), _quiet(), patch(PROCESSOR_LOADER, lambda *_: None):
+        from transformer_lens.model_bridge import TransformerBridge
+
+        bridge = TransformerBridge.boot_transformers(
+            pretrained.location,
+            hf_model=_as_language_model(model, pretrained) if is_classifier(model) else model,
+            tokenizer=deepcopy(classifier.tokenizer),
+        )
+    return bridge.eval(), model.eval()
+
+
+@contextmanager
+def _failing_as_unavailable(classifier: Classifier) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each architecture that TransformerLens lacks fails in a way of its own.
+        if is_out_of_memory(error):
+            raise
+        raise Unavailable("no-bridge", family=classifier.backbone.model.config.model_type) from error
+
+
 class Bridge:
     """A site is a kind in HOOKS and a layer. The residual stream has one more, after the last layer."""
 
     def __init__(self, classifier: Classifier, check: Contrast) -> None:
         self.classifier = twin = copy(classifier)
-        twin.backbone = copy(classifier.backbone)
-        # TransformerLens alters the model that it is given.
-        twin.model = twin.backbone.model = model = classifier.method.merged().eval()
-        family, pretrained = model.config.model_type, classifier.backbone.pretrained
-        try:
-            # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
-            # If that function moves, this fails, and so the probe is left out rather than anything installed.
-            with _quiet(), patch(PROCESSOR_LOADER, lambda *_: None):
-                from transformer_lens.model_bridge import TransformerBridge
-
-                bridge = TransformerBridge.boot_transformers(
-                    pretrained.location,
-                    hf_model=_as_language_model(model, pretrained) if is_classifier(model) else model,
-                    tokenizer=deepcopy(classifier.tokenizer),
-                    device=classifier.backbone.device,
-                )
+        twin.backbone, twin.fast = copy(classifier.backbone), None
+        bridge, model = _booted(classifier)
+        twin.model = twin.backbone.model = model
+        with _failing_as_unavailable(classifier):
             self.layers = len(bridge.blocks)
-            self.heads: int = bridge.cfg.n_heads
             names = {(kind, at): f"blocks.{at}.{hook}" for kind, hook in HOOKS.items() for at in range(self.layers)}
             names["residual", self.layers] = f"blocks.{self.layers - 1}.hook_out"
             self._points = {site: bridge.hook_dict[name] for site, name in names.items()}
             self._stack = cast(nn.ModuleList, find_layers(model))
-            model.eval()
             found, expected = twin.logits(check.true), classifier.logits(check.true)
-        except Exception as error:  # Each architecture that it lacks fails in a way of its own.
-            if is_out_of_memory(error):
-                raise
-            raise Unavailable("no-bridge", family=family) from error
-        if not torch.allclose(found, expected, rtol=TOLERANCE / 10, atol=TOLERANCE):
+        if not agree(classifier, found, expected):
             difference = float((found - expected).abs().max())
             raise Unavailable("bridge-differs", difference=difference)
         self.sparing: Sparing | None = Sparing(self._stack, self._points)
@@ -231,16 +257,19 @@ class Bridge:
 
         edits, known = {("heads", 0): shaken}, self.record(check, check.true)
         found, expected = (self.scores(check, check.true, edits, given) for given in (known, None))
-        return torch.allclose(found, expected, rtol=TOLERANCE / 100, atol=TOLERANCE / 10)
+        return agree(self.classifier, found, expected, strictness=10)
 
 
 def _as_language_model(classifier: Any, pretrained: Pretrained) -> Any:
     """TransformerLens knows no sequence classifiers. Hooks put into this model's trunk are in the classifier's too."""
     config = deepcopy(classifier.config)
-    model = pretrained.language_model_class.from_config(config)
+    with torch.device("meta"):  # Its trunk is about to be replaced, and its head is never run.
+        model = pretrained.language_model_class.from_config(config, dtype=classifier.dtype)
+    setattr(model, model.base_model_prefix, None)
+    model.to_empty(device=classifier.device)
     model.config.architectures = [type(model).__name__]
     setattr(model, model.base_model_prefix, classifier.base_model)
-    return model.to(classifier.device).eval()
+    return model.eval()
 
 
 class _Known(nn.Module):

@@ -1,7 +1,9 @@
-"""The same rows with the true label or marker shown, with a wrong one, and with none."""
+"""The same rows with the true label, marker or reply shown, with a wrong one, and with none."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,20 @@ from labelprobe.data.metrics import NO_LABEL, Targets
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Example, Split
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.replies import equally_long, with_reply_of
+from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.backbone import by_budget
 from labelprobe.models.classifier import CPU_TOKENS, Classifier, score_all
+from labelprobe.models.generation import generate
 from labelprobe.probing.probe import Unavailable
+from perturbations import Role
 from perturbations.errors import RunError
 
 Classes = NDArray[np.integer]
 Predict = Callable[[Classifier, Sequence[Encoded]], Targets]
+Known = dict[object, Any]  # What has been measured on some weights, by what the read positions saw.
+ConditionInputs = tuple["Contrast", dict[str, list[Encoded]]]
+TOLERANCE, HALF_TOLERANCE = 1e-3, 0.25  # Of a logit, in float32 and in 16 bits.
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,12 @@ class Contrast:
         """With `aligned`, only wrong labels as long as the true one, so that the two inputs match token for token.
 
         Answers that share their first telling token count as one class, unless they are to be scored `whole`.
+        A wrong reply is that of another row of the split.
         """
         prompt, marking, random = classifier.prompt, classifier.marking, np.random.RandomState(classifier.spec.seed)
         leader = np.arange(prompt.choices) if whole else _leaders(classifier)
         slots, rows, chosen = marking.slots if marking else range(prompt.slots), stratified_rows(split, texts), []
+        replies = _replies_by_class(classifier, split) if prompt.has_reply and not marking else {}
         for row, example in zip(rows, split.take(rows).examples, strict=True):
             slot, count = slots[random.randint(len(slots))], len(example.choices) or prompt.choices
             gold, alike = (
@@ -64,15 +75,28 @@ class Contrast:
             # Stored tables were drawn from these two orders, so a run gives the same figures in every release.
             others = [other for other in (others if whole else sorted(others)) if leader[other] != leader[gold]]
             others = [other for other in others if alike[other] != alike[gold]] or others
-            others = [other for other in others if not aligned or showing(other).roles == true.roles]
+            if replies:
+                others = [other for other in others if other in replies]
+            elif aligned:
+                others = [other for other in others if showing(other).roles == true.roles]
             if others:
                 wrong = others[random.randint(len(others))]
+                pair = _with_reply(classifier, true, replies[wrong], aligned, random) if replies else None
                 pointed = np.equal(alike, alike[wrong]) | (leader == leader[wrong])
-                chosen.append((row, true, showing(wrong), slot, leader[gold], leader[wrong], pointed))
+                chosen.append((row, *(pair or (true, showing(wrong))), slot, leader[gold], leader[wrong], pointed))
         if not chosen:
-            raise Unavailable("labels-differ-in-length")
+            raise Unavailable("no-reply-to-swap" if replies else "labels-differ-in-length")
         rows, true_inputs, swapped, *rest = zip(*chosen, strict=True)
         return cls(np.array(rows), list(true_inputs), list(swapped), *map(np.array, rest))
+
+    @classmethod
+    def of_flipped(cls, true: Classifier, flipped: Classifier, split: Split, rows: NDArray[np.integer]) -> "Contrast":
+        """Evaluation inputs after demonstrations with their true labels, and after those with the next class's."""
+        part, leader = split.take(rows), _leaders(true)
+        gold = part.targets[:, 0]
+        wrong = leader[(gold + 1) % len(leader)]
+        inputs = true.encode(part.examples), flipped.encode(part.examples)
+        return cls(rows, *inputs, np.zeros_like(gold), leader[gold], wrong, leader == wrong[:, None])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -114,12 +138,58 @@ class Contrast:
         return pd.DataFrame({"row": self.rows, **keys, "value": np.asarray(value, dtype=float)})
 
 
+def _replies_by_class(classifier: Classifier, split: Split) -> dict[int, list[Encoded]]:
+    replies: dict[int, list[Encoded]] = {}
+    for encoded, (gold,) in zip(classifier.encode(split.examples, split.targets), split.targets.tolist(), strict=True):
+        replies.setdefault(gold, []).append(encoded)
+    return replies
+
+
+def _with_reply(
+    classifier: Classifier, true: Encoded, lenders: Sequence[Encoded], aligned: bool, random: np.random.RandomState
+) -> tuple[Encoded, Encoded]:
+    """The true input and the swapped one. To be `aligned` both are cut, so the lender is one of the nearest length."""
+    if not aligned:
+        return true, with_reply_of(true, lenders[random.randint(len(lenders))])
+    gaps = np.array([abs(lender.last_read - lender.reply - true.last_read + true.reply) for lender in lenders])
+    lender = lenders[random.choice(np.flatnonzero(gaps == gaps.min()))]
+    one, other = map(classifier.visible, equally_long(true, with_reply_of(true, lender)))
+    return one, other
+
+
+def shown_role(classifier: Classifier) -> Role:
+    """The role of the tokens in which a Contrast's two inputs show their classes."""
+    return Role.LABEL if classifier.marking else classifier.prompt.carrier
+
+
+def with_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> Classifier:
+    """A classifier on the same model, whose fast path has been checked for inputs as long as these."""
+    twin = copy(classifier)
+    twin.try_fast_path(max(len(encoded.ids) for encoded in inputs) + max(map(len, classifier.prompt.targets)))
+    return twin
+
+
+def from_end(inputs: Sequence[Encoded], positions: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Each input's positions as negative indices into the states of a padded batch, in the stack that is read.
+
+    Virtual tokens may come first, so the start is no place to count from.
+    """
+    width = max(len(encoded.ids) - encoded.target for encoded in inputs)
+    return [[at - e.target - width for at in group] for e, group in zip(inputs, positions, strict=True)]
+
+
 def distinct(classifier: Classifier, logits: Float[Tensor, "... choice"]) -> Float[Tensor, "... choice"]:
     """Answers that share their first telling token have one logit between them, which the first of them keeps."""
     if not logits.isfinite().all():
         raise RunError("The model's scores are not finite.")
     repeated = torch.tensor(_leaders(classifier) != np.arange(logits.shape[-1]), device=logits.device)
     return logits.masked_fill(repeated, -torch.inf)
+
+
+def agree(classifier: Classifier, found: Tensor, expected: Tensor, strictness: float = 1) -> bool:
+    """Whether two ways to compute scores differ by no more than rounding in the model's dtype."""
+    tolerance = TOLERANCE / strictness if classifier.backbone.dtype == torch.float32 else HALF_TOLERANCE
+    return torch.allclose(found, expected, rtol=tolerance / 10, atol=tolerance)
 
 
 def log_odds(scores: Float[Tensor, "text choice"], gold: Classes) -> Float[Tensor, " text"]:
@@ -138,10 +208,26 @@ def ranked(classifier: Classifier, inputs: Sequence[Encoded]) -> Targets:
     return score_all(classifier, inputs).predicted
 
 
-def conditions_table(
-    classifier: Classifier, split: Split, classes: tuple[str, ...], predict: Predict = ranked
-) -> pd.DataFrame:
-    """A row for each text and condition. `shown` names the class whose form the text was given, if any."""
+def written(classifier: Classifier, inputs: Sequence[Encoded], known: Known | None = None) -> list[Ids]:
+    """Each input's reply, by greedy generation. The model is given nothing of a gold reply."""
+    prompt, questions = classifier.prompt, list(map(classifier.prompt.question, inputs))
+    write = partial(generate, classifier, max_new_tokens=prompt.max_new_tokens, ends=prompt.ends)
+    keys = [("reply", input_key(question), prompt.max_new_tokens) for question in questions]
+    return once_each({} if known is None else known, keys, questions, write)
+
+
+def parsed(classifier: Classifier, replies: Sequence[Ids]) -> Targets:
+    """The class that each reply names, or NO_LABEL."""
+    return np.array([[classifier.prompt.parse(classifier.vocabulary, ids)] for ids in replies])
+
+
+def as_scored(classifier: Classifier, inputs: Sequence[Encoded]) -> Targets:
+    """The class that the model writes, if its run is scored by generation; otherwise the one that it ranks first."""
+    return parsed(classifier, written(classifier, inputs)) if classifier.spec.generates else ranked(classifier, inputs)
+
+
+def condition_inputs(classifier: Classifier, split: Split) -> ConditionInputs:
+    """Every row of the split in each condition, and the Contrast that two of them come from."""
     contrast, marking = Contrast.of(classifier, split, len(split), whole=True), classifier.marking
     inputs = {
         "present": classifier.as_trained(split.examples),
@@ -151,9 +237,23 @@ def conditions_table(
     }
     if marking and marking.served:
         inputs["served"] = classifier.prompt.encode(classifier.vocabulary, list(map(marking.as_served, split.examples)))
-    unique = {_key(encoded): encoded for batch in inputs.values() for encoded in batch}
-    known = dict(zip(unique, predict(classifier, list(unique.values())), strict=True))
-    predicted = {name: np.stack([known[_key(encoded)] for encoded in batch]) for name, batch in inputs.items()}
+    return contrast, inputs
+
+
+def conditions_table(
+    classifier: Classifier,
+    split: Split,
+    classes: tuple[str, ...],
+    predict: Predict | None = None,
+    inputs: ConditionInputs | None = None,
+) -> pd.DataFrame:
+    """A row for each text and condition. `shown` names the class whose form the text was given, if any."""
+    contrast, by_condition = inputs or condition_inputs(classifier, split)
+    known: Known = {}
+    predicted = {
+        name: np.stack(once_each(known, list(map(input_key, batch)), batch, partial(predict or as_scored, classifier)))
+        for name, batch in by_condition.items()
+    }
     watched = {name: answers[contrast.rows, contrast.slot] for name, answers in predicted.items()}
     follows = contrast.follows(watched["agreeing"], watched["reversed"], watched["agreeing"])
 
@@ -172,5 +272,15 @@ def conditions_table(
     return pd.concat(tables, ignore_index=True)
 
 
-def _key(encoded: Encoded) -> tuple[object, ...]:
-    return encoded.ids, encoded.types, encoded.reads, encoded.offered
+def input_key(encoded: Encoded) -> tuple[object, ...]:
+    """All of an input that the model's outputs depend on."""
+    return encoded.ids, encoded.types, encoded.reads, encoded.offered, encoded.target
+
+
+def once_each(
+    known: Known, keys: Sequence[object], items: Sequence[Any], compute: Callable[[list[Any]], Any]
+) -> list[Any]:
+    """What `compute` gives for each item. It is given only those whose key is not yet `known`, each once."""
+    if new := {key: item for key, item in zip(keys, items, strict=True) if key not in known}:
+        known.update(zip(new, compute(list(new.values())), strict=True))
+    return [known[key] for key in keys]

@@ -11,7 +11,6 @@ from labelprobe.judgement import follows
 from labelprobe.plots.mechanism import plot_knockout
 from labelprobe.probing.probe import MOST, Probe, Unavailable, label_noun, means
 from labelprobe.store.run import Run
-from perturbations import Role
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,8 +29,9 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
 
     Layers that have no attention keep their numbers, and are passed over.
     """
-    import torch
+    from labelprobe.probing.contrast import agree
 
+    bench.require_plain_positions()
     classifier = bench.classifier
     layers = classifier.backbone.model.config.get_text_config().num_hidden_layers
     tables = []
@@ -39,7 +39,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         intact = batch.scores(classifier, batch.true)
         for first in (layers, *classifier.backbone.attending_layers[::-1]):
             true, swapped = (_blocked(classifier, batch, inputs, first) for inputs in (batch.true, batch.swapped))
-            if first == layers and not torch.allclose(true, intact, rtol=1e-4, atol=1e-3):
+            if first == layers and not agree(classifier, true, intact):
                 raise Unavailable("attention-not-plain")
             tables.append(batch.table(batch.swap_follow(true, swapped), measure="swap_follow", from_layer=first))
             effect = batch.margin(true) - batch.margin(swapped)
@@ -52,12 +52,13 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
     from torch.nn.functional import scaled_dot_product_attention
 
     from labelprobe.models.fastpath import stand_ins
+    from labelprobe.probing.contrast import shown_role
 
     width, device = max(len(encoded.ids) for encoded in inputs), classifier.backbone.device
     roles = [(*encoded.roles, *[None] * (width - len(encoded.roles))) for encoded in inputs]
     real, label = (
         torch.tensor([[test(role) for role in row] for row in roles], device=device)[:, None, None]
-        for test in (lambda role: role is not None, lambda role: role is Role.LABEL)
+        for test in (lambda role: role is not None, lambda role: role is shown_role(classifier))
     )
     sees = classifier.prompt.architecture.attention_mask(real.expand(-1, -1, width, -1))
     without = sees & ~label

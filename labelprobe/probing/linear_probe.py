@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,21 +65,28 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
 
 
 def _features(bench: Bench, inputs: Sequence[Encoded]) -> Float[Tensor, "text layer site hidden"]:
-    """The mean state at the read positions, and over the text."""
+    """The mean state at the read positions, and over the text unless that is in another stack."""
     import torch
 
     from labelprobe.models.backbone import by_budget, recording
     from labelprobe.models.classifier import CPU_TOKENS
+    from labelprobe.probing.contrast import from_end
+
+    def pool(sites: Tensor, states: Tensor) -> Tensor:
+        return sites @ states[:, -sites.shape[-1] :].float().cpu()
 
     features: dict[int, Tensor] = {}
     for group in by_budget([len(encoded.ids) for encoded in inputs], CPU_TOKENS, padded=True):
         batch = [inputs[at] for at in group]
-        sites = torch.zeros(len(batch), 2, max(len(encoded.ids) for encoded in batch))
-        for (reads, text), encoded in zip(sites, batch, strict=True):
-            reads[[position for positions in encoded.reads for position in positions]] = 1
-            text[: len(encoded.roles)] = torch.tensor([role is Role.TEXT for role in encoded.roles])
+        members = [[[at for positions in encoded.reads for at in positions] for encoded in batch]]
+        if not bench.classifier.prompt.architecture.has_target:
+            members.append([[at for at, role in enumerate(encoded.roles) if role is Role.TEXT] for encoded in batch])
+        sites = torch.zeros(len(batch), len(members), max(len(encoded.ids) - encoded.target for encoded in batch))
+        for site, positions in enumerate(members):
+            for text, places in enumerate(from_end(batch, positions)):
+                sites[text, site, places] = 1
         sites /= sites.sum(dim=-1, keepdim=True).clamp(min=1)
-        with recording(bench.layers, lambda states, sites=sites: sites @ states.float().cpu()) as pooled:  # type: ignore[misc]
+        with recording(bench.layers, partial(pool, sites)) as pooled:
             bench.classifier.logits(batch)
         features |= dict(zip(group, torch.stack(pooled, dim=1), strict=True))
     return torch.stack([features[at] for at in range(len(inputs))])

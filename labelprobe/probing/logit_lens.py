@@ -43,22 +43,25 @@ def _lens(bench: Bench, contrast: Contrast, inputs: Sequence[Encoded]) -> list[T
     import torch
 
     from labelprobe.models.backbone import editing_output, recording
-    from labelprobe.probing.contrast import distinct
+    from labelprobe.probing.contrast import agree, distinct, from_end
 
     classifier, layers = bench.classifier, bench.layers
     groups = [encoded.reads[slot] for encoded, slot in zip(inputs, contrast.slot, strict=True)]
-    texts, positions = zip(*((text, position) for text, group in enumerate(groups) for position in group), strict=True)
-    with recording(layers, lambda states: states[list(texts), list(positions)]) as states:
+    texts = [text for text, group in enumerate(groups) for _ in group]
+    positions = [at for group in from_end(inputs, groups) for at in group]
+    with recording(layers, lambda states: states[texts, positions]) as states:
         expected = contrast.scores(classifier, inputs)
-    # One-token inputs carry each state through whatever this model does after its last layer.
-    token = Encoded(classifier.backbone.sample_ids(1), (Role.TEXT,), ((0,),) * classifier.prompt.slots)
+    # The shortest inputs carry each state through whatever this model does after its last layer.
+    read = int(classifier.prompt.architecture.has_target)
+    ids, reads = classifier.backbone.sample_ids(read + 1), ((read,),) * classifier.prompt.slots
+    token = Encoded(ids, (Role.TEXT,) * len(ids), reads, target=read)
     tokens, by_layer = [token._replace(offered=inputs[at].offered) for at in texts], []
     for state in states:
-        with editing_output(layers[-1], lambda _, state=state: state[:, None]):  # type: ignore[misc]
-            logits = classifier.logits(tokens)[np.arange(len(texts)), contrast.slot[list(texts)]]
+        with editing_output(layers[-1], lambda last, state=state: state[:, None].expand_as(last)):  # type: ignore[misc]
+            logits = classifier.logits(tokens)[np.arange(len(texts)), contrast.slot[texts]]
         pooled = torch.stack([part.mean(0) for part in logits.split(list(map(len, groups)))])
         by_layer.append(distinct(classifier, pooled))
-    if not torch.allclose(by_layer[-1], expected, rtol=1e-4, atol=1e-3):
+    if not agree(classifier, by_layer[-1], expected):
         raise Unavailable("lens-differs")
     return by_layer
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,119 +13,135 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
-from labelprobe.data.metrics import chance_level, collapse, f1_scores
+from labelprobe.data.metrics import NO_LABEL, Targets, chance_level, collapse, f1_scores
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import SPLITS, Split, Task
 from labelprobe.encoding.alignment import choose_specimen, short_rows
-from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import Row, not_finite
-from labelprobe.models.classifier import Classifier, Scored, in_batches, score_all
+from labelprobe.models.attention import read_attention
+from labelprobe.models.backbone import not_finite
+from labelprobe.models.classifier import Classifier, Scored, in_batches, score_all, token_losses
 from labelprobe.models.fastpath import stand_ins
-from labelprobe.probing.contrast import Contrast, conditions_table, log_odds
+from labelprobe.probing.contrast import (
+    Contrast,
+    Known,
+    conditions_table,
+    input_key,
+    log_odds,
+    once_each,
+    parsed,
+    shown_role,
+    written,
+)
 from labelprobe.store.record import Fitting, Measures, Plan, Record
 from labelprobe.store.run import Files, further_files, run_files
 from perturbations import Role
-from perturbations.errors import RunError
 
 TEXTS = 3  # That are stored token by token.
 MOST_TOKENS = 200  # Of longer texts, one is enough.
 
+Part = tuple[str, str, str]  # A role, a field, and the kind of attention that reaches them.
 
-def attention_table(classifier: Classifier, inputs: Sequence[Encoded]) -> pd.DataFrame:
-    """For each text, layer, head, role and field: the trained share, the share before training, and the uniform one."""
-    order = [role.value for role in Role]
-    parts = sorted(dict.fromkeys(part for e in inputs for part in e.parts), key=lambda part: order.index(part[0]))
-    members = [torch.tensor([[part == wanted for wanted in parts] for part in e.parts]).float() for e in inputs]
-    trained = attention_shares(classifier, inputs, members)
-    pretrained = torch.full_like(trained, torch.nan)
+
+def attention_table(classifier: Classifier, inputs: Sequence[Encoded], known: Known | None = None) -> pd.DataFrame:
+    """For each text, layer, head, role and field: the trained share, the share before training, and the uniform one.
+
+    An encoder-decoder's rows have a `kind`. The shares of its "cross" attention sum to 1, as do those of "self".
+    """
+    order, known = [role.value for role in Role], {} if known is None else known
+    parts_of = [_parts(classifier, encoded) for encoded in inputs]
+    parts = sorted(dict.fromkeys(part for each in parts_of for part in each), key=lambda part: order.index(part[0]))
+
+    def shares(model: str) -> NDArray[np.floating]:
+        seen = list(map(classifier.visible, inputs))
+        keys = [(model, input_key(encoded), *encoded.parts) for encoded in seen]
+        found = once_each(known, keys, seen, partial(attention_shares, classifier))
+        none = np.zeros_like(next(iter(found[0].values())))
+        return np.stack([np.stack([text.get(part, none) for part in parts], axis=-1) for text in found])
+
+    trained = shares("trained")
+    pretrained = np.full_like(trained, np.nan)
     if untrained := classifier.method.untrained():
         with untrained:
-            pretrained = attention_shares(classifier, inputs, members)
-    architecture = classifier.prompt.architecture
-    uniform = np.array([_uniform_share(e, m.numpy(), architecture) for e, m in zip(inputs, members, strict=True)])
+            pretrained = shares("pretrained")
+    alike = (_by_part(_uniform(classifier, e), each) for e, each in zip(inputs, parts_of, strict=True))
+    uniform = np.array([[text.get(part, 0) for part in parts] for text in alike], dtype=np.float32)
     example, layer, head, part = np.indices(trained.shape).reshape(4, -1)
     places = {"example": example, "layer": np.array(classifier.backbone.attending_layers)[layer], "head": head}
-    role, field = np.array(parts, dtype=object)[part].T
-    shares = {"attention": trained.numpy().ravel(), "pretrained": pretrained.numpy().ravel()}
-    return pd.DataFrame(
-        {**places, "role": role, "field": field, **shares, "uniform": uniform[example, part].astype("f")}
-    )
+    role, field, kind = np.array(parts, dtype=object)[part].T
+    names = {"role": role, "field": field} | ({"kind": kind} if classifier.prompt.architecture.has_target else {})
+    values = {"attention": trained.ravel(), "pretrained": pretrained.ravel(), "uniform": uniform[example, part]}
+    return pd.DataFrame(places | names | values)
+
+
+def attention_shares(
+    classifier: Classifier, inputs: Sequence[Encoded]
+) -> list[dict[Part, Float[np.ndarray, "layer head"]]]:
+    """Split the read position's attention among the parts of each input."""
+    shares: dict[int, dict[Part, np.ndarray]] = {}
+
+    def measure(group: list[int]) -> None:
+        for at, weights in zip(group, _attention(classifier, [inputs[at] for at in group]), strict=True):
+            shares[at] = _by_part(weights, _parts(classifier, inputs[at]))
+
+    with stand_ins(classifier.backbone):
+        in_batches(classifier, inputs, measure, padded=True)
+    return [shares[at] for at in range(len(inputs))]
 
 
 @torch.no_grad()
-def attention_shares(
-    classifier: Classifier, inputs: Sequence[Encoded], members: Sequence[Float[Tensor, "token part"]]
-) -> Float[Tensor, "example layer head part"]:
-    """Split the read position's attention among the parts that each input's tokens are members of."""
-    shares: dict[int, Tensor] = {}
-
-    def measure(group: list[int]) -> None:
-        weights = read_attention(classifier, [inputs[at] for at in group])
-        for at, row in zip(group, weights, strict=True):
-            shares[at] = row[..., : len(members[at])] @ members[at]
-
-    with classifier.evaluating(), stand_ins(classifier.backbone):
-        in_batches(classifier, inputs, measure, padded=True)
-    return torch.stack([shares[at] for at in range(len(inputs))])
+def _attention(classifier: Classifier, batch: Sequence[Encoded]) -> list[Float[np.ndarray, "layer head key"]]:
+    """The keys are each input's own tokens, and last all virtual tokens as one."""
+    with classifier.evaluating():
+        weights = read_attention(classifier, batch).numpy()
+    virtual = weights[..., max(len(encoded.ids) for encoded in batch) :].sum(axis=-1, keepdims=True)
+    return [np.concatenate([weights[at, ..., : len(e.ids)], virtual[at]], axis=-1) for at, e in enumerate(batch)]
 
 
-def read_attention(classifier: Classifier, batch: Sequence[Encoded]) -> Float[Tensor, "example layer head key"]:
-    """Eager attention weights, averaged over the read positions. Each layer's matrix is dropped as it is made."""
-    backbone = classifier.backbone
-    inputs = backbone.pad([Row((encoded.ids,), (0,), encoded.types) for encoded in batch])
-    width = inputs.arguments["input_ids"].shape[1]
-    pooling = torch.zeros(len(batch), width)
-    for row, encoded in zip(pooling, batch, strict=True):
-        for group in encoded.reads:
-            row[list(group)] += 1 / (len(group) * len(encoded.reads))
-
-    def pooled(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.ndim == 4 and value.shape[2:] == (width, width):
-            return (pooling.to(value.device)[:, None, None] @ value.float()).squeeze(2).cpu()
-        return value
-
-    def keep_read_rows(module: object, arguments: object, output: Any) -> Any:
-        return (output[0], *map(pooled, output[1:])) if type(output) is tuple else output
-
-    with backbone.attention("eager"), ExitStack() as hooks:
-        for module in backbone.model.modules():
-            if "Attention" in type(module).__name__:
-                hooks.enter_context(module.register_forward_hook(keep_read_rows, prepend=True))
-        layers = getattr(backbone.trunk(inputs, output_attentions=True), "attentions", None) or [None]
-    layers = [pooled(layer) for layer in layers if layer is not None]
-    if len(layers) != len(backbone.attending_layers) or any(
-        layer.ndim != 3 or layer.shape[2] != width for layer in layers
-    ):
-        raise RunError(f"{classifier.spec.model} does not return attention weights, so they cannot be measured.")
-    weights = torch.stack(layers, dim=1)
-    if not weights.isfinite().all():
-        raise not_finite("The model's attention weights are not finite")
-    return weights
+def _parts(classifier: Classifier, encoded: Encoded) -> list[Part]:
+    """Of each key. Virtual tokens are a part only if the run has any."""
+    parts = [(*part, "cross" if at < encoded.target else "self") for at, part in enumerate(encoded.parts)]
+    return [*parts, (Role.VIRTUAL.value, "", parts[0][2])] if classifier.backbone.virtual_tokens else parts
 
 
-def _uniform_share(encoded: Encoded, members: np.ndarray, architecture: Architecture) -> np.ndarray:
-    """What each part would get if the read positions attended alike to all that they see."""
-    so_far = members.cumsum(axis=0) / np.arange(1, len(members) + 1)[:, None]
-    last_seen = ([architecture.horizon(at, len(members)) - 1 for at in group] for group in encoded.reads)
-    return np.mean([so_far[places].mean(axis=0) for places in last_seen], axis=0)
+def _by_part(weights: Float[np.ndarray, "... key"], parts: Sequence[Part]) -> dict[Part, np.ndarray]:
+    keys = defaultdict(list)
+    for at, part in enumerate(parts):
+        keys[part].append(at)
+    return {part: weights[..., places].sum(axis=-1) for part, places in keys.items()}
 
 
-def label_use_table(classifier: Classifier, split: Split) -> pd.DataFrame:
-    """For each text, the gradient by role with the gold label shown, and what a wrong label does."""
-    contrast = Contrast.of(classifier, split, len(split), whole=True)
-    norms, before = _gradient_norms(classifier, contrast.true, split.targets, contrast.slot)
-    if classifier.readout.whole_answer:  # Its first token alone does not rank the classes.
-        before = score_all(classifier, contrast.true, plain=True).scores[contrast.rows, contrast.slot]
-    after = score_all(classifier, contrast.swapped, plain=True).scores[contrast.rows, contrast.slot]
+def _uniform(classifier: Classifier, encoded: Encoded) -> Float[np.ndarray, " key"]:
+    """What each key would get if the read positions attended alike to all that they see."""
+    length, target, horizon = len(encoded.ids), encoded.target, classifier.prompt.architecture.horizon
+    ends = np.array([horizon(at, length, target) for group in encoded.reads for at in group])
+    seen = (np.arange(length + 1) < ends[:, None]).astype(float)
+    seen[:, -1] = classifier.backbone.virtual_tokens
+    in_source = np.append(np.arange(length) < target, target > 0)
+    for stack in (in_source, ~in_source):
+        seen[:, stack] /= seen[:, stack].sum(axis=1, keepdims=True)
+    return seen.mean(axis=0)
+
+
+def label_use_table(classifier: Classifier, split: Split, known: Known | None = None) -> pd.DataFrame:
+    """For each text, the gradient by role with the gold label or reply shown, and what a wrong one does."""
+    contrast, known = Contrast.of(classifier, split, len(split), whole=True), {} if known is None else known
+    seen, gold = list(map(classifier.visible, contrast.true)), split.targets[contrast.rows, contrast.slot]
+    watched = list(zip(seen, contrast.slot.tolist(), gold.tolist(), strict=True))
+    keys = [("gradient", input_key(encoded), *rest) for encoded, *rest in watched]
+    norms = once_each(known, keys, watched, partial(_gradient_norms, classifier))
+    before, after = (
+        _scored(classifier, inputs, known).scores[range(len(contrast)), contrast.slot]
+        for inputs in (contrast.true, contrast.swapped)
+    )
 
     def total(role: Role) -> list[float]:
-        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, contrast.true, strict=True)]
+        return [float(row[np.array(e.roles) == role].sum()) for row, e in zip(norms, seen, strict=True)]
 
     return pd.DataFrame(
         {
             "example": contrast.rows,
-            "label_gradient": total(Role.LABEL),
+            "label_gradient": total(shown_role(classifier)),
             "text_gradient": total(Role.TEXT),
             "total_gradient": [float(row.sum()) for row in norms],
             "slot": contrast.slot,
@@ -136,62 +153,76 @@ def label_use_table(classifier: Classifier, split: Split) -> pd.DataFrame:
     )
 
 
-def _gradient_norms(
-    classifier: Classifier, inputs: Sequence[Encoded], gold: NDArray[np.integer], slots: NDArray[np.integer]
-) -> tuple[list[NDArray[np.floating]], NDArray[np.floating]]:
-    """Each token embedding's gradient norm for one slot's gold log-odds, and that slot's logits.
+def _gradient_norms(classifier: Classifier, watched: Sequence[tuple[Encoded, int, int]]) -> list[NDArray[np.floating]]:
+    """For each input, slot and gold class: each token embedding's gradient norm for that class's log-odds.
 
     The loss's gradient is this one times 1 - p, which underflows once a shortcut makes p nearly 1.
     """
-    norms: list[NDArray[np.floating]] = [np.empty(0)] * len(inputs)
-    scores = np.empty((len(inputs), classifier.prompt.choices))
-    by_token = classifier.readout.whole_answer
+    inputs = [encoded._replace(prefix=0) for encoded, _, _ in watched]  # A shared token's gradient would be a sum.
+    slots, gold = np.array([rest for _, *rest in watched]).T
+    backbone, by_token = classifier.backbone, classifier.readout.whole_answer
+    gold = classifier.label_tokens.cpu().numpy()[gold] if by_token else gold
+    norms: dict[int, NDArray[np.floating]] = {}
     embedded: list[Tensor] = []
 
     def track(module: object, arguments: object, output: Tensor) -> Tensor:
-        embedded[:] = [output.detach().requires_grad_()]
-        return embedded[0].clone()
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
 
     def measure(group: list[int]) -> None:
-        logits = classifier.logits([inputs[at] for at in group], full_vocab=by_token)
-        logits = logits[np.arange(len(group)), slots[group]]
-        target = gold[group, slots[group]]
-        target = classifier.label_tokens.cpu().numpy()[target] if by_token else target
-        gradient = torch.autograd.grad(log_odds(logits, target).sum(), embedded)[0].float().norm(dim=-1).cpu()
-        if not (gradient.isfinite().all() and logits.isfinite().all()):
+        batch = [inputs[at] for at in group]
+        embedded.clear()
+        logits = classifier.logits(batch, full_vocab=by_token)[np.arange(len(group)), slots[group]]
+        gradients = torch.autograd.grad(log_odds(logits, gold[group]).sum(), embedded[-len(backbone.embeddings) :])
+        sizes = [gradient.float().norm(dim=-1).cpu() for gradient in gradients]
+        if not all(values.isfinite().all() for values in (*sizes, logits)):
             raise not_finite("The gradient at the input is not finite")
-        scores[group] = (logits[:, classifier.label_tokens] if by_token else logits).detach().cpu().numpy()
-        for at, row in zip(group, gradient.numpy(), strict=True):
-            norms[at] = row[: len(inputs[at].ids)]
+        lengths = [len(encoded.ids) for encoded in batch]
+        if classifier.packing:
+            rows = sizes[0][0, : sum(lengths)].split(lengths)
+        else:
+            rows = backbone.flat(backbone.pad([classifier.row(encoded, encoded.reads[0]) for encoded in batch]), sizes)
+        norms.update({at: row[:length].numpy() for at, row, length in zip(group, rows, lengths, strict=True)})
 
-    embeddings = classifier.backbone.model.get_input_embeddings()
-    with torch.enable_grad(), classifier.evaluating(), embeddings.register_forward_hook(track):
-        in_batches(classifier, inputs, measure, padded=True)
-    return norms, scores
+    with torch.enable_grad(), classifier.evaluating(), classifier.packed(), ExitStack() as hooks:
+        for module in set(backbone.embeddings):
+            hooks.enter_context(module.register_forward_hook(track))
+        in_batches(classifier, inputs, measure, padded=False)
+    return [norms[at] for at in range(len(inputs))]
 
 
-@torch.no_grad()
-def token_tables(classifier: Classifier, plan: Plan, task: Task) -> dict[str, pd.DataFrame]:
+def reply_losses(classifier: Classifier, inputs: Sequence[Encoded]) -> list[NDArray[np.floating]]:
+    """The loss of each token of each training input's reply, given all before it."""
+    return token_losses(classifier, inputs, [range(encoded.reply, len(encoded.ids)) for encoded in inputs])
+
+
+def token_tables(classifier: Classifier, plan: Plan, task: Task, known: Known) -> dict[str, pd.DataFrame]:
     """`alignment` has one text, with attention averaged. `tokens` has that one first, by layer and head."""
-    name, tables = task.held_out[0], list[pd.DataFrame]()
+    name, stages = task.held_out[0], list[tuple[Encoded, pd.DataFrame]]()
     split = task.splits[name]
     rows, marking = short_rows(split), classifier.marking
     if marking:
         rows.sort(key=lambda row: not any(marking.present(split.examples[row]).spans.values()))
     for row in rows[:TEXTS]:
         specimen = choose_specimen(plan.prompt, plan.codes, task, classifier.vocabulary, row, classifier.marking)
-        if tables and len(specimen.inputs["training"].ids) > MOST_TOKENS:
+        if stages and len(specimen.inputs["training"].ids) > MOST_TOKENS:
             break
-        for stage, tokens in specimen.table.groupby("stage", sort=False):
-            tables.append(_attended(classifier, specimen.inputs[str(stage)], tokens).assign(split=name, row=row))
+        table = specimen.table
+        if plan.prompt.has_reply:
+            table, training = table.assign(loss=np.nan), specimen.inputs["training"]
+            (losses,) = reply_losses(classifier, [training])
+            table.loc[(table.stage == "training") & (table.position >= training.reply), "loss"] = losses
+        for stage, tokens in table.groupby("stage", sort=False):
+            stages.append((classifier.visible(specimen.inputs[str(stage)]), tokens.assign(split=name, row=row)))
+    inputs = [encoded for encoded, _ in stages]
+    weights = once_each(known, [("tokens", input_key(e)) for e in inputs], inputs, partial(_attention, classifier))
+    tables = [_attended(classifier, seen, tokens) for seen, (_, tokens) in zip(weights, stages, strict=True)]
     first = pd.concat(tables[:2]).groupby(["stage", "position"], sort=False, as_index=False)
     alignment = first.first().assign(attention=first.attention.mean().attention)
-    return {"alignment": alignment[[*specimen.table.columns, "attention"]], "tokens": pd.concat(tables)}
+    return {"alignment": alignment[[*table.columns, "attention"]], "tokens": pd.concat(tables)}
 
 
-def _attended(classifier: Classifier, encoded: Encoded, tokens: pd.DataFrame) -> pd.DataFrame:
-    with classifier.evaluating():
-        (weights,) = read_attention(classifier, [encoded]).numpy()
+def _attended(classifier: Classifier, weights: np.ndarray, tokens: pd.DataFrame) -> pd.DataFrame:
     seen = np.zeros((*weights.shape[:2], len(tokens)), dtype=np.float32)
     seen[..., : tokens.visible.sum()] = weights[..., : tokens.visible.sum()]
     layer, head, position = np.indices(seen.shape).reshape(3, -1)
@@ -200,20 +231,31 @@ def _attended(classifier: Classifier, encoded: Encoded, tokens: pd.DataFrame) ->
 
 
 class Scoring(NamedTuple):
-    """A split's scores in both layouts. Runs that share a fit share these."""
+    """A split's evaluation `inputs`, its class scores in both layouts, and all else that is `known` of it so far.
 
+    Runs that share a fit share these. A run with a reply has class scores only after the gold reply.
+    """
+
+    inputs: list[Encoded]
     evaluation: Scored
     training: Scored
+    known: Known
 
 
 def score_layouts(classifier: Classifier, split: Split) -> Scoring:
-    evaluation, training = classifier.encode(split.examples), classifier.as_trained(split.examples)
-    scored = score_all(classifier, evaluation)
-    alike = all(
-        classifier.prompt.visible(one) == classifier.prompt.visible(other) and one.reads == other.reads
-        for one, other in zip(evaluation, training, strict=True)
-    )
-    return Scoring(scored, scored if alike else score_all(classifier, training))
+    inputs, training, known = classifier.encode(split.examples), classifier.as_trained(split.examples), Known()
+    evaluation = _scored(classifier, training if classifier.prompt.has_reply else inputs, known)
+    return Scoring(inputs, evaluation, _scored(classifier, training, known), known)
+
+
+def _scored(classifier: Classifier, inputs: Sequence[Encoded], known: Known) -> Scored:
+    def by_text(new: list[Encoded]) -> list[tuple[Any, Any]]:
+        scores, outside = score_all(classifier, new)
+        return [(row, None if outside is None else outside[at]) for at, row in enumerate(scores)]
+
+    keys = [("scores", input_key(classifier.visible(encoded))) for encoded in inputs]
+    scores, outside = zip(*once_each(known, keys, inputs, by_text), strict=True)
+    return Scored(np.stack(scores), None if outside[0] is None else np.stack(outside))
 
 
 class Trained(NamedTuple):
@@ -258,7 +300,7 @@ def measured_files(
     if not measures:
         return files
     tables = {table: pd.concat(rows) for table, rows in parts.items()} | {"curves": trained.curves}
-    tables |= token_tables(classifier, plan, task) if probe_rows else {}
+    tables |= token_tables(classifier, plan, task, scorings[next(iter(measures))].known) if probe_rows else {}
     record = Record(**dict(plan), fitting=trained.fitting, measures=measures)
     return files | run_files(record, tables, trained.checkpoints, classifier.method.folder)
 
@@ -267,20 +309,23 @@ def _measure(
     classifier: Classifier, split: Split, scoring: Scoring, probe_rows: int
 ) -> tuple[Measures, dict[str, pd.DataFrame]]:
     """The summary, and tables with a `row` for each text's place in the split."""
-    evaluation, prompt = scoring.evaluation, classifier.prompt
+    evaluation, prompt, rows = scoring.evaluation, classifier.prompt, stratified_rows(split, probe_rows)
+    summary, tables = _probe(classifier, split, rows, scoring.known) if probe_rows else ({}, {})
+    predicted = evaluation.predicted
+    if classifier.spec.generates:
+        predicted, tables["replies"] = _generated(classifier, split, scoring)
+        summary["unparsed_share"] = float(np.mean(predicted == NO_LABEL))
     predictions = {
         "row": np.arange(len(split)),
         "gold": split.targets.tolist(),
-        "predicted": evaluation.predicted.tolist(),
+        "predicted": predicted.tolist(),
         "predicted_in_training_layout": scoring.training.predicted.tolist(),
         "scores": list(evaluation.scores.reshape(len(split), -1)),
     }
-    rows = stratified_rows(split, probe_rows)
-    summary, probed = _probe(classifier, split, rows) if probe_rows else ({}, {})
     measures = Measures.model_validate(
         {
-            **f1_scores(split.targets, evaluation.predicted),
-            **collapse(evaluation.predicted),
+            **f1_scores(split.targets, predicted),
+            **collapse(predicted),
             **chance_level(split.targets),
             **summary,
             "rows": len(split),
@@ -290,32 +335,57 @@ def _measure(
             "outside_share": None if evaluation.outside is None else evaluation.outside.mean(),
         }
     )
-    return measures, {"predictions": pd.DataFrame(predictions), **probed}
+    return measures, {"predictions": pd.DataFrame(predictions), **tables}
+
+
+def _generated(classifier: Classifier, split: Split, scoring: Scoring) -> tuple[Targets, pd.DataFrame]:
+    """The classes that the model writes, and its replies beside the gold ones."""
+    prompt, vocabulary = classifier.prompt, classifier.vocabulary
+    replies = written(classifier, scoring.inputs, scoring.known)
+    gold = map(prompt.gold_reply, classifier.encode(split.examples, split.targets), split.targets[:, 0].tolist())
+    table = {
+        "row": np.arange(len(split)),
+        "generated": [prompt.reply_text(vocabulary, ids) for ids in replies],
+        "gold": [prompt.reply_text(vocabulary, ids) for ids in gold],
+        "generated_ids": list(map(list, replies)),
+    }
+    return parsed(classifier, replies), pd.DataFrame(table)
 
 
 def _probe(
-    classifier: Classifier, split: Split, rows: NDArray[np.integer]
+    classifier: Classifier, split: Split, rows: NDArray[np.integer], known: Known
 ) -> tuple[dict[str, float | None], dict[str, pd.DataFrame]]:
     training = classifier.as_trained(split.examples)
-    probed = {"attention": attention_table(classifier, [training[row] for row in rows])}
-    summary: dict[str, float | None] = {}
+    training = [training[row] for row in rows]
+    attention = attention_table(classifier, training, known)
+    probed, summary = {"attention": attention}, dict[str, float | None]()
     if classifier.marking or classifier.spec.layout.shows_label:
-        probed["label_use"] = use = label_use_table(classifier, split.take(rows))
-        attention = probed["attention"]
-        if "label" not in set(attention.role):  # The tokenizer erases the marker, or it is cut off.
-            attention = attention.assign(role="label", attention=0.0, pretrained=attention.pretrained * 0, uniform=0.0)
-        label = attention.query("role == 'label'").groupby(["example", "layer", "head"])
-        heads = label.sum(numeric_only=True, min_count=1).groupby(["layer", "head"]).mean()
-        summary = {
-            "label_attention": heads.attention.mean(),
-            "label_attention_pretrained": heads.pretrained.mean(),
-            "label_attention_uniform": heads.uniform.mean(),
+        probed["label_use"] = use = label_use_table(classifier, split.take(rows), known)
+        summary = _label_attention(attention, shown_role(classifier)) | {
             "label_gradient_share": (use.label_gradient / use.total_gradient.clip(lower=1e-30)).mean(),
             "swap_follow": use.swap_follow.mean(),
         }
-        if heads.attention.max() > 0:
-            layer, head = heads.attention.idxmax()
-            summary |= {"top_layer": layer, "top_head": head, "top_head_attention": heads.attention.max()}
+    if classifier.prompt.has_reply:
+        losses = np.concatenate(reply_losses(classifier, training))
+        is_label = np.array([role is Role.LABEL for encoded in training for role in encoded.roles[encoded.reply :]])
+        summary["label_loss_share"] = float(losses[is_label].sum() / max(losses.sum(), 1e-30))
+        summary["label_token_share"] = float(is_label.mean())
     for table in probed.values():
         table.insert(0, "row", rows[table.pop("example")])
     return {name: value for name, value in summary.items() if pd.notna(value)}, probed
+
+
+def _label_attention(attention: pd.DataFrame, role: Role) -> dict[str, float | None]:
+    # No token has the role if the tokenizer erases the marker, or if it is cut off.
+    shares = attention[["attention", "pretrained", "uniform"]].mul(attention.role == role.value, axis=0)
+    by_text = shares.groupby([attention.example, attention.layer, attention["head"]]).sum(min_count=1)
+    heads = by_text.groupby(["layer", "head"]).mean()
+    summary = {
+        "label_attention": heads.attention.mean(),
+        "label_attention_pretrained": heads.pretrained.mean(),
+        "label_attention_uniform": heads.uniform.mean(),
+    }
+    if heads.attention.max() > 0:
+        layer, head = heads.attention.idxmax()
+        summary |= {"top_layer": layer, "top_head": head, "top_head_attention": heads.attention.max()}
+    return summary

@@ -12,7 +12,6 @@ from labelprobe.notices import Notice, log
 from labelprobe.plots.mechanism import plot_onset
 from labelprobe.probing.probe import MOST, Probe, Unavailable, means
 from labelprobe.store.run import Run
-from perturbations import Role
 
 if TYPE_CHECKING:
     from labelprobe.models.classifier import Classifier
@@ -36,12 +35,14 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     run, options, fitting = bench.run, bench.options, bench.run.record.fitting
     if fitting is None:
         raise Unavailable("no-steps-to-replay")
+    if not fitting.steps:
+        raise Unavailable("not-trained")
     pretrained, device = open_model(run, options.model, options.trust_remote_code), choose_device(options.device)
     if device.type != fitting.device:
         log.warning(Notice("replay-on-other-device", run=run.key, device=fitting.device))
     elif device.type == "cuda":
         log.warning(Notice("replay-on-gpu"))
-    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype))
+    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype), quantize=run.spec.quantize)
     steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
     with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
         classifier.marking = run_marking(run.record.marking, run.task)
@@ -61,15 +62,15 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
 def _measure_step(classifier: Classifier, split: Split, contrast: Contrast, step: int) -> pd.DataFrame:
     import torch
 
-    from labelprobe.models.classifier import score_all
+    from labelprobe.probing.contrast import as_scored, shown_role
     from labelprobe.probing.measuring import attention_shares
 
     part = split.take(contrast.rows)
-    right = (score_all(classifier, classifier.encode(part.examples)).predicted == part.targets).all(axis=1)
+    right = (as_scored(classifier, classifier.encode(part.examples)) == part.targets).all(axis=1)
     tables = [contrast.table(right, measure="accuracy", step=step)]
     if classifier.marking or classifier.spec.layout.shows_label:
-        labels = [torch.tensor([[float(role is Role.LABEL)] for role in e.roles]) for e in contrast.true]
-        attention = attention_shares(classifier, contrast.true, labels).mean(dim=(1, 2, 3))
+        role, shares = shown_role(classifier), attention_shares(classifier, contrast.true)
+        attention = [sum(heads.mean() for part, heads in text.items() if part[0] == role) for text in shares]
         tables.append(contrast.table(attention, measure="label attention", step=step))
         with torch.no_grad(), classifier.evaluating(), classifier.packed():
             for batch in contrast.batches():
@@ -101,4 +102,5 @@ PROBE = Probe(
     draw=plot_onset,
     describe=_describe,
     needs_training=True,
+    settings=lambda options: {"steps": options.onset_steps},
 )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from labelprobe.plots.mechanism import plot_patching
-from labelprobe.probing.probe import MOST, Probe, label_noun, matters, means
+from labelprobe.probing.probe import MOST, Probe, label_noun, label_role, matters, means
 from labelprobe.store.run import Run
 from perturbations import Role
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from labelprobe.probing.contrast import Contrast
 
     Patch = tuple[dict[str, object], dict[Site, Edit]]
+    Part = tuple[str, str | None]  # A role, and one of its fields or all.
 
 
 WHOLE_NUMBERS = {"layer": "Int64", "head": "Int64"}  # Some parts have neither.
@@ -28,21 +29,38 @@ WHOLE_NUMBERS = {"layer": "Int64", "head": "Int64"}  # Some parts have neither.
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     """`value` is how far a patch moves the log-odds of the true label against the wrong one."""
-    contrast, bridge = bench.contrast(texts, aligned=True), bench.bridge
-    roles = [role for role in Role if any(role in encoded.roles for encoded in contrast.true)]
-    tables = []
+    from labelprobe.probing.heads import Heads
+
+    bridge, contrast, tables = bench.bridge, bench.contrast(texts, aligned=True), []
+    parts = _parts(contrast)
     for batch in contrast.batches():
         true, swapped = bridge.record(batch, batch.true), bridge.record(batch, batch.swapped)
         start = batch.margin(swapped.scores)
         tables.append(batch.table(batch.margin(true.scores) - start, part="label"))
-        for keys, edits in _patches(bridge, batch, roles, true, swapped):
+        for keys, edits in _patches(bridge, batch, parts, true, swapped):
             scores = bridge.scores(batch, batch.swapped, edits, swapped) if edits else swapped.scores
             tables.append(batch.table(batch.margin(scores) - start, **keys))
+    heads = Heads(bench.classifier, contrast)
+    outputs = heads.outputs(contrast, contrast.true), heads.outputs(contrast, contrast.swapped)
+    for (layer, head), effects in zip(heads.places, heads.patched(contrast, heads.places, *outputs), strict=True):
+        tables.append(contrast.table(effects, part="head", layer=layer, head=head))
     table = pd.concat(tables).astype(WHOLE_NUMBERS)
-    return table[["row", "part", "layer", "head", "role", "value"]]
+    return table[["row", *_keys(table), "value"]]
 
 
-def _patches(bridge: Bridge, contrast: Contrast, roles: Sequence[Role], true: Pass, swapped: Pass) -> Iterator[Patch]:
+def _keys(table: pd.DataFrame) -> list[str]:
+    return [name for name in ("part", "layer", "head", "role", "field") if name in table]
+
+
+def _parts(contrast: Contrast) -> list[Part]:
+    """Each role whole, and then each field of a role that has several."""
+    found = dict.fromkeys(part for encoded in contrast.true for part in encoded.parts)
+    fields = {role.value: [field for other, field in found if other == role] for role in Role}
+    whole: list[Part] = [(role, None) for role in fields if fields[role]]
+    return whole + [(role, field) for role, field in found if field and len(fields[role]) > 1]
+
+
+def _patches(bridge: Bridge, contrast: Contrast, parts: Sequence[Part], true: Pass, swapped: Pass) -> Iterator[Patch]:
     import torch
 
     from labelprobe.probing.bridge import putting, read_mask
@@ -70,15 +88,15 @@ def _patches(bridge: Bridge, contrast: Contrast, roles: Sequence[Role], true: Pa
         {"part": "all heads"},
         all_heads and {s: putting(true.activations[s], reads) for s in product(["heads"], layers)},
     )
-    for layer, role in product(range(bridge.layers + 1), roles):
-        members = torch.zeros_like(reads)
+    for role, field in parts:
+        members = torch.zeros(reads.shape, dtype=torch.bool)
         for row, encoded in zip(members, contrast.true, strict=True):
-            row[: len(encoded.roles)] = torch.tensor([other is role for other in encoded.roles])
-        yield {"part": "residual", "layer": layer, "role": role.value}, restore(("residual", layer), members)
+            row[: len(encoded.roles)] = torch.tensor([r == role and field in (None, f) for r, f in encoded.parts])
+        keys = {"part": "field", "field": field} if field else {"part": "residual"}
+        for layer in range(bridge.layers + 1):
+            yield {**keys, "layer": layer, "role": role}, restore(("residual", layer), members.to(reads.device))
     for layer in layers:
         yield {"part": "mlp", "layer": layer}, restore(("mlp", layer), reads)
-        for head, only in enumerate(torch.eye(bridge.heads, dtype=torch.bool, device=reads.device)):
-            yield {"part": "head", "layer": layer, "head": head}, restore(("heads", layer), reads[..., None] & only)
 
 
 def _describe(run: Run, table: pd.DataFrame) -> str:
@@ -94,7 +112,8 @@ def _describe(run: Run, table: pd.DataFrame) -> str:
             f"{share['embedding and MLPs']:.0%} of that ({share['direct path']:.0%} without the MLPs too), "
             f"and the heads alone give {share['all heads']:.0%}."
         )
-    at_label = table[(table.part == "residual") & (table.role == "label")].set_index("layer").value / total.value
+    stream = table[(table.part == "residual") & (table.role == label_role(run).value)]
+    at_label = stream.set_index("layer").value / total.value
     gone = at_label.index[at_label < MOST]
     moved = f"; most of it has left the {noun}'s position once layer {gone[0] - 1} has run" if len(gone) else ""
     return f"{start} It reaches the read position through attention{moved}."
@@ -107,7 +126,7 @@ PROBE = Probe(
     "move the prediction towards the true label. The residual stream is a token's state between layers, and an MLP "
     "the part of a layer that works on one token. Layouts share each scale.",
     measure=_measure,
-    summarize=lambda table: means("part", "layer", "head", "role")(table).astype(WHOLE_NUMBERS),
+    summarize=lambda table: means(*_keys(table))(table).astype(WHOLE_NUMBERS),
     draw=plot_patching,
     describe=_describe,
     needs_label=True,

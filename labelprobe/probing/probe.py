@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import pandas as pd
 from pydantic import Field
@@ -13,13 +13,16 @@ from labelprobe.notices import Notice
 from labelprobe.plots.style import Figure
 from labelprobe.spec import Settings
 from labelprobe.store.run import Run
-from perturbations import InputError
+from perturbations import InputError, Role
 
 if TYPE_CHECKING:
     from labelprobe.probing.bench import Bench
 
 LEAST_EFFECT = 1.0  # In log-odds. Shares of anything smaller are shares of noise.
 MOST = 0.5  # What a sentence means by the word.
+MOST_HEADS = 16  # That are ablated together.
+
+HeadPlace = tuple[int, int]  # A layer, and a head in it.
 
 
 class Unavailable(InputError):
@@ -39,6 +42,9 @@ class ProbeKeywords(TypedDict, total=False):
     texts: int | None
     split: str | None
     onset_steps: int
+    shots: int | None
+    heads: int | None
+    dtype: Literal["float32", "bfloat16"] | None
     model: str | None
     device: str
     trust_remote_code: bool
@@ -48,6 +54,9 @@ class ProbeOptions(Settings):
     texts: int | None = Field(default=None, gt=0)
     split: str | None = None
     onset_steps: int = Field(default=32, gt=0)
+    shots: int | None = Field(default=None, gt=0)
+    heads: int | None = Field(default=None, gt=0, le=MOST_HEADS)
+    dtype: Literal["float32", "bfloat16"] | None = None
     model: str | None = None
     device: str = "auto"
     trust_remote_code: bool = False
@@ -59,7 +68,7 @@ class Probe:
 
     It is called with gradients off, and imports PyTorch itself, since the report draws stored tables without that.
     `summarize` turns its table into means with intervals, which `draw` plots and `describe` puts in a sentence, or
-    in none.
+    in none. `settings` gives the options, besides the texts, that its table depends on.
     """
 
     name: str
@@ -67,11 +76,17 @@ class Probe:
     caption: str
     measure: Callable[["Bench", int], pd.DataFrame]
     summarize: Callable[[pd.DataFrame], pd.DataFrame]
-    draw: Callable[[pd.DataFrame], Figure]
+    draw: Callable[..., Figure]
     describe: Callable[[Run, pd.DataFrame], str]
     texts: int = 20
     needs_label: bool = False
+    needs_reply: bool = False
     needs_training: bool = False
+    settings: Callable[[ProbeOptions], dict[str, Any]] = lambda _: {}
+
+    def applies(self, run: Run) -> bool:
+        """Whether the run has what this probe is about. If not, it is passed over in silence."""
+        return (run.shows_label or not self.needs_label) and (run.record.prompt.has_reply or not self.needs_reply)
 
     def view(self, run: Run, split: str | None = None) -> pd.DataFrame | None:
         """The stored table's summary. None if the probe has not been run."""
@@ -88,12 +103,17 @@ class Probe:
 
 
 def means(*by: str) -> Callable[[pd.DataFrame], pd.DataFrame]:
-    return lambda per_text: mean_over_texts(per_text, by, shares=("swap_follow", "accuracy"))
+    return lambda per_text: mean_over_texts(per_text, by, shares=("swap_follow", "accuracy", "agreement"))
+
+
+def label_role(run: Run) -> Role:
+    """The role of the tokens that show the class: a label or a marker, or else the reasoning of a reply."""
+    return Role.LABEL if run.record.marking else run.record.prompt.carrier
 
 
 def label_noun(run: Run) -> str:
-    """What a sentence calls the thing that shows the class."""
-    return "marker" if run.record.marking else "label"
+    """What a sentence calls those tokens."""
+    return "marker" if run.record.marking else "reasoning" if label_role(run) is Role.REPLY else "label"
 
 
 def matters(effect: pd.Series) -> bool:
