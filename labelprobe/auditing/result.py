@@ -9,7 +9,7 @@ import pandas as pd
 
 from labelprobe.notices import Notice
 from labelprobe.pages.rendering import data_address
-from labelprobe.plots.mechanism import plot_alignment
+from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.style import Figure
 from perturbations import InputError
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, Unpack
 
-from perturbations.sweeps import swept
-
 from labelprobe.encoding.verdict import judge
 from labelprobe.experiments.command import call
 from labelprobe.experiments.executing import Machine, bars, describe, print_line
@@ -23,6 +21,7 @@ from labelprobe.report.panels import REPAIRED
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
+from perturbations.sweeps import swept
 
 
 @keeping_notices()

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import editing_output, find_layers, is_out_of_memory, prepacked, states_of
+from labelprobe.models.backbone import editing_output, find_layers, states_of
 from labelprobe.models.classifier import Classifier
+from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
+from labelprobe.models.kernels import faster_elementwise, faster_linear, patched
 from labelprobe.probing.contrast import Contrast, agree
 from labelprobe.probing.probe import Unavailable
 
@@ -67,8 +69,8 @@ class Sparing:
         self.layers, self.points = list(layers), points
         linear = [m for m in layers.modules() if type(m).__name__ in ("Linear", "Conv1D")]
         activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
-        faster = prepacked(linear) | {m: nn.GELU("tanh") for m in activations if type(m) is NewGELUActivation}
-        self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m).forward for m in (*linear, *activations)}
+        faster = faster_linear(linear, copies=False) | faster_elementwise(activations, next(layers.parameters()).device)
+        self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m.forward) for m in (*linear, *activations)}
         self._attended, self._live = False, torch.zeros(0, 0, dtype=torch.bool)
 
     @contextmanager
@@ -125,9 +127,7 @@ class Sparing:
 
     @contextmanager
     def _steering(self, forward: Callable[..., Tensor], note: Callable[[Site, Tensor], None]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in self.forwards:
-                stack.enter_context(patch.object(module, "forward", partial(forward, module)))
+        with patched({module: partial(forward, module) for module in self.forwards}), ExitStack() as stack:
             for site in ((kind, at) for at in range(len(self.layers)) for kind in ("residual", "heads")):
                 hook = self.points[site].register_forward_hook(lambda _, __, output, site=site: note(site, output))
                 stack.enter_context(hook)

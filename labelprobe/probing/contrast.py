@@ -19,9 +19,9 @@ from labelprobe.data.task import Example, Split
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.replies import equally_long, with_reply_of
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.backbone import by_budget
 from labelprobe.models.classifier import CPU_TOKENS, Classifier, score_all
 from labelprobe.models.generation import generate
+from labelprobe.models.rows import by_budget
 from labelprobe.probing.probe import Unavailable
 from perturbations import Role
 from perturbations.errors import RunError
@@ -164,8 +164,9 @@ def shown_role(classifier: Classifier) -> Role:
 
 def with_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> Classifier:
     """A classifier on the same model, whose fast path has been checked for inputs as long as these."""
-    twin = copy(classifier)
-    twin.try_fast_path(max(len(encoded.ids) for encoded in inputs) + max(map(len, classifier.prompt.targets)))
+    twin, longest = copy(classifier), max(len(e.ids) for e in inputs) + max(map(len, classifier.prompt.targets))
+    if not (twin.fast and twin.fast.longest >= longest):
+        twin.try_fast_path(longest)
     return twin
 
 

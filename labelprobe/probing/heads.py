@@ -17,8 +17,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import Backbone, Inputs, Row, find_layers
+from labelprobe.models.backbone import Backbone, find_layers
 from labelprobe.models.classifier import CPU_TOKENS, Classifier
+from labelprobe.models.rows import Inputs, Row
 from labelprobe.probing.contrast import Contrast, with_fast_path
 from labelprobe.probing.probe import HeadPlace, Unavailable
 

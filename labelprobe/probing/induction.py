@@ -81,7 +81,7 @@ def induction_scores(backbone: Backbone) -> pd.DataFrame:
     """In random tokens that come twice, each head's attention to the token after the current one's first coming."""
     import torch
 
-    from labelprobe.models.backbone import Row
+    from labelprobe.models.rows import Row
 
     vocabulary, tables = backbone.pretrained.vocabulary, []
     opening = vocabulary.wrapping(False).before or (vocabulary.slot,)

@@ -68,8 +68,9 @@ def _features(bench: Bench, inputs: Sequence[Encoded]) -> Float[Tensor, "text la
     """The mean state at the read positions, and over the text unless that is in another stack."""
     import torch
 
-    from labelprobe.models.backbone import by_budget, recording
+    from labelprobe.models.backbone import recording
     from labelprobe.models.classifier import CPU_TOKENS
+    from labelprobe.models.rows import by_budget
     from labelprobe.probing.contrast import from_end
 
     def pool(sites: Tensor, states: Tensor) -> Tensor:

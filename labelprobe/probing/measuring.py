@@ -18,10 +18,8 @@ from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import SPLITS, Split, Task
 from labelprobe.encoding.alignment import choose_specimen, short_rows
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.attention import read_attention
 from labelprobe.models.backbone import not_finite
-from labelprobe.models.classifier import Classifier, Scored, in_batches, score_all, token_losses
-from labelprobe.models.fastpath import stand_ins
+from labelprobe.models.classifier import Classifier, Scored, in_batches, reply_positions, score_all, token_losses
 from labelprobe.probing.contrast import (
     Contrast,
     Known,
@@ -84,16 +82,14 @@ def attention_shares(
         for at, weights in zip(group, _attention(classifier, [inputs[at] for at in group]), strict=True):
             shares[at] = _by_part(weights, _parts(classifier, inputs[at]))
 
-    with stand_ins(classifier.backbone):
-        in_batches(classifier, inputs, measure, padded=True)
+    with torch.no_grad():
+        in_batches(classifier, inputs, measure, padded=False)
     return [shares[at] for at in range(len(inputs))]
 
 
-@torch.no_grad()
 def _attention(classifier: Classifier, batch: Sequence[Encoded]) -> list[Float[np.ndarray, "layer head key"]]:
     """The keys are each input's own tokens, and last all virtual tokens as one."""
-    with classifier.evaluating():
-        weights = read_attention(classifier, batch).numpy()
+    weights = classifier.attention(batch).numpy()
     virtual = weights[..., max(len(encoded.ids) for encoded in batch) :].sum(axis=-1, keepdims=True)
     return [np.concatenate([weights[at, ..., : len(e.ids)], virtual[at]], axis=-1) for at, e in enumerate(batch)]
 
@@ -101,7 +97,14 @@ def _attention(classifier: Classifier, batch: Sequence[Encoded]) -> list[Float[n
 def _parts(classifier: Classifier, encoded: Encoded) -> list[Part]:
     """Of each key. Virtual tokens are a part only if the run has any."""
     parts = [(*part, "cross" if at < encoded.target else "self") for at, part in enumerate(encoded.parts)]
-    return [*parts, (Role.VIRTUAL.value, "", parts[0][2])] if classifier.backbone.virtual_tokens else parts
+    if not classifier.backbone.virtual:
+        return parts
+    return [*parts, (Role.VIRTUAL.value, "", "cross" if _virtual_in_source(classifier) else "self")]
+
+
+def _virtual_in_source(classifier: Classifier) -> bool:
+    virtual = classifier.backbone.virtual
+    return classifier.prompt.architecture.has_target and virtual is not None and virtual.stack == 0
 
 
 def _by_part(weights: Float[np.ndarray, "... key"], parts: Sequence[Part]) -> dict[Part, np.ndarray]:
@@ -117,7 +120,7 @@ def _uniform(classifier: Classifier, encoded: Encoded) -> Float[np.ndarray, " ke
     ends = np.array([horizon(at, length, target) for group in encoded.reads for at in group])
     seen = (np.arange(length + 1) < ends[:, None]).astype(float)
     seen[:, -1] = classifier.backbone.virtual_tokens
-    in_source = np.append(np.arange(length) < target, target > 0)
+    in_source = np.append(np.arange(length) < target, _virtual_in_source(classifier))
     for stack in (in_source, ~in_source):
         seen[:, stack] /= seen[:, stack].sum(axis=1, keepdims=True)
     return seen.mean(axis=0)
@@ -177,12 +180,11 @@ def _gradient_norms(classifier: Classifier, watched: Sequence[tuple[Encoded, int
         sizes = [gradient.float().norm(dim=-1).cpu() for gradient in gradients]
         if not all(values.isfinite().all() for values in (*sizes, logits)):
             raise not_finite("The gradient at the input is not finite")
-        lengths = [len(encoded.ids) for encoded in batch]
-        if classifier.packing:
-            rows = sizes[0][0, : sum(lengths)].split(lengths)
+        if classifier.fast:
+            rows = [sizes[0][0, places[backbone.virtual_tokens :]] for places in classifier.fast.line.places]
         else:
             rows = backbone.flat(backbone.pad([classifier.row(encoded, encoded.reads[0]) for encoded in batch]), sizes)
-        norms.update({at: row[:length].numpy() for at, row, length in zip(group, rows, lengths, strict=True)})
+        norms.update(zip(group, map(Tensor.numpy, rows), strict=True))
 
     with torch.enable_grad(), classifier.evaluating(), classifier.packed(), ExitStack() as hooks:
         for module in set(backbone.embeddings):
@@ -193,7 +195,7 @@ def _gradient_norms(classifier: Classifier, watched: Sequence[tuple[Encoded, int
 
 def reply_losses(classifier: Classifier, inputs: Sequence[Encoded]) -> list[NDArray[np.floating]]:
     """The loss of each token of each training input's reply, given all before it."""
-    return token_losses(classifier, inputs, [range(encoded.reply, len(encoded.ids)) for encoded in inputs])
+    return token_losses(classifier, inputs, list(map(reply_positions, inputs)))
 
 
 def token_tables(classifier: Classifier, plan: Plan, task: Task, known: Known) -> dict[str, pd.DataFrame]:

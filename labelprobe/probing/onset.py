@@ -27,8 +27,9 @@ def _sampled_steps(last: int) -> list[int]:
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     """Take the run's first steps again, measuring on the way, and then measure its stored checkpoints."""
-    from labelprobe.models.backbone import Backbone, choose_device, choose_dtype
+    from labelprobe.models.backbone import Backbone
     from labelprobe.models.classifier import Classifier, longest_in, open_model
+    from labelprobe.models.devices import choose_device, choose_dtype
     from labelprobe.models.training import Fit
     from labelprobe.probing.contrast import Contrast
 
