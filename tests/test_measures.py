@@ -103,7 +103,7 @@ def test_runs_that_share_a_fit_share_its_passes_and_get_the_tables_of_a_run_alon
 
 def test_missing_attention_weights_are_an_error(classifier, monkeypatch):
     built = classifier("llama", 1)
-    attention = built.backbone.attention
+    attention, built.fast = built.backbone.attention, None
     monkeypatch.setattr(built.backbone, "attention", lambda _: attention("sdpa"))
     with pytest.raises(RunError, match="does not return attention weights"):
         attention_table(built, built.encode(["Fry the onions"], [0]))

@@ -1,8 +1,8 @@
 """Measurements and probes of replies, encoder-decoders and virtual tokens, against plain Transformers."""
 
 import numpy as np
+import pandas as pd
 import pytest
-import tiny
 import torch
 from peft import PeftModel
 from setups import load
@@ -16,14 +16,20 @@ from perturbations import Layout, Role
 
 REASONS_FIRST = Layout("reasons", reply="Because {topic} {remark} Answer: {label}")
 LABEL_FIRST = Layout("label-first", reply="{label} because {topic}")
-LEARNS = {"epochs": 40, "lr": 0.004, "batch_size": 9, "method": "full", "head": "voc", "progress": False}
+TOPICS = {"cooking": "one", "health": "two", "money": "three"}
+LEARNS = {"epochs": 12, "lr": 0.005, "batch_size": 12, "method": "full", "head": "voc", "progress": False}
 
 
 def explained():
-    """The topic gives the class away. The remark does not, and differs in length."""
-    rows = tiny.frame().reset_index(drop=True)
-    topics = rows.label.map({"cooking": "one", "health": "two", "money": "three"})
-    return rows.assign(topic=topics, remark=[" ".join(["the"] * (1 + at % 3)) for at in range(len(rows))])
+    """The topic gives the class away. The text does not, nor does the remark, which differs in length."""
+    random, splits = np.random.RandomState(0), ["train"] * 120 + ["validation"] * 3 + ["test"] * 18
+    labels, remarks = (
+        np.resize(list(TOPICS), len(splits)),
+        [" ".join(["the"] * n) for n in random.randint(1, 3, len(splits))],
+    )
+    texts = [" ".join(random.permutation(["a", "in", "of", "to", "my", "is"])) for _ in splits]
+    rows = pd.DataFrame({"text": texts, "label": labels, "remark": remarks, "split": splits})
+    return rows.assign(topic=rows.label.map(TOPICS))
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +42,9 @@ def run(model, tmp_path_factory, without_report):
 @torch.no_grad()
 def test_a_reply_is_scored_by_what_the_model_writes_and_not_with_the_gold_reasoning(run):
     (plain, tokenizer), measures, replies = load(run.weights), run.record.measures["test"], run.replies()
-    for text, generated in zip(replies.text, replies.generated, strict=True):
-        ids = torch.tensor([tokenizer(text)["input_ids"]])
+    for encoded, generated in zip(lp.load_classifier(run).encode(replies.text), replies.generated, strict=True):
+        ids = torch.tensor([encoded.ids[: encoded.reply]])
+        assert "Because" not in tokenizer.decode(ids[0])
         written = plain.generate(ids, do_sample=False, max_new_tokens=run.record.prompt.max_new_tokens)
         assert tokenizer.decode(written[0, ids.shape[1] :], skip_special_tokens=True).strip() == generated
     assert measures.accuracy == (replies.label == replies.prediction).mean()
@@ -49,7 +56,8 @@ def test_a_reply_is_scored_by_what_the_model_writes_and_not_with_the_gold_reason
 @torch.no_grad()
 def test_each_reply_token_has_the_models_own_loss(run):
     (plain, tokenizer), tokens = load(run.weights), run.table("alignment").query("stage == 'training'")
-    split = run.task.splits["test"]
+    name, row = run.table("tokens")[["split", "row"]].iloc[0]
+    split = run.task.splits[name]
     inputs = lp.load_classifier(run).encode(split.examples, split.targets)
 
     def losses(encoded):
@@ -57,12 +65,12 @@ def test_each_reply_token_has_the_models_own_loss(run):
         each = torch.nn.functional.cross_entropy(plain(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         return each[encoded.reply - 1 :].numpy()
 
-    shown = inputs[run.table("tokens").row.iloc[0]]
+    shown = inputs[row]
     assert shown.ids[-1] == tokenizer.eos_token_id and tokens.loss.notna().equals(tokens.supervised.astype(bool))
     np.testing.assert_allclose(tokens.loss.dropna(), losses(shown), atol=1e-4)
     at_label = sum(losses(encoded)[encoded.last_read + 1 - encoded.reply] for encoded in inputs)
     share = at_label / sum(losses(encoded).sum() for encoded in inputs)
-    assert run.record.measures["test"].label_loss_share == pytest.approx(share, rel=1e-3)
+    assert run.record.measures[name].label_loss_share == pytest.approx(share, rel=1e-3)
 
 
 def test_commitment_ends_at_the_runs_own_figures(run):
@@ -161,4 +169,3 @@ def test_virtual_tokens_get_the_attention_that_peft_gives_them(model, task, tmp_
     virtual = run.table("attention", "test").query("row == 0 and role == 'virtual'")
     np.testing.assert_allclose(virtual.attention, weights[:, :, -1, :3].sum(-1).flatten(), atol=1e-5)
     np.testing.assert_allclose(virtual.uniform, 3 / (3 + ids.shape[1]), atol=1e-6)
-    assert (virtual.pretrained == 0).all()

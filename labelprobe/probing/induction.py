@@ -6,8 +6,9 @@ the pretrained one.
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -46,7 +47,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         raise Unavailable("induction-needs-decoder")
     found, classifier = ablation.PROBE.summarize(bench.table(ablation.PROBE)), bench.classifier
     scores = induction_scores(classifier.backbone).assign(model="trained")
-    if untrained := classifier.method.untrained():
+    if untrained := _pretrained(classifier):
         with untrained:
             scores = pd.concat([induction_scores(classifier.backbone).assign(model="pretrained"), scores])
 
@@ -72,9 +73,15 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         log.warning(Notice("no-in-context-task", run=bench.run.key, reason=str(reason)))
     else:
         parts = (contrast.take(np.flatnonzero(np.isin(contrast.rows, half.rows))) for half in (choosing, measuring))
-        with classifier.method.untrained() or nullcontext():
+        with _pretrained(classifier) or nullcontext():
             tables.append(tried(learner, contrast, *parts).assign(task="in-context", shots=learner.spec.shots))
     return pd.concat(tables).astype(WHOLE_NUMBERS)
+
+
+def _pretrained(classifier: Classifier) -> AbstractContextManager[Any] | None:
+    """A block without the training, and without virtual tokens, which an untrained prompt still has."""
+    backbone = classifier.backbone
+    return patch.object(backbone, "virtual", None) if backbone.virtual else classifier.method.untrained()
 
 
 def induction_scores(backbone: Backbone) -> pd.DataFrame:
@@ -116,7 +123,7 @@ def _in_context(bench: Bench, rows: np.ndarray) -> tuple[Classifier, Contrast]:
     task, backbone, layout = run.task, trained.backbone, run.spec.layout
     if task.multi_label or task.has_choices:
         raise Unavailable("no-class-to-demonstrate")
-    if is_classifier(backbone.model) or not trained.method.untrained():
+    if is_classifier(backbone.model) or not _pretrained(trained):
         raise Unavailable("no-pretrained-model")
     backbone.require_lm_head()
     asks = trained.readout.fills_slot and not layout.reply
