@@ -169,3 +169,4 @@ def test_virtual_tokens_get_the_attention_that_peft_gives_them(model, task, tmp_
     virtual = run.table("attention", "test").query("row == 0 and role == 'virtual'")
     np.testing.assert_allclose(virtual.attention, weights[:, :, -1, :3].sum(-1).flatten(), atol=1e-5)
     np.testing.assert_allclose(virtual.uniform, 3 / (3 + ids.shape[1]), atol=1e-6)
+    assert (virtual.pretrained == 0).all()

@@ -6,9 +6,8 @@ the pretrained one.
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -47,7 +46,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         raise Unavailable("induction-needs-decoder")
     found, classifier = ablation.PROBE.summarize(bench.table(ablation.PROBE)), bench.classifier
     scores = induction_scores(classifier.backbone).assign(model="trained")
-    if untrained := _pretrained(classifier):
+    if untrained := classifier.method.untrained():
         with untrained:
             scores = pd.concat([induction_scores(classifier.backbone).assign(model="pretrained"), scores])
 
@@ -73,15 +72,9 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         log.warning(Notice("no-in-context-task", run=bench.run.key, reason=str(reason)))
     else:
         parts = (contrast.take(np.flatnonzero(np.isin(contrast.rows, half.rows))) for half in (choosing, measuring))
-        with _pretrained(classifier) or nullcontext():
+        with classifier.method.untrained() or nullcontext():
             tables.append(tried(learner, contrast, *parts).assign(task="in-context", shots=learner.spec.shots))
     return pd.concat(tables).astype(WHOLE_NUMBERS)
-
-
-def _pretrained(classifier: Classifier) -> AbstractContextManager[Any] | None:
-    """A block without the training, and without virtual tokens, which an untrained prompt still has."""
-    backbone = classifier.backbone
-    return patch.object(backbone, "virtual", None) if backbone.virtual else classifier.method.untrained()
 
 
 def induction_scores(backbone: Backbone) -> pd.DataFrame:
@@ -123,7 +116,7 @@ def _in_context(bench: Bench, rows: np.ndarray) -> tuple[Classifier, Contrast]:
     task, backbone, layout = run.task, trained.backbone, run.spec.layout
     if task.multi_label or task.has_choices:
         raise Unavailable("no-class-to-demonstrate")
-    if is_classifier(backbone.model) or not _pretrained(trained):
+    if is_classifier(backbone.model) or not trained.method.untrained():
         raise Unavailable("no-pretrained-model")
     backbone.require_lm_head()
     asks = trained.readout.fills_slot and not layout.reply
