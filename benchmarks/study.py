@@ -13,9 +13,9 @@ import typer
 from contenders import count_tokens, examples, fastest_precision, trainer_evaluation_seconds, trainer_seconds
 
 import labelprobe as lp
-from labelprobe.experiments.job import native_dtype
 from labelprobe.experiments.plan import Planned, plan_runs
 from labelprobe.models.backbone import choose_device
+from labelprobe.models.precision import native_dtype
 from perturbations import CASES, baseline
 
 EPOCHS, EVAL_ROWS = 3, 200

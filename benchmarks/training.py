@@ -18,9 +18,9 @@ import typer
 from contenders import count_tokens, examples, fastest_precision, ours, public_tools
 
 import labelprobe as lp
-from labelprobe.experiments.job import native_dtype
 from labelprobe.experiments.plan import Planned, plan_runs
 from labelprobe.models.backbone import choose_device, shared_backbone
+from labelprobe.models.precision import native_dtype
 from perturbations import baseline
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]

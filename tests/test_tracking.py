@@ -1,7 +1,5 @@
 """What a study tells of itself: its cost beforehand, its course in TensorBoard, and its report once."""
 
-import os
-
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
@@ -68,7 +66,7 @@ def test_the_report_is_written_again_only_if_something_has_changed(task, model, 
 
     first = written(cases=[])
     assert written(cases=[]) == first
-    os.remove(tmp_path / "results.csv")
+    (tmp_path / "results.csv").unlink()
     assert written(cases=[]) > first
     assert (tmp_path / "results.csv").exists()
     written(cases=[0])

@@ -5,6 +5,7 @@ So that --help is quick, the files here import what is heavy inside the function
 
 import gc
 import io
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -60,6 +61,9 @@ def _main(
 
 
 def main() -> None:
+    if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
+        # A thread that spins while it waits takes the core from the one that it waits for, when other programs run.
+        os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="3000")
     # PyTorch and its kin make a million objects as they load, and at Python's usual pace each is looked at many times.
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):

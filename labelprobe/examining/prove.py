@@ -18,12 +18,12 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import can_solve, given_to, lab_layer
 from labelprobe.examining.results import Proof
 from labelprobe.experiments.executing import bars
-from labelprobe.experiments.job import dtype_of_short_run
 from labelprobe.experiments.plan import MarkerOptions, Planner
 from labelprobe.judgement import holds
 from labelprobe.models.backbone import shared_backbone
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
+from labelprobe.models.precision import dtype_of_short_run
 from labelprobe.models.training import Fit, Ready
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.probing.contrast import conditions_table
