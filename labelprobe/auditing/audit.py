@@ -60,7 +60,6 @@ from perturbations import InputError
 from perturbations.errors import option
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer
 
 Batches = Iterable[Any] | Mapping[str, Any] | str | Path
@@ -91,7 +90,7 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
     if max_rows < FEWEST_EXAMPLES:
         raise InputError(f"{option('max_rows')} must be at least {FEWEST_EXAMPLES}.")
     remarks, shared = _Remarks(), (subject.model, subject.base, subject.tokenizer)
-    with same_random_state(), subject.without_dropout():
+    with same_random_state(subject.device), subject.without_dropout():
         sample = gather(batches, max_rows, shared)
         if not sample.batches and subject.loop.loss is not None:
             return _nothing_left(subject.loop)
@@ -334,7 +333,7 @@ def audit(
         The `verdict`, with its `findings`, `notes`, and what is left `unchecked`.
     """
     loop, has_stand_in_head = TrainingLoop(), False
-    with same_random_state():
+    with same_random_state(torch.device("cpu")):
         if hasattr(model, "get_train_dataloader"):
             trainer: Any = model
             model = trainer.model

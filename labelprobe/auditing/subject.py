@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from labelprobe.encoding.architectures import architecture_of
 from labelprobe.encoding.vocabulary import IGNORED, Ids, Vocabulary
 from labelprobe.models.backbone import find_layers
+from labelprobe.models.devices import forked_rng
 from labelprobe.models.foreign import is_classifier, unwrapped
 from labelprobe.scanning.characters import UNSPACED
 from labelprobe.scanning.writing import shared_start
@@ -390,18 +391,18 @@ class Subject:
         parameters = signature(type(self.base).forward).parameters
         every |= any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
         return {
-            key: value.to(self._device, copy=True) if isinstance(value, Tensor) else value
+            key: value.to(self.device, copy=True) if isinstance(value, Tensor) else value
             for key, value in values.items()
             if every or key in parameters
         }
 
     @property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         device = self.base.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device  # Offloaded, and Accelerate moves the inputs.
 
     def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self.loop.autocast) if self.loop.autocast else nullcontext()
+        return torch.autocast(self.device.type, self.loop.autocast) if self.loop.autocast else nullcontext()
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -418,13 +419,10 @@ class Subject:
 
 
 @contextmanager
-def same_random_state() -> Iterator[None]:
+def same_random_state(device: torch.device) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
-    # Asking an accelerator for its state would start it.
-    is_started = getattr(torch.get_device_module(kind), "is_initialized", lambda: True)()
     try:
-        with torch.random.fork_rng(range(torch.accelerator.device_count() if is_started else 0), device_type=kind):
+        with forked_rng(device):
             yield
     finally:
         random.setstate(python)
