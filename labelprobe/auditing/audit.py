@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import TrainerCallback
 
 from labelprobe.auditing.answers import (
@@ -367,6 +368,6 @@ def _outputs(batches: Any) -> int | None:
     return 2 if 2 * sum(per_token) < len(per_token) or any(labels.ndim == 1 for _, labels in pairs) else None
 
 
-def _are_tokens(labels: "torch.Tensor") -> bool:
+def _are_tokens(labels: torch.Tensor) -> bool:
     """As an encoder-decoder's are, which differ in length from its inputs. A set of classes has only 0 and 1."""
     return bool((labels == IGNORED).any() or (not labels.is_floating_point() and labels.max() > 1))

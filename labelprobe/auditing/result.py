@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Unpack, get_args
 
 import pandas as pd
 
 from labelprobe.notices import Notice
 from labelprobe.pages.rendering import data_address
 from labelprobe.plots.alignment import plot_alignment
-from labelprobe.plots.style import Figure
+from labelprobe.plots.style import Figure, PlotOptions
 from perturbations import InputError
 
 AuditKind = Literal["leak", "misaligned", "no-target", "cross-talk", "mismatch", "inconclusive"]
@@ -76,11 +76,14 @@ class Audit:
     def has_fault(self) -> bool:
         return self.verdict not in ("safe", "inconclusive")
 
-    def plot(self) -> Figure:
-        """The alignment diagram of an offending row, or of a sound one if none offends."""
+    def plot(self, **options: Unpack[PlotOptions]) -> Figure:
+        """The alignment diagram of an offending row, or of a sound one if none offends.
+
+        `options` are `ax`, `figsize`, `title` and `style`.
+        """
         if self.alignment is None:
             raise InputError("No row has an answer to draw.")
-        return plot_alignment(self.alignment)
+        return plot_alignment(self.alignment, **options)
 
     def to_dict(self) -> dict[str, Any]:
         """What `labelprobe audit --json` prints."""
