@@ -1,11 +1,13 @@
 """What a study tells of itself: its cost beforehand, its course in TensorBoard, and its report once."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import labelprobe as lp
-from labelprobe.experiments import estimate
+from labelprobe.experiments import estimate, job
 
 
 def test_tensorboard_gets_each_step_and_the_labels_use_and_changes_no_weight(task, model, tmp_path, no_report):
@@ -71,3 +73,15 @@ def test_the_report_is_written_again_only_if_something_has_changed(task, model, 
     assert (tmp_path / "results.csv").exists()
     written(cases=[0])
     assert "case-0" in (tmp_path / "results.csv").read_text()
+
+
+def test_fits_in_one_batch_end_with_the_weights_that_they_get_alone(task, model, tmp_path, no_report, monkeypatch):
+    design = {"model": model("llama"), "cases": [0, 1, 8], "epochs": 2, "lora_dropout": 0, "probe_rows": 3}
+    alone, sizes, train = lp.perturb(task, out=tmp_path / "alone", **design), [], job.train_together
+    monkeypatch.setattr(job, "train_together", lambda model, fits: sizes.append(len(fits)) or train(model, fits))
+    together = lp.perturb(task, out=tmp_path / "together", together=3, **design)
+    assert sizes == [3]
+    for one, other in zip(alone.runs, together.runs, strict=True):
+        weights = (load_file(run.weights / "adapter_model.safetensors") for run in (one, other))
+        torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+        assert one.curves.step.tolist() == other.curves.step.tolist()

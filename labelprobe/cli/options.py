@@ -170,6 +170,7 @@ STUDY: Options = {
     "lora_targets": option(str, "Modules to adapt, such as q_proj,v_proj.", "Training", metavar="LIST"),
     **MACHINE,
     **settings("Machine", "dtype", "quantize", "micro_batch_tokens", "gradient_checkpointing"),
+    "together": option(int, "Train this many LoRA fits in one batch. It has not been timed on a GPU.", "Machine"),
     "workers": option(int, "Train in this many processes, on a local Dask cluster.", "Machine"),
     "scheduler": option(str, "Train on the Dask cluster at this address.", "Machine", metavar="ADDRESS"),
 }

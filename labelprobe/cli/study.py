@@ -68,7 +68,10 @@ STUDY_FILE: Options = {
     "model": option(list[str], "Use this model in place of the file's. Repeatable.", "Study", metavar="NAME"),
     "data": option(list[str], "Where a data set of the file is. Repeatable.", "Study", metavar="NAME=PATH"),
     "only": option(str, "Run only these data sets of the file.", "Study", metavar="LIST"),
-    **{name: STUDY[name] for name in ("out", "dry_run", "json", *MACHINE, "workers", "scheduler", "report_to")},
+    **{
+        name: STUDY[name]
+        for name in ("out", "dry_run", "json", *MACHINE, "together", "workers", "scheduler", "report_to")
+    },
 }
 STORED_MODEL: Options = {
     "model": option(str, "Where the run's model is now, if its folder moved.", "Machine", metavar="NAME"),

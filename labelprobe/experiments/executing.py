@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -17,16 +17,17 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from labelprobe.data.task import Task
 from labelprobe.experiments.cluster import Cluster, connected
 from labelprobe.experiments.continuing import recognise
-from labelprobe.experiments.job import Job, check_model, run_job, unmeasured
+from labelprobe.experiments.job import Job, check_model, run_job, train_in_one_batch, unmeasured
 from labelprobe.experiments.plan import Planned
 from labelprobe.experiments.tracking import check_logger
 from labelprobe.models.precision import native_dtype
+from labelprobe.models.together import kind_of_fit
 from labelprobe.notices import Notice, log
 from labelprobe.report.panels import short_model
 from labelprobe.store.folder import Folder, write_atomically
 from labelprobe.store.record import Plan
 from labelprobe.store.run import Files
-from perturbations.errors import InputError, RunError
+from perturbations.errors import InputError, RunError, option
 
 MEASURING_STEPS = 12  # What measuring one run costs, roughly, in training steps.
 
@@ -55,8 +56,9 @@ class Tracker:
         self.fit = bars.add_task("", visible=False)
         self.started = monotonic()
 
-    def start(self, plan: Plan) -> None:
-        self.bars.reset(self.fit, total=steps_of(plan), description=describe(plan), visible=True)
+    def start(self, plan: Plan, others: int = 0) -> None:
+        description = describe(plan) + (f", and {others} more" if others else "")
+        self.bars.reset(self.fit, total=steps_of(plan), description=description, visible=True)
 
     def step(self, plan: Plan, step: int) -> None:
         self.bars.update(self.fit, completed=step)
@@ -110,10 +112,18 @@ class Machine:
     client: Any = None
     progress: bool = True
     report_to: str | None = None
+    together: int = 1
 
     def __post_init__(self) -> None:
         if self.report_to is not None:
             check_logger(self.report_to)
+        if self.together < 1:
+            raise InputError(f"{option('together')} must be at least 1, not {self.together}.")
+        if self.together > 1 and (self.workers > 1 or self.scheduler or self.client or self.report_to):
+            raise InputError(
+                f"{option('together')} trains in this process, and logs nothing. "
+                f"Leave it out, or else the cluster and {option('report_to')}."
+            )
 
     def dtype(self, models: Mapping[str, bool], quantize: str | None = None) -> str:
         """What `auto` stands for where the runs will train."""
@@ -155,7 +165,21 @@ class Machine:
             with bars(self.progress) as shown:
                 tracker = Tracker(shown, steps, plans)
                 with cluster.reporting(tracker.advance) if cluster else nullcontext():
-                    _Executor(folder, tracker, cluster).run(jobs)
+                    _Executor(folder, tracker, cluster, self.together).run(jobs)
+
+
+def _batches(jobs: Sequence[Job], size: int) -> list[list[Job]]:
+    """Groups of up to `size` different fits that can share a batch, in the order of their first ones."""
+    batches, filling = list[list[Job]](), dict[object, list[Job]]()
+    for job in jobs:
+        plan = job.plans[0]
+        kind = kind_of_fit(plan.spec, plan.prompt)
+        batch = filling.get(kind, [])
+        if kind is None or not 0 < len(batch) < size or any(other.plans[0].fit == plan.fit for other in batch):
+            batches.append(batch := [])
+            filling[kind] = batch
+        batch.append(job)
+    return batches
 
 
 def _log_name(plans: Sequence[Plan]) -> str:
@@ -168,8 +192,8 @@ def _is_done(folder: Folder, plan: Plan, task: Task) -> bool:
 
 
 class _Executor:
-    def __init__(self, folder: Folder, tracker: Tracker, cluster: Cluster | None) -> None:
-        self.folder, self.tracker, self.cluster = folder, tracker, cluster
+    def __init__(self, folder: Folder, tracker: Tracker, cluster: Cluster | None, together: int = 1) -> None:
+        self.folder, self.tracker, self.cluster, self.together = folder, tracker, cluster, together
         self.run_of_fit: dict[str, str] = {}
         self.seen: set[str] = set()
         self.running: dict[Any, tuple[Job, BaseFileLock]] = {}
@@ -178,7 +202,11 @@ class _Executor:
     def run(self, jobs: list[Job]) -> None:
         """Fits that another process holds are put off, so that two processes divide a study between them."""
         try:
-            put_off = [job for job in jobs if not self._start(job, wait=False)]
+            put_off = []
+            for batch in _batches(jobs, self.together):
+                if len(batch) > 1:
+                    self._train_together(batch)
+                put_off += [job for job in batch if not self._start(job, wait=False)]
             self._collect(0)
             for job in put_off:
                 self._start(job, wait=True)
@@ -187,6 +215,26 @@ class _Executor:
             for future, (_, lock) in self.running.items():
                 future.cancel()
                 lock.release()
+
+    def _train_together(self, jobs: list[Job]) -> None:
+        """Those that no other process holds. After a failure each goes on alone, so that only the faulty one fails."""
+        with ExitStack() as held:
+            untrained = []
+            for job in jobs:
+                with suppress(Timeout):
+                    held.enter_context(self.folder.lock(job.plans[0].fit).acquire(blocking=False))
+                    untrained += [left] if (left := self._with_weights(job)).trained is None else []
+            if len(untrained) < 2:
+                return
+            self.tracker.start(untrained[0].plans[0], others=len(untrained) - 1)
+            try:
+                train_in_one_batch(
+                    untrained,
+                    self.tracker.step,
+                    lambda plan, state: write_atomically(self.folder.checkpoint(plan.fit), state),
+                )
+            except (RunError, InputError, RuntimeError, MemoryError):
+                log.debug("A batch of fits failed.", exc_info=True)
 
     def _start(self, job: Job, wait: bool) -> bool:
         first = job.plans[0]
@@ -222,12 +270,19 @@ class _Executor:
 
     def _what_is_left(self, job: Job) -> Job:
         """Called under the fit's lock, since another process may have got there first."""
-        fit, left = job.plans[0].fit, tuple(plan for plan in job.plans if not _is_done(self.folder, plan, job.task))
+        job, left = (
+            self._with_weights(job),
+            tuple(plan for plan in job.plans if not _is_done(self.folder, plan, job.task)),
+        )
         for plan in job.plans:
             if plan not in left:
                 self.tracker.finish(plan, "finished by another process")
         stored = [self.folder.run(plan.key) for plan in left if self.folder.has(plan.key)]
-        job = replace(job, plans=left, measured={run.key: tuple(run.record.measures) for run in stored})
+        return replace(job, plans=left, measured={run.key: tuple(run.record.measures) for run in stored})
+
+    def _with_weights(self, job: Job) -> Job:
+        """With its fit, if a stored run has it, or else with its checkpoint, if there is one."""
+        fit = job.plans[0].fit
         for key in self.folder.finished() - self.seen:
             self.run_of_fit[self.folder.run(key).record.fit] = key
             self.seen.add(key)

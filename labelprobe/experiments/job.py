@@ -2,10 +2,11 @@
 
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from labelprobe.models.backbone import (
 )
 from labelprobe.models.classifier import Classifier, longest_in
 from labelprobe.models.heads import HEADS
+from labelprobe.models.together import Member, train_together
 from labelprobe.models.training import Fit, State
 from labelprobe.spec import TUNABLE
 from labelprobe.store.record import Fitting, Plan
@@ -92,6 +94,22 @@ def run_job(
                     scorings[name] = score_layouts(classifier, task.splits[name])
             classifier.marking = run_marking(plan.marking, task)
             yield plan.key, measured_files(classifier, plan, task, splits, scorings, trained)
+
+
+def train_in_one_batch(
+    jobs: Sequence[Job], on_step: Callable[[Plan, int], None], on_checkpoint: Callable[[Plan, bytes], None]
+) -> None:
+    """Train fits of one kind together, and leave each one's last state as its checkpoint for `run_job`."""
+
+    def save(plan: Plan, state: State) -> None:
+        on_checkpoint(plan, state.to_bytes())
+
+    plans, members = [job.plans[0] for job in jobs], []
+    for job, plan in zip(jobs, plans, strict=True):
+        state = State.from_bytes(job.resume) if job.resume else None
+        members.append(Member(plan.spec, plan.prompt, job.task, state, partial(on_step, plan), partial(save, plan)))
+    for plan, state in zip(plans, train_together(_backbone(plans[0], jobs[0].device), members) or (), strict=False):
+        save(plan, state)
 
 
 def splits_of(plan: Plan, task: Task) -> list[str]:

@@ -47,6 +47,7 @@ def perturb(
     dry_run: bool = False,
     export: str | Path | None = None,
     device: str = "auto",
+    together: int = 1,
     workers: int = 1,
     scheduler: str | None = None,
     client: Any = None,
@@ -70,6 +71,7 @@ def perturb(
         dry_run: Judge the inputs, and train nothing.
         export: Write the inputs to this folder, and train nothing.
         device: "cpu", or an accelerator such as "cuda", "cuda:1" or "mps". "auto" is one if there is any.
+        together: How many LoRA fits train in one batch, to fill a GPU. It has not been timed on one.
         workers: How many processes train.
         scheduler, client: A running Dask cluster to train on, by its address or its client.
         progress: Show progress on standard error.
@@ -94,7 +96,7 @@ def perturb(
 
     arguments = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
     arguments |= {"sweep": sweep or None, "seeds": seeds, **settings}
-    machine = Machine(device, workers, scheduler, client, progress, report_to)
+    machine = Machine(device, workers, scheduler, client, progress, report_to, together)
     return _study_of_one_set("perturb", arguments, data, reading, design, machine, out, dry_run, export)
 
 
@@ -109,6 +111,7 @@ def matrix(
     dry_run: bool = False,
     export: str | Path | None = None,
     device: str = "auto",
+    together: int = 1,
     workers: int = 1,
     scheduler: str | None = None,
     client: Any = None,
@@ -124,7 +127,7 @@ def matrix(
         head: "both" (the default), or "lab", "voc" or "answer" for the four strategies of one head.
         strategies: Names such as "lab-dir-incl", in place of `head`.
         seeds: Each strategy is trained once for each.
-        out, dry_run, export, device, workers, scheduler, client, progress, report_to, **options: As for
+        out, dry_run, export, device, together, workers, scheduler, client, progress, report_to, **options: As for
             `perturb`.
 
     Returns:
@@ -133,7 +136,7 @@ def matrix(
     reading, settings = _reading_and_settings(options)
     specs = matrix_specs(model, head, strategies, seeds, settings)
     arguments = {"model": model, "head": head, "strategies": strategies, "seeds": seeds} | settings
-    machine = Machine(device, workers, scheduler, client, progress, report_to)
+    machine = Machine(device, workers, scheduler, client, progress, report_to, together)
     return _study_of_one_set(
         "matrix", arguments, data, reading, lambda task: (task, specs), machine, out, dry_run, export
     )
@@ -150,6 +153,7 @@ def run(
     out: str | Path = "out",
     dry_run: bool = False,
     device: str = "auto",
+    together: int = 1,
     workers: int = 1,
     scheduler: str | None = None,
     client: Any = None,
@@ -164,7 +168,7 @@ def run(
         data: Sources by the name of their data set, in place of the file's.
         only: The names of the data sets to run. By default all.
         trust_remote_code: Run code that comes with a model, which a study file cannot allow.
-        out, dry_run, device, workers, scheduler, client, progress, report_to: As for `perturb`.
+        out, dry_run, device, together, workers, scheduler, client, progress, report_to: As for `perturb`.
 
     Returns:
         The Study of these runs, or with `dry_run` a Preview.
@@ -172,7 +176,7 @@ def run(
     file, folder = read_study(study), Path() if isinstance(study, Mapping) else Path(study).parent
     about = {"title": file.title, "published": file.published_figures(folder)}
     models, chosen = (list(map(str, [value] if isinstance(value, str | Path) else value)) for value in (model, only))
-    machine, sources = Machine(device, workers, scheduler, client, progress, report_to), data or {}
+    machine, sources = Machine(device, workers, scheduler, client, progress, report_to, together), data or {}
     history = FolderHistory(out, None if dry_run else machine.dtype)
     seeds, searches = file.seeds[:1] if file.tuning == "first-seed" else file.seeds, []
     for name, entry in _data_sets(file, sources, chosen).items():
