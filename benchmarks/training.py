@@ -19,7 +19,8 @@ from contenders import count_tokens, examples, fastest_precision, ours, public_t
 
 import labelprobe as lp
 from labelprobe.experiments.plan import Planned, plan_runs
-from labelprobe.models.backbone import choose_device, shared_backbone
+from labelprobe.models.backbone import shared_backbone
+from labelprobe.models.devices import choose_device
 from labelprobe.models.precision import native_dtype
 from perturbations import baseline
 

@@ -4,14 +4,18 @@ import json
 from unittest import mock
 
 import pytest
+import tiny
 import torch
 from ticket_rows import tickets
+from transformers import AutoModelForCausalLM
 
 import labelprobe as lp
 from labelprobe.encoding.architectures import Decoder
-from labelprobe.experiments import job as precision
-from labelprobe.models.backbone import Row, has_fast_bfloat16
+from labelprobe.encoding.pretrained import open_pretrained
+from labelprobe.models import precision
+from labelprobe.models.devices import has_fast_bfloat16
 from labelprobe.models.fastpath import Line, Pack
+from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit
 
 
@@ -19,7 +23,7 @@ from labelprobe.models.training import Fit
 def machine(monkeypatch):
     """Become a CPU with or without fast bfloat16, on which the tiny models count as wide."""
     monkeypatch.setattr(precision, "LEAST_WIDTH", 32)
-    return lambda fast: monkeypatch.setattr(precision, "has_fast_bfloat16", lambda: fast)
+    return lambda fast: monkeypatch.setattr(precision, "supports_bfloat16", lambda _: fast)
 
 
 @pytest.fixture
@@ -131,6 +135,16 @@ def test_a_wide_model_is_checked_on_a_gpu(gpu, model, monkeypatch, allowed, expe
     monkeypatch.setattr(precision, "_width", lambda _: 4096)
     monkeypatch.setattr(precision, "MOST_ROUNDING", allowed)
     assert precision.native_dtype("cpu", {model("gpt2"): False}) == expected
+
+
+def test_a_model_saved_in_bfloat16_is_checked_without_float32_weights(tmp_path):
+    narrow = AutoModelForCausalLM.from_pretrained(tiny.save_model("llama", tmp_path / "a"), dtype=torch.bfloat16)
+    narrow.save_pretrained(tmp_path / "a")
+    narrow.float().save_pretrained(tiny.save_model("llama", tmp_path / "b"))
+    with mock.patch.object(precision, "shared_backbone", wraps=precision.shared_backbone) as load:
+        found = precision.rounding(open_pretrained(str(tmp_path / "a")), "cpu")
+    assert {call.args[2] for call in load.call_args_list} == {"bfloat16"}
+    assert found == pytest.approx(precision.rounding(open_pretrained(str(tmp_path / "b")), "cpu"), rel=1e-3)
 
 
 def test_a_model_too_large_to_check_is_not_rounded_unasked(gpu, model, monkeypatch):

@@ -5,8 +5,9 @@ import tiny
 import torch
 
 import labelprobe as lp
-from labelprobe.models.backbone import _slot, is_out_of_memory
+from labelprobe.models.backbone import _slot
 from labelprobe.models.classifier import score_all
+from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.training import Fit, State
 from labelprobe.probing.measuring import attention_table
 from perturbations.errors import RunError
