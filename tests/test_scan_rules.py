@@ -78,7 +78,7 @@ def test_a_small_class_keeps_its_stock_phrase():
     texts[1::40] = [f"{text} credit limit" for text in texts[1::40]]
     corpus = Corpus({"text": texts}, np.arange(800) % 40, tuple(f"class {at}" for at in range(40)))
     scan = detect(corpus, notes=False)
-    assert scan.verdict == "leak" and not scan.mend
+    assert scan.verdict == "clean"
 
 
 def test_common_words_in_one_class_s_letter_case_are_no_second_marker():

@@ -6,9 +6,9 @@ This has what all of them need: the best way to read a marker's values, and each
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,18 +18,10 @@ from labelprobe.scanning.evidence import Labels, stratified_sample, table_eviden
 from labelprobe.scanning.induction import placement
 from labelprobe.scanning.markers import ABSENT, NUMBER, ColumnMarker, Marker, PatternMarker, number
 from labelprobe.scanning.result import Kind
+from labelprobe.scanning.separation import Separation
 from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints, Tokens
 from perturbations.errors import InputError, listing
-
-# How far a marker stands from the content, which decides how strong it must be:
-#   apart     form, a frame, a whole line or sentence, an echo, a column
-#   loose     a phrase that keeps to one place, with nothing to part it from the content
-#   scattered several such phrases, none of them strong
-#   ordinary  everyday punctuation, or another script, in running text
-#   whole     so much of the text that nothing would be left without it
-#   bare      a word or phrase in running text
-Separation = Literal["apart", "loose", "scattered", "ordinary", "whole", "bare"]
 
 
 class Candidate(NamedTuple):
@@ -40,6 +32,13 @@ class Candidate(NamedTuple):
     threshold: float
     separation: Separation = "apart"
     priority: float = 1.0
+
+
+class Part(NamedTuple):
+    """Something with a few values that may tell the class with another. `values` has a number for each text."""
+
+    values: Ints
+    marker: Callable[[], Marker]
 
 
 class Finder(ABC):
@@ -57,6 +56,10 @@ class Finder(ABC):
 
         The search measures them, drops the weak and the doubled, and words the findings.
         """
+
+    def parts(self) -> Iterable[Part]:
+        """What might be one half of a marker. They are chosen without the labels."""
+        return ()
 
 
 def encode(readings: Iterable[object]) -> tuple[Ints, list]:
@@ -108,10 +111,11 @@ def fitted(marker: Marker, values: Sequence[str | None], labels: Labels) -> Mark
     which, distinct = encode(values)
     codes, readings = encode(map(marker.reading, distinct))
     codes = codes[which]
-    table, forms = labels.table(codes), []
-    for label, code in enumerate(labels.excess(table).argmax(axis=0)):
-        rows = which[(labels.of_row == label) & (codes == code)]
-        forms.append(distinct[np.bincount(rows).argmax()] if len(rows) and readings[code] != ABSENT else ABSENT)
+    table, forms = labels.table(codes), [ABSENT] * len(labels.names)
+    is_usual = codes == labels.excess(table).argmax(axis=0)[labels.of_row]
+    counts = Counter(zip(labels.of_row[is_usual].tolist(), which[is_usual].tolist(), strict=True))
+    for label, at in sorted(counts, key=lambda pair: (counts[pair], -pair[1])):
+        forms[label] = distinct[at] if marker.reading(distinct[at]) != ABSENT else ABSENT
     likeliest = labels.rates(table).argmax(axis=1)
     common = np.argsort(-table.sum(axis=1), kind="stable")[: labels.settings.most_meanings]
     return replace(marker, forms=tuple(forms), meanings={readings[at]: int(likeliest[at]) for at in common})

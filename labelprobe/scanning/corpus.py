@@ -14,7 +14,7 @@ from labelprobe.data.loading import TICKETS, DataKeywords, Part, Source
 from labelprobe.data.nesting import REPLY, cell_text, content, is_chat, role_of, turn_columns, turn_names
 from labelprobe.data.reader import Gathered
 from labelprobe.data.table import matching, several
-from labelprobe.data.task import Fields, Reading, Split, Task
+from labelprobe.data.task import WHOLE_REPLY, Fields, Reading, Split, Task
 from labelprobe.data.unlabelled import read_prompts
 from labelprobe.notices import Notice
 from perturbations.errors import InputError, listing
@@ -232,7 +232,7 @@ def read_corpus(source: Source, served: Any = None) -> Scanned:
 
 def task_corpus(task: Task) -> Scanned:
     """Only a task's text and options."""
-    used = [*task.text_columns, *(task.reading.choices_columns if task.reading else ()), "split"]
+    used = [*task.text_columns, *(task.reading.choices_columns if task.reading else ()), "split", WHOLE_REPLY]
     inside = tuple(f"{name}." for name in used)
     others = [name for name in next(iter(task.splits.values())).fields if not f"{name}.".startswith(inside)]
     unread = [Notice("task-fields-unscanned", fields=others)] if others else []
@@ -269,8 +269,7 @@ def _option_names(reading: Reading, count: int) -> Sequence[str]:
 
 def _by_file_name(place: Callable[[int], str], parts: Sequence[Part]) -> Callable[[int], str]:
     """Rows that are all from one folder need not name it."""
-    origin = parts[0].rows.tables[0].origin
-    folder = str(origin.path).removesuffix(origin.path.name) if origin and len(parts) == 1 else ""
+    folder = parts[0].rows.folder if len(parts) == 1 else ""
     return lambda row: place(row).removeprefix(folder)
 
 

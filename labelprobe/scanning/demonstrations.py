@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.evidence import Labels, excess_evidence, measure, stratified_sample
 from labelprobe.scanning.markers import EchoMarker, Span
@@ -22,7 +23,6 @@ from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints
 
 MARKER = "the row itself among its demonstrations"
-MEND = "Draw each row's demonstrations from rows with another text, or from a pool that is not trained or scored on."
 STOPS = ".!?。！？"
 # A text starts a line, or follows a key, a tag, a quotation mark or the number of a list.
 BEFORE_A_TEXT = re.compile(r"(?m)(?:^[ \t]*(?:\d+[.)]|[*•-])|^|[\t:：>\]|\"“「=])\s*")
@@ -99,9 +99,9 @@ def own_demonstrations(
         balanced_accuracy=strength.accuracy,
         chance=strength.chance,
         rows=len(leaks),
-        message=f"In {len(leaks):,} of {len(rows):,} rows, the row's own text is one of its few-shot demonstrations,"
-        f" so its answer can be copied from the prompt. The first is {examples[0].place}.",
-        mend=MEND,
+        message=Notice("own-demonstration", rows=len(leaks), total=len(rows), place=examples[0].place),
+        mend=Notice("draw-demonstrations-again"),
+        code="own-demonstration",
         examples=examples,
     )
     return OwnDemonstrations(finding, spans)

@@ -9,37 +9,46 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
-from scipy.special import entr
 
 from labelprobe.data.copies import copy_groups, is_prose
 from labelprobe.judgement import retained
 from labelprobe.notices import Notice
-from labelprobe.scanning.candidates import Candidate, best_view, by_ranges, by_views, fitted
+from labelprobe.scanning.candidates import Candidate, best_view, by_ranges, by_views, encode, fitted
 from labelprobe.scanning.characters import quoted, some_of, whole_word
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.demonstrations import demonstration_findings
+from labelprobe.scanning.duplicates import Duplicates
 from labelprobe.scanning.evidence import (
     Labels,
     associations,
     could_find,
-    excess_evidence,
     measure,
     naive_bayes,
     once_each,
     stratified_sample,
     table_evidence,
 )
+from labelprobe.scanning.findings import LabelledColumn, against_chance, judge, judge_all, unused, what_is_told, worded
 from labelprobe.scanning.markers import NUMBER, ColumnMarker, PatternMarker
 from labelprobe.scanning.mending import strip
 from labelprobe.scanning.options import option_findings
 from labelprobe.scanning.result import LEVELS, Exhibit, Scan, ScanFinding, label_of
-from labelprobe.scanning.search import NOT_AN_INPUT, LabelledColumn, Sample, against_chance, judge, judge_all, search
+from labelprobe.scanning.search import Sample, search
 from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints, Tokens
 
 Progress = Callable[[float, str], object]
 COPIES_TIME = 0.3  # The share of a progress bar that comes before the columns.
-COLUMN_VIEWS = ("whole", "presence", "first character", "last character", "shape", "length")
+# The ways to read a cell, and what of a column each is.
+COLUMN_VIEWS = {
+    "whole": "",
+    "site": "the web site or mail domain in ",
+    "presence": "whether there is a value in ",
+    "first character": "the first character in ",
+    "last character": "the last character in ",
+    "shape": "the pattern of digits and letters in ",
+    "length": "the length of the value in ",
+}
 
 
 def detect(
@@ -54,7 +63,7 @@ def detect(
     findings = list[ScanFinding]()
     if len(detector.train):
         tell(0.0, "looking for copies")
-        findings += filter(None, (detector.copies_across_splits(), detector.copies_with_other_labels()))
+        findings += detector.duplicates()
         findings += demonstration_findings(corpus, np.flatnonzero(detector.labelled), settings)
         for at, name in enumerate(() if corpus.paired else detector.columns):
             for share, found in detector.column(name):
@@ -119,75 +128,11 @@ class _Detector:
     def distinct(self) -> Ints:
         return once_each(self.train, self.groups, self.answers)
 
-    @cached_property
-    def _shares(self) -> np.ndarray:
-        """`[answer]`: its share of the labelled rows."""
-        return np.bincount(self.answers[self.labelled]) / self.labelled.sum()
-
-    def _copies(self, marker: str, rows: Ints, twins: Ints, message: str, mend: str) -> ScanFinding:
-        """A note that tells nothing of the label."""
-        corpus, chance, examples = self.corpus, 1 / max(2, int((self._shares > 0).sum())), []
-        for row in (int(twins[0]), int(rows[0])):
-            text = " | ".join(corpus.columns[name][row].as_py() for name in self.content)
-            examples.append(Exhibit(row, corpus.place(row), label_of(corpus, row), text, ()))
-        return ScanFinding(
-            kind="duplicate",
-            level="note",
-            column=", ".join(self.content),
-            marker=marker,
-            bits=0.0,
-            entropy=float(entr(self._shares).sum() / np.log(2)),
-            balanced_accuracy=chance,
-            chance=chance,
-            rows=len(rows),
-            message=message,
-            mend=mend,
-            examples=tuple(examples),
+    def duplicates(self) -> Iterator[ScanFinding]:
+        splits = {self.split: self.train} | self.splits
+        return Duplicates(self.corpus, splits, self.content, self.groups, self.answers, self.settings).findings(
+            self.prose
         )
-
-    def copies_across_splits(self) -> ScanFinding | None:
-        groups, answers = self.groups, self.answers
-        earlier, copies, counts = np.full(groups.max() + 1, -1), [], []
-        others = [name for name in self.splits if name != self.split]
-        for name in (self.split, *others):
-            rows = self.splits[name]
-            is_copy = earlier[groups[rows]] >= 0
-            if is_copy.any():
-                copies.append(rows[is_copy])
-                counts.append(f"{is_copy.sum():,} of the {len(rows):,} {name} rows")
-            new = rows[~is_copy][::-1]
-            earlier[groups[new]] = new
-        if not copies:
-            return None
-        rows, held = np.concatenate(copies), np.concatenate([self.splits[name] for name in others])
-        twins = earlier[groups[rows]]
-        same, once = answers[rows] == answers[twins], np.unique(groups[rows], return_index=True)[1]
-        evidence = excess_evidence(same[once].sum(), self._shares[answers[twins[once]]].sum(), len(once))
-        message = (
-            f"Copies or near copies of rows in another split make up {' and '.join(counts)}. The label is the same in"
-            f" {same.sum():,} of them, which a model can get right from memory."
-        )
-        found = self._copies("copies across splits", rows, twins, message, "Keep each text in one split only.")
-        # Looking a row up gives its copy's label, and a guess for the others.
-        credit = pd.Series(found.chance, index=held)
-        credit[rows] = same.astype(float)
-        trust = (same.sum() + 0.5) / (len(same) + 1)
-        return replace(
-            found,
-            level="suspect" if evidence >= self.settings.single_threshold else "note",
-            balanced_accuracy=float(credit.groupby(answers[held]).mean().mean()),
-            bits=max(0.0, np.log2(trust * same / self._shares[answers[rows]] + 1 - trust).sum() / len(held)),
-        )
-
-    def copies_with_other_labels(self) -> ScanFinding | None:
-        rows, first = np.flatnonzero(self.labelled), np.full(self.groups.max() + 1, -1)
-        first[self.groups[rows[::-1]]] = rows[::-1]
-        if not len(rows := rows[self.answers[rows] != self.answers[first[self.groups[rows]]]]):
-            return None
-        count = "1 row is a copy or near copy" if len(rows) == 1 else f"{len(rows):,} rows are copies or near copies"
-        message = f"{count} of an earlier row, with a different label."
-        mend = "Read them. Where the difference in wording does not explain the label, correct it or drop the row."
-        return self._copies("copies with different labels", rows, first[self.groups[rows]], message, mend)
 
     def _against_each_label(self, name: str, split: str) -> Iterator[LabelledColumn]:
         corpus, settings, cells = self.corpus, self.settings, self.corpus.columns[name]
@@ -230,7 +175,7 @@ class _Detector:
                 if name not in self.prose:
                     found = [each for each in _metadata(column) if not done or (each.shift and not known)]
                 else:
-                    sample = sample or Sample.of(column)
+                    sample = sample or column.sampled()
                     found = self._only_held_out(column, sample, known) if done else self._text(column, sample)
                 known += found
                 yield (done + (column.slot + 1) / len(self.slots)) / len(splits), found
@@ -311,7 +256,7 @@ def _metadata(column: LabelledColumn) -> list[ScanFinding]:
     reliability = whole[0].reliability if whole else 0
     if reliability > settings.strong_reliability or len(set(column.texts(column.sample))) < settings.few_values:
         return whole
-    matches = search(Sample.of(column), column.sample_labels, prose=False)[0]
+    matches = search(column.sampled(), column.sample_labels, prose=False)[0]
     parts = judge_all(column, [match._replace(candidate=match.candidate._replace(kind="field")) for match in matches])
     return parts if any(found.reliability > reliability + settings.part_gain for found in parts) else whole
 
@@ -328,9 +273,11 @@ def _whole_cell(column: LabelledColumn) -> Candidate | None:
     marker, evidence = best_view(views, values, labels)
     if evidence < (threshold := labels.threshold(len(views))):
         return None
-    description = f"the column {quoted(column.name)}"
-    if marker.edges or marker.view != "whole":
-        description += f", by the {'range' if marker.edges else marker.view} of its value"
+    if marker.edges and not numeric:  # Many recurring values have less evidence than their ranges, but may tell more.
+        readings = ((each, encode(map(each.reading, values))[0]) for each in (*views[:2], marker))
+        marker = max(readings, key=lambda pair: measure(pair[1], labels).bits)[0]
+    ranged = "the size of the number in " if numeric else "how the value begins in "
+    description = f"{ranged if marker.edges else COLUMN_VIEWS[marker.view]}the column {quoted(column.name)}"
     return Candidate(fitted(replace(marker, description=description), values, labels), "field", threshold)
 
 
@@ -349,9 +296,7 @@ def _words_alone(column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:
     strength = measure(guesses, labels)
     sure = np.argsort(-(scores[np.arange(len(labels)), labels.of_row] - scores.mean(axis=1)))
     shown = column.sample[[sure[0], *sure[labels.of_row[sure] != labels.of_row[sure[0]]][:1]]].tolist()
-    what = f"whether a row is {quoted(column.classes[1])}" if corpus.multi_label else "the class"
     figures = against_chance(accuracy, chance, column.split, column.splits)
-    unused = "" if column.is_input else NOT_AN_INPUT
     return ScanFinding(
         kind="field",
         level="suspect",
@@ -362,8 +307,11 @@ def _words_alone(column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:
         balanced_accuracy=accuracy,
         chance=chance,
         rows=int((column.targets >= 0).sum()),
-        message=f"Without the other text, {name} alone hints at {what}: {figures}.{unused}",
-        mend=f"If the task needs all the texts, train on {name} alone, and score the rows that it misses apart.",
+        message=worded(
+            "one-text-alone", [unused(column.is_input)], column=name, what=what_is_told(column), figures=figures
+        ),
+        mend=Notice("train-on-one-text", column=name),
+        code="words-alone",
         classes=column.classes[1:] if corpus.multi_label else (),
         is_input=column.is_input,
         examples=tuple(
@@ -379,6 +327,7 @@ def _strong_words(tokens: Tokens, labels: Labels, first_class: int) -> Iterator[
     tested = associations(bag, labels, np.ones(len(words)))
     leans = tested.excess >= np.maximum(settings.note_excess, settings.word_precision * tested.recall)
     leans &= (tested.evidence >= tested.threshold) & (tested.label >= first_class)
+    leans &= np.array([len(word) > 1 or not word.isascii() for word in words], dtype=bool)  # Not the "s" of "it's".
     strong = np.flatnonzero(leans)[np.argsort(-tested.excess[leans], kind="stable")]
     for at in strong[np.sort(np.unique(tested.label[strong], return_index=True)[1])][: settings.most_notes]:
         word = words[at]
@@ -391,12 +340,12 @@ def _strong_words(tokens: Tokens, labels: Labels, first_class: int) -> Iterator[
             needles=(word,),
         )
         values = [marker.value(text) for text in tokens.texts]
-        yield Candidate(fitted(marker, values, labels), "template", tested.threshold[at], "bare")
+        yield Candidate(fitted(marker, values, labels), "template", tested.threshold[at], "woven")
 
 
 def _worst_first(findings: Iterator[ScanFinding], settings: ScanSettings) -> tuple[ScanFinding, ...]:
     def badness(found: ScanFinding) -> tuple:
-        return LEVELS.index(found.level), not found.is_input, not found.shift, -found.bits / max(found.entropy, 1e-9)
+        return LEVELS.index(found.level), -round(found.bits, 2), not found.is_input, not found.shift
 
     ordered = sorted(findings, key=badness)
     words = [found for found in ordered if found.level == "note" and found.kind == "template"]

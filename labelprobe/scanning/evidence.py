@@ -10,7 +10,7 @@ Strength is cross-validated: each fold is predicted from a table of readings and
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from scipy.special import entr, gammaln, rel_entr
 from labelprobe.judgement import retained
 from labelprobe.scanning.markers import Spellings
 from labelprobe.scanning.settings import DEFAULTS, ScanSettings
-from labelprobe.scanning.tokens import Ints
+from labelprobe.scanning.tokens import Flags, Ints
 
 Floats = NDArray[np.float64]
 
@@ -32,7 +32,7 @@ MIXTURE_SCALES = np.array([0.02, 0.3, 1.5, 10])
 MIXTURE_POWERS = np.array([0, 0.5, 1, 1])
 SMOOTHINGS = (0.2, 2, 20)  # Pseudo-counts for a held-out code, from sharp markers to vague ones. The best one counts.
 # These bound the memory and the time, and bind only on very many values or classes.
-MOST_CELLS, MOST_WORD_CELLS, MOST_CLASSES = 400_000, 2_000_000, 200
+MOST_CELLS, MOST_WORD_CELLS, MOST_CLASSES, MOST_GROUPS = 400_000, 2_000_000, 200, 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,10 +170,6 @@ def excess_evidence(hits: float, expected: float, rows: int) -> float:
     return float(rel_entr(hits, expected) + rel_entr(max(rows - hits, 0), rows - expected))
 
 
-def wilson_lower_bound(hits: Ints, rows: Ints, z: float) -> Floats:
-    return (hits + z * z / 2 - z * np.sqrt(hits * (rows - hits) / rows + z * z / 4)) / (rows + z * z)
-
-
 def could_find(sizes: Ints, reliability: float, evidence: float) -> bool:
     """Whether a marker of that reliability, with a form for each class, has that evidence in classes of these sizes."""
     sizes = np.sort(sizes[sizes > 1])[-MOST_CLASSES:]
@@ -214,7 +210,11 @@ def associations(presence: sparse.csr_array, labels: Labels, weights: Floats) ->
 class Strength(NamedTuple):
     """`groups` has a number for each class, the same for classes that the marker does not tell apart.
 
-    `accuracy` is balanced over the groups, and `error` is the standard error of the reliability.
+    `accuracy` is balanced over the groups, and `error` is the standard error of the reliability. `overall` is the
+    reliability with no classes grouped, and `class_share` the share of the classes outside the largest group.
+    It stands in a share `coverage` of the rows, and has the reliability `precision` there; each class counts the same.
+    `share_right` is the plain share of those rows that it gets right.
+    `pair` has the two classes that it tells apart best, and `pair_reliability` what it is sure to reach between them.
     """
 
     bits: float
@@ -223,99 +223,189 @@ class Strength(NamedTuple):
     chance: float
     error: float
     groups: Ints
+    overall: float = 0.0
+    class_share: float = 1.0
+    coverage: float = 1.0
+    precision: float = 0.0
+    share_right: float = 0.0
+    pair: tuple[int, ...] = ()
+    pair_accuracy: float = 0.0
+    pair_reliability: float = 0.0
 
     @property
     def reliability(self) -> float:
         return retained(self.accuracy, 1, self.chance)
 
 
-def measure(values: Ints, labels: Labels, threshold: float = np.inf) -> Strength:
-    """Classes are grouped only where that is clearly stronger, and has evidence over `threshold` by itself."""
-    settings, classes = labels.settings, len(labels.names)
-    values = _commonest(values, MOST_CELLS // classes)
-    shape = settings.folds, int(values.max(initial=0)) + 1, classes
-    cells = np.ravel_multi_index((labels.folds, values, labels.of_row), shape)
-    held = np.bincount(cells, minlength=np.prod(shape)).reshape(shape).astype(float)
-    table = held.sum(axis=0)
-    entropy = float(entr(labels.sizes / max(len(labels), 1)).sum() / np.log(2))
-    best = Strength(_bits(held), entropy, *_accuracy(table - held, held), np.arange(classes))
-    if best.reliability >= settings.strong_reliability:
+class _Counts(NamedTuple):
+    """`[fold, cell]` counts. A cell is a value and a class that meet in some row; the cells are in order of value."""
+
+    value: Ints
+    label: Ints
+    held: Floats
+
+    @classmethod
+    def of(cls, values: Ints, classes: Ints, folds: Ints, count: int) -> "_Counts":
+        width = int(classes.max(initial=0)) + 1
+        cell, keys = pd.factorize(values * width + classes, sort=True)
+        held = np.bincount(folds * len(keys) + cell, minlength=count * len(keys)).reshape(count, len(keys))
+        return cls(keys // width, keys % width, held.astype(float))
+
+    def take(self, cells: Flags) -> "_Counts":
+        return _Counts(self.value[cells], self.label[cells], self.held[:, cells])
+
+    def grouped(self, groups: Ints) -> "_Counts":
+        width = int(groups.max()) + 1
+        cell, keys = pd.factorize(self.value * width + groups[self.label], sort=True)
+        return _Counts(keys // width, keys % width, _sums(self.held, cell))
+
+    def table(self, classes: int, most: int) -> Floats:
+        """`[value, class]` over all folds. Values from the `most`-th on are one."""
+        cells = self.value.clip(max=most) * classes + self.label
+        size = (min(int(self.value.max(initial=0)), most) + 1) * classes
+        return np.bincount(cells, self.held.sum(axis=0), size).reshape(-1, classes)
+
+    def judged(self, fewest: int = 2) -> "_Counts":
+        """Without the classes that have fewer rows."""
+        return self.take((np.bincount(self.label, self.held.sum(axis=0)) >= fewest)[self.label])
+
+    def hits(self, fitted: Floats | None = None) -> Floats:
+        """`[cell]`: its rows that are predicted rightly from `fitted`, by default from the other folds. Ties share."""
+        fitted = self.held.sum(axis=0) - self.held if fitted is None else fitted
+        rates = fitted / _sums(fitted, self.label).clip(1)[:, self.label]
+        is_first = np.diff(self.value, prepend=-1) > 0
+        starts, value = np.flatnonzero(is_first), is_first.cumsum() - 1
+        highest = np.maximum.reduceat(rates, starts, axis=1)[:, value]
+        chosen = rates >= highest - 1e-12
+        ties = np.where(highest > 0, _sums(chosen, value)[:, value], len(np.unique(self.label)))
+        return (self.held * chosen / ties).sum(axis=0)
+
+    def accuracy(self, fitted: Floats | None = None) -> tuple[float, float, float]:
+        """Balanced accuracy, chance, and the standard error of the reliability."""
+        sizes = np.bincount(self.label, self.held.sum(axis=0))
+        if np.count_nonzero(sizes) < 2:
+            return 0.5, 0.5, 1.0
+        hits, sizes = np.bincount(self.label, self.hits(fitted))[sizes > 0], sizes[sizes > 0]
+        smooth, chance = (hits + 1) / (sizes + 2), 1 / len(sizes)
+        error = np.sqrt((smooth * (1 - smooth) / sizes).sum()) * chance / (1 - chance)
+        return float((hits / sizes).mean()), chance, float(error)
+
+
+def _sums(counts: NDArray, groups: Ints) -> Floats:
+    """`[fold, group]`, from `[fold, cell]` and each cell's group."""
+    return np.array([np.bincount(groups, fold) for fold in counts])
+
+
+def measure(values: Ints, labels: Labels, threshold: float = np.inf, present: Flags | None = None) -> Strength:
+    """Classes are grouped only where that is clearly stronger, and has evidence over `threshold` by itself.
+
+    `present` has the rows that the marker stands in; by default all.
+    """
+    settings, classes, values = labels.settings, len(labels.names), _by_frequency(values)
+    if present is not None:  # The one row that lacks it does not count among the rare values.
+        values = np.where(present, values + 1, 0)
+    every = _Counts.of(values, labels.of_row, labels.folds, settings.folds)
+    counts, entropy = every.judged(), float(entr(labels.sizes / max(len(labels), 1)).sum() / np.log(2))
+    best = Strength(_bits(every, classes), entropy, *counts.accuracy(), np.arange(classes))
+    best = best._replace(overall=best.reliability, precision=best.reliability)
+    if (judged := labels.sizes > 1).sum() < 2:
         return best
-    floor = best.reliability + settings.grouping_gain
+    if present is not None:
+        best = best._replace(**_where_it_stands(counts, labels))
+        if (
+            best.precision >= settings.strong_reliability
+            and (np.bincount(labels.of_row[present]) > 1).sum() >= settings.most * judged.sum()
+        ):
+            return best  # It tells all the classes apart wherever it stands, and any grouping would be luck.
+    if best.reliability >= settings.strong_reliability or judged.sum() < 3:
+        return best
+    table, floor = every.table(classes, MOST_CELLS // classes), best.reliability + settings.grouping_gain
+    if judged.sum() * settings.least_class_share <= 1:
+        pair = _farthest_pair(table, judged)
+        accuracy, chance, error = counts.take(np.isin(counts.label, pair)).accuracy()
+        least = retained(accuracy, 1, chance) - settings.sure_deviations * error
+        best = best._replace(pair=pair, pair_accuracy=accuracy, pair_reliability=least)
     for groups in _groupings(table, settings):
-        joined = held @ np.eye(groups.max() + 1)[groups]
-        found = Strength(best.bits, entropy, *_accuracy(joined.sum(axis=0) - joined, joined), groups)
+        joined = every.grouped(groups)
+        accuracy, chance, error = joined.judged().accuracy()
+        found = best._replace(accuracy=accuracy, chance=chance, error=error, groups=groups)
+        if found.reliability - error <= floor:
+            continue
         # The marker itself is beyond chance already. This only keeps a few lucky rows from making it look strong.
         needed = threshold if found.reliability > settings.strong_grouping else threshold * settings.retest_share
-        if found.reliability - found.error > floor and table_evidence(joined.sum(axis=0)) >= needed:
-            best, floor = found, found.reliability - found.error + settings.regrouping_gain
+        if table_evidence(joined.table(groups.max() + 1, len(table))) >= needed:
+            best = found._replace(class_share=1 - np.bincount(groups[judged]).max() / judged.sum())
+            floor = found.reliability - error + settings.regrouping_gain
     return best
 
 
-def transfer(values: Ints, labels: Labels, groups: Ints, train: Ints, test: Ints) -> tuple[float, float] | None:
+def _where_it_stands(counts: _Counts, labels: Labels) -> dict[str, Any]:
+    """The value 0 is its absence. A class with very few rows counts for less, since its shares are mostly noise."""
+    weights = 1 / labels.sizes.clip(labels.settings.sampled_per_class)[counts.label]
+    rows, hits, stands = counts.held.sum(axis=0), counts.hits(), counts.value > 0
+    shares = weights * rows / (weights @ rows)
+    right = (shares * hits / rows)[stands].sum() / max(shares[stands].sum(), 1e-9)
+    return {
+        "coverage": float(shares[stands].sum()),
+        "precision": float(retained(right, 1, np.bincount(counts.label, shares).max())),
+        "share_right": float(hits[stands].sum() / max(rows[stands].sum(), 1)),
+    }
+
+
+def _farthest_pair(table: Floats, judged: Flags) -> tuple[int, ...]:
+    """By total variation, less what the noise of a small class adds to that."""
+    classes = np.flatnonzero(judged)
+    sizes = table[:, classes].sum(axis=0)
+    rates, noise = table[:, classes] / sizes, np.sqrt(len(table) / sizes) / 2
+    distances = np.abs(rates[:, :, None] - rates[:, None]).sum(axis=0) / 2 - noise - noise[:, None]
+    np.fill_diagonal(distances, -np.inf)
+    return tuple(classes[list(np.unravel_index(distances.argmax(), distances.shape))].tolist())
+
+
+def transfer(values: Ints, classes: Ints, train: Ints, test: Ints) -> tuple[float, float] | None:
     """Reliability and its standard error on the rows `test`, by the table of the rows `train`."""
-    grouped = Labels(groups[labels.of_row], ("",) * (groups.max() + 1), labels.folds)
-    values = _commonest(values, MOST_CELLS // len(grouped.names))
-    tables = np.zeros((2, 1, values.max() + 1, len(grouped.names)))
-    for table, rows in zip(tables, (train, test), strict=True):
-        counted = grouped.take(rows).table(values[rows])
-        table[0, : len(counted)] = counted
-    tables = tables[..., (tables.sum(axis=(1, 2)) > 0).all(axis=0)]
-    if tables.shape[-1] < 2:
+    rows, side = np.concatenate([train, test]), np.repeat([0, 1], [len(train), len(test)])
+    counts = _Counts.of(_by_frequency(values)[rows], classes[rows], side, 2)
+    counts = counts.take(np.isin(counts.label, np.intersect1d(classes[train], classes[test])))
+    if len(np.unique(counts.label)) < 2:
         return None
-    accuracy, chance, error = _accuracy(tables[0], tables[1], fewest=1)
+    accuracy, chance, error = counts._replace(held=counts.held[1:]).accuracy(counts.held[:1])
     return retained(accuracy, 1, chance), error
 
 
-def _commonest(values: Ints, most: int) -> Ints:
-    """Readings that occur once are one reading, and so are the rarest where there are too many."""
+def _by_frequency(values: Ints) -> Ints:
+    """Numbered from the commonest on. Those that occur once are one value."""
     counts = np.bincount(values, minlength=1)
-    kept = np.argsort(-counts, kind="stable")[: min(most, int((counts > 1).sum()))]
+    kept = np.argsort(-counts, kind="stable")[: int((counts > 1).sum())]
     renamed = np.full(len(counts), len(kept))
     renamed[kept] = np.arange(len(kept))
     return renamed[values]
 
 
-def _accuracy(fitted: Floats, held: Floats, fewest: int = 2) -> tuple[float, float, float]:
-    """Balanced accuracy, chance and the error of reliability, from `[fold, value, class]` counts. Ties share."""
-    sizes = held.sum(axis=(0, 1))
-    if (judged := sizes >= fewest).sum() < 2:
-        return 0.5, 0.5, 1.0
-    fitted, held, sizes = fitted[..., judged], held[..., judged], sizes[judged]
-    rates = fitted / np.maximum(fitted.sum(axis=1, keepdims=True), 1)
-    chosen = rates >= rates.max(axis=2, keepdims=True) - 1e-12
-    hits = (held * chosen / chosen.sum(axis=2, keepdims=True)).sum(axis=(0, 1))
-    smooth, chance = (hits + 1) / (sizes + 2), 1 / len(sizes)
-    error = np.sqrt((smooth * (1 - smooth) / sizes).sum()) * chance / (1 - chance)
-    return float((hits / sizes).mean()), chance, float(error)
-
-
-def _bits(held: Floats) -> float:
+def _bits(counts: _Counts, classes: int) -> float:
     """The held-out saving in coding the labels, against knowing the class sizes alone."""
-    fitted = held.sum(axis=0) - held
-    prior = fitted.sum(axis=1, keepdims=True) + 0.5
-    prior /= prior.sum(axis=2, keepdims=True)
-    fold, value, label = np.nonzero(held)
-    seen, total, prior = fitted[fold, value, label], fitted.sum(axis=2)[fold, value], prior[fold, 0, label]
-    savings = [held[fold, value, label] @ np.log2((seen / prior + pull) / (total + pull)) for pull in SMOOTHINGS]
-    return float(max(0, *savings) / max(held.sum(), 1))
+    if not counts.held.any():
+        return 0.0
+    seen = counts.held.sum(axis=0) - counts.held
+    sizes, total = _sums(seen, counts.label), _sums(seen, counts.value)[:, counts.value]
+    prior = ((sizes + 0.5) / (sizes.sum(axis=1, keepdims=True) + classes / 2))[:, counts.label]
+    savings = [(counts.held * np.log2((seen / prior + pull) / (total + pull))).sum() for pull in SMOOTHINGS]
+    return float(max(0, *savings) / counts.held.sum())
 
 
 def _groupings(table: Floats, settings: ScanSettings) -> Iterator[Ints]:
     """Classes whose readings are alike put together, and then the likeliest single classes against the rest."""
     sizes = table.sum(axis=0)
-    if (sizes > 0).sum() < 3:
-        return
     rates, seen = table / np.maximum(sizes, 1), set()
     for reach in settings.grouping_distances:
         leaders, groups = list[int](), np.zeros(len(sizes), dtype=np.int64)
         for label in np.argsort(-sizes, kind="stable")[: (sizes > 1).sum()]:
             distances = np.abs(rates[:, leaders] - rates[:, [label]]).sum(axis=0) / 2
-            if not leaders or distances.min() > reach:
+            if leaders and (distances.min() <= reach or len(leaders) == MOST_GROUPS):
+                groups[label] = distances.argmin()
+            else:
                 groups[label] = len(leaders)
                 leaders.append(label)
-            else:
-                groups[label] = distances.argmin()
         if 1 < len(leaders) < len(sizes) and groups.tobytes() not in seen:
             seen.add(groups.tobytes())
             yield groups
@@ -323,6 +413,17 @@ def _groupings(table: Floats, settings: ScanSettings) -> Iterator[Ints]:
     apart = np.abs(rates - rest).sum(axis=0) / 2 - np.sqrt(len(table) / np.maximum(sizes, 1)) / 2
     for label in np.argsort(-apart)[: settings.classes_against_rest]:
         yield (np.arange(len(sizes)) == label).astype(np.int64)
+
+
+def honest_evidence(features: sparse.csr_array, labels: Labels) -> float:
+    """That the features of `[row, feature]` tell the class together: half the rows are guessed from the rest."""
+    found = []
+    for is_fitted in (labels.folds % 2 == 0, labels.folds % 2 == 1):
+        one, other = np.flatnonzero(is_fitted), np.flatnonzero(~is_fitted)
+        lean = labels.take(one).excess(labels.take(one).counts(features[one]).toarray())
+        scores = features[other] @ np.where(lean > 0, lean / np.abs(lean).max(axis=1, keepdims=True).clip(1e-9), 0)
+        found.append(table_evidence(labels.take(other).table((scores.argmax(axis=1) + 1) * scores.any(axis=1))))
+    return max(found) - np.log(2)
 
 
 def naive_bayes(bag: sparse.csr_array, labels: Labels) -> Floats:

@@ -16,42 +16,33 @@ from labelprobe.scanning.characters import (
     AFTER_WORD,
     ALNUM,
     BEFORE_WORD,
-    LETTER,
     PAIRS,
     SENTENCE_ENDS,
     first_few,
     is_alnum,
-    is_prose_mark,
     quoted,
 )
-from labelprobe.scanning.markers import AT_END, AT_START, PatternMarker, Side, Span, at_side, repeats
+from labelprobe.scanning.markers import (
+    AT_END,
+    AT_START,
+    EchoMarker,
+    PatternMarker,
+    Side,
+    Span,
+    Spellings,
+    at_side,
+    name_patterns,
+    repeats,
+)
+from labelprobe.scanning.separation import Separation, is_set_apart, separation_of
 from labelprobe.scanning.settings import ScanSettings
-from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, WORD, Flags, Ints, Tokens
+from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, WORD, Flags, Ints, Spans, Tokens
 
 CLOSERS = frozenset(PAIRS.values())
 FIELD_ENDS = frozenset("|;；｜\t")
 COMMAS = frozenset(",，")
 CLAUSE_ENDS = frozenset(",;.!?，；。！？")
 OCCURRENCES = (None, -1, 0, 1, -2)  # Every match, or failing that only the one at this index.
-
-
-class Spans(NamedTuple):
-    """Of tokens, at most one in a row."""
-
-    first: Ints
-    stop: Ints
-
-    def take(self, which: np.ndarray) -> "Spans":
-        return Spans(self.first[which], self.stop[which])
-
-    def widened(self, left: Sequence["Step"], right: Sequence["Step"]) -> "Spans":
-        return Spans(left[-1].ends + 1 if left else self.first, right[-1].ends if right else self.stop)
-
-    def texts(self, tokens: Tokens) -> list[str]:
-        return list(map(tokens.text, self.first.tolist(), self.stop.tolist()))
-
-    def characters(self, tokens: Tokens) -> list[Span]:
-        return list(zip(tokens.start[self.first].tolist(), tokens.end[self.stop - 1].tolist(), strict=True))
 
 
 class Step(NamedTuple):
@@ -62,32 +53,44 @@ class Step(NamedTuple):
     ends: Ints
 
 
-def phrase_marker(tokens: Tokens, forms: Sequence[Spans], *, grow: bool, gaps: bool) -> PatternMarker:
-    """A marker whose forms are whole phrases, each grown to its own extent. With `gaps`, names may vary inside one."""
-    patterns, grown, needles = zip(*(_grown_phrase(tokens, form, grow, gaps) for form in forms), strict=True)
+def _widened(spans: Spans, left: Sequence[Step], right: Sequence[Step]) -> Spans:
+    return Spans(left[-1].ends + 1 if left else spans.first, right[-1].ends if right else spans.stop)
+
+
+class Phrase(NamedTuple):
+    """A pattern, the whole extent of its matches, and the longest word that every match has."""
+
+    pattern: str
+    spans: Spans
+    needle: str
+
+
+def phrase_marker(tokens: Tokens, forms: Sequence[Phrase], *, gaps: bool) -> PatternMarker:
+    """A marker whose forms are whole phrases. With `gaps` they are worded, and names may vary inside one."""
+    patterns, grown, needles = zip(*forms, strict=True)
     longest_first = np.argsort([-np.mean(each.stop - each.first) for each in grown], kind="stable")
     variants = tuple(dict.fromkeys(patterns[at] for at in longest_first))
     spans = Spans(*map(np.concatenate, zip(*grown, strict=True)))
     spans = spans.take(np.unique(tokens.row[spans.first], return_index=True)[1])
-    marker = _placed(tokens, spans, spans, f"(?P<value>{'|'.join(variants)})")
+    needles = tuple(dict.fromkeys(needles)) if all(needles) else ()
+    marker = _placed(tokens, spans, spans, f"(?P<value>{'|'.join(variants)})", needles=needles)
     is_rare = len(spans.first) < len(tokens.texts) / 2
     in_content = any(
         marker.side == "inside"
         or (gaps and is_rare and len(each.first) < tokens.settings.stock_phrase * len(tokens.texts))
         or (gaps and _opens_or_closes_a_sentence(tokens, each, marker.side))
         for each in grown
-        if not _is_set_apart(tokens, each)
+        if not is_set_apart(tokens, each)
     )
-    names = list(dict.fromkeys(quoted(_usual_text(tokens, each), 45 if len(grown) > 1 else 90) for each in grown))
+    names = list(dict.fromkeys(quoted(each.usual_text(tokens), 45 if len(grown) > 1 else 90) for each in grown))
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     if any("\\d" in each or "[^" in each for each in variants):
         listed = f"wording like {listed}"
-    marker = replace(marker, needles=tuple(dict.fromkeys(needles)) if all(needles) else ())
     return replace(marker, variants=variants, description=listed + _where(marker), in_content=in_content)
 
 
-def _grown_phrase(tokens: Tokens, spans: Spans, grow: bool, gaps: bool) -> tuple[str, Spans, str]:
-    """For spans that have one plain form: a pattern, its whole extent, and the longest word that every match has."""
+def grown_phrase(tokens: Tokens, spans: Spans, *, grow: bool, gaps: bool) -> Phrase:
+    """From spans that have one plain form."""
     left, right = (
         [] if not grow else _walk_block(tokens, *side) if gaps else _walk(tokens, *side, gaps=False)
         for side in ((spans.first - 1, -1), (spans.stop, 1))
@@ -95,7 +98,7 @@ def _grown_phrase(tokens: Tokens, spans: Spans, grow: bool, gaps: bool) -> tuple
     left, right = _without_content(tokens, left, right, tokens.text(spans.first[0], spans.stop[0]))
     core = [_token_pattern(tokens, spans.first + at) for at in range(spans.stop[0] - spans.first[0])]
     if grow and gaps:
-        opening, closing = (_names_to_edge(tokens, spans.widened(left, right), step) for step in (-1, 1))
+        opening, closing = (_names_to_edge(tokens, _widened(spans, left, right), step) for step in (-1, 1))
         if closing and not (left or right) and len(core) > 1:
             # Credits are typed by hand, and agree in little but their first two words.
             core, spans = [core[0], (f"(?i:{core[1][0]})", core[1][1])], Spans(spans.first, spans.first + 2)
@@ -103,27 +106,30 @@ def _grown_phrase(tokens: Tokens, spans: Spans, grow: bool, gaps: bool) -> tuple
     middle = "".join(
         f" {pattern}" if at and tokens.spaced[spans.first[0] + at] else pattern for at, (pattern, _) in enumerate(core)
     )
-    return _joined(left, middle, right), spans.widened(left, right), max((text for _, text in core), key=len)
+    return Phrase(_joined(left, middle, right), _widened(spans, left, right), max((text for _, text in core), key=len))
 
 
-def slot_marker(tokens: Tokens, spans: Spans, usual: Flags | None, names: Sequence[str] = ()) -> PatternMarker:
+def slot_marker(
+    tokens: Tokens, spans: Spans, usual: Flags | None, spellings: Spellings = ()
+) -> tuple[PatternMarker, Separation]:
     """A marker whose forms fill one frame. `usual` says which spans have values to list; numbers and codes have none.
 
-    `names` has a pattern for each class's name. A slot that holds some of them may hold any.
+    `spellings` has the classes' names. A slot that holds some of them may hold any.
     """
     settings = tokens.settings
     if recurring := usual is not None:
         spans = _whole_values(tokens, spans)
     left, right = _frame(tokens, spans)
-    whole, values = spans.widened(left, right), Counter(spans.texts(tokens))
+    whole, values = _widened(spans, left, right), Counter(spans.texts(tokens))
     forms = spans.take(usual) if usual is not None and usual.any() else spans
     shapes = {re.sub(r"\d+", r"\\d+", re.escape(each)) for each in set(forms.texts(tokens))}
     listed = (
         sorted(shapes, key=lambda each: (-len(each), each)) if recurring or len(shapes) <= settings.most_shapes else []
     )
-    is_named = 2 * sum(any(re.fullmatch(name, each) for name in names) for each in values) > len(values)
+    names = EchoMarker(names=spellings)
+    is_named = 2 * sum([at for at, _ in names.mentions(each)] == [(0, len(each))] for each in values) > len(values)
     if listed and is_named:
-        listed = [*sorted(names, key=len, reverse=True), *listed]
+        listed = [*sorted(name_patterns(spellings), key=len, reverse=True), *listed]
     is_coded = (tokens.kind[spans.first] == NUMBER).mean() > 0.5 and (spans.stop - spans.first == 1).all()
     word = rf"{ALNUM}+(?:[-_./]{ALNUM}+)*" if recurring and not is_coded else rf"{ALNUM}+(?:\.\d+)?"
     is_closed = all(
@@ -144,11 +150,24 @@ def slot_marker(tokens: Tokens, spans: Spans, usual: Flags | None, names: Sequen
     ((start, end),), ((value_start, value_end),) = (each.take(median).characters(tokens) for each in (whole, spans))
     text = tokens.texts[tokens.row[spans.first[median[0]]]]
     frame = text[start:value_start], text[value_end:end]
-    framed = f"the slot {quoted(frame[0][-50:] + '…' + frame[1][:30], 90)}" if any(frame) else "the wording"
+    before, after = frame[0][-50:], frame[1][:30]
+    if any(not step.text for step in left + right):  # The frame has parts that vary, so it can only be an example.
+        filling = text[value_start:value_end]
+        framed = f"the place of {quoted(filling, 40)} in wording like {quoted(before + filling + after, 120)}"
+    else:
+        framed = f"the slot {quoted(f'{before}…{after}', 90)}" if any(frame) else "the wording"
     examples = first_few([each for each, _ in values.most_common()], width=40)
-    is_bare = not (is_named or is_coded or _is_set_apart(tokens, whole)) and any(map(str.isalpha, "".join(values)))
-    in_content = is_bare and marker.side != "inside" and _opens_or_closes_a_sentence(tokens, whole, marker.side)
-    return replace(marker, frame=frame, description=f"{framed}{_where(marker)} ({examples})", in_content=in_content)
+    is_plain = not (is_coded or is_set_apart(tokens, whole)) and any(map(str.isalpha, "".join(values)))
+    in_content = (
+        is_plain
+        and not is_named
+        and marker.side != "inside"
+        and _opens_or_closes_a_sentence(tokens, whole, marker.side)
+    )
+    marker = replace(marker, frame=frame, description=f"{framed}{_where(marker)} ({examples})", in_content=in_content)
+    if not any(map(str.isalnum, whole.usual_text(tokens))):
+        return marker, separation_of(tokens, whole, len(whole.first))
+    return marker, "named" if is_plain and not any(map(str.strip, frame)) else "apart"
 
 
 def _frame(tokens: Tokens, spans: Spans) -> tuple[list[Step], list[Step]]:
@@ -347,11 +366,6 @@ def _without_content(
     return left, right
 
 
-def _usual_text(tokens: Tokens, spans: Spans) -> str:
-    first, stop = (ends[: tokens.settings.voting_rows] for ends in spans)
-    return Counter(Spans(first, stop).texts(tokens)).most_common(1)[0][0]
-
-
 def _where(marker: PatternMarker) -> str:
     return f" at the {marker.side}" if marker.is_anchored else ""
 
@@ -366,22 +380,6 @@ def _opens_or_closes_a_sentence(tokens: Tokens, spans: Spans, side: Side) -> boo
     else:
         whole, rest = (tokens.is_stop[places].mean() for places in (tokens.last[rows] - 1, spans.first - 1))
     return bool(whole > 0.5 and rest < whole / 2)
-
-
-def _is_set_apart(tokens: Tokens, spans: Spans) -> bool:
-    """Whether it could not pass for running text: it is a line, a sentence, a code, or has a symbol or brackets."""
-    settings, (first, stop) = tokens.settings, spans
-    if (tokens.ends_line[first - 1] & tokens.ends_line[stop]).mean() > settings.nearly_all:
-        return True
-    text = _usual_text(tokens, spans)
-    if not all(each.isalnum() or each.isspace() or is_prose_mark(each) for each in text):
-        return True
-    is_bracketed, code = PAIRS.get(text[0], "\0") in text, rf"\A[#@]|[:=：]|&#?\w+;|\d[{LETTER}]|[{LETTER}]\d"
-    if any(map(str.isalnum, text)) and (is_bracketed or re.search(code, text)):
-        return True
-    bounded = (tokens.hard[first - 1] | tokens.hard[first]) & (tokens.hard[stop] | tokens.hard[stop - 1])
-    is_sentence = np.median(tokens.word_count(*spans)) >= settings.sentence_words or (text[0].isupper() and " " in text)
-    return bool(is_sentence and bounded.mean() > settings.nearly_all)
 
 
 def placement(
@@ -399,22 +397,30 @@ def placement(
     return side, margins, side != "inside" and 2 * alike < len(others)
 
 
-def at_an_edge(texts: Sequence[str], pattern: str, settings: ScanSettings) -> PatternMarker | None:
-    """The pattern tied to the start or the end, if most of the texts that have it have it there."""
+def at_an_edge(
+    texts: Sequence[str], pattern: str, settings: ScanSettings, *, repeated: bool = False
+) -> PatternMarker | None:
+    """The pattern tied to the start or the end, if most of the texts that have it have it there.
+
+    With `repeated`, further matches next to that one belong to it.
+    """
     anywhere = re.compile(pattern)
     has = [bool(anywhere.search(text)) for text in texts]
     sides: tuple[Side, ...] = ("end", "start")
     for side in sides:
-        marker = PatternMarker(pattern=at_side(f"(?P<value>{pattern})", side), side=side)
+        again = f"(?P<frame>(?P<value>{pattern}))" if repeated else ""
+        marker = PatternMarker(pattern=at_side(f"(?P<value>{pattern})", side), side=side, again=again)
         found = [(text, marker.spans(text) if has_it else []) for text, has_it in zip(texts, has, strict=True)]
-        around = [(text[: spans[0][0]], text[spans[0][1] :]) for text, spans in found if spans]
+        around = [(text[: spans[0][0]], text[spans[-1][1] :]) for text, spans in found if spans]
         if around and len(around) >= settings.most * sum(has):
             _, margins, flush = placement(around, [text for text, spans in found if not spans], settings)
             return replace(marker, margins=margins, flush=flush)
     return None
 
 
-def _placed(tokens: Tokens, whole: Spans, value: Spans, pattern: str, known: str = "") -> PatternMarker:
+def _placed(
+    tokens: Tokens, whole: Spans, value: Spans, pattern: str, known: str = "", needles: tuple[str, ...] = ()
+) -> PatternMarker:
     """Tie the pattern to the place of these spans, with what more it needs to find them and no others.
 
     `known` is the pattern with only the values that were seen, if it allows others.
@@ -423,7 +429,7 @@ def _placed(tokens: Tokens, whole: Spans, value: Spans, pattern: str, known: str
         tokens.settings,
         tokens.texts,
         tokens.row[whole.first],
-        _is_set_apart(tokens, whole),
+        is_set_apart(tokens, whole),
     )
     marked = [
         (texts[row], span) for row, span in zip(rows[: settings.checked_rows], whole.characters(tokens), strict=False)
@@ -454,14 +460,23 @@ def _placed(tokens: Tokens, whole: Spans, value: Spans, pattern: str, known: str
         return wanted[row] in spans and is_alone
 
     best, most = None, -1
-    for (before, after), occurrence in product(_contexts(tokens, whole, side, is_apart), OCCURRENCES):
-        marker = PatternMarker(
-            pattern=before + core + after, occurrence=occurrence, margins=margins, side=side, flush=flush, again=again
+    for before, after in _contexts(tokens, whole, side, is_apart):
+        every = PatternMarker(
+            pattern=before + core + after, margins=margins, side=side, flush=flush, again=again, needles=needles
         )
-        right = sum(is_right(marker, row) for row in checked)
-        is_looser = occurrence is not None or (best is not None and best.is_anchored and not marker.is_anchored)
-        if right > most + (settings.stray * len(checked) if is_looser else 0):
-            best, most = marker, right
+        # Picking one match can only help in the rows that are wrong with all of them.
+        wrong = [row for row in checked if not is_right(every, row)]
+        for marker in (replace(every, occurrence=occurrence) for occurrence in OCCURRENCES):
+            is_looser = marker.occurrence is not None or bool(best and best.is_anchored and not marker.is_anchored)
+            needed = most + (settings.stray * len(checked) if is_looser else 0)
+            if marker.occurrence is None:
+                right = len(checked) - len(wrong)
+            elif len(checked) - sum(not is_right(marker, row) for row in wrong) > needed:
+                right = sum(is_right(marker, row) for row in checked)
+            else:
+                continue
+            if right > needed:
+                best, most = marker, right
         if most == len(checked):
             break
     assert best

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
+from itertools import chain, cycle, groupby
 from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labelprobe.scanning.characters import PAIRS, family, is_alnum, is_unspaced, whole_word
+from labelprobe.scanning.characters import AFTER_WORD, BEFORE_WORD, PAIRS, family, is_alnum, is_unspaced, whole_word
 
 Span = tuple[int, int]
 Choices = Sequence[str]
@@ -32,6 +33,11 @@ FINAL_PUNCTUATION = r" ?(?<![.!?…。！？])[.!?…。！？]++(?=\s*\Z)"
 
 LONGEST_REPEAT = 60  # Characters by which a repeat may be longer than twice what it repeats.
 SHORT_CODE = 2  # A name of so few characters turns up in any text, unless its case must match.
+FEW_NEEDLES = 12  # Looking for more, one by one, is no quicker than the pattern.
+LISTED_NAMES = 40  # A pattern for each name takes milliseconds to compile.
+JOINTS, JOINT, CODE = re.compile(r"[\s_-]+|(?<=[a-z])(?=[A-Z])"), r"[\s_-]?", r"(?<!\d[.,]){}(?![.,]\d)"
+SITE = re.compile(r"(?i)(?:://|@|\A)(?:www\.)?((?:[a-z\d-]+\.)+[a-z]{2,})(?![\w@.-]*[\w@])")
+PART_SEPARATOR = "\x1f"
 USUAL_FILLING = 0.8  # The share of served prompts that makes one value a placeholder.
 
 
@@ -53,6 +59,7 @@ VIEWS: dict[str, Callable[[str], str]] = {
     "last character": lambda value: value[-1:],
     "shape": shape,
     "length": lambda value: str(len(value)),
+    "site": lambda value: found[1].lower() if (found := SITE.search(value)) else ABSENT,
     "presence": lambda value: "present",
 }
 
@@ -186,7 +193,16 @@ class PatternMarker(Marker):
             return self.pattern.startswith(AT_START)
         return self.side == "end" and self.pattern.endswith(AT_END)
 
+    @cached_property
+    def _needles(self) -> list[str]:
+        return [_lowered(needle) for needle in self.needles] if len(self.needles) <= FEW_NEEDLES else []
+
+    def _lacks_needles(self, text: str) -> bool:
+        return bool(self._needles) and not any(map(_lowered(text).__contains__, self._needles))
+
     def _matches(self, text: str) -> list[re.Match[str]]:
+        if self._lacks_needles(text):
+            return []
         found = [match for match in self._regex.finditer(text) if match[self._groups[0]]]
         return found if self.occurrence is None else found[self.occurrence :][:1]
 
@@ -204,7 +220,7 @@ class PatternMarker(Marker):
         return sorted(spans)
 
     def value(self, text: str, choices: Choices = ()) -> str | None:
-        match = self._regex.search(text)
+        match = None if self._lacks_needles(text) else self._regex.search(text)
         if match and (self.occurrence or not match[self._groups[0]]):
             match = next(iter(self._matches(text)), None)
         return match and (match[self._groups[1]] or "")
@@ -419,18 +435,55 @@ class CapitalsMarker(CaseMarker):
         return text[: match.start(1)] + match[1].upper() + text[match.end(1) :] if match else text
 
 
-def name_pattern(name: str) -> str:
-    """A name in any case and with any joints: "PlayMusic" is "play music" too. A short code must be as it is."""
-    if len(name) <= SHORT_CODE and is_alnum(name):
-        return whole_word(rf"(?<!\d[.,]){re.escape(name)}(?![.,]\d)", name, name)
-    parts = re.split(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", name)
-    return whole_word("(?i:" + r"[\s_-]?".join(map(re.escape, parts)) + ")", name, name)
+def _atoms(name: str) -> list[str]:
+    """A pattern for each of its characters, and for each joint between its words."""
+    return [each for part in JOINTS.split(name) for each in (JOINT, *map(re.escape, part))][1:]
+
+
+def _is_code(name: str) -> bool:
+    return len(name) <= SHORT_CODE and bool(is_alnum(name))
 
 
 def name_patterns(spellings: Spellings) -> list[str]:
-    """The longest first, so that no name is taken for a shorter one that it begins with."""
-    names = dict.fromkeys(name.strip() for names in spellings for name in names if name.strip())
-    return [name_pattern(name) for name in sorted(names, key=len, reverse=True)]
+    """Names in any case and with any joints: "PlayMusic" is "play music" too. A short code must be as it is.
+
+    The longest come first, so that no name is taken for a shorter one that it begins with. Very many are one pattern.
+    """
+    names = sorted(dict.fromkeys(filter(None, map(str.strip, chain(*spellings)))), key=len, reverse=True)
+    if len(names) > LISTED_NAMES:
+        return [_any_name(names)]
+    bodies = (CODE.format(re.escape(name)) if _is_code(name) else f"(?i:{''.join(_atoms(name))})" for name in names)
+    return [whole_word(body, name, name) for name, body in zip(names, bodies, strict=True)]
+
+
+def _any_name(names: Sequence[str]) -> str:
+    """As a tree of their common beginnings, so that the time to match hardly grows with their number."""
+
+    def tree(rests: list[list[str]]) -> str:
+        if len(rests) == 1:
+            return "".join(rests[0])
+        branches = groupby(sorted(filter(None, rests)), key=lambda rest: rest[0])
+        either = "|".join(atom + tree([rest[1:] for rest in group]) for atom, group in branches)
+        return f"(?:{either}){'' if all(rests) else '?'}" if either else ""
+
+    words = [[atom if atom == JOINT else atom.lower() for atom in _atoms(name)] for name in names if not _is_code(name)]
+    codes = "|".join(re.escape(name) for name in names if _is_code(name))
+    either = filter(None, [words and f"(?i:{tree(words)})", codes and CODE.format(f"(?:{codes})")])
+    starts = re.escape("".join(sorted({case(name[0])[0] for name in names for case in (str.lower, str.upper, str)})))
+    edge = f"(?:{BEFORE_WORD}|{AFTER_WORD})"
+    return f"(?=[{starts}]){edge}(?:{'|'.join(map(str, either))}){edge}"
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_-]", "", _lowered(name)).casefold()
+
+
+@lru_cache(maxsize=8)
+def _name_search(spellings: Spellings) -> tuple[re.Pattern[str], dict[str, int]]:
+    """What finds any name, and the class of each, as it is written and squeezed."""
+    owners = {name.strip(): at for at, names in reversed(list(enumerate(spellings))) for name in names if name.strip()}
+    regex = re.compile(_any_name(sorted(owners, key=len, reverse=True)) if owners else "(?!)")
+    return regex, {_squeezed(name): at for name, at in owners.items()} | owners
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -447,18 +500,15 @@ class EchoMarker(Marker):
     in_content: bool = True
 
     @cached_property
-    def _search(self) -> tuple[re.Pattern[str], list[int]]:
-        spellings = [(name.strip(), at) for at, names in enumerate(self.names) for name in names if name.strip()]
-        spellings.sort(key=lambda pair: -len(pair[0]))
-        starts = re.escape("".join({case(name[0])[0] for name, _ in spellings for case in (str.lower, str.upper, str)}))
-        either = "|".join(f"({name_pattern(name)})" for name, _ in spellings)
-        return re.compile(f"(?=[{starts}])(?:{either})" if spellings else "(?!)"), [at for _, at in spellings]
+    def _search(self) -> tuple[re.Pattern[str], dict[str, int]]:
+        return _name_search(self.names)
 
     def mentions(self, text: str, choices: Choices = ()) -> list[tuple[Span, int]]:
         if not self.names:
             return _option_mentions(text, choices)
         regex, owners = self._search
-        return [(match.span(), owners[(match.lastindex or 1) - 1]) for match in regex.finditer(text)]
+        found = ((match, match[0] if match[0] in owners else _squeezed(match[0])) for match in regex.finditer(text))
+        return [(match.span(), owners[name]) for match, name in found if name in owners]
 
     def _unlisted(self, text: str, choices: Choices) -> list[tuple[Span, int]]:
         """The mentions but for the closest run that names each class of the list once."""
@@ -523,7 +573,6 @@ def _option_mentions(text: str, choices: Choices) -> list[tuple[Span, int]]:
     return sorted(found)
 
 
-@lru_cache(maxsize=64)
 def _lowered(text: str) -> str:
     # The one letter whose small form is longer would shift every place after it.
     return text.replace("İ", "i").lower()
@@ -602,3 +651,35 @@ class JointMarker(Marker):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"parts": [part.to_dict() for part in self.parts]}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CombinedMarker(JointMarker):
+    """Parts that tell the class only together, such as two slots that agree or do not. Its value has all of theirs."""
+
+    def value(self, text: str, choices: Choices = ()) -> str | None:
+        values = [part.value(text, choices) or ABSENT for part in self.parts]
+        return PART_SEPARATOR.join(values) if any(values) else None
+
+    def reading(self, value: str | None) -> str:
+        pairs = zip(self.parts, value.split(PART_SEPARATOR), strict=False) if value else ()
+        return PART_SEPARATOR.join(part.reading(each) for part, each in pairs)
+
+    def fill(self, text: str, value: str, choices: Choices = ()) -> str:
+        for part, each in zip(self.parts, cycle(value.split(PART_SEPARATOR)), strict=False):
+            text = part.fill(text, each, choices) if each else part.remove(text, choices)
+        return text
+
+    put = Marker.put
+
+
+STORED = (
+    PatternMarker,
+    SpellingMarker,
+    CaseMarker,
+    CapitalsMarker,
+    EchoMarker,
+    ColumnMarker,
+    JointMarker,
+    CombinedMarker,
+)

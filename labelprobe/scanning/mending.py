@@ -17,20 +17,17 @@ from labelprobe.scanning.markers import (
     FINAL_PUNCTUATION,
     FINAL_SPACE,
     FIRST_SPACE,
-    CapitalsMarker,
-    CaseMarker,
+    STORED,
     Choices,
     ColumnMarker,
     EchoMarker,
     JointMarker,
     Marker,
     PatternMarker,
-    SpellingMarker,
 )
 from perturbations.errors import InputError, listing
 
 FORMAT = 2
-TYPES = (PatternMarker, SpellingMarker, CaseMarker, CapitalsMarker, EchoMarker, ColumnMarker, JointMarker)
 CHUNK = 50_000
 
 
@@ -43,7 +40,7 @@ def marker_from_dict(saved: Mapping[str, Any]) -> Marker:
     settings = {name: frozen(value) for name, value in saved.items() if name != "type"}
     if "parts" in settings:
         settings["parts"] = tuple(map(marker_from_dict, settings["parts"]))
-    return {each.__name__: each for each in TYPES}[saved["type"]](**settings)
+    return {each.__name__: each for each in STORED}[saved["type"]](**settings)
 
 
 def strip(markers: Sequence[Marker], text: str, choices: Choices = ()) -> str:

@@ -1,6 +1,6 @@
 """Multiple choice and pairs: markers in the options, then whether place, length, words or an echo picks the best."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labelprobe.judgement import retained
+from labelprobe.notices import Notice
 from labelprobe.scanning.characters import quoted
 from labelprobe.scanning.corpus import Corpus
 from labelprobe.scanning.evidence import (
@@ -18,21 +19,21 @@ from labelprobe.scanning.evidence import (
     stratified_folds,
     stratified_sample,
 )
+from labelprobe.scanning.findings import (
+    LabelledColumn,
+    against_chance,
+    judge_all,
+    split_shift,
+    unused,
+    weaker_elsewhere,
+    worded,
+)
 from labelprobe.scanning.markers import EchoMarker
 from labelprobe.scanning.mending import Mend, strip
 from labelprobe.scanning.result import Exhibit, Kind, ScanFinding, label_of
-from labelprobe.scanning.search import (
-    NOT_AN_INPUT,
-    LabelledColumn,
-    Sample,
-    against_chance,
-    judge_all,
-    search,
-    split_shift,
-    weaker_elsewhere,
-)
+from labelprobe.scanning.search import search
 from labelprobe.scanning.settings import ScanSettings
-from labelprobe.scanning.tokens import Ints, Tokens
+from labelprobe.scanning.tokens import Ints, Tokens, presence
 
 CHECKS = 4  # The longest, the shortest, the place and the words share one search's risk.
 CHUNK_ROWS = 50_000  # That are Python strings at one time.
@@ -71,7 +72,7 @@ def option_findings(
     # Sets reuse their wrong options. The search counts each once; guessing by the words alone may use that.
     same = cells.dictionary_encode().indices.to_numpy()
     once = replace(column, judged=once_each(column.judged, same, gold), sample=once_each(column.sample, same, gold))
-    matches = search(Sample.of(once), once.sample_labels)[0]
+    matches = search(once.sampled(), once.sample_labels)[0]
     markers = judge_all(once, [match for match in matches if match.marker.removable])
     # A sentence added to the wrong options also makes them longer.
     if handles := [found.handle for found in markers if found.handle]:
@@ -97,8 +98,10 @@ class _OptionChecks:
     def order(self) -> Iterator[ScanFinding | None]:
         names = ("longer", "shorter") if len(self.corpus.options) == 2 else ("longest", "shortest")
         for name, sign in zip(names, (1, -1), strict=True):
-            mend = f"Add rows whose {self.right} {self.noun} is not the {name}, or even out the lengths."
-            yield self._finding("order", f"the {name} {self.noun}", sign * self.lengths, mend)
+            mend = Notice("even-out-lengths", right=self.right, noun=self.noun, name=name)
+            yield self._finding(
+                "order", "longest" if sign > 0 else "shortest", f"the {name} {self.noun}", sign * self.lengths, mend
+            )
         if not self.corpus.paired:
             folds = stratified_folds(np.zeros(len(self.corpus), dtype=int), self.settings.folds)
             counts = np.zeros((folds.max() + 1, self.offered.shape[1]))
@@ -106,7 +109,7 @@ class _OptionChecks:
             place = int(counts.sum(axis=0).argmax())
             scores = (counts.sum(axis=0) - counts)[folds]
             picked = scores == scores.max(axis=1, keepdims=True)
-            yield self._finding("order", f"the option in place {place + 1}", picked, "Shuffle each row's options.")
+            yield self._finding("order", "place", f"the option in place {place + 1}", picked, Notice("shuffle-options"))
 
     def echo(self, column: str) -> ScanFinding | None:
         corpus, rows = self.corpus, np.arange(len(self.corpus))
@@ -117,21 +120,20 @@ class _OptionChecks:
                 if (shown := marker.shown(text, choices)) is not None:
                     scores[row, shown] = 1
         is_input = column in corpus.inputs
-        mend = f"Keep {quoted(column)} out of the input, or take every {self.noun}'s text out of it."
-        if not (found := self._finding("echo", marker.description, scores, mend)):
+        mend = Notice("take-options-out", column=quoted(column), noun=self.noun)
+        right = float(scores[self.rows, self.gold[self.rows]].mean())
+        wrong = float(scores[self.rows].sum(axis=1).mean() - right)
+        remarks = Notice("option-echoed", right=self.right, share=right, wrong=wrong), unused(is_input)
+        if not (found := self._finding("echo", "", marker.description, scores, mend, remarks=remarks)):
             return None
         examples = []
         for example in found.examples:
             (text,), (choices,) = corpus.texts(column, rows[[example.row]]), corpus.choices(rows[[example.row]])
             examples.append(example._replace(text=text, spans=tuple(marker.spans(text, choices))))
-        right = scores[self.rows, self.gold[self.rows]].mean()
-        wrong = scores[self.rows].sum(axis=1).mean() - right
-        shares = f"The {self.right} one is there in {right:.0%} of rows, and another in {wrong:.0%}."
         return replace(
             found,
             level=found.level if is_input else "suspect",
             column=column,
-            message=f"{found.message} {shares}{'' if is_input else NOT_AN_INPUT}",
             is_input=is_input,
             examples=tuple(examples),
             handle=marker,
@@ -143,11 +145,32 @@ class _OptionChecks:
         words, rows = naive_bayes(tokens.bag[0], column.sample_labels), column.rows[column.sample]
         scores = np.zeros(self.offered.shape)
         scores[rows, column.sample // len(self.corpus)] = words[:, 1] - words[:, 0]
-        mend = "Train on these without the question, and score the rows that it misses apart."
-        marker = f"the {self.noun} that looks best by its words alone"
-        found = self._finding("field", marker, scores, mend, np.unique(rows))
+        marker, remarks = f"the {self.noun} that looks best by its words alone", []
+        if telling := self._telling_word(column, tokens):
+            word, hits, count = telling
+            marker += f" (above all {word})"
+            remarks.append(Notice("option-word", noun=self.noun, word=word, right=self.right, hits=hits, rows=count))
+        mend = Notice("train-without-question")
+        found = self._finding("field", "words-alone", marker, scores, mend, np.unique(rows), remarks)
         # A good reply may well look good by itself.
         return found and replace(found, level="note" if self.corpus.paired else "suspect")
+
+    def _telling_word(self, column: LabelledColumn, tokens: Tokens) -> tuple[str, int, int] | None:
+        """The word farthest beyond chance: in how many rows it picks the right option, and in how many it picks."""
+        assert column.rows is not None
+        (bag, words), (rows, row) = tokens.bag, np.unique(column.rows[column.sample], return_inverse=True)
+        by_row = presence(row, np.arange(len(row)), (len(rows), len(row)))
+        having, offered = (by_row @ bag).tocoo(), np.bincount(row)
+        picks = having.data < offered[having.row]
+        word, chance = having.col[picks], having.data[picks] / offered[having.row[picks]]
+        is_right = bag[column.targets[column.sample] == 1].sum(axis=0)
+        hits = is_right - np.bincount(having.col[~picks], minlength=len(words))
+        count, lucky, variance = (np.bincount(word, each, len(words)) for each in (None, chance, chance * (1 - chance)))
+        deviations = (hits - lucky) / np.sqrt(variance + 1)
+        if not len(words) or deviations.max() ** 2 / 2 < np.log(len(words)):
+            return None
+        best = int(deviations.argmax())
+        return quoted(words[best]), int(hits[best]), int(count[best])
 
     def _credit(self, scores: np.ndarray, rows: Ints) -> tuple[Floats, Floats]:
         """For each row, the share of the pick that went to the right option, and what a guess would get."""
@@ -156,7 +179,14 @@ class _OptionChecks:
         return picked[np.arange(len(rows)), self.gold[rows]] / picked.sum(axis=1), 1 / self.offered[rows].sum(axis=1)
 
     def _finding(
-        self, kind: Kind, marker: str, scores: np.ndarray, mend: str, sample: Ints | None = None
+        self,
+        kind: Kind,
+        code: str,
+        marker: str,
+        scores: np.ndarray,
+        mend: Notice,
+        sample: Ints | None = None,
+        remarks: Sequence[str] = (),
     ) -> ScanFinding | None:
         """With `sample`, the scores were learnt, and only those rows have any."""
         corpus, settings = self.corpus, self.settings
@@ -177,9 +207,9 @@ class _OptionChecks:
                     differing.append(name)
         shift, decided = split_shift(by_split, self.split, differing), credit != guess
         is_leak = reliability >= settings.leak_reliability
-        how = "is nearly always" if is_leak else "tends to be"
         figures = against_chance(accuracy, chance, self.split, corpus.splits)
-        statement = f"{marker[0].upper()}{marker[1:]} {how} the {self.right} one: {figures}."
+        remarks = shift or weaker_elsewhere(by_split, self.split), *remarks
+        values = {"subject": marker[0].upper() + marker[1:], "right": self.right, "figures": figures}
         return ScanFinding(
             kind=kind,
             level="leak" if is_leak else "suspect",
@@ -190,7 +220,8 @@ class _OptionChecks:
             balanced_accuracy=accuracy,
             chance=chance,
             rows=int(decided.sum()),
-            message=f"{statement} {shift or weaker_elsewhere(by_split, self.split)}".strip(),
+            message=worded("option-gives-away" if is_leak else "option-hints", remarks, **values),
+            code=code,
             mend=mend,
             by_split=by_split,
             shift=shift,

@@ -5,7 +5,7 @@ Numbers that only define a statistic are in `evidence.py`, and those that a stor
 """
 
 from dataclasses import dataclass
-from math import log
+from math import inf, log
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,14 @@ class Priorities:
 
     worded_slot: float = 1.25
     """A frame with a few values explains all the phrases that they make."""
+    block: float = 1.4
+    """A header, or two parts together, explain the slots in them."""
+    tags: float = 1.15
+    """A set of tags explains each of them, and the sign that they start with."""
     phrase: float = 1.1
     """A phrase that stands apart explains the marks and words inside it."""
-    loose_phrase: float = 1.05
-    """A phrase that keeps to its place explains its words."""
+    plain_phrase: float = 1.05
+    """Plain words that were added explain each of them."""
     name_at_an_edge: float = 1.04
     """More exact than a class's name anywhere, and less than a phrase that was grown to its frame."""
     affix: float = 1.02
@@ -30,11 +34,9 @@ class Priorities:
     characters: float = 0.9
     """A family of them may take in some that are content."""
     word: float = 0.9
-    """A word in running text has no place of its own."""
+    """Words in running text have no place of their own."""
     open_slot: float = 0.9
     """Where nothing bounds many values on one side, their extent is a guess."""
-    scattered_phrases: float = 0.85
-    """Several weak phrases need not be one marker."""
     slot_with_stops: float = 0.8
     """A full stop among a slot's values is the end of the content, in the rows that have no marker."""
     form: float = 0.8
@@ -60,11 +62,9 @@ class ScanSettings:
     """For all the properties of form together."""
     character_risk: float = 1 / 6
     """For the families of characters, of which up to three groups each are tried."""
-    digit_risk: float = 0.1
-    """For digits that stand for letters, which are seldom met."""
-    affix_risk: float = 0.05
-    """For the affixes at each side, which are seldom met."""
-    phrase_risk_weights: tuple[float, float, float] = (1, 0.3, 0.003)
+    rare_risk: float = 0.1
+    """For each search for what is seldom met: digits for letters, affixes, tags, numbers, headers, combinations."""
+    phrase_risk_weights: tuple[float, float, float] = (1, 0.3, 0.03)
     """For a phrase that is apart, loose or bare. Most of the risk goes where a weak marker is worth finding."""
     retest_share: float = 1 / 3
     """The share of its threshold that what is beyond chance already must reach in a second test."""
@@ -80,18 +80,22 @@ class ScanSettings:
     """A `clean` scan must have been able to find such a marker, and no better reading of one is looked for."""
     suspect_apart: float = 0.2
     """What stands apart from the content should tell nothing, so little is enough."""
-    suspect_loose: float = 0.45
-    """Real text has stock phrases that keep to one place."""
-    suspect_in_text: float = 0.6
-    """Everyday punctuation, another script, and groups of weak phrases follow the class in most real sets."""
+    suspect_named: float = 0.35
+    """Texts often name their own topic, and questions of one kind open alike."""
+    suspect_ordinary: float = 0.6
+    """Everyday punctuation and another script follow the class in most real sets."""
+    flawless: float = 0.98
+    """Content is hardly ever so regular. The verb that opens a request reaches 0.9."""
+    leak_where_it_stands: tuple[tuple[float, float], ...] = ((0.08, 0.9), (0.5, 0.7))
+    """Coverages, and the reliability that a leak needs in the rows that it stands in. Between them it is a line."""
+    suspect_coverage: float = 0.02
+    """On so few rows a marker hardly moves a score, but a model can still learn to follow it."""
+    suspect_precision: float = 0.8
+    """The reliability that it needs in those rows."""
+    least_class_share: float = 0.1
+    """What is near the content must set at least this share of the classes apart, or else tell them all apart."""
     suspect_alone: float = 0.1
     """One half of a pair, or the options without the question, should tell nothing at all."""
-    word_leak: tuple[float, float] = (0.95, 0.9)
-    """The precision and recall of a word in running text, and what both must be sure to exceed. Less is the task."""
-    word_suspect: tuple[float, float] = (0.9, 0.85)
-    """The same, for `suspect`."""
-    word_deviations: float = 1.5
-    """How sure, in standard deviations. With 2, a perfect word in a class of 25 rows is no leak."""
     alone_gap: float = 0.3
     """A text that predicts within this of the weakest input is the task, as a title and its article are."""
     shift_gap: float = 0.25
@@ -133,7 +137,7 @@ class ScanSettings:
     stray: float = 0.03
     """In so many rows, content may happen to look like a marker."""
     least_excess: float = 0.15
-    """With less, nothing can reach `suspect_apart`, also allowing for the sample's error."""
+    """With less, nothing that is often wrong can reach `suspect_apart`, also allowing for the sample's error."""
     fewest_rows: int = 3
     """Two rows share all sorts of things by accident."""
     sentence_words: int = 3
@@ -212,6 +216,18 @@ class ScanSettings:
     perfect_reliability: float = 0.97
     """Such markers make too few mistakes to show whether they make the same ones."""
 
+    # Separation
+    added_share: float = 0.04
+    """Plain words on fewer of the rows are how a small class puts things."""
+    added_word_share: float = 0.12
+    """The same for one or two words inside a sentence."""
+    insertion_distance: float = 0.2
+    """Words that were put in at random are mostly under 0.15, and a class's own words over 0.3."""
+    edge_overlap: float = 0.3
+    """The share of the words next to an opening or a closing that other texts must open or close with."""
+    list_item_words: int = 5
+    """Texts with a comma after fewer words, on average, are lists."""
+
     # Tokens
     words_per_character: float = 0.5
     """Two characters of Chinese say about as much as one word."""
@@ -273,18 +289,16 @@ class ScanSettings:
     """The phrases, or a slot's values, that are looked at one by one."""
     most_phrases: int = 8
     """That are grown in one round. The next round finds any others."""
+    phrases_tried: int = 16
+    """Of plain words, and again of other phrases. Most prove to be content."""
     most_forms: int = 400
     """Of one marker: several for each of very many classes."""
     forms_tried: int = 1600
     """Most phrases that could be a form are parts of one another."""
     loose_excess: float = 0.25
-    """With less, a loose phrase is far from `suspect_loose`, and not worth growing."""
-    bare_excess: float = 0.8
-    """With less, a word is far from `word_suspect`."""
+    """With less, a phrase that nothing parts from the content is not worth growing."""
     word_precision: float = 0.75
     """A word that is right less often leans to no one class."""
-    group_excess: float = 0.35
-    """Enough stock phrases add up to a weak marker in any text. So one of a group needs this much."""
     symbol_cohesion: float = 0.3
     """Symbols that are together less often only happen to meet."""
     form_evidence: float = 1
@@ -295,6 +309,18 @@ class ScanSettings:
     """A marker covers each of its classes at least so well, against the first. Stock phrases cover far less."""
     form_distance: float = 0.4
     """The share of a text by which the places of two forms may differ."""
+
+    # Tags, numbers, headers and combinations
+    tag_precision: float = 0.75
+    """A tag belongs to a class if it is at least three times as common there as elsewhere."""
+    fewest_numbers: int = 12
+    """A frame with a number in fewer rows cannot be beyond chance."""
+    header_words: int = 8
+    """A longer line is no header, but a part of the text with a title."""
+    most_parts: int = 16
+    """That are tried two at a time."""
+    part_values: int = 12
+    """A part with more values makes too many combinations to count."""
 
     # Characters
     most_marks: int = 3
@@ -344,6 +370,15 @@ class ScanSettings:
     def single_threshold(self) -> float:
         """The evidence that a test needs if it is made once in a scan."""
         return -log(self.risk_per_search)
+
+    def reliability_needed(self, separation: str) -> tuple[float, float]:
+        """For `leak`, and for `suspect`."""
+        return {
+            "named": (self.leak_reliability, self.suspect_named),
+            "ordinary": (self.flawless, self.suspect_ordinary),
+            "woven": (inf, self.flawless),
+            "whole": (inf, self.leak_reliability),
+        }.get(separation, (self.leak_reliability, self.suspect_apart))
 
     def sample_size(self, width: float, most: int | None = None) -> int:
         """The rows to sample if each has `width` bytes."""

@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -37,6 +39,26 @@ def _kind(word: str) -> int:
     )
 
 
+class Spans(NamedTuple):
+    """Of tokens, at most one in a row."""
+
+    first: Ints
+    stop: Ints
+
+    def take(self, which: np.ndarray) -> "Spans":
+        return Spans(self.first[which], self.stop[which])
+
+    def texts(self, tokens: "Tokens") -> list[str]:
+        return list(map(tokens.text, self.first.tolist(), self.stop.tolist()))
+
+    def usual_text(self, tokens: "Tokens") -> str:
+        first, stop = (ends[: tokens.settings.voting_rows] for ends in self)
+        return Counter(Spans(first, stop).texts(tokens)).most_common(1)[0][0]
+
+    def characters(self, tokens: "Tokens") -> list[tuple[int, int]]:
+        return list(zip(tokens.start[self.first].tolist(), tokens.end[self.stop - 1].tolist(), strict=True))
+
+
 class Tokens:
     """Every array is `[token]`. A row has an empty token of kind `EDGE` at each end. A span is `[first, stop)`.
 
@@ -50,8 +72,8 @@ class Tokens:
         sizes = np.array([len(row) for row in rows])
         self.first, self.last = sizes.cumsum() - sizes, sizes.cumsum() - 1
         self.row = np.repeat(np.arange(len(rows)), sizes)
-        numbering: dict[str, int] = {}
-        written = np.array([numbering.setdefault(each, len(numbering)) for each in chain.from_iterable(rows)])
+        numbering = {each: at for at, each in enumerate(dict.fromkeys(chain.from_iterable(rows)))}
+        written = np.fromiter(map(numbering.__getitem__, chain.from_iterable(rows)), np.int64, sizes.sum())
         spaced = np.array([each[:1] == " " and not each.isspace() for each in numbering])
         ids = {"": 0, "0": 1}
         literal = [ids.setdefault(each[gap:], len(ids)) for each, gap in zip(numbering, spaced.tolist(), strict=True)]
@@ -72,7 +94,7 @@ class Tokens:
 
     def where(self, test: Callable[[str], object]) -> Flags:
         """Which tokens pass the test."""
-        return np.array([bool(test(word)) for word in self.words])[self.literal]
+        return np.fromiter(map(bool, map(test, self.words)), bool, len(self.words))[self.literal]
 
     def _plain(self, ids: dict[str, int], kinds: Ints) -> Ints:
         plain, counts = np.arange(len(ids)), np.bincount(self.literal, minlength=len(ids))
@@ -90,9 +112,13 @@ class Tokens:
         joiner = self.where(JOINERS.__contains__)
         inside_word = joiner & ~self.spaced & np.roll(wordy, 1) & np.roll(wordy & ~self.spaced, -1)
         # Scraped text often lacks the space between two sentences.
-        opens = self.where(lambda word: len(word) > 1 and word.istitle())
-        inside_word &= ~(self.is_stop & np.roll(opens, -1))
+        inside_word &= ~(self.is_stop & np.roll(self.is_titled, -1))
         return ~wordy & ~inside_word
+
+    @cached_property
+    def folded(self) -> Ints:
+        """As `plain`, but the same in any letter case."""
+        return pd.factorize(np.array([word.lower() for word in self.words], dtype=object))[0][self.plain]
 
     @cached_property
     def is_code(self) -> Flags:
@@ -111,6 +137,14 @@ class Tokens:
     @cached_property
     def is_capitalised(self) -> Flags:
         return self.where(lambda word: word[:1].isupper())
+
+    @cached_property
+    def is_titled(self) -> Flags:
+        return self.where(lambda word: len(word) > 1 and word.istitle())
+
+    @cached_property
+    def is_comma(self) -> Flags:
+        return self.where(frozenset(",，、").__contains__)
 
     @cached_property
     def is_template(self) -> Flags:

@@ -4,8 +4,11 @@ from labelprobe.scanning.candidates import Finder
 from labelprobe.scanning.finders.affixes import AffixFinder
 from labelprobe.scanning.finders.echoes import EchoFinder
 from labelprobe.scanning.finders.forms import FormFinder
+from labelprobe.scanning.finders.headers import HeaderFinder
+from labelprobe.scanning.finders.numbers import NumberFinder
 from labelprobe.scanning.finders.phrases import PhraseFinder
 from labelprobe.scanning.finders.slots import SlotFinder
+from labelprobe.scanning.finders.tags import TagFinder
 
 # Of two candidates that rank the same, the earlier is taken.
 FINDERS: list[type[Finder]] = [
@@ -14,4 +17,7 @@ FINDERS: list[type[Finder]] = [
     FormFinder,
     AffixFinder,
     EchoFinder,
+    TagFinder,
+    NumberFinder,
+    HeaderFinder,
 ]

@@ -16,9 +16,9 @@ class AffixFinder(Finder):
     """An affix is hardly ever found on a word elsewhere, and leaves a known word when it is taken off."""
 
     def propose(self, labels: Labels) -> list[Candidate]:
-        threshold = labels.threshold(share=self.settings.affix_risk)
+        threshold = labels.threshold(share=self.settings.rare_risk / 2)
         return [
-            Candidate(marker, "template", threshold, "loose", self.settings.priorities.affix)
+            Candidate(marker, "template", threshold, "added", self.settings.priorities.affix)
             for marker, values in self._markers
             if best_view([marker], values, labels)[1] >= threshold
         ]

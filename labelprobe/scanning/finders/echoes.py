@@ -14,7 +14,6 @@ from labelprobe.scanning.markers import (
     Marker,
     PatternMarker,
     Spellings,
-    name_pattern,
     name_patterns,
 )
 
@@ -46,10 +45,10 @@ class EchoFinder(Finder):
         names = [each[0] for each in spellings if each]
         description = f"the row's own class by name ({first_few(names)})"
         marker = replace(marker, description=description, usual=tuple(usual.tolist()), keeps_list=bool(usual.any()))
-        found = [Candidate(marker, "echo", threshold)]
+        found = [Candidate(marker, "echo", threshold, "named")]
         if placed := at_an_edge(self.texts, "|".join(name_patterns(spellings)), settings):
             placed = replace(placed, description=f"{description} at the {placed.side}")
-            found.append(Candidate(placed, "echo", threshold, priority=settings.priorities.name_at_an_edge))
+            found.append(Candidate(placed, "echo", threshold, "named", settings.priorities.name_at_an_edge))
         return found
 
 
@@ -58,9 +57,7 @@ def is_echo(marker: Marker, spellings: Spellings) -> bool:
     frame = marker.frame if isinstance(marker, PatternMarker) else ("", "")
     if re.search(r"[:=：]\W*$", frame[0]):
         return False
-    named = [
-        any(re.search(name_pattern(name), form.join(frame)) for name in names if name.strip())
-        for form, names in zip(marker.forms, spellings, strict=False)
-        if form
-    ]
+    names = EchoMarker(names=spellings)
+    forms = [(label, form.join(frame)) for label, form in enumerate(marker.forms) if form and spellings]
+    named = [label in (whose for _, whose in names.mentions(text)) for label, text in forms]
     return 2 * sum(named) > len(named) and not marker.edges

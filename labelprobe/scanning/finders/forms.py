@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from labelprobe.scanning.candidates import Candidate, Finder, Separation, best_view, by_ranges, by_views
+from labelprobe.scanning.candidates import Candidate, Finder, Part, best_view, by_ranges, by_views, encode
 from labelprobe.scanning.characters import (
     LETTER,
     PUNCTUATION,
@@ -36,6 +37,7 @@ from labelprobe.scanning.markers import (
     SizeMarker,
     SpellingMarker,
 )
+from labelprobe.scanning.separation import Separation
 from labelprobe.scanning.tokens import Tokens, presence
 
 NO_CASE = re.compile(r"[^\W\d_\x00-\u058f\u1e00-\u1fff\uff00-\uffef]{2}")
@@ -66,6 +68,25 @@ def _is_like(character: str, other: str) -> bool:
         return True
     names = unicodedata.name(character, ""), unicodedata.name(other, "")
     return any(all(any(word in name for word in job) for name in names) for job in SAME_JOB)
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
+
+
+def _between(codes: np.ndarray, before: str, after: str, barred: list[str]) -> Counter[str]:
+    """How often each character, or "", stands between these two. In them, a barred character matches any."""
+    found = Counter[str]()
+    for gap in (1, 0):
+        offsets = (*range(-len(before), 0), *range(gap, gap + len(after)))
+        fixed = [(at, ord(each)) for at, each in zip(offsets, before + after, strict=True) if each not in barred]
+        places = np.flatnonzero(codes == fixed[0][1]) - fixed[0][0] if fixed else np.arange(0)
+        places = places[(places >= len(before)) & (places + gap + len(after) <= len(codes))]
+        for offset, code in fixed[1:]:
+            places = places[codes[places + offset] == code]
+        between, counts = np.unique(codes[places], return_counts=True)
+        found.update(dict(zip(map(chr, between), counts.tolist(), strict=True)) if gap else {"": len(places)})
+    return Counter({each: count for each, count in found.items() if count and each not in ("\0", *barred)})
 
 
 def _spacing(description: str, pattern: str, usual: str, sites: str) -> SpellingMarker:
@@ -119,7 +140,7 @@ class FormFinder(Finder):
 
     def __init__(self, tokens: Tokens, classes: int) -> None:
         super().__init__(tokens, classes)
-        codes = np.frombuffer("\0".join([*self.texts, ""]).encode("utf-32-le", "surrogatepass"), dtype=np.uint32)
+        codes = _code_points("\0".join([*self.texts, ""]))
         which, codes = pd.factorize(codes)
         rows = np.repeat(np.arange(len(self.texts)), [len(text) + 1 for text in self.texts])
         self._characters = list(map(chr, codes))
@@ -127,6 +148,11 @@ class FormFinder(Finder):
 
     def propose(self, labels: Labels) -> list[Candidate]:
         return self._by_property(labels) + self._by_character(labels) + self._digits_for_letters(labels)
+
+    def parts(self) -> Iterator[Part]:
+        for form, _, values in self._properties:
+            if form.removable and not form.in_content:
+                yield Part(encode(values)[0], partial(replace, form))
 
     @cached_property
     def _properties(self) -> list[tuple[Marker, list[Marker], list[str | None]]]:
@@ -160,10 +186,12 @@ class FormFinder(Finder):
                 fewer = min(len(others), len(values) - len(others))
                 marker = replace(marker, in_content=unspaced < settings.enough_others * fewer)
             if isinstance(marker, CapitalsMarker):  # Abbreviations are written in capitals, so it may be content.
-                found.append(Candidate(marker, "form", threshold, "loose", priorities.in_prose))
+                found.append(Candidate(marker, "form", threshold, "ordinary", priorities.in_prose))
             else:
+                is_spacing = form in EDGE_SPACES or (isinstance(form, SpellingMarker) and not marker.in_content)
+                separation: Separation = "apart" if is_spacing else "ordinary" if form is SPACE_AFTER else "style"
                 priority = 1.0 if form in EDGE_SPACES or form is LINE_END_SPACE else priorities.form
-                found.append(Candidate(marker, "form", threshold, "apart", priority))
+                found.append(Candidate(marker, "form", threshold, separation, priority))
         return found
 
     @cached_property
@@ -214,12 +242,12 @@ class FormFinder(Finder):
 
     def _digits_for_letters(self, labels: Labels) -> list[Candidate]:
         settings, probe = self.settings, SpellingMarker(pattern=r"\d(?<=[a-z].)(?=[a-z])", usual={}, view="presence")
-        values, threshold = [probe.value(text) for text in self.texts], labels.threshold(share=settings.digit_risk)
+        values, threshold = [probe.value(text) for text in self.texts], labels.threshold(share=settings.rare_risk)
         if best_view([probe], values, labels)[1] < threshold:
             return []
         digits = [digit for digit, count in Counter(filter(None, values)).items() if count >= settings.fewest_rows]
-        usual = {digit: letter for digit in digits if (letter := self._usual(digit, digits) or "").isalpha()}
-        if not usual or len(digits) > settings.most_digits:
+        digits = digits if len(digits) <= settings.most_digits else []
+        if not (usual := {digit: letter for digit in digits if (letter := self._usual(digit, digits) or "").isalpha()}):
             return []
         pattern = f"[{''.join(usual)}](?:(?<=[a-z].)|(?=[a-z]{{3}})|(?<=[a-z]\\d.))"
         description = f"the use of digits for letters ({', '.join(map(quoted, usual))})"
@@ -236,6 +264,8 @@ class FormFinder(Finder):
         separation = self._separation(first, voted[first] or "", probe, marked)
         usual = {each: other for each, other in voted.items() if other is not None and separation == "apart"}
         is_content = any(is_prose_mark(each) and not usual.get(each) for each in characters)
+        if is_content and separation == "apart":
+            separation = "style"
         if len(characters) > 1:
             description, priority = f"the use of {name} ({first_few(characters, 4)})", priorities.characters
         else:
@@ -273,18 +303,16 @@ class FormFinder(Finder):
         if (plain := _plain(character)) != character and plain not in barred:
             return plain
         settings, text, votes = self.settings, self._joined, defaultdict[str, float](float)
+        codes = _code_points(text)
         places = [match.start() for match in islice(re.finditer(re.escape(character), text), settings.places_found)]
         reach = settings.letter_context if character.isalnum() else settings.mark_context
         for at in places[:: len(places) // settings.places_voting + 1]:
             before, after = text[max(at - reach, 0) : at], text[at + 1 : at + 1 + reach]
             if character.isalnum():
                 before, after = before[max(before.rfind(" "), 0) :], "".join(after.partition(" ")[:2])
-            left, right = (
-                "".join("." if each in barred else re.escape(each) for each in side) for side in (before, after)
-            )
-            others = [each for each in re.findall(f"(?s){left}(.?){right}", text) if each not in ("\0", *barred)]
-            for other in others:
-                votes[other] += 1 / len(others)
+            others = _between(codes, before, after, barred)
+            for other, count in others.items():
+                votes[other] += count / others.total()
         best = max(filter(partial(_is_like, character), votes), key=votes.__getitem__, default=None)
         if character.isalnum() and (best is None or votes[best] < settings.letter_votes * sum(votes.values())):
             return None

@@ -1,17 +1,21 @@
 """Phrases: recurring runs of tokens that follow the class, put together where they are the forms of one marker."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pandas as pd
 
-from labelprobe.scanning.candidates import Candidate, Finder, Separation
+from labelprobe.scanning.candidates import Candidate, Finder, Part
 from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, is_unspaced
 from labelprobe.scanning.evidence import Associations, Floats, Labels, associations
-from labelprobe.scanning.induction import Spans, phrase_marker
-from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Tokens, presence
+from labelprobe.scanning.induction import Phrase, grown_phrase, phrase_marker
+from labelprobe.scanning.markers import Marker
+from labelprobe.scanning.separation import FOREIGN, has_frame, separation_of
+from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Spans, Tokens, presence
 
 APART, LOOSE, BARE, NOTHING = range(4)
 INSIDE, START, END = range(3)
@@ -41,6 +45,7 @@ class Repeats:
         self.table = pd.concat(tables, ignore_index=True)
         self.places, self.owners = np.concatenate(places), np.concatenate(owners)
         self.presence = presence(tokens.row[self.places], self.owners, (len(tokens.texts), len(self.table)))
+        self.by_phrase = self.presence.tocsc()
         self.support = np.asarray(self.presence.sum(axis=0)).astype(int)
         self.first, self.size, self.place = (self.table[name].to_numpy() for name in ("first", "size", "place"))
         self.words = tokens.word_count(self.first, self.first + self.size)
@@ -128,6 +133,7 @@ class Repeats:
 
         distinctive = long | odd | (symbols - count(tokens.is_stop) > 1) | is_key | (locked & (words >= 2))
         loose = (words >= settings.sentence_words + 1) | ((words >= 2) & (locked | (solid & (walls > 0))))
+        loose |= self.table.bounded.to_numpy() & (walls > 0)
         worded = np.select([bounded | (solid & distinctive), loose], [APART, LOOSE], BARE)
         # One symbol inside the text is a matter of spelling, whatever happens to stand beside it.
         spelling = ~tied & ((size == 1) | (cohesion < settings.symbol_cohesion))
@@ -182,6 +188,21 @@ def _top_share(grams: Ints, counts: Ints, neighbours: Ints, ignored: Flags) -> F
 class PhraseFinder(Finder):
     """The phrase with the most evidence is a seed, and is joined by the other forms of its marker."""
 
+    def __init__(self, tokens: Tokens, classes: int) -> None:
+        super().__init__(tokens, classes)
+        self._grown, self._kind = cache(self._grow), cache(self._kind_of)
+
+    def _grow(self, phrase: int) -> Phrase:
+        # Between two symbols or tags stands content, which is no part of the marker.
+        repeats, grow = self.repeats, self.repeats.separation[phrase] != BARE
+        return grown_phrase(self.tokens, repeats.spans(phrase), grow=grow, gaps=repeats.is_worded(phrase))
+
+    def _kind_of(self, phrase: int) -> tuple[str, bool]:
+        """Its separation if it had enough other forms, and whether it has a frame. A marker's forms agree in both."""
+        spans = self._grown(phrase).spans
+        separation = separation_of(self.tokens, spans, len(self.texts))
+        return "foreign" if separation in FOREIGN else separation, has_frame(spans.usual_text(self.tokens))
+
     @cached_property
     def repeats(self) -> Repeats:
         return Repeats(self.tokens)
@@ -191,22 +212,39 @@ class PhraseFinder(Finder):
         weights = np.array([*settings.phrase_risk_weights, 0.0])[separation]
         weights *= np.minimum(repeats.support, len(labels) - repeats.support)
         tested = associations(repeats.presence, labels, weights)
-        strong = tested.excess > np.array([0, settings.loose_excess, settings.bare_excess, np.inf])[separation]
-        fit = np.flatnonzero(strong & ((separation != BARE) | (tested.precision >= settings.word_precision)))
+        least = np.array([0, settings.loose_excess, settings.loose_excess, np.inf])[separation]
+        is_rare = (separation == BARE) & (repeats.support < settings.added_share * len(labels))
+        fit = np.flatnonzero(((tested.excess > least) | (repeats.table.bounded & (separation == LOOSE))) & ~is_rare)
         rank = tested.evidence * (1 - BY_SEPARATION * separation) + BY_SIZE * repeats.size
         fit = fit[np.argsort(-rank[fit], kind="stable")]
+        tried = Counter[bool]()
         found, taken = list[Candidate](), np.zeros(len(self.tokens), dtype=bool)
         for seed in fit[(tested.evidence >= tested.threshold)[fit]][: settings.most_seeds].tolist():
             spans = repeats.spans(seed)
             if len(found) == settings.most_phrases or (taken[spans.first] | taken[spans.stop - 1]).mean() > 0.5:
                 continue
-            forms = self._forms(seed, fit, tested)
+            # A class's own words are many and strong, and must not use up the tries of its phrases.
+            tried[separation[seed] == BARE] += 1
+            if tried[separation[seed] == BARE] > settings.phrases_tried:
+                continue
+            is_content = self._kind(seed)[0] in ("woven", "whole")
+            forms = [seed] if is_content else self._forms(seed, fit, tested)
             for form in forms:
                 taken[repeats.spans(form).first[:, None] + np.arange(repeats.size[form])] = True
-            joint = self._separation(forms, tested.excess[seed])
-            if self._excess(forms, labels) >= (settings.least_excess if joint == "apart" else settings.loose_excess):
-                found.append(self._candidate(forms, tested.threshold[seed], joint))
+            if candidate := self._candidate(forms, tested.threshold[seed], labels):
+                found.append(candidate)
         return found
+
+    def parts(self) -> Iterator[Part]:
+        def marker(phrase: int) -> Marker:
+            return phrase_marker(self.tokens, [self._grown(phrase)], gaps=repeats.is_worded(phrase))
+
+        repeats, few = self.repeats, self.settings.few * len(self.texts)
+        fit = np.flatnonzero((repeats.separation == APART) & (repeats.words > 0) & (repeats.support > few))
+        for phrase in fit[np.argsort(-repeats.size[fit], kind="stable")][: self.settings.most_seeds].tolist():
+            values = np.zeros(len(self.texts), dtype=np.int64)
+            values[self.tokens.row[repeats.spans(phrase).first]] = 1
+            yield Part(values, partial(marker, phrase))
 
     def _forms(self, seed: int, fit: Ints, tested: Associations) -> list[int]:
         """The seed and the other forms of its marker: like it, about as common, at its place, and in other rows."""
@@ -219,45 +257,55 @@ class PhraseFinder(Finder):
         forms = self._exclusive([seed, *fit[like][: settings.forms_tried].tolist()])
         # A marker covers each of its classes about as well. A class's own stock phrases cover far less of it.
         cover = np.bincount(tested.label[forms], tested.recall[forms])[tested.label[forms]]
-        return [form for form, share in zip(forms, cover, strict=True) if share >= settings.form_cover * cover[0]]
+        # Some phrases are in a few rows of one class by luck. Only forms that cover it are vouched for by each other.
+        is_sure = (cover > 0.5) | (tested.evidence[forms] >= settings.retest_share * tested.threshold[seed])
+        return np.array(forms)[is_sure & (cover >= settings.form_cover * cover[0])].tolist()
 
     def _exclusive(self, phrases: list[int]) -> list[int]:
         """The first, and those of its family that keep out of the rows of the ones before."""
         settings, repeats, forms, used = self.settings, self.repeats, list[int](), np.zeros(len(self.texts), dtype=bool)
+        by_phrase, covered = repeats.by_phrase, 0
         for phrase in phrases:
-            rows = self.tokens.row[repeats.spans(phrase).first]
-            keeps_out = used[rows].sum() <= settings.exceptions * min(len(rows), used.sum())
-            if keeps_out and len(forms) < settings.most_forms and repeats.family(phrase) == repeats.family(phrases[0]):
+            rows = by_phrase.indices[by_phrase.indptr[phrase] : by_phrase.indptr[phrase + 1]]
+            keeps_out = used[rows].sum() <= settings.exceptions * min(len(rows), covered)
+            if (
+                not keeps_out
+                or len(forms) == settings.most_forms
+                or repeats.family(phrase) != repeats.family(phrases[0])
+            ):
+                continue
+            if self._kind(phrase) == self._kind(phrases[0]):
                 forms.append(phrase)
                 used[rows] = True
+                covered = int(used.sum())
         return forms
 
-    def _excess(self, forms: list[int], labels: Labels) -> float:
-        """The most that these forms set one class apart: an upper bound, to spare the growing of weak ones."""
-        values = np.zeros(len(self.texts), dtype=np.int64)
-        for at, form in reversed(list(enumerate(forms, start=1))):
-            values[self.tokens.row[self.repeats.spans(form).first]] = at
-        return float(labels.excess(labels.table(values)).clip(0).sum(axis=0).max())
+    def _candidate(self, forms: list[int], threshold: float, labels: Labels) -> Candidate | None:
+        """None if it is too weak for its separation even in these rows, which spares the making of its pattern."""
+        settings, repeats, is_worded = self.settings, self.repeats, self.repeats.is_worded(forms[0])
+        spans, values = list(map(repeats.spans, forms)), np.zeros(len(self.texts), dtype=np.int64)
+        for at, each in reversed(list(enumerate(spans, start=1))):
+            values[self.tokens.row[each.first]] = at
+        table = labels.table(values)
+        excess, rates = labels.excess(table).clip(0).sum(axis=0).max(), labels.rates(table[1:])
+        is_telling = rates.max(axis=1).sum() >= settings.word_precision * rates.sum()
+        is_telling &= (values > 0).mean() >= settings.suspect_coverage
+        if excess < settings.least_excess and not is_telling:
+            return None
 
-    def _separation(self, forms: list[int], strongest: float) -> Separation:
-        """Enough stock phrases add up to a weak marker in any text, so one of them must be strong by itself."""
-        settings, first, several = self.settings, self.repeats.separation[forms[0]], len(forms) > 1
-        if first == BARE:
-            return "bare"
-        if several and strongest < settings.group_excess and self.repeats.bounded[forms].mean() < settings.most:
-            return "scattered"
-        return "apart" if first == APART and (strongest >= settings.suspect_apart or not several) else "loose"
-
-    def _candidate(self, forms: list[int], threshold: float, separation: Separation) -> Candidate:
-        repeats, priorities, is_worded = self.repeats, self.settings.priorities, self.repeats.is_worded(forms[0])
-        # Between two symbols or tags stands content, which is no part of the marker.
-        marker = phrase_marker(self.tokens, list(map(repeats.spans, forms)), grow=separation != "bare", gaps=is_worded)
-        by_separation = {
-            "apart": priorities.phrase,
-            "loose": priorities.loose_phrase,
-            "scattered": priorities.scattered_phrases,
-            "bare": priorities.word,
-        }
-        is_everyday = repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS
-        priority = priorities.everyday_mark if is_everyday else by_separation[separation]
+        separation = separation_of(self.tokens, self._grown(forms[0]).spans, int((values > 0).sum()))
+        is_regular = excess >= settings.flawless - settings.stray
+        if separation in ("woven", "whole") and not is_regular:
+            return None
+        marker = phrase_marker(self.tokens, list(map(self._grown, forms)), gaps=is_worded)
+        # One plain word that many of a class's texts start with may be its verb.
+        is_word = self._grown(forms[0]).spans.usual_text(self.tokens).isalpha() and repeats.words[forms[0]] < 2
+        if separation == "woven" or (separation == "added" and is_word and not is_regular):
+            marker = replace(marker, in_content=True)
+        if repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS:
+            priority = settings.priorities.everyday_mark
+        elif marker.in_content:
+            priority = settings.priorities.word
+        else:
+            priority = settings.priorities.plain_phrase if separation == "added" else settings.priorities.phrase
         return Candidate(marker, "template" if is_worded else "form", threshold, separation, priority)

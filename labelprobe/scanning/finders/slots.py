@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from labelprobe.scanning.candidates import Candidate, Finder, best_table, by_ranges, by_views, encode, lumped
+from labelprobe.scanning.candidates import Candidate, Finder, Part, best_table, by_ranges, by_views, encode, lumped
 from labelprobe.scanning.evidence import Labels, ceiling
-from labelprobe.scanning.induction import Spans, slot_marker
-from labelprobe.scanning.markers import ColumnMarker, Marker, name_patterns
-from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, WORD, Flags, Ints
+from labelprobe.scanning.induction import slot_marker
+from labelprobe.scanning.markers import ColumnMarker, Marker
+from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, WORD, Flags, Ints, Spans
 
 CODE_VIEWS = ("whole", "first character", "last character", "shape", "length")
+KEY_ENDS = frozenset(":：=")
+FIXED_WORDS = 4  # One more than an anchor has, so that the rows agree in more than what they were chosen for.
 TIE_BREAK = 1e-6  # Of two slots with the same evidence, the one with shorter values comes first.
 
 
@@ -54,6 +56,16 @@ class SlotFinder(Finder):
                 found.append(self._candidate(slot, view, labels, threshold))
         return found
 
+    def parts(self) -> Iterator[Part]:
+        def marker(spans: Spans) -> Marker:
+            return replace(slot_marker(self.tokens, spans, np.ones(len(spans.first), dtype=bool))[0], view="wording")
+
+        for spans, filled in self._slots:
+            if filled is not None:
+                values = np.zeros(len(self.texts), dtype=np.int64)
+                values[self.tokens.row[spans.first]] = filled + 1
+                yield Part(values, partial(marker, spans))
+
     def _readings(self, slot: Slot) -> tuple[list[Marker], list[Ints]]:
         """The ways to read its fillings, and each row's reading in each way."""
         if slot.values is not None:
@@ -66,7 +78,7 @@ class SlotFinder(Finder):
     def _candidate(self, slot: Slot, view: Marker, labels: Labels, threshold: float) -> Candidate:
         tokens, settings, (spans, values) = self.tokens, self.settings, slot
         usual = None if values is None else self._is_usual(spans, labels)
-        marker = slot_marker(tokens, spans, usual, name_patterns(labels.spellings))
+        marker, separation = slot_marker(tokens, spans, usual, labels.spellings)
         marker = replace(marker, view=view.view, edges=view.edges)
         if view.edges or view.view not in ("whole", "wording"):
             part = "size" if view.edges else view.view
@@ -79,7 +91,7 @@ class SlotFinder(Finder):
             priority = settings.priorities.open_slot
         else:
             priority = settings.priorities.worded_slot if is_worded else 1.0
-        return Candidate(marker, "template" if is_worded else "form", threshold, priority=priority)
+        return Candidate(marker, "template" if is_worded else "form", threshold, separation, priority)
 
     def _is_usual(self, spans: Spans, labels: Labels) -> Flags:
         """`[span]`: whether a fair share of some class has its value. Any other is content, in a row with no marker."""
@@ -101,7 +113,7 @@ class SlotFinder(Finder):
         tokens, settings, tried = self.tokens, self.settings, set()
         yield tokens.first + 1, 1
         yield tokens.last - 1, -1
-        fewest = max(settings.fewest_anchored, settings.few * len(self.texts))
+        fewest = max(settings.fewest_anchored, settings.suspect_coverage * len(self.texts))
         for places, size in self._anchors(fewest):
             begins = np.flatnonzero(np.diff(tokens.row[places], prepend=-1))
             counts = np.diff(begins, append=len(places))
@@ -111,7 +123,8 @@ class SlotFinder(Finder):
             is_regular = np.bincount(counts).max() >= settings.most * len(counts)
             depth = settings.regular_anchor_depth if is_regular else settings.anchor_depth if hard.any() else 1
             skips = range(min(int(counts.min()), depth))
-            for step, is_key in ((1, is_worded and hard[-1]), (-1, is_worded and hard[0])):
+            is_phrase = size == settings.longest_anchor and not hard.any()
+            for step, is_key in ((1, is_phrase or (is_worded and hard[-1])), (-1, is_worded and hard[0])):
                 if len(begins) < (fewest if is_key and is_regular else settings.most * len(self.texts)):
                     continue
                 for index in [at for skip in skips for at in (begins + skip, begins + counts - 1 - skip)]:
@@ -121,14 +134,16 @@ class SlotFinder(Finder):
                         yield site, step
 
     def _anchors(self, fewest: float) -> Iterator[tuple[Ints, int]]:
-        """For each short run of tokens that is met so often, where it starts, and its size."""
+        """For each short run of tokens that is common, or is a key and met so often: where it starts, and its size."""
         tokens, starts = self.tokens, np.flatnonzero(self.tokens.kind != EDGE)
+        common, ends_key = max(fewest, self.settings.few * len(self.texts)), tokens.where(KEY_ENDS.__contains__)
         for size in range(1, self.settings.longest_anchor + 1):
             starts = starts[tokens.kind[starts + size - 1] != EDGE]
             grams = pd.factorize(tokens.key(starts, starts + size))[0]
-            often = (np.bincount(grams, minlength=1) >= fewest)[grams]
-            starts, grams = starts[often], grams[often]
-            order = np.argsort(grams, kind="stable")
+            counts = np.bincount(grams, minlength=1)[grams]
+            starts, grams, counts = (each[counts >= fewest] for each in (starts, grams, counts))
+            order = np.flatnonzero((counts >= common) | ends_key[starts + size - 1])
+            order = order[np.argsort(grams[order], kind="stable")]
             for places in np.split(starts[order], np.flatnonzero(np.diff(grams[order])) + 1) if len(order) else ():
                 yield places, size
 
@@ -155,13 +170,15 @@ class SlotFinder(Finder):
                 break
             if usual.sum() > 1:
                 yield Slot(spans, pd.factorize(lumped(values))[0])
-        if (tokens.hard[places - step] | tokens.hard[places]).mean() < settings.nearly_all:
+        # After fixed wording, as in "Sent from our office in", there may be very many values.
+        is_fixed = step > 0 and all(np.ptp(tokens.plain[places - back]) == 0 for back in range(1, FIXED_WORDS + 1))
+        if not is_fixed and (tokens.hard[places - step] | tokens.hard[places]).mean() < settings.nearly_all:
             return
         for nearest in stops:
             spans, values, counts = up_to(nearest[places + step])
-            often = counts >= max(2, settings.rare_value * anchored / self.classes)
+            often = counts >= (2 if is_fixed else max(2, settings.rare_value * anchored / self.classes))
             recurs = often[values] & (spans.stop - spans.first <= settings.longest_value)
-            if often.sum() > 1 and recurs.sum() >= settings.most * anchored:
+            if often.sum() > 1 and recurs.sum() >= (0.5 if is_fixed else settings.most) * anchored:
                 yield Slot(spans.take(recurs), pd.factorize(values[recurs])[0])
 
     def _branches(self, places: Ints, step: int) -> Ints:
