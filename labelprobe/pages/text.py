@@ -27,6 +27,13 @@ ROLE_COLOURS = {
     "reply": "#C5B3EE",
     "virtual": "#B9C98B",
 }
+CONDITIONS = {
+    "present": "with the marker",
+    "absent": "without it",
+    "reversed": "with another class's",
+    "served": "as served",
+}
+UNPARSED = "(no label)"  # What a reply that names no class is read as.
 POSITIVE, NEGATIVE = "#00304D", "#B30000"
 MOST_TOKENS = 400
 TOKEN = "display:inline-block;margin:1px;padding:0 3px 6px;color:black;font:13px/1.6 monospace;white-space:pre"

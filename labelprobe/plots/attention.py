@@ -69,7 +69,7 @@ def plot_attention(stacked: pd.DataFrame, **options: Unpack[PlotOptions]) -> Fig
 
 def plot_fields(stacked: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     """A panel for each layout, and in it each field's share beside the pretrained and the uniform one."""
-    fields = sorted(stacked.field.unique(), key=lambda field: field.startswith("("))
+    fields = sorted(stacked.field[stacked.uniform > 0].unique(), key=lambda field: field.startswith("("))
     labels, tables = [wrapped(field, 1.6, 2) for field in fields], not_blank(by_layout(stacked), "attention")
     kinds = [name for name in SHARES if stacked[name].notna().any()]
     canvas, margin = Canvas(**options), max(map(inches, labels)) + 0.3

@@ -10,6 +10,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from labelprobe.pages.text import CONDITIONS, UNPARSED
 from labelprobe.plots.style import (
     SERIES_COLOURS,
     VERDICT_COLOURS,
@@ -33,12 +34,7 @@ from perturbations.errors import and_list
 
 WIDTH, NAME_ROOM, NARROW_NAME_ROOM = 8.5, 2.5, 1.45
 
-CONDITIONS = {
-    "present": "with the marker",
-    "absent": "without it",
-    "reversed": "with another class's",
-    "served": "as served",
-}
+BAR_COLOURS = VERDICT_COLOURS | {"frozen": "#999999"}
 COLOURS = (SERIES_COLOURS[1], SERIES_COLOURS[0], *SERIES_COLOURS[2:])
 
 CURVE_LABELS = {
@@ -54,7 +50,6 @@ SWEEP_LABELS = {
     "coverage": "share of training rows that show the label",
 }
 
-UNPARSED = "(no label)"
 MOST_COUNTED, MOST_NAMED, MOST_DRAWN = 12, 30, 200
 COUNT_SIZE = 7.5  # Matplotlib's "small".
 SHARES = {"gold_share": ("right answers", "#999999"), "predicted_share": ("predicted", "#0072B2")}
@@ -65,6 +60,10 @@ def plot_scores(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
     question, scored = "Does the classifier still work once the label is gone?", "in use, with no label in the input"
     if "generates" in table and table.generates.any():
         question, scored = "Does the score hold when the model writes its answer itself?", "in use"
+    if "frozen" in table:
+        table = table.assign(verdict=table.verdict.mask(table.frozen & (table.verdict == "safe"), "frozen"))
+        question = "How does the pretrained model score?" if table.frozen.all() else question
+        scored = "in use" if table.frozen.any() else scored
     if "keeps_marker" in table and (table.keeps_marker.any() or "suspect" in set(table.verdict)):
         without = table.macro_f1_without_marker
         scored = "with the data's marker taken out" if without.notna().any() else "in use"
@@ -78,7 +77,9 @@ def plot_scores(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
         axes = canvas.axes()
         handles = verdict_bars(axes, labels, means.score, means.verdict, canvas)
         diamond: Any = {"marker": "D", "color": "black", "markerfacecolor": "white", "markersize": 5, "linestyle": ""}
-        (handles["as in training"],) = axes.plot(100 * means.trained, range(len(means)), **diamond, clip_on=False)
+        if (means.verdict != "frozen").any():
+            trained = 100 * means.trained.mask(means.verdict == "frozen")
+            (handles["as in training"],) = axes.plot(trained, range(len(means)), **diamond, clip_on=False)
         if len(table) > len(means):
             (handles["one seed"],) = axes.plot(100 * table.macro_f1, table["name"].map(rows), "k|")
         handles["guessing"] = axes.axvline(100 * table.chance.mean(), color="black", linestyle=":")
@@ -110,7 +111,7 @@ def verdict_bars(
     axes: Axes, labels: Sequence[str], scores: pd.Series, verdicts: pd.Series, canvas: Canvas
 ) -> dict[str, Any]:
     """A bar for each score, in its verdict's colour and with both written beside it. Returns the legend's entries."""
-    look = {"palette": VERDICT_COLOURS, "saturation": 1, "width": 0.68, "errorbar": None, "legend": False}
+    look = {"palette": BAR_COLOURS, "saturation": 1, "width": 0.68, "errorbar": None, "legend": False}
     places = list(range(len(labels)))
     sns.barplot(x=(100 * scores).tolist(), y=places, hue=verdicts.tolist(), orient="h", dodge=False, ax=axes, **look)
     for at, (score, verdict) in enumerate(zip(scores, verdicts, strict=True)):
@@ -120,7 +121,7 @@ def verdict_bars(
             axes.annotate(text, (100, at), (ems, 0), textcoords="offset fontsize", ha=side, va="center")
     axes.set_yticks(places, labels)
     axes.set(xlim=(0, 100), ylim=(len(labels) - 0.4, -0.6))
-    return {verdict: Patch(color=colour) for verdict, colour in VERDICT_COLOURS.items() if verdict in set(verdicts)}
+    return {verdict: Patch(color=colour) for verdict, colour in BAR_COLOURS.items() if verdict in set(verdicts)}
 
 
 def plot_conditions(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:

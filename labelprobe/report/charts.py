@@ -70,12 +70,12 @@ PLOTS: dict[str, Callable[..., Figure]] = {
     "scale": plot_scale,
 }
 # The figures that give the answer are drawn a second time for a phone. The others shrink to its width.
-ALSO_NARROW = ("scores", "conditions", "repair")
+ALSO_NARROW = ("scores", "conditions", "sweep", "repair")
 OF_PANEL: dict[str, Callable[[Panel], pd.DataFrame]] = {
     "confusion": lambda panel: stacked({variant.name: _confusion(variant) for variant in panel.variants}),
     "attention": lambda panel: stacked({variant.name: attention_by_role(variant) for variant in panel.variants}),
     "fields": field_table,
-    "alignment": lambda panel: stacked({v.name: v.example.query("stage == 'training'") for v in panel.variants}),
+    "alignment": lambda panel: stacked({v.name: _alignment(v) for v in panel.variants}),
     "sweep": sweep_table,
     "reliability": lambda panel: sweep_table(panel, ["reliability"]),
     "repair": repair_table,
@@ -108,32 +108,42 @@ class Chart(NamedTuple):
 
 def score_chart(panel: Panel) -> Chart:
     columns = ["seed", "verdict", "macro_f1", "macro_f1_without_marker", "training_layout_f1", "chance"]
+    variants = [*panel.variants, *panel.frozen]
+    firsts = {name: first for first, rest in panel.same_fits(v.name for v in variants).items() for name in rest}
     rows = [
         v.rows[columns].assign(
-            name=_long_name(v), is_baseline=v is panel.excl, layout=v.name, keeps_marker=v.keeps_marker
+            name=_long_name(v) + (f" (one fit with {firsts[v.name]})" if v.name in firsts else ""),
+            is_baseline=v is panel.excl and not v.is_frozen,
+            layout=v.name,
+            keeps_marker=v.keeps_marker,
+            generates=v.spec.generates,
+            frozen=v.is_frozen,
         )
-        for v in panel.variants
+        for v in variants
     ]
-    return Chart("scores", panel.title, pd.concat(rows).reset_index(), [variant.name for variant in panel.variants])
+    return Chart("scores", panel.title, pd.concat(rows).reset_index(), [variant.name for variant in variants])
 
 
 def leading_chart(panel: Panel) -> Chart:
-    models = panel.conditions
-    return Chart("conditions", panel.title, conditions_frame(models)) if models else score_chart(panel)
+    """The one that gives the answer: a marker's effect, or a sweep that has every layout, or the scores."""
+    if conditions := panel_chart(panel, "conditions"):
+        return conditions
+    sweep = panel_chart(panel, "sweep")
+    return sweep if sweep and len(sweep.layouts) == len(panel.perturbed) else score_chart(panel)
 
 
 def panel_charts(panel: Panel) -> dict[str, Chart]:
     """In the order of the page. The sweep's figure covers reliability."""
-    kinds = "confusion", "attention", "fields", "alignment", *PROBES, "sweep", "repair"
-    charts = {kind: chart for kind in kinds if (chart := panel_chart(panel, kind))}
-    return {(first := leading_chart(panel)).kind: first, "scores": score_chart(panel), **charts}
+    kinds = "conditions", "scores", "confusion", "attention", "fields", "alignment", *PROBES, "sweep", "repair"
+    return {kind: chart for kind in kinds if (chart := panel_chart(panel, kind))}
 
 
 def panel_chart(panel: Panel, kind: str) -> Chart | None:
     """Confusion matrices are summed over seeds, and attention is averaged. Deeper probes show one seed."""
-    if kind in ("scores", "conditions"):
-        chart = score_chart(panel) if kind == "scores" else leading_chart(panel)
-        return chart if chart.kind == kind else None
+    if kind == "scores":
+        return score_chart(panel)
+    if kind == "conditions":
+        return Chart(kind, panel.title, conditions_frame(models)) if (models := panel.conditions) else None
     if not len(table := _probe_views(kind, panel) if kind in PROBES else OF_PANEL[kind](panel)):
         return None
     layouts, same_fits = list(table.layout.unique()), {}
@@ -187,8 +197,18 @@ def _probe_views(name: str, panel: Panel) -> pd.DataFrame:
 
 def _long_name(variant: Variant) -> str:
     """For a bar, which is a score in use."""
-    spec = variant.runs[0].spec
+    spec = variant.spec
     return f"{variant.name}: {describe_scored(spec) if spec.layout.marker else variant.description}"
+
+
+def _alignment(variant: Variant) -> pd.DataFrame:
+    """Virtual tokens have no ids, so they are not among those stored."""
+    tokens = variant.example.query("stage == 'training'")
+    if not variant.spec.virtual_tokens:
+        return tokens
+    virtual = {"token": f"{variant.spec.virtual_tokens} virtual", "role": "virtual", "read": False, "visible": True}
+    first = tokens.head(1).assign(**virtual, position=-1, field="", target="", attention=float("nan"))
+    return pd.concat([first, tokens])
 
 
 def _confusion(variant: Variant) -> pd.DataFrame:

@@ -1,25 +1,25 @@
-"""A panel's measures along some axis: epochs, training rows, a label's reliability, fields and a grid's points."""
+"""A panel's measures along some axis: epochs, training rows, a sweep's settings, fields and a grid's points."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.metrics import resampled_macro_f1, score_interval
-from labelprobe.report.panels import REPAIRED, Panel, Variant, family, inputs_key, short_model, told_apart
+from labelprobe.report.panels import OWN_REPLY, REPAIRED, Panel, Variant, family, inputs_key, short_model, told_apart
 from labelprobe.store.record import Record
 from labelprobe.store.run import Run
+from perturbations.sweeps import SWEEPS, curve_of
 
 CURVES = ("validation_macro_f1", "validation_loss", "gradient_norm")
 
-SWEEPS = ("reliability",)
 OF_SEEDS = ("seed", "macro_f1", "training_layout_f1", "retained", "swap_follow", "leak_bits", "chance", "outcome")
 SHARES = ["attention", "pretrained", "uniform"]
-FIXED, LABEL, MARKER = "(fixed words)", "(label)", "(marker)"
+FIXED, LABEL, MARKER, VIRTUAL = "(fixed words)", "(label)", "(marker)", "(virtual tokens)"
+IN_TARGET = " in the target"
 
 Point = tuple[tuple[str, Any], ...]
 
@@ -28,7 +28,7 @@ def convergence_tables(panels: Sequence[Panel]) -> dict[str, pd.DataFrame]:
     """The paper's Fig. 8 for each data set: the `excl` runs on the most training rows, over seeds."""
     by_data: dict[str, list[Variant]] = defaultdict(list)
     for panel in panels:
-        if panel.excl and panel.first.record.fitting:
+        if panel.excl and panel.is_trained:
             by_data[panel.first.record.data.name].append(panel.excl)
     tables = {}
     for data, variants in by_data.items():
@@ -48,9 +48,10 @@ def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
     """The paper's Fig. 9: `excl` by the number of training rows, wherever there are several."""
     lines: dict[object, dict[int, Variant]] = defaultdict(dict)
     for panel in panels:
-        if panel.excl and (record := panel.first.record).fitting:
+        if panel.excl and panel.is_trained:
+            record = panel.first.record
             # Worked examples come from the sample, so their tokens may change along a line.
-            wording = None if record.spec.instruction == "few-shot" else record.prompt
+            wording = None if record.spec.instruction == "few-shot" or record.spec.shots else record.prompt
             # Two limits that both take every row are one point, and not twice the seeds.
             lines[record.condition("seed", "train_per_class"), wording].setdefault(_train_rows(panel.excl), panel.excl)
     several = [list(variants.values()) for variants in lines.values() if len(variants) > 1]
@@ -68,17 +69,17 @@ def scale_table(panels: Sequence[Panel]) -> pd.DataFrame:
     return _over_seeds(pd.DataFrame(rows), ["group", "series", "train_rows"]) if rows else pd.DataFrame()
 
 
-def sweep_table(panel: Panel, sweeps: Sequence[str] = SWEEPS, through: Run | None = None) -> pd.DataFrame:
+def sweep_table(panel: Panel, sweeps: Sequence[str] = (*SWEEPS,), through: Run | None = None) -> pd.DataFrame:
     """A row for each `seed` of each point of each curve. `value`, `low` and `high` are the point's, over its seeds.
 
     A curve has the layouts that differ only in one of the `sweeps`. With `through`, only the curves of that run.
     """
     rows = []
     for sweep in sweeps:
-        for series, variants in _curves(panel, sweep, through):
+        for series, variants in sweep_curves(panel, sweep, through):
             for variant in variants:
-                point = {"sweep": sweep, "series": series, "layout": variant.name, "at": _setting(variant, sweep)}
-                point |= score_with_interval(variant) | {"trained": variant.mean.training_layout_f1}
+                point = {"sweep": sweep, "series": series, "layout": variant.name, "at": sweep_setting(variant, sweep)}
+                point |= variant.score._asdict() | {"trained": variant.mean.training_layout_f1}
                 point |= {"excl": panel.excl.mean.macro_f1 if panel.excl else np.nan}
                 rows += [point | seed for seed in variant.rows[list(OF_SEEDS)].to_dict("records")]
     return pd.DataFrame(rows)
@@ -96,20 +97,22 @@ def reliability_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
     return sweep_points(table).assign(reliability=lambda points: points["at"]) if len(table) else table
 
 
-def _curves(panel: Panel, sweep: str, through: Run | None) -> Iterator[tuple[str, list[Variant]]]:
+def sweep_curves(panel: Panel, sweep: str, through: Run | None = None) -> Iterator[tuple[str, list[Variant]]]:
     """Each with the name of the layout that was swept, and its points in order."""
     curves: dict[object, list[Variant]] = defaultdict(list)
     for variant in panel.perturbed:
-        if through is None or _curve(variant.runs[0], sweep) == _curve(through, sweep):
-            curves[_curve(variant.runs[0], sweep)].append(variant)
+        if (curve := _curve(variant.runs[0], sweep)) and (through is None or curve == _curve(through, sweep)):
+            curves[curve].append(variant)
     for variants in curves.values():
-        variants.sort(key=lambda variant: _setting(variant, sweep))
-        if len(variants) > 1 and any(0 < _setting(variant, sweep) < 1 for variant in variants):
-            yield variants[-1].name, variants
+        variants.sort(key=lambda variant: sweep_setting(variant, sweep))
+        settings = {sweep_setting(variant, sweep) for variant in variants}
+        # Two of the Cases are one template at the reliabilities 0 and 1, and nobody asked for their curve.
+        if len(settings) > 1 and (sweep != "reliability" or settings != {0, 1}):
+            yield re.sub(rf"-({sweep}-|r)\d[\d.]*", "", variants[-1].name), variants
 
 
-def _setting(variant: Variant, sweep: str) -> float:
-    return getattr(variant.runs[0].spec.layout, sweep)
+def sweep_setting(variant: Variant, sweep: str) -> float:
+    return getattr(variant.spec.layout, sweep)
 
 
 def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
@@ -129,22 +132,15 @@ def repair_table(panel: Panel, through: Run | None = None) -> pd.DataFrame:
             change = "read at the label" if "read at the label" in repairs else "drop the label"
             rows += [
                 {"layout": before.name, "change": change, "stage": stage, "verdict": variant.verdict}
-                | {**score_with_interval(variant), "outcome": variant.outcome}
+                | {**variant.score._asdict(), "outcome": variant.outcome}
                 for stage, variant in (("before", before), ("after", repairs[change]))
             ]
     return pd.DataFrame(rows)
 
 
-def score_with_interval(variant: Variant) -> dict[str, float]:
-    """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
-    resampled = np.mean([resampled_macro_f1(*run.targets()) for run in variant.runs], axis=0)
-    low, high = score_interval(resampled, int(variant.rows["rows"].iloc[0]))
-    return {"value": variant.mean.macro_f1, "low": low, "high": high}
-
-
 def efficiency_table(panels: Sequence[Panel]) -> pd.DataFrame:
     """The paper's Table 5: the means over each panel's `excl` fits."""
-    variants = [panel.excl for panel in panels if panel.excl and panel.first.record.fitting]
+    variants = [panel.excl for panel in panels if panel.excl and panel.is_trained]
     rows = []
     for name, variant in zip(_series_names(variants), variants, strict=True):
         mean = variant.rows.mean(numeric_only=True)
@@ -164,9 +160,9 @@ def efficiency_table(panels: Sequence[Panel]) -> pd.DataFrame:
 
 
 def _curve(run: Run, sweep: str) -> object:
-    """What stays the same while the label's reliability varies."""
-    layout, record = run.spec.layout, run.record
-    return layout.train, layout.eval, run.spec.read_at, replace(record.prompt, reliability=1.0), record.data.sample
+    """What stays the same along the sweep. None if the run is on no such curve."""
+    layout, record = curve_of(run.spec.layout, sweep), run.record
+    return layout and (layout, run.spec.read_at, record.prompt.eval, record.data.sample)
 
 
 def _series_names(variants: Sequence[Variant]) -> list[str]:
@@ -184,14 +180,17 @@ def _over_seeds(long: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
 
 def attention_by_role(variant: Variant) -> pd.DataFrame:
-    """The mean share by layer, head and role, over texts and seeds."""
-    return _fields_over_seeds([_summed(_attention(run), ["layer", "head", "role"], ["row"]) for run in variant.runs])
+    """The mean share by layer, head and role, over texts and seeds. With two stacks, also by `kind` of attention."""
+    stored = [_attention(run) for run in variant.runs]
+    by = [name for name in ("layer", "head", "role", "kind") if name in stored[0]]
+    return _fields_over_seeds([_summed(shares, by, ["row"]) for shares in stored])
 
 
 def field_table(panel: Panel) -> pd.DataFrame:
     """A row for each layout and field, in the training layout. Empty unless there are fields to tell apart."""
     tables = {variant.name: _by_field(variant) for variant in panel.variants}
-    if len({field for table in tables.values() for field in table.field} - {FIXED, LABEL, MARKER}) < 2:
+    fields = {field.removesuffix(IN_TARGET) for table in tables.values() for field in table.field}
+    if len(fields - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
     return stacked(tables)
 
@@ -203,9 +202,14 @@ def stacked(tables: Mapping[str, pd.DataFrame | None]) -> pd.DataFrame:
 
 
 def part_names(tokens: pd.DataFrame) -> pd.Series:
-    """Each token's field, unless it is the label or a fixed word. A label inside a field is a marker."""
+    """Each token's field, unless it is the label or a fixed word. A label inside a field is a marker.
+
+    The shares of an encoder-decoder's target add up apart from those of its source, so they are named apart.
+    """
     label, bare = tokens.role == "label", tokens.field == ""
-    return tokens.field.mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
+    names = tokens.field.replace(OWN_REPLY).mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
+    names = names.mask(tokens.role == "virtual", VIRTUAL)
+    return names.mask(tokens.kind == "self", names + IN_TARGET) if "kind" in tokens else names
 
 
 def _by_field(variant: Variant) -> pd.DataFrame:

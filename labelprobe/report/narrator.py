@@ -9,14 +9,15 @@ from typing import NamedTuple
 import pandas as pd
 
 from labelprobe.encoding.verdict import Verdict
-from labelprobe.judgement import HARMED, beats_chance, follows
+from labelprobe.judgement import HARMED, beats_chance, follows, holds
 from labelprobe.pages.rendering import percent
-from labelprobe.probing import PROBES
-from labelprobe.report.panels import Panel, Variant, counted, label_comes_last, list_inputs
-from labelprobe.store.conditions import Conditions, evidence, leaning_advice, opening
+from labelprobe.report.curves import sweep_curves, sweep_setting
+from labelprobe.report.panels import Panel, Variant, counted, describe_shots, label_comes_last, list_inputs
+from labelprobe.store.conditions import Conditions, evidence, leaning_advice, mend_advice, opening
 from labelprobe.store.run import Run
 from perturbations.errors import and_list, option
-from perturbations.templates import CHOICES
+from perturbations.sweeps import SWEEPS
+from perturbations.templates import CHOICES, content_fields
 
 OUTCOMES = {
     "held": "kept the score",
@@ -31,9 +32,12 @@ LEAKING = (
     (("leak",), "leaks", "leak"),
     (("suspect",), "may leak", "may leak"),
     (("safe", "mismatch"), "does not leak", "do not leak"),
+    (("reply",), "reasons before the label", "reason before the label"),
 )
 LEANING_TONES = {"leans": "leak", "unclear": "", "inconclusive": "", "does not lean": "safe"}  # The worst comes first.
 ONE_CLASS_FROM = 0.8  # The share of texts with one prediction that is worth a sentence.
+UNPARSED_FROM = 0.1  # The share of replies with no label that explains a score.
+MOST_CURVES = 3  # That are spelt out.
 SCAN = "That covers how the input is built. For a label hidden in the texts themselves, scan the data."
 ALIKE = "Train on the input that the model gets in use"
 SCORED_WITH_IT = "These runs cannot tell, since the texts that they are scored on have it too."
@@ -58,6 +62,7 @@ class Conclusion(NamedTuple):
     """`tone` is the worst verdict, and `shown` the layout whose input explains it best.
 
     Without `advice`, all that is left to do is a scan. `command` carries out either, and is to be pasted whole.
+    `also` has further findings, each under its name.
     """
 
     tone: str
@@ -68,12 +73,15 @@ class Conclusion(NamedTuple):
     command: str = ""
     where: str = ""
     tally: str = ""
+    also: tuple[tuple[str, str], ...] = ()
+    about_reply: bool = False
 
     @property
     def points(self) -> list[tuple[str, str]]:
         """What follows `happened`, each under its name."""
         advice = self.advice or (SCAN if self.shown else "")
-        named = {"Where": self.where, "What it costs": self.cost, "All runs": self.tally, "What to do": advice}
+        named = {"Where": self.where, "What it costs": self.cost, **dict(self.also)}
+        named |= {"All runs": self.tally, "What to do": advice}
         return [(name, text) for name, text in named.items() if text]
 
     def __str__(self) -> str:
@@ -82,14 +90,28 @@ class Conclusion(NamedTuple):
 
 
 def conclude(panels: Sequence[Panel]) -> Conclusion:
+    """The answer is about the trained runs, if there are any."""
+    results = [Result(panel, variant) for panel in panels for variant in panel.variants]
+    if not results:
+        return Conclusion("", "No run has finished.")
+    trained = [result for result in results if not result.variant.is_frozen]
+    found = _with_doubts(_from_runs(trained) if trained else _untrained(results), trained or results)
+    replies = [result for result in trained if result.variant.spec.layout.reply]
+    replies = [result for result in replies if not (found.about_reply and result == found.shown)]
+    beside = found.shown.panel.frozen if found.shown else ()
+    also = {
+        "Other replies" if found.about_reply else "Replies": _other_replies(replies, found.about_reply),
+        "Sweep": _sweeps(panels),
+        "Without training": f"The pretrained model scores {_frozen_scores(beside)}." if beside else "",
+    }
+    return found._replace(also=(*found.also, *also.items()))
+
+
+def _with_doubts(found: Conclusion, results: Sequence[Result]) -> Conclusion:
     """Whether the label leaks is known from the tokens, so that is said however training went.
 
     Where it does not, what the scan of the data found stands in the way of an all-clear.
     """
-    results = [Result(panel, variant) for panel in panels for variant in panel.variants]
-    if not results:
-        return Conclusion("", "No run has finished.")
-    found = _from_runs(results)
     if found.tone == "leak":
         return found
     if suspects := [r for r in results if r.verdict.suspect and not r.variant.examined_on_marker]:
@@ -121,10 +143,32 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         partial,
         "reads only a part of excl's input, so a lower score is to be expected, whatever the outcome is called.",
     )
-    judged = [variant for variant in panel.perturbed if not variant.keeps_marker and variant not in partial]
     note(
-        [variant for variant in judged if variant.verdict == "leak" and "held" in variant.outcomes],
+        [variant for variant in panel.variants if variant.reasons_first and not variant.measured_marker],
+        "macro-F1 is by generation. The training layout has the gold reasoning, and label attention and swap follow "
+        "are that reasoning's.",
+    )
+    note(
+        [variant for variant in panel.variants if variant.mean.unparsed_share >= UNPARSED_FROM],
+        "many replies name no label, and count as wrong. Read some of them before quoting the score or the outcome.",
+    )
+    note(
+        [variant for variant in panel.variants if variant.is_frozen and variant.spec.layout.shows_label],
+        "nothing was trained. The training layout is the pretrained model's score with the row's own label in sight.",
+    )
+    judged = [v for v in panel.perturbed if not (v.keeps_marker or v.spec.layout.reply or v in partial)]
+    held = [variant for variant in judged if variant.verdict == "leak" and "held" in variant.outcomes]
+    note(
+        [variant for variant in held if variant.spec.layout.coverage == 1],
         "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
+    )
+    note(
+        [variant for variant in held if variant.spec.layout.coverage < 1],
+        "the verdict is leak, yet the score held: the rows that show no label train the model as excl's do.",
+    )
+    note(
+        [v for v in judged if v.spec.head == "answer" and v.verdict == "safe" and label_comes_last(v.spec.layout)],
+        "the model writes the class's name where the label stands, so it never sees that label or what follows it.",
     )
     note(
         [variant for variant in judged if variant.verdict in ("safe", "mismatch") and HARMED & set(variant.outcomes)],
@@ -164,11 +208,13 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
 
 def mechanism(run: Run) -> list[str]:
     """A sentence for each probe that has been run and has something to say."""
+    from labelprobe.probing import PROBES  # It loads Matplotlib, which the other sentences do without.
+
     return [sentence for probe in PROBES.values() if (sentence := probe.sentence(run))]
 
 
 def _from_runs(results: Sequence[Result]) -> Conclusion:
-    """The first of these that applies: a model that leans, a marker, a leak, a mismatch, a partial input, none."""
+    """The first of these that applies: a model that leans, a marker, a leak, a mismatch, a reply, a partial input."""
     examined = [(r, scores) for r in results if r.variant.examined_on_marker and (scores := r.variant.conditions)]
     if len(examined) == len(results) or any(scores.leaning == "leans" for _, scores in examined):
         return _leaning(*min(examined, key=lambda pair: (list(LEANING_TONES).index(pair[1].leaning), pair[1].worst)))
@@ -179,8 +225,10 @@ def _from_runs(results: Sequence[Result]) -> Conclusion:
         found = _marked(marked, tried)
     elif leaking := [result for result in tried if result.variant.verdict == "leak"]:
         found = _leaking(leaking, tried)
-    elif odd := [r for r in tried if r not in partial and (r.is_harmed or r.variant.verdict == "mismatch")]:
+    elif odd := [r for r in tried if r not in partial and (_falls_unexplained(r) or r.variant.verdict == "mismatch")]:
         found = _mismatched(odd)
+    elif replies := [result for result in tried if result.variant.spec.layout.reply]:
+        found = _replying(_most_flattered(replies))
     elif partial:
         found = _partial(max(partial, key=lambda result: result.variant.mean.macro_f1))
     else:
@@ -188,18 +236,25 @@ def _from_runs(results: Sequence[Result]) -> Conclusion:
     return found._replace(tally=_tally([result.variant for result in tried]))
 
 
+def _falls_unexplained(result: Result) -> bool:
+    return result.is_harmed and not result.variant.spec.layout.reply
+
+
 def _leaning(result: Result, found: Conditions) -> Conclusion:
     happened = opening(found, result.panel.plain_title, result.variant.runs[0].spec.layout.marker)
-    return Conclusion(LEANING_TONES[found.leaning], happened, evidence(found), leaning_advice(found), result)
+    spec, advice = result.variant.spec, leaning_advice(found)
+    if found.leaning == "leans" and (spec.layout.reply or spec.label_in or spec.virtual_tokens):
+        advice = f"A repair does not take this kind of model, so {mend_advice()}."
+    return Conclusion(LEANING_TONES[found.leaning], happened, evidence(found), advice, result)
 
 
 def _marked(marked: Sequence[Result], tried: Sequence[Result]) -> Conclusion:
     """A layout that leaks too would hide what the marker alone does, so it is the last to be quoted."""
-    first = min(marked, key=lambda result: result.verdict.route is not None)
+    first = min(marked, key=lambda result: result.verdict.route in ("self", "attention"))
     verdict, record = first.verdict, first.variant.runs[0].record
     happened = f"The label leaks through the data itself: it is given away by {verdict.marker}."
     cost = _marker_cost(first)
-    if leaking := [result for result in tried if result.verdict.route]:
+    if leaking := [result for result in tried if result.verdict.route in ("self", "attention")]:
         cost += f" Besides that, the model can see the label itself in {_inputs(leaking, tried)}."
     if verdict.marker_field in set(record.spec.layout.columns) - {CHOICES, *record.data.text_columns}:
         advice = f"Take {verdict.marker_field} out of the template. Scan the data to see the rows."
@@ -245,6 +300,112 @@ def _mismatched(odd: Sequence[Result]) -> Conclusion:
     else:
         happened = f"The layout does not leak the label, yet the score falls with {variant.plain_name}."
     return Conclusion("mismatch", happened, _joined(_scores(worst), _reading(worst)), f"{ALIKE}.", worst)
+
+
+def _replying(result: Result) -> Conclusion:
+    panel, variant = result
+    mean, chance = variant.mean, variant.rows.chance.mean()
+    trained_here = variant.runs[0].record.fitting is not None
+    start = f"With {variant.plain_name}," if trained_here else f"In the replies of {panel.plain_title},"
+    if variant.reasons_first:
+        happened = f"{start} the label is read from reasoning that the model writes first. That is no leak, but only "
+        happened += "generation can score it."
+        advice = "Report the score by generation, and choose checkpoints by it. A score or a loss with the gold "
+        advice += "reasoning does not show how often the model is right."
+        if not trained_here:
+            advice += " The model needs no repair: in use it has only its own reasoning."
+    else:
+        happened, advice = f"{start} the label comes before any reasoning, so it does not leak.", ""
+    if mean.unparsed_share >= UNPARSED_FROM:
+        more = (
+            f"let it write more ({option('max_new_tokens')}) or train longer" if trained_here else "check the template"
+        )
+        advice = _joined(advice, f"Read the replies that name no label, and {more}.")
+    elif not beats_chance(mean.macro_f1, chance, variant.rows.chance_sd.mean()):
+        advice = _joined(advice, "By itself, this model has not learnt the task: it does not clearly beat guessing.")
+    cost = _reply_scores(result)
+    if panel.excl:
+        cost += f" Trained with no reply, it scores {percent(panel.excl.mean.macro_f1)}."
+    is_sound = holds(mean.macro_f1, mean.training_layout_f1, chance) and not result.is_harmed
+    tone = "safe" if is_sound else "mismatch"
+    return Conclusion(tone, happened, cost, advice, result, "" if advice else _scan_command(result), about_reply=True)
+
+
+def _most_flattered(replies: Sequence[Result]) -> Result:
+    return max(
+        replies, key=lambda r: (r.variant.reasons_first, r.variant.mean.training_layout_f1 - r.variant.mean.macro_f1)
+    )
+
+
+def _reply_scores(result: Result) -> str:
+    variant, mean = result.variant, result.variant.mean
+    sentences = [f"Writing its own reply, {result.panel.plain_title} scores {percent(mean.macro_f1)} {_scale(result)}."]
+    if variant.reasons_first:
+        gain = round(mean.training_layout_f1, 3) - round(mean.macro_f1, 3)
+        flattered = f"which flatters it by {percent(gain)} points" if gain > 0 else "which is no more"
+        sentences.append(f"Given the gold reasoning, it scores {percent(mean.training_layout_f1)}, {flattered}.")
+        if pd.notna(mean.swap_follow) and not variant.measured_marker:
+            sentences.append(f"Given another class's, it answers with that class on {mean.swap_follow:.0%} of texts.")
+        if (cut := variant.runs[0].probe_table("commitment")) is not None:
+            right = cut.query("measure == 'accuracy' and reasoning == 'gold' and kept == 0").value
+            sentences.append(f"With no reasoning at all, it gets {right.mean():.0%} of {len(right)} texts right.")
+        if pd.notna(mean.label_loss_share):
+            sentences.append(f"The label has {mean.label_loss_share:.1%} of the loss on gold replies.")
+    if mean.unparsed_share > 0:
+        sentences.append(_unparsed(variant))
+    return " ".join(sentences)
+
+
+def _unparsed(variant: Variant) -> str:
+    return f"Of its replies, {variant.mean.unparsed_share:.1%} name no label and count as wrong."
+
+
+def _other_replies(replies: Sequence[Result], in_brief: bool) -> str:
+    """Unless `in_brief`, the one that is flattered most is told in full."""
+    if not replies:
+        return ""
+    if not in_brief:
+        first = _most_flattered(replies)
+        return f"{_replying(first).happened} {_reply_scores(first)}"
+    several = len({result.panel for result in replies}) > 1
+    scores = [
+        f"{percent(variant.mean.macro_f1)} with {variant.plain_name}{f' of {panel.plain_title}' if several else ''}"
+        for panel, variant in replies
+    ]
+    return f"By generation, the score is {list_inputs(scores, scores)}."
+
+
+def _untrained(results: Sequence[Result]) -> Conclusion:
+    """About the panel that scores best."""
+    best = max(results, key=lambda result: (result.variant.spec.is_baseline, result.variant.mean.macro_f1))
+    plain = [variant for variant in best.panel.variants if variant.spec.is_baseline] or [best.variant]
+    happened = f"Nothing was trained. {best.panel.plain_title} scores {_frozen_scores(plain)} {_scale(best)}."
+    shown = ""
+    if labelled := [v for v in best.panel.variants if v.spec.layout.shows_class and not v.spec.layout.reply]:
+        most = max(labelled, key=lambda variant: variant.mean.training_layout_f1)
+        shown = f"With the row's own label in its input, it scores up to {percent(most.mean.training_layout_f1)}"
+        shown += f" ({most.name}), and there follows a wrong one on {most.mean.swap_follow:.0%} of texts."
+    advice = "To set trained runs beside these, run the same model and data into this folder with another method."
+    return Conclusion("", happened, "", advice, best, also=(("With the label shown", shown),))
+
+
+def _frozen_scores(variants: Sequence[Variant]) -> str:
+    shots = [describe_shots(variant.spec) for variant in variants]
+    named = (
+        f"{words} ({v.name})" if shots.count(words) > 1 else words for words, v in zip(shots, variants, strict=True)
+    )
+    return and_list(f"{percent(v.mean.macro_f1)} with {words}" for v, words in zip(variants, named, strict=True))
+
+
+def _sweeps(panels: Sequence[Panel]) -> str:
+    curves = [(panel, sweep, *curve) for panel in panels for sweep in SWEEPS for curve in sweep_curves(panel, sweep)]
+    sentences = []
+    for panel, sweep, name, variants in curves[:MOST_CURVES]:
+        scores = and_list(f"{percent(v.mean.macro_f1)} at {sweep_setting(v, sweep):g}" for v in variants)
+        sentences.append(f"By {sweep}, {name}{f' of {panel.plain_title}' if len(panels) > 1 else ''} scores {scores}.")
+    if len(curves) > MOST_CURVES:
+        sentences.append(f"The report has {counted(len(curves) - MOST_CURVES, 'more curve')}.")
+    return " ".join(sentences)
 
 
 def _partial(result: Result) -> Conclusion:
@@ -307,21 +468,30 @@ def _tally(tried: Sequence[Variant]) -> str:
         return ""
     sentences = []
     for verdicts, of_one, of_several in LEAKING:
-        if outcomes := Counter(name for variant in tried if variant.verdict in verdicts for name in variant.outcomes):
+        alike = [variant for variant in tried if ("reply" if variant.reasons_first else variant.verdict) in verdicts]
+        if outcomes := Counter(name for variant in alike for name in variant.outcomes):
             counts = and_list(f"{count} {OUTCOMES[name]}" for name, count in outcomes.most_common())
             runs = outcomes.total()
             sentences.append(f"Of {counted(runs, 'run')} that {of_one if runs == 1 else of_several}, {counts}.")
-    # Runs that share a fit are one piece of evidence.
-    foretold = {
+    if foretold := _foretold(tried):
+        right, fits = sum(foretold), counted(len(foretold), "fit")
+        stacks = {stack: _foretold([v for v in tried if v.spec.label_in == stack]) for stack in ("source", "target")}
+        each = [f"{sum(some)} of {len(some)} with the label in the {stack}" for stack, some in stacks.items() if some]
+        apart = f": {and_list(each)}" if len(each) > 1 else ""
+        sentences.append(f"The verdict, given before training, foretold {right} of {fits} with a clear outcome{apart}.")
+    return " ".join(sentences)
+
+
+def _foretold(tried: Sequence[Variant]) -> list[bool]:
+    """For each fit, since runs that share one are one piece of evidence. What reasoning costs, no verdict foretells."""
+    by_fit = {
         row.fit: (variant.verdict == "leak") == (row.outcome in HARMED)
         for variant in tried
+        if not (variant.keeps_marker or variant.reasons_first or variant.verdict == "suspect")
         for row in variant.rows.itertuples()
-        if row.outcome in ("held", *HARMED) and not variant.keeps_marker and variant.verdict != "suspect"
+        if row.outcome in ("held", *HARMED)
     }
-    if foretold:
-        right, fits = sum(foretold.values()), counted(len(foretold), "fit")
-        sentences.append(f"The verdict, given before training, foretold {right} of {fits} with a clear outcome.")
-    return " ".join(sentences)
+    return list(by_fit.values())
 
 
 def _scores(result: Result, one_of_many: bool = False, baseline: str = "with no label") -> str:
@@ -354,6 +524,8 @@ def _reading(result: Result) -> str:
                 f"It follows a wrong label on {mean.swap_follow:.0%} of texts: there it has learnt to copy the label."
             )
         return f"It follows a wrong label on only {mean.swap_follow:.0%} of texts."
+    if mean.unparsed_share >= UNPARSED_FROM:
+        return _unparsed(variant)
     if result.is_harmed and mean.top_class_share >= ONE_CLASS_FROM:
         return f"In use it gives {mean.top_class_share:.0%} of the texts one and the same answer."
     if variant.outcome == "held":
@@ -386,7 +558,8 @@ def _scan_command(result: Result, mend: bool = False) -> str:
     words, texts = list(record.data.arguments), record.data.text_columns
     if not words:
         return ""
-    if added := [name for name in record.spec.layout.columns if name not in (CHOICES, *texts)]:
+    asked = content_fields(f"{record.spec.layout.train} {record.spec.layout.eval}")  # A reply is meant to tell.
+    if added := [name for name in dict.fromkeys(asked) if name not in ("text", CHOICES, *texts)]:
         for name in added if "--text-column" in words else (*texts, *added):
             words += ["--text-column", name]
     if mend:
@@ -403,9 +576,10 @@ def _worst(results: Sequence[Result]) -> Result:
 
 
 def _can_read_earlier(variant: Variant) -> bool:
-    """With several labels a text, each slot would still see the earlier ones."""
-    spec, several = variant.runs[0].spec, variant.runs[0].record.data.multi_label
-    return spec.read_at == "last" and label_comes_last(spec.layout) and not variant.marker and not several
+    """With several labels a text, each slot would still see the earlier ones. A source is seen from everywhere."""
+    spec, several = variant.spec, variant.runs[0].record.data.multi_label
+    stays_in_sight = several or variant.marker or spec.label_in == "source"
+    return spec.read_at == "last" and label_comes_last(spec.layout) and not stays_in_sight
 
 
 def _scored_early(run: Run) -> bool:
@@ -419,7 +593,7 @@ def _inputs(chosen: Sequence[Result], tried: Sequence[Result]) -> str:
 
 def _layout_names(variants: Sequence[Variant]) -> str:
     names = list(dict.fromkeys(variant.name for variant in variants))
-    if any(variant.runs[0].spec.case is None for variant in variants):
+    if any(variant.spec.case is None or variant.is_frozen for variant in variants):
         return and_list(names)
     return f"{'Cases' if len(names) > 1 else 'Case'} {and_list(name.removeprefix('case-') for name in names)}"
 

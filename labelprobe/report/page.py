@@ -5,7 +5,6 @@ Real inputs are shown in it twice: as trained and as used, and token by token wi
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -20,32 +19,36 @@ from labelprobe.pages.rendering import (
     packed_address,
     render,
 )
-from labelprobe.pages.text import MOST_TOKENS, Stretch, attribution_html, joined, token_text, token_tip, visible
+from labelprobe.pages.text import (
+    MOST_TOKENS,
+    ROLE_COLOURS,
+    attribution_html,
+    token_text,
+    token_tip,
+)
 from labelprobe.report.charts import ReportFiles, leading_chart, panel_charts, probed_run, slug, study_charts
+from labelprobe.report.inputs import FROZEN_STAGES, MARKED_STAGES, STAGES, input_key, marked_inputs
 from labelprobe.report.narrator import Conclusion, conclude, mechanism, remarks
-from labelprobe.report.panels import Panel, Variant, describe_setting
+from labelprobe.report.panels import SHOTS, Panel, describe_setting, in_full
 from labelprobe.report.tables import (
     examples_table,
     fields_table,
+    further_tables,
+    generated_table,
     marker_table,
     mechanism_table,
     overview_table,
+    replies_table,
     run_tags,
     study_tables,
     summary_table,
+    sweeps_table,
 )
 from labelprobe.store.record import About
 from labelprobe.store.run import Run
-from perturbations.errors import and_list
-from perturbations.templates import field_names
 
-FEW_PANELS = 8  # Beyond this, set-ups with nothing but an excl run appear in the tables alone.
 LEADING = ("summary", "strategies", "layouts")
 Failures = Sequence[Mapping[str, Any]]
-
-STAGES = {"training": "as trained", "evaluation": "as used"}
-MARKED_STAGES = {"training": "with the marker", "evaluation": "without it"}
-LONGEST, SLOT = 160, "[answer]"
 
 PAGE_VALUES = 4_000_000  # Attention weights in one page, beyond those of each layout's first text.
 TEXTS_BY_ROLE, LONGEST_NAME, LONGEST_TEXT = 3, 60, 200
@@ -60,8 +63,9 @@ def render_report(
     tables, several, page = study_tables(panels, about, tuning), len(panels) > 1, _Page(out, panels)
     leading = [page.table(name, tables.pop(name)) for name in LEADING if several and name in tables]
     sections = [page.section(panel) for panel in in_full(panels)]
-    if "summary" in tables:  # The one section has it.
-        out.table("summary", tables.pop("summary"))
+    for name in ("summary", "replies", "sweep"):  # The sections have these.
+        if name in tables:
+            out.table(name, tables.pop(name))
     trailing = [page.table(name, table) for name, table in tables.items()]
     fittings = [run.record.fitting for panel in panels for variant in panel.variants for run in variant.runs]
     conclusion, in_sections = conclude(panels), {notice for section in sections for notice in section["notices"]}
@@ -92,13 +96,17 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
         {
             "panel": panel,
             "image": data_address(leading_chart(panel).draw().png(dpi=85)),
-            "tables": [table for table in (marker_table(panel), summary_table(panel)) if table],
+            "tables": [
+                table
+                for table in (marker_table(panel), summary_table(panel), *further_tables(panel), generated_table(panel))
+                if table
+            ],
             "remarks": remarks(panel),
         }
         for panel in (panels if few else ())
     ]
     tables = {} if few else study_tables(panels, about, pd.DataFrame())
-    shown = [table for name, table in tables.items() if name in ("strategies", "layouts")]
+    shown = [table for name, table in tables.items() if name in ("strategies", "layouts", "replies")]
     return render(
         "notebook.html",
         lead=lead(conclude(panels)),
@@ -107,11 +115,6 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
         failures=failures,
         notices=_notices(panels),
     )
-
-
-def in_full(panels: Sequence[Panel]) -> list[Panel]:
-    """Those that get a section, or a table in the terminal."""
-    return [panel for panel in panels if panel.perturbed or len(panels) <= FEW_PANELS]
 
 
 def lead(conclusion: Conclusion) -> dict[str, Any]:
@@ -168,14 +171,19 @@ class _Page:
         tables = {
             "conditions": marker_table(panel),
             "summary": summary_table(panel),
+            "replies": replies_table([panel]),
+            "sweep": sweeps_table([panel]),
             "fields": fields_table(charts["fields"].data) if "fields" in charts else None,
             "label-use": mechanism_table(panel),
+            "generated": generated_table(panel),
             "examples": examples_table(panel),
         }
         hidden = {"layout", "read_at", "seed", *(record.tuning.grid if record.tuning else ())}
+        hidden |= set(SHOTS) if panel.is_frozen or not record.spec.shots else set()
         settings = record.spec.model_dump(exclude=hidden, exclude_none=True) if record.fitting else {}
         tags = run_tags(panel.first)
         design = {"head": record.spec.head, "instruction": record.spec.instruction, "method": tags.get("method")}
+        design |= {"label_in": record.spec.label_in, "score": "generate" if record.spec.score == "generate" else None}
         return {
             "panel": panel,
             "id": anchor,
@@ -209,73 +217,6 @@ def _switches(panels: Sequence[Panel]) -> dict[str, dict[str, str]]:
     return {name: values for name, values in switches.items() if len(values) > 1}
 
 
-def marked_inputs(variant: Variant) -> list[tuple[str, list[Stretch]]]:
-    """The label is marked, and so is a field that only training has."""
-    tokens = variant.example
-    stages = MARKED_STAGES if variant.conditions else STAGES
-    return [(name.capitalize(), _stretches(tokens[tokens.stage == stage], variant)) for stage, name in stages.items()]
-
-
-def input_key(variant: Variant) -> str:
-    """What is marked, if anything."""
-    if variant.conditions:
-        return "Marked: the marker."
-    shows_label = variant.runs[0].spec.layout.shows_label
-    marks = ([f"the label{_meaning(variant)}"] if shows_label else []) + list(variant.train_only)
-    return f"Marked: {and_list(marks)}." if marks else ""
-
-
-def _meaning(variant: Variant) -> str:
-    """What the marked label stands for, in brackets. Nothing if it is just the class's name."""
-    record, tokens = variant.runs[0].record, variant.example.query("stage == 'training'")
-    layout, classes = record.spec.layout, record.data.classes
-    if record.data.multi_label:
-        return " (a yes or a no for each class, in order)"
-    shown = "".join(compress(_written(tokens), tokens.role == "label")).strip()
-    meant, fields = dict(zip(record.codes, classes, strict=False)), set(field_names(layout.train))
-    if not fields & {"synonym", "paraphrase"}:
-        return f" ({shown} stands for {meant[shown]})" if meant.get(shown, shown) != shown else ""
-    if layout.reliability < 1 or "random" in fields:
-        return f" (“{shown}” stands for a class, which need not be this text's)"
-    if len(record.prompt.targets[0]) > 1:  # A whole answer is stored token by token.
-        return f" (“{shown}” stands for this text's class)"
-    # The label shows the text's class, which is also what the read position is trained to give.
-    target = tokens.target[tokens.read].iloc[0]
-    return f" (“{shown}” stands for {target if record.prompt.pools else meant[target]})"
-
-
-def _stretches(tokens: pd.DataFrame, variant: Variant) -> list[Stretch]:
-    pooled, stretches = tokens.read.all(), list[Stretch]()
-    for token, written in zip(tokens.to_dict("records"), _written(tokens), strict=True):
-        read = token["read"] and not pooled
-        if token["role"] == "special" and not read and written.strip():
-            continue
-        marked = token["role"] == "label" or token.get("field") in variant.train_only
-        words = (
-            SLOT if token["role"] == "slot" else "".join("↵" if c == "\n" else visible(c) for c in written.lstrip(" "))
-        )
-        look = Stretch(words, marked, token["role"] in ("slot", "special"), not token["visible"], read)
-        if written.startswith(" ") or token["role"] == "slot":
-            inside = bool(stretches) and stretches[-1]._replace(text=words) == look
-            stretches.append(look._replace(text=" ") if inside else Stretch(" "))
-        stretches.append(look)
-    return [_cut(stretch) for stretch in joined(stretches[1:] if stretches[0].text == " " else stretches)]
-
-
-def _written(tokens: pd.DataFrame) -> list[str]:
-    """Where only the tokens are stored and they carry no spaces, as WordPiece's do not, each word gets one."""
-    if "written" in tokens:
-        return tokens.written.tolist()
-    if tokens.token.str.startswith(" ").any():
-        return tokens.token.tolist()
-    return [token[2:] if token.startswith("##") else f" {token}" for token in tokens.token]
-
-
-def _cut(stretch: Stretch) -> Stretch:
-    text, half = stretch.text, LONGEST // 2
-    return stretch if len(text) <= LONGEST + 10 else stretch._replace(text=f"{text[:half]} … {text[-half:]}")
-
-
 class TokenView(NamedTuple):
     """`first` has each layout's tokens as the page opens, and `source` all that the script can draw."""
 
@@ -285,6 +226,8 @@ class TokenView(NamedTuple):
     layers: list[int]
     heads: list[int]
     by_head: bool
+    roles: list[str]
+    two_stacks: bool
     source: str
 
 
@@ -309,10 +252,12 @@ def token_view(panel: Panel, layouts_in_page: int) -> TokenView:
     return TokenView(
         {name: _drawn(shown) for name, shown in first.items()},
         names,
-        MARKED_STAGES if panel.only_markers else STAGES,
+        MARKED_STAGES if panel.only_markers else FROZEN_STAGES if panel.is_frozen else STAGES,
         sorted({layer for layer, _ in heads}),
         sorted({head for _, head in heads}),
         any(shown["heads"] for shown in first.values()),
+        [role for role in ROLE_COLOURS if any(role in set(variant.example.role) for variant in panel.variants)],
+        panel.first.spec.label_in is not None,
         packed_address(json.dumps(stored, separators=(",", ":")).encode()),
     )
 

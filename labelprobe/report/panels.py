@@ -1,19 +1,23 @@
 """Runs named and grouped for reading. A panel's runs differ only in layout and seed, so they may be compared."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from labelprobe.spec import RunSpec, digest
+from labelprobe.data.metrics import resampled_macro_f1, score_interval
+from labelprobe.judgement import Score
+from labelprobe.spec import TUNABLE, RunSpec, digest
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.record import Plan
 from labelprobe.store.results import keeps_leak
 from labelprobe.store.run import Run
-from perturbations import Layout
+from perturbations import Layout, Role
 from perturbations.cases import CASES
 from perturbations.errors import and_list
 from perturbations.templates import CHOICES, LABEL_FIELDS, OWN_FIELDS, content_fields, field_names, split_template
@@ -21,16 +25,27 @@ from perturbations.templates import CHOICES, LABEL_FIELDS, OWN_FIELDS, content_f
 REPAIRED = "-repaired"
 DATA_MARKER = "a marker in the data"
 LONGEST_QUOTE, MOST_NAMED = 24, 9
+FEW_PANELS = 8  # Beyond this, set-ups with nothing but an excl run appear in the tables alone.
 SHOWN = {"label": "label", "synonym": "synonym", "paraphrase": "paraphrase", "random": "random label"}
 READ_AT: dict[str | None, str] = {"last": "read at the end", "label": "read where the label is due"}
 HEADS = {"lab": "with a classifier head", "voc": "answering with a label token", "answer": "writing the class's name"}
-METHODS = {"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "full": "full fine-tuning", "head": "only its head trained"}
-
+METHODS = {
+    **{"lora": "LoRA", "dora": "DoRA", "ia3": "IA³", "prompt": "prompt tuning", "prefix": "prefix tuning"},
+    **{"full": "full fine-tuning", "head": "only its head trained", "frozen": "not trained"},
+}
+OWN_REPLY = {"reply.before": "reasoning", "reply.after": "more words"}  # The fields of a chat file's own replies.
+SHOTS = ("shots", "shot_labels")
+FOLLOWING = {
+    "head": ("pooling", "loss"),
+    "method": (*TUNABLE, *SHOTS, "lora_targets", "virtual_tokens", "checkpoint", "loss"),
+}
+"""Settings that may differ between two runs only because their head or their method does."""
 
 MEANS = (
     *("macro_f1", "micro_f1", "training_layout_f1", "retained", "leak_bits", "top_class_share", "effective_classes"),
     *("label_attention", "label_attention_pretrained", "label_attention_uniform"),
     *("label_gradient_share", "swap_follow", "outside_share", "macro_f1_without_marker"),
+    *("unparsed_share", "label_loss_share", "label_token_share"),
 )
 
 
@@ -39,10 +54,25 @@ def describe_layout(spec: RunSpec, has_marker: bool = False) -> str:
     layout = spec.layout
     if layout.marker:
         return "the marker in the text"
-    if parts := _training_parts(spec):
+    if parts := ([describe_shots(spec)] if is_frozen(spec) else []) + _training_parts(spec):
         return ", ".join([*parts, f"and {DATA_MARKER}"] if has_marker else parts)
     label = DATA_MARKER if has_marker else "no label"
     return f"{and_list(dict.fromkeys(content_fields(layout.train)))}, {label}" if layout.columns else label
+
+
+def describe_shots(spec: RunSpec) -> str:
+    labels = "" if spec.shot_labels == "true" else f"{spec.shot_labels}-label "
+    return counted(spec.shots, f"{labels}demonstration") if spec.shots else "no demonstrations"
+
+
+def is_frozen(spec: RunSpec) -> bool:
+    return spec.method == "frozen"
+
+
+def _describe_reply(layout: Layout) -> str:
+    fields = [field for field in field_names(layout.reply) if field == "label" or _is_content(field)]
+    names = dict.fromkeys((OWN_REPLY | {"label": "the label"}).get(field, field) for field in fields)
+    return f"writes {', then '.join(names)}" if len(names) > 1 else "writes the label alone"
 
 
 def _training_parts(spec: RunSpec) -> list[str]:
@@ -51,6 +81,14 @@ def _training_parts(spec: RunSpec) -> list[str]:
     if layout.name.endswith(REPAIRED):
         return ["repaired: " + ("answer read before the label" if layout.shows_label else "label dropped")]
     parts = [_label_place(spec)] if set(field_names(layout.train)) & set(LABEL_FIELDS) else []
+    if layout.reply:
+        parts.append(_describe_reply(layout))
+    elif parts and spec.label_in:
+        parts.append(f"in the {spec.label_in}")
+    if layout.offset is not None:
+        parts.append(f"then {counted(layout.offset, 'more token')}")
+    if layout.coverage < 1:
+        parts.append(f"shown in {100 * layout.coverage:.3g}% of rows")
     if layout.shows_label and 0 < layout.reliability < 1:
         parts.append(f"random in {100 * (1 - layout.reliability):.3g}% of rows")
     if layout.train_only:
@@ -79,7 +117,9 @@ def describe_scored(spec: RunSpec, description: str = "") -> str:
     if spec.layout.marker:
         return "scored with the marker taken out"
     description = description or describe_layout(spec)
-    return f"{description} (in training only)" if spec.layout.shows_label else description
+    if not spec.layout.shows_label or spec.layout.reply:
+        return description
+    return f"{description} ({'taken out here' if is_frozen(spec) else 'in training only'})"
 
 
 def list_inputs(chosen: Sequence[str], tried: Sequence[str]) -> str:
@@ -106,6 +146,10 @@ def describe_setting(name: str, value: object) -> str:
         "instruction": "no instruction" if value == "none" else f"{value} instruction",
         "data": f"on {value}",
         "train_per_class": f"{value} rows a class",
+        "label_in": f"label in the {value}",
+        "score": "scored by generation" if value == "generate" else "classes ranked",
+        "shots": f"{value} demonstrations",
+        "shot_labels": f"with {value} labels",
     }
     return words.get(name) or f"{name} {value}"
 
@@ -118,7 +162,9 @@ def _label_place(spec: RunSpec) -> str:
     if layout.reliability == 0 and "random" not in forms:
         what = f"random {what}"
     if not any(_is_content(field) for _, field in items[: labels[0]]):
-        return f"{what} before the text"
+        if layout.position:
+            return f"{what} after {100 * layout.position:.3g}% of the text"
+        return f"{what} before the {'cue' if spec.label_in == 'target' else 'text'}"
     if not label_comes_last(layout):
         return f"{what} inside the text"
     before, after = _quoted(items[labels[0]][0]), items[labels[-1] + 1 :]
@@ -163,9 +209,9 @@ def told_apart(
         differing = [key for key, value in settings.items() if any(peer[key] != value for peer in peers)]
         if "data" in differing and len({peer["data"] for peer in peers}) == len({peer["content"] for peer in peers}):
             differing.remove("content")
-        if plain and "head" in differing:  # These follow from the head.
-            by_head = {peer["head"]: peer for peer in peers}
-            follow = [key for key in ("pooling", "loss") if all(p[key] == by_head[p["head"]][key] for p in peers)]
+        for cause in {"method", "head" if plain else ""}.intersection(differing):
+            by_cause = {peer[cause]: peer for peer in peers}
+            follow = [key for key in FOLLOWING[cause] if all(p.get(key) == by_cause[p[cause]].get(key) for p in peers)]
             differing = [key for key in differing if key not in follow]
         details = [worded(key, "all" if settings[key] is None else settings[key]) for key in differing]
         if alike.count(alike[at]) > 1:
@@ -176,12 +222,15 @@ def told_apart(
 
 def inputs_key(plan: Plan) -> Hashable:
     """What a run was shown: the prompt's tokens, and the rows and fields that filled it."""
-    return plan.prompt, plan.data.sample
+    if not plan.spec.shots:
+        return plan.prompt, plan.data.sample
+    pieces = *plan.prompt.train, *plan.prompt.eval  # Each seed draws other demonstrations.
+    return tuple(piece for piece in pieces if piece.role is not Role.INSTRUCTION), plan.data.sample
 
 
 def scored_weights(run: Run) -> Hashable:
     """Runs that agree on this make the same predictions."""
-    return run.record.fit, run.spec.checkpoint
+    return run.record.fit, run.spec.checkpoint, run.spec.generates, run.spec.max_new_tokens
 
 
 def counted(number: int, noun: str) -> str:
@@ -199,6 +248,8 @@ def _facts(run: Run, ignoring: set[str]) -> dict[str, Any]:
         "grid": digest(tuning.grid, tuning.seeds)[:6] if tuning else "none",
         "wording": digest(run.spec.wording)[:6] if run.spec.wording else "built in",
     }
+    if is_frozen(run.spec):  # Its demonstrations name its row, and not its panel.
+        facts |= {name: RunSpec.model_fields[name].default for name in SHOTS}
     return {key: value for key, value in facts.items() if key not in ignoring}
 
 
@@ -212,21 +263,37 @@ class Variant:
     description: str
 
     @property
+    def spec(self) -> RunSpec:
+        """At the first seed."""
+        return self.runs[0].spec
+
+    @property
+    def is_frozen(self) -> bool:
+        return is_frozen(self.spec)
+
+    @property
+    def reasons_first(self) -> bool:
+        """Whether its label is read from a reply that the model writes."""
+        return self.runs[0].record.verdict.route == "reply"
+
+    @property
     def scored_description(self) -> str:
         """For what was measured in use, where the input is not the one that `description` describes."""
-        return self.description if self.keeps_marker else describe_scored(self.runs[0].spec, self.description)
+        return self.description if self.keeps_marker else describe_scored(self.spec, self.description)
 
     @property
     def plain_name(self) -> str:
         """For a sentence, such as "Case 8 (label, then a full stop)"."""
-        if self.runs[0].spec.layout.marker:
+        if self.spec.layout.marker:
             return "the data with its marker"
-        name = f'the layout "{self.name}"' if self.runs[0].spec.case is None else self.name.replace("case-", "Case ")
+        if self.is_frozen:
+            return f"the pretrained model ({self.description})"
+        name = f'the layout "{self.name}"' if self.spec.case is None else self.name.replace("case-", "Case ")
         return f"{name[:-1]}; {self.description})" if name.endswith(")") else f"{name} ({self.description})"
 
     @property
     def train_only(self) -> tuple[str, ...]:
-        return self.runs[0].spec.layout.train_only
+        return self.spec.layout.train_only
 
     @property
     def marker(self) -> str:
@@ -267,7 +334,7 @@ class Variant:
     @property
     def outcomes(self) -> list[str]:
         """One for each seed."""
-        return self.rows.outcome.fillna("no baseline").tolist()
+        return ["not trained"] * len(self.runs) if self.is_frozen else self.rows.outcome.fillna("no baseline").tolist()
 
     @cached_property
     def outcome(self) -> str:
@@ -279,6 +346,12 @@ class Variant:
     def mean(self) -> pd.Series:
         return self.rows[list(MEANS)].mean()
 
+    @cached_property
+    def score(self) -> Score:
+        """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
+        resampled = np.mean([resampled_macro_f1(*run.targets()) for run in self.runs], axis=0)
+        return Score(self.mean.macro_f1, *score_interval(resampled, int(self.rows["rows"].iloc[0])))
+
     def mean_score(self, split: str) -> float:
         """Macro-F1 over the seeds that were scored on the split; NaN if none was."""
         scores = [run.record.measures[split].macro_f1 for run in self.runs if split in run.record.measures]
@@ -287,15 +360,29 @@ class Variant:
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """`title` names it in tables and files, and `plain_title` in sentences."""
+    """`title` names it in tables and files, and `plain_title` in sentences.
+
+    The frozen runs of a model are one panel, whatever their demonstrations. Those that show no label are also the
+    `frozen` of each panel that trains that model, to be read beside its variants.
+    """
 
     title: str
     variants: list[Variant]
     plain_title: str
+    frozen: Sequence[Variant] = ()
 
     @property
     def first(self) -> Run:
         return self.variants[0].runs[0]
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.variants[0].is_frozen
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether its runs were trained here."""
+        return self.first.record.fitting is not None and not self.is_frozen
 
     @property
     def split(self) -> str:
@@ -303,7 +390,7 @@ class Panel:
 
     @property
     def excl(self) -> Variant | None:
-        return next((variant for variant in self.variants if variant.runs[0].spec.is_baseline), None)
+        return next((variant for variant in self.variants if variant.spec.is_baseline), None)
 
     @property
     def perturbed(self) -> list[Variant]:
@@ -329,7 +416,7 @@ class Panel:
 
     def left_out(self, variant: Variant) -> list[str]:
         """The fields that the baseline reads and a safe layout does not, as when it has one half of a pair."""
-        if self.excl is None or variant.verdict not in ("safe", "suspect") or not variant.runs[0].spec.layout.columns:
+        if self.excl is None or variant.verdict not in ("safe", "suspect") or not variant.spec.layout.columns:
             return []
         whole, read = (one.example.get("field", pd.Series()).unique() for one in (self.excl, variant))
         if set(read) <= {"", CHOICES}:
@@ -360,18 +447,27 @@ class Panel:
         """The names of variants that have the same layout, yet are not seeds of one run."""
         names: dict[object, list[str]] = defaultdict(list)
         for variant in self.variants:
-            names[variant.runs[0].spec.layout, variant.runs[0].spec.read_at].append(variant.name)
+            names[variant.spec.layout, variant.spec.read_at, describe_shots(variant.spec)].append(variant.name)
         return [group for group in names.values() if len(group) > 1]
+
+
+def in_full(panels: Sequence[Panel]) -> list[Panel]:
+    """Those that get a section, or a table in the terminal."""
+    return [panel for panel in panels if panel.perturbed or len(panels) <= FEW_PANELS]
 
 
 def in_reading_order(runs: Sequence[Run]) -> list[Run]:
     def place(run: Run) -> tuple[Any, ...]:
         spec = run.spec
         layout = -1 if spec.is_baseline else len(CASES) if spec.case is None else spec.case
-        within = layout, spec.layout.name, spec.layout.train, spec.read_at == "label", spec.seed, run.key
+        stem = re.sub(r"\d+(\.\d+)?$", "", spec.layout.name)
+        name = stem, float(spec.layout.name.removeprefix(stem) or 0)
+        shots = spec.shots, spec.shot_labels != "true", spec.shot_labels
+        within = layout, name, spec.layout.train, spec.read_at == "label", shots, spec.seed, run.key
         return (
             run.record.data.name,
             spec.model,
+            is_frozen(spec),
             spec.head,
             spec.instruction != "none",
             run.record.data.rows.get("train", 0),
@@ -383,11 +479,11 @@ def in_reading_order(runs: Sequence[Run]) -> list[Run]:
 
 
 def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
-    """A panel has at most one baseline, and a variant at most one run of each seed."""
+    """A trained panel has at most one baseline, and a variant at most one run of each seed."""
     kinds = _kinds(runs)
     baselines: dict[str, dict[str, object]] = defaultdict(dict)
     for run in runs:
-        if run.spec.is_baseline:
+        if run.spec.is_baseline and not is_frozen(run.spec):
             baselines[_panel_key(run)][run.key] = kinds[run.key]
     groups: dict[object, dict[object, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
@@ -399,10 +495,28 @@ def make_panels(runs: Sequence[Run], results: pd.DataFrame) -> list[Panel]:
     firsts = [next(iter(group.values()))[0] for group in groups.values()]
     titles = told_apart([f"{short_model(run.spec.model)} {family(run)}" for run in firsts], firsts)
     plain_titles = told_apart([short_model(run.spec.model) for run in firsts], firsts, plain=True)
-    return [
+    panels = [
         Panel(title, _variants(list(group.values()), by_run), plain_title)
         for title, plain_title, group in zip(titles, plain_titles, groups.values(), strict=True)
     ]
+    return [replace(panel, frozen=_frozen_beside(panel, panels)) if panel.is_trained else panel for panel in panels]
+
+
+def _frozen_beside(trained: Panel, panels: Sequence[Panel]) -> list[Variant]:
+    """The same model on the same held-out rows. The words say what else is not as in the trained runs."""
+
+    def scored_on(run: Run) -> object:
+        return run.record.data.fingerprint, run.record.model.revision, run.spec.eval_rows
+
+    found = []
+    for panel in panels:
+        if panel.is_frozen and scored_on(panel.first) == scored_on(trained.first):
+            ours, theirs = dict(trained.first.spec), dict(panel.first.spec)
+            asked = [name for name in ("head", "instruction", "chat_template", "score") if ours[name] != theirs[name]]
+            unlike = "".join(f", {describe_setting(name, theirs[name])}" for name in asked)
+            found += [replace(v, description=v.description + unlike) for v in panel.variants if v.spec.is_baseline]
+    names = _numbered([variant.name for variant in found])
+    return [replace(variant, name=name) for variant, name in zip(found, names, strict=True)]
 
 
 def _variants(seeds: Sequence[list[Run]], by_run: pd.DataFrame) -> list[Variant]:
@@ -425,13 +539,16 @@ def _kinds(runs: Sequence[Run]) -> dict[str, object]:
 
 
 def _panel_key(run: Run) -> str:
-    return run.record.condition("layout", "read_at", "seed")
+    return run.record.condition("layout", "read_at", "seed", *(SHOTS if is_frozen(run.spec) else ()))
 
 
 def _name(run: Run) -> str:
-    usual = "last" if run.spec.layout.name.startswith("case-") else "label"
-    moved = run.spec.read_at not in (None, usual) and run.spec.layout.shows_label
-    return f"{run.spec.layout.name} (read at {run.spec.read_at})" if moved else run.spec.layout.name
+    spec, name = run.spec, run.spec.layout.name
+    if is_frozen(spec):
+        shots = f"frozen-{spec.shots}-shot" + ("" if spec.shot_labels == "true" else f"-{spec.shot_labels}")
+        name = shots if spec.is_baseline else f"{shots}-{name}"
+    moved = spec.read_at not in (None, spec.usual_read_at) and spec.layout.shows_label and not spec.layout.reply
+    return f"{name} (read at {spec.read_at})" if moved else name
 
 
 def _numbered(names: list[str]) -> list[str]:

@@ -341,13 +341,14 @@ class Comparison:
 
 
 def make_comparisons(panels: Sequence[Panel], alpha: float, margin: float) -> list[Comparison]:
-    """The strategies of each model and data set that has several; then the layouts of each panel that has Cases."""
+    """The strategies of each model and data set that has several; then each panel's layouts and frozen runs."""
     groups: dict[str, list[Panel]] = defaultdict(list)
     for panel in panels:
         groups[panel.first.record.condition("layout", "read_at", "seed", *DESIGN)].append(panel)
     firsts = [group[0].first for group in groups.values()]
     titles = told_apart([short_model(run.spec.model) for run in firsts], firsts, (*DESIGN, "data"))
     comparisons, covered = [], set()
+    beside = {variant.runs[0] for panel in panels for variant in panel.frozen}
     for title, group in zip(titles, groups.values(), strict=True):
         variants = [variant for panel in group for variant in panel.variants if variant.name in ("excl", "case-0")]
         if len(group) > 1 and len(variants) > 1:
@@ -358,7 +359,9 @@ def make_comparisons(panels: Sequence[Panel], alpha: float, margin: float) -> li
     for title, group in zip(titles, groups.values(), strict=True):
         runs = [panel.first for panel in group]
         for name, panel in zip(told_apart([family(run) for run in runs], runs), group, strict=True):
-            if len(panel.variants) > 1 and not covered.issuperset(panel.variants):
-                members = {variant.name: variant for variant in panel.variants}
+            variants = [*panel.variants, *panel.frozen]
+            is_beside_others = beside.issuperset(variant.runs[0] for variant in variants)
+            if len(variants) > 1 and not covered.issuperset(variants) and not is_beside_others:
+                members = {variant.name: variant for variant in variants}
                 comparisons.append(Comparison("layouts", f"{title} {name}", members, alpha, margin))
     return comparisons

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from labelprobe.judgement import Score
 from labelprobe.pages.rendering import Cell, Tags, TextTable, fixed_text, percent
-from labelprobe.plots.scores import CONDITIONS
-from labelprobe.report.curves import efficiency_table
+from labelprobe.pages.text import CONDITIONS, UNPARSED
+from labelprobe.report.curves import efficiency_table, sweep_points, sweep_table
 from labelprobe.report.panels import Panel, Variant, short_model
 from labelprobe.report.statistics import Comparison, make_comparisons, seed_scores, too_few_seeds
 from labelprobe.store.conditions import Conditions
@@ -19,7 +18,16 @@ from labelprobe.store.run import Run
 from perturbations.errors import and_list
 
 EXAMPLES, LONGEST_EXAMPLE = 6, 200
-WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route")
+REPLIES, LONGEST_REPLY = 3, 400
+OF_REPLIES = (
+    "macro_f1",
+    "training_layout_f1",
+    "swap_follow",
+    "unparsed_share",
+    "label_loss_share",
+    "label_token_share",
+)
+WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route", "sweep")
 NOT_SCORED = NO_TEST = "–"
 UNEVEN = " Not every layout has every seed."
 
@@ -84,10 +92,82 @@ def over_seeds(seeds: Sequence[int]) -> str:
 
 
 def summary_table(panel: Panel) -> TextTable:
-    """A row for each layout, as means over seeds."""
-    rows = [_summary_row(panel, variant) for variant in panel.variants]
-    tags = [{"layout": variant.name} for variant in panel.variants]
+    """A row for each layout, as means over seeds; then the same model untrained, if it was run so."""
+    rows = [_summary_row(panel, variant) for variant in (*panel.variants, *panel.frozen)]
+    tags = [*({"layout": variant.name} for variant in panel.variants), *({} for _ in panel.frozen)]
     return _table(rows, tags, "Results", f"{panel.plain_title}. {_summary_caption([panel])}")
+
+
+def further_tables(panel: Panel) -> list[TextTable]:
+    """Those that follow the summary wherever it is shown."""
+    return [table for table in (replies_table([panel]), sweeps_table([panel])) if table]
+
+
+def replies_table(panels: Sequence[Panel]) -> TextTable | None:
+    """What the gold reply adds to the score of each layout that has one."""
+    found = [(panel, variant) for panel in panels for variant in panel.variants if variant.spec.layout.reply]
+    rows, numbers = [], []
+    for panel, variant in found:
+        mean, place = variant.mean, {"set-up": panel.title if len(panels) > 1 else "", "layout": variant.name}
+        gain = variant.rows.training_layout_f1 - variant.rows.macro_f1
+        rows.append(
+            place
+            | {"input": variant.description, "generated": _score(variant, panel.split)}
+            | {"gold reply": percent(mean.training_layout_f1), "flattered by": _mean_and_sd(gain)}
+            | {"swap follow": percent(mean.swap_follow, 0), "unparsed": percent(mean.unparsed_share)}
+            | {"label loss": percent(mean.label_loss_share), "label tokens": percent(mean.label_token_share)}
+        )
+        numbers.append(
+            {"set_up": panel.title, "layout": variant.name, **mean[list(OF_REPLIES)], "flattered_by": gain.mean()}
+        )
+    if not rows:
+        return None
+    caption = f"{_summary_caption(panels)} Only the generated score is one that the model gets in use."
+    return _table(rows, [{"layout": row["layout"]} for row in rows], "Replies", caption, pd.DataFrame(numbers))
+
+
+def sweeps_table(panels: Sequence[Panel]) -> TextTable | None:
+    """A row for each point of each curve. Its `data` have one for each seed."""
+    tables = {panel.title: table for panel in panels if len(table := sweep_table(panel))}
+    rows = [
+        {"set-up": title if len(panels) > 1 else "", "layout": point.layout, "sweep": point.sweep}
+        | {"at": f"{point.at:g}", "macro-F1": percent(point.value) + _spread(point.sd)}
+        | {"95% interval": f"{percent(point.low)} to {percent(point.high)}", "training layout": percent(point.trained)}
+        | {"swap follow": percent(point.swap_follow, 0), "leak bits": f"{point.leak_bits:.2f}"}
+        for title, table in tables.items()
+        for point in sweep_points(table).itertuples()
+    ]
+    if not rows:
+        return None
+    numbers = pd.concat(tables, names=["set_up"]).droplevel(1).reset_index()
+    caption = f"{_summary_caption(panels)} The interval is that of the mean, over texts."
+    return _table(rows, [{"layout": row["layout"]} for row in rows], "Points of the sweep", caption, numbers)
+
+
+def generated_table(panel: Panel) -> TextTable | None:
+    """At the first seed: the first text of each of a few classes, and the first whose reply has no label."""
+    rows, tags = [], []
+    for variant in (variant for variant in panel.variants if variant.spec.generates):
+        replies = variant.runs[0].replies().fillna({"prediction": UNPARSED})
+        chosen = (
+            replies.drop_duplicates("label").index[:REPLIES].union(replies.index[replies.prediction == UNPARSED][:1])
+        )
+        for row in replies.loc[chosen].itertuples():
+            words = variant.name, _shortened(row.text, LONGEST_EXAMPLE), _shortened(row.gold), _shortened(row.generated)
+            rows.append([*map(Cell, words), Cell(row.prediction, bold=row.prediction != row.label)])
+            tags.append({"layout": variant.name})
+    header = ["layout", "text", "gold", "written", "read as"]
+    caption = (
+        f"The first {panel.split} text of each of up to {REPLIES} classes at the first seed, and the first whose reply "
+        "names no label. Wrong answers are bold. In Python, run.replies() has them all."
+    )
+    return TextTable(header, rows, len(header), None, "Generated replies", caption, tags) if rows else None
+
+
+def _shortened(text: str, most: int = LONGEST_REPLY) -> str:
+    """Without its middle, since a reply's label is at one end."""
+    text = text.strip().replace("\n", "↵") or "(empty)"
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
 
 
 def marker_table(panel: Panel) -> TextTable | None:
@@ -143,6 +223,8 @@ def mechanism_table(panel: Panel) -> TextTable | None:
         f"Shares are percentages, over {panel.first.record.measures[panel.split].probed_rows} {panel.split} texts. "
         "Attention does not show that the label is used: the swap tests whether it is, and patching tests how."
     )
+    if any(variant.reasons_first for variant in panel.variants):
+        caption += " Where the route is reply, all this is measured on the gold reasoning, and not on the label."
     return _table(rows, [{"layout": row["layout"]} for row in rows], "Use of the label", caption) if rows else None
 
 
@@ -165,7 +247,7 @@ def fields_table(shares: pd.DataFrame) -> TextTable:
 
 def examples_table(panel: Panel) -> TextTable:
     """The paper's Table 10, for the first seed: the first held-out text of each class, whatever it is given."""
-    tables = [variant.runs[0].predictions() for variant in panel.variants]
+    tables = [variant.runs[0].predictions().fillna({"prediction": UNPARSED}) for variant in panel.variants]
     if panel.first.record.data.multi_label:
         named = ("label", "prediction")
         tables = [t.assign(**{c: t[c].map(", ".join).replace("", "none") for c in named}) for t in tables]
@@ -197,12 +279,13 @@ def _summary_row(panel: Panel, variant: Variant) -> dict[str, str]:
         **{f"macro-F1 on {split}": _score(variant, split) for split in panel.further_splits},
         "micro-F1": percent(mean.micro_f1) if panel.first.record.data.multi_label else "",
         "marker out": percent(mean.macro_f1_without_marker),
-        "training layout": percent(mean.training_layout_f1),
-        "retained": percent(mean.retained, 0),
+        "training layout": "" if variant.is_frozen and variant.spec.is_baseline else percent(mean.training_layout_f1),
+        "retained": "" if variant.is_frozen else percent(mean.retained, 0),
         "top class": percent(mean.top_class_share, 0),
         "label attention": percent(mean.label_attention),
         "swap follow": percent(mean.swap_follow, 0),
-        "outside labels": percent(mean.outside_share),
+        "outside labels": "" if variant.spec.generates else percent(mean.outside_share),
+        "unparsed": percent(mean.unparsed_share),
     }
 
 
@@ -210,16 +293,23 @@ def _score(variant: Variant, split: str) -> str:
     scores = list(seed_scores(variant, split, "macro_f1").values())
     if not scores:
         return NOT_SCORED
-    spread = f" ± {percent(float(np.std(scores, ddof=1)))}" if len(scores) > 1 else ""
     some = f" ({len(scores)} of {len(variant.runs)} seeds)" if len(scores) < len(variant.runs) else ""
-    return f"{percent(variant.mean_score(split))}{spread}{some}"
+    return _mean_and_sd(pd.Series(scores)) + some
+
+
+def _mean_and_sd(values: pd.Series) -> str:
+    return percent(values.mean()) + _spread(values.std())
+
+
+def _spread(sd: float | None) -> str:
+    return "" if pd.isna(sd) else f" ± {percent(sd)}"
 
 
 def _summary_caption(panels: Sequence[Panel]) -> str:
     runs = [variant.runs for panel in panels for variant in panel.variants]
     seeds, splits = sorted({run.spec.seed for repeats in runs for run in repeats}), {panel.split for panel in panels}
     caption = f"Percentages on the {' or '.join(sorted(splits))} texts"
-    caption += f", {over_seeds(seeds)}." if any(repeats[0].record.fitting for repeats in runs) else "."
+    caption += f", {over_seeds(seeds)}." if len(seeds) > 1 or any(panel.is_trained for panel in panels) else "."
     if any(len(repeats) < len(seeds) for repeats in runs):
         caption += UNEVEN
     if any(pd.isna(v.mean_score(split)) for panel in panels for v in panel.variants for split in panel.further_splits):
@@ -263,6 +353,7 @@ def study_tables(panels: Sequence[Panel], about: About, tuning: pd.DataFrame) ->
         tables["efficiency"] = _captioned("efficiency", _efficiency(costs, panels, published), about)
     if len(tuning):
         tables["tuning"] = _captioned("tuning", _tuning(tuning), about)
+    tables |= {name: t for name, t in (("replies", replies_table(panels)), ("sweep", sweeps_table(panels))) if t}
     return tables | ({"summary": overview_table(panels)} if panels else {})
 
 
@@ -291,7 +382,7 @@ def _scores(comparisons: Sequence[Comparison], published: Sequence[Published]) -
     tags: dict[tuple[str, ...], Tags] = {}
     for comparison in comparisons:
         for row in comparison.differences.itertuples():
-            text = percent(row.mean) + ("" if pd.isna(row.sd) else f" ± {percent(row.sd)}")
+            text = percent(row.mean) + _spread(row.sd)
             text += (
                 f" ({row.seeds} of {of} seeds)" if row.seeds < (of := len(comparison.members[row.member].runs)) else ""
             )
@@ -369,7 +460,7 @@ def _efficiency(costs: pd.DataFrame, panels: Sequence[Panel], published: Sequenc
         | {label: format(row[name], form) if name in row else "" for name, (label, form) in COSTS.items()}
         for row in rows
     ]
-    tags = [run_tags(panel.first) for panel in panels if panel.excl and panel.first.record.fitting]
+    tags = [run_tags(panel.first) for panel in panels if panel.excl and panel.is_trained]
     return TextTable.of(pd.DataFrame(shown), 3, costs, tags=[*tags, *[{"source": "paper"}] * len(theirs)])
 
 
