@@ -221,8 +221,8 @@ class _Writer:
             if table.origin and table.files:
                 folder = table.origin.path.relative_to(path)
                 self._text_files(part, table.origin.path, draft / folder, folder.as_posix())
-                for file in table.files:
-                    del names[table.origin.path / file]
+                for text_file in table.files:
+                    del names[table.origin.path / text_file]
             elif table.origin:
                 scanned[table.origin.path].append(part)
         for file, name in names.items():
@@ -433,7 +433,7 @@ def count_changes(columns: Iterable[Cells], rows: int, unmended: Mapping[str, Se
         deleted=sum(max(len(before) - len(after), 0) for _, _, before, after in changed),
         largest=tuple(
             Change(
-                row_place(cells.table, row, cells.files),
+                row_place(cells.table, int(row), cells.files),
                 cells.column,
                 len(before) - len(after),
                 *_excerpts(before, after),
