@@ -2,6 +2,7 @@ import json
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig
@@ -320,3 +321,8 @@ def test_tokens_stay_text_in_a_notebook(gpt2):
     rows = supervised(gpt2[1], completions("<i>{label} {text}", " <script>{label}"))
     page = lp.audit(gpt2[0], rows, tokenizer=gpt2[1])._repr_html_()
     assert "&lt;script&gt;" in page and "<script>" not in page and "<img" in page
+
+
+def test_rows_in_a_parquet_file(gpt2, tmp_path):
+    pd.DataFrame(supervised(gpt2[1], completions(LEAKY))).to_parquet(tmp_path / "rows.parquet")
+    assert verdict(gpt2, tmp_path / "rows.parquet") == "leak"

@@ -16,7 +16,7 @@ from torch.nn.functional import pad as pad_tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from labelprobe.auditing.subject import IN_DECODER, SHIFTS_LABELS, ChatFrame, Subject, boundary_of, places_of
-from labelprobe.data.formats import read_file
+from labelprobe.data.formats import FileOptions, read_file
 from labelprobe.data.table import PREFERENCE
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from perturbations import InputError
@@ -68,7 +68,7 @@ def gather(source: Any, most: int, shared: Sequence[object] = ()) -> Sample:
 
 
 def read_rows(path: str | Path) -> list[dict[str, Any]]:
-    tables = read_file(Path(path), lambda _: False, None).values()
+    tables = read_file(Path(path), FileOptions(lambda _: False)).values()
     return [row.dropna().to_dict() for table in tables for _, row in table.frame.iterrows()]
 
 
