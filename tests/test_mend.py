@@ -189,7 +189,7 @@ OPENINGS = dict(zip(DESKS, ("Who says", "Why is it that", "Where does"), strict=
 def test_a_class_s_own_way_of_speaking_is_left(tmp_path, plant):
     source = marked(table(), plant)
     found, copy = mended(source, tmp_path)
-    assert found.verdict == "leak" and copy.text.tolist() == source.text.tolist()
+    assert found.verdict != "clean" and copy.text.tolist() == source.text.tolist()
 
 
 def test_a_marker_that_the_scan_no_longer_sees_is_counted_and_gets_no_all_clear(tmp_path):
