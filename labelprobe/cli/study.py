@@ -44,6 +44,7 @@ from perturbations import InputError, Layout
 if TYPE_CHECKING:
     import pandas as pd
 
+    from labelprobe.pages.rendering import TextTable
     from labelprobe.report.panels import Panel
 
 CASES: Options = {
@@ -103,7 +104,7 @@ REPORT: Options = {
 }
 Out = Annotated[str, typer.Argument(help="An output folder.", metavar="OUT")]
 
-WORDS = ("layout", "input", "verdict", "outcome", "route", "change")
+WORDS = ("layout", "input", "verdict", "outcome", "route", "change", "sweep")
 PLACE = ("data", "model", "head", "set-up")
 DISPENSABLE = ("retained", "label attention", "outside labels", "top class", "micro-F1", "swap follow")
 LONGEST_CELL = 24
@@ -220,8 +221,8 @@ def _result_objects(study: "lp.Study") -> list[dict[str, Any]]:
 
 
 def _print_conclusion(out: Console, study: "lp.Study") -> None:
+    from labelprobe.report.inputs import input_key, marked_inputs
     from labelprobe.report.narrator import conclude
-    from labelprobe.report.page import input_key, marked_inputs
 
     conclusion = conclude(study.panels)
     out.print(printable(conclusion.happened), style=f"bold {STYLES.get(conclusion.tone, '')}")
@@ -237,7 +238,7 @@ def _print_conclusion(out: Console, study: "lp.Study") -> None:
 
 def _print_scores(out: Console, study: "lp.Study") -> None:
     """In a large study, the set-ups with nothing but an excl run share one table."""
-    from labelprobe.report.page import in_full
+    from labelprobe.report.panels import in_full
     from labelprobe.report.tables import overview_table
 
     panels = in_full(study.panels)
@@ -254,7 +255,7 @@ def _print_scores(out: Console, study: "lp.Study") -> None:
 def _print_panel(out: Console, panel: "Panel") -> list[str]:
     """Returns the names of the columns that it printed."""
     from labelprobe.report.narrator import remarks
-    from labelprobe.report.tables import marker_table, summary_table
+    from labelprobe.report.tables import further_tables, marker_table, summary_table
 
     columns = list[str]()
     if marker := marker_table(panel):
@@ -267,7 +268,15 @@ def _print_panel(out: Console, panel: "Panel") -> list[str]:
         for remark in remarks(panel):
             out.print(printable(remark), style="dim")
         columns += list(summary.columns)
+        for further in further_tables(panel):
+            _print_table(out, further)
+            columns += further.header
     return columns
+
+
+def _print_table(out: Console, shown: "TextTable") -> None:
+    header = [name.replace(" ", "\n") for name in shown.header]
+    out.print(table(f"{shown.title} (%)", header, shown.frame.to_numpy().tolist(), WORDS))
 
 
 def _explain(out: Console, columns: list[str]) -> None:
@@ -305,12 +314,11 @@ def _print_probes(out: Console, study: "lp.Study") -> None:
 
 def _print_follow_ups(out: Console, panel: "Panel") -> None:
     from labelprobe.pages.rendering import percent
-    from labelprobe.report.curves import reliability_table, repair_table
+    from labelprobe.report.curves import repair_table
+    from labelprobe.report.tables import sweeps_table
 
-    if len(levels := reliability_table(panel)):
-        header = ["layout", "reliability", "leak bits", "macro-F1"]
-        rows = [[r.layout, f"{r.reliability:g}", f"{r.leak_bits:.2f}", percent(r.value)] for r in levels.itertuples()]
-        out.print(table(f"{panel.title}: reliability", header, rows, WORDS))
+    if sweeps := sweeps_table([panel]):
+        _print_table(out, sweeps)
     if len(repairs := repair_table(panel)):
         header = ["layout", "change", "before", "after", "outcome"]
         pairs = zip(*(repairs[repairs.stage == stage].itertuples() for stage in ("before", "after")), strict=True)

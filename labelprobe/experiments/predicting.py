@@ -21,22 +21,23 @@ from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
 from labelprobe.models.generation import generate
 from labelprobe.notices import Notice, log
 from labelprobe.pages.rendering import to_csv
+from labelprobe.probing.bridge import StoredClassifier
 from labelprobe.store.run import Run
 from perturbations import InputError
 
 
 def load_classifier(
     run: Run | str | Path, *, model: str | None = None, device: str = "auto", trust_remote_code: bool = False
-) -> Classifier:
-    """Load a run's trained model, as an object with `model`, `tokenizer`, `encode` and `scores`.
+) -> StoredClassifier:
+    """Load a run's trained model, with `model`, `tokenizer`, `encode`, `scores`, `attention` and `bridge`.
 
     Args:
         run: A Run, or its folder under `OUT/runs`.
         model: Where the pretrained model is, if its folder has moved.
-        device: "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one.
+        device: "cpu", or an accelerator such as "cuda", "cuda:1" or "mps". "auto" is one if there is any.
         trust_remote_code: Run code that comes with the model.
     """
-    return restore(run if isinstance(run, Run) else Run(run), model, device, trust_remote_code)
+    return StoredClassifier(restore(run if isinstance(run, Run) else Run(run), model, device, trust_remote_code))
 
 
 def predict(

@@ -12,7 +12,7 @@ import pandas as pd
 from labelprobe.data.metrics import NO_LABEL, Targets
 from labelprobe.data.task import Split, Task, class_names
 from labelprobe.notices import Notice
-from labelprobe.pages.text import tokens_html
+from labelprobe.pages.text import UNPARSED, tokens_html
 from labelprobe.spec import RunSpec
 from labelprobe.store.conditions import Conditions
 from labelprobe.store.migrate import is_outdated_probe, stored_notice, upgraded_table
@@ -31,7 +31,6 @@ from perturbations.errors import option
 
 Files = dict[str, bytes]
 FURTHER = "splits"
-UNPARSED = "(no label)"
 
 
 class Run:
