@@ -14,7 +14,7 @@ from contenders import count_tokens, examples, fastest_precision, trainer_evalua
 
 import labelprobe as lp
 from labelprobe.experiments.plan import Planned, plan_runs
-from labelprobe.models.backbone import choose_device
+from labelprobe.models.devices import choose_device
 from labelprobe.models.precision import native_dtype
 from perturbations import CASES, baseline
 

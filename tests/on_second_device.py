@@ -57,7 +57,7 @@ def test_a_run_is_saved_and_predicts_the_same_on_the_cpu(model, task, tmp_path, 
 
 
 def test_a_reply_is_trained_and_probed(model, reasoned, tmp_path):  # noqa: F811
-    study = lp.perturb(reasoned, model=model("llama"), reply=REPLY.reply, out=tmp_path, **SHORT)
+    study = lp.perturb(reasoned, model=model("llama"), layouts=[REPLY], out=tmp_path, **SHORT)
     assert not study.failures and all(run.record.fitting.device == "sim" for run in study.runs)
     probed = lp.probe(tmp_path, probes=["commitment"], texts=2, progress=False)
     assert any(run.probe_table("commitment") is not None for run in probed.runs)

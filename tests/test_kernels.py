@@ -33,7 +33,8 @@ def test_a_product_in_blocks_is_the_float32_one(monkeypatch):
 @pytest.mark.parametrize("multiplies", [True, False])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_bfloat16_gradients_are_near_those_of_float32(classifier, task, monkeypatch, family, multiplies):
-    monkeypatch.setattr(kernels, "_multiplies", lambda dtype: multiplies or dtype == torch.float32)
+    for module in (kernels, backbone):
+        monkeypatch.setattr(module, "multiplies", lambda dtype: multiplies or dtype == torch.float32)
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: False)
     found = []
     for dtype in ("bfloat16", "float32"):

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, lru_cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from labelprobe.models.devices import (  # noqa: F401
     is_out_of_memory,
     loading_options,
 )
-from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, patched
+from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, multiplies, patched
 from labelprobe.models.rows import Inputs, Row, by_budget  # noqa: F401
 from labelprobe.models.virtual import VirtualTokens
 from perturbations import InputError
@@ -28,10 +27,6 @@ from perturbations.errors import RunError, listing, option
 
 LEAST_PADDING = 0.15  # With a smaller share of it, picking out the tokens costs what it saves.
 ACTIVATION_SHARE, LEAST_ACTIVATION_BYTES = 1 / 4, 2**30  # What activations may take on a CPU, beside the weights.
-
-
-def prepacked(linear: list[nn.Module]) -> dict[nn.Module, Any]:
-    return {module: SimpleNamespace(forward=forward) for module, forward in faster_linear(linear).items()}
 
 
 def not_finite(what: str) -> RunError:
@@ -103,6 +98,7 @@ class Backbone:
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.quantized: bool = getattr(model, "is_quantized", False)
         self.pad_id: int = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+        self._widens = self.device.type == "cpu" and not multiplies(dtype)
         self.linear = _linear_modules(self.model)
         for module in map(_beneath_adapter, self.linear.values()):
             # On such a CPU bitsandbytes would repack a weight at its first use, in a form that has no backward pass.
@@ -117,7 +113,7 @@ class Backbone:
     @cached_property
     def _faster_linear(self) -> dict[Any, Forward]:
         frozen = [_beneath_adapter(module) for module in self.linear.values() if not module.weight.requires_grad]
-        return faster_linear(frozen, self.prepacks)
+        return faster_linear(frozen, self.prepacks and not self._widens)
 
     @property
     def virtual_tokens(self) -> int:
@@ -321,8 +317,10 @@ class Backbone:
             if self.virtual and inputs.virtual is not None:
                 arguments |= stack.enter_context(self.virtual.applied(inputs.virtual, arguments.get("past_key_values")))
             # A layer that is computed again in the backward pass would be outside this block.
-            if inputs.skips_padding and not self.model.is_activation_checkpointing:
-                stack.enter_context(patched(self._without_padding(inputs.masks)))
+            if (self._widens or inputs.skips_padding) and not self.model.is_activation_checkpointing:
+                widened = self.faster_linear() if self._widens else {}
+                stack.enter_context(patched({m: forward for m, forward in widened.items() if "forward" not in vars(m)}))
+                stack.enter_context(patched(self._without_padding(inputs.masks) if inputs.skips_padding else {}))
             yield arguments
 
     def _without_padding(self, masks: list[Tensor]) -> dict[nn.Module, Forward]:

@@ -73,7 +73,7 @@ def _lora(module: Any, forward: Forward, states: Tensor) -> Tensor:
 
 def low_rank_sum(result: Tensor, low: Float[Tensor, "... rank"], up: Float[Tensor, "output rank"]) -> Tensor:
     """`result + low @ up.T`, in the type of `result` if the device multiplies in that."""
-    dtype = result.dtype if not result.is_cpu or _multiplies(result.dtype) else torch.float32
+    dtype = result.dtype if not result.is_cpu or multiplies(result.dtype) else torch.float32
     total = torch.addmm(result.flatten(0, -2).to(dtype), low.flatten(0, -2).to(dtype), up.T.to(dtype))
     return total.view(result.shape).to(result.dtype)
 
@@ -127,14 +127,14 @@ def faster_linear(linear: Iterable[Any], copies: bool = True) -> dict[nn.Module,
     prepacks = copies and sum(module.weight.nbytes for module in plain) <= MOST_PREPACKED_BYTES
     forwards = dict[nn.Module, Forward]()
     for module in plain:
-        if not _multiplies(module.weight.dtype):
+        if not multiplies(module.weight.dtype):
             forwards[module] = partial(_widened, module)
         elif prefers_onednn():
             forwards[module] = _OneDnn(module, prepacks)
     return forwards
 
 
-def _multiplies(dtype: torch.dtype) -> bool:
+def multiplies(dtype: torch.dtype) -> bool:
     """Whether the CPU has a product for this type. Without one, PyTorch's is nine times as slow as in float32."""
     checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
     return dtype not in checks or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, checks[dtype])())
