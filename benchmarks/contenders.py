@@ -35,15 +35,16 @@ def ours(planned: Planned, steps: int, device: str) -> float:
 
 
 def public_tools(planned: Planned, steps: int, device: str, precision: str) -> dict[str, Callable[[], float]]:
-    """The baseline and a packing peer on our batches, and a length-grouped peer scaled to as many real tokens."""
+    """The baseline and a packing peer on our batches, and length-grouped peers scaled to as many real tokens."""
     rows, grouped = examples(planned, steps), _length_grouped(planned, steps)
     scale, where = count_tokens(rows) / count_tokens(grouped), (device, precision)
-    contenders: dict[str, Callable[[], float]] = {"Trainer": partial(trainer_seconds, planned, rows, *where)}
+    contenders: dict[str, Callable[[], float]] = {
+        "Trainer": partial(trainer_seconds, planned, rows, *where),
+        "Trainer, by length": lambda: scale * trainer_seconds(planned, grouped, *where),
+    }
     if planned.pretrained.architecture.generates and planned.plan.spec.head == "voc":
         contenders["SFTTrainer, by length"] = lambda: scale * _sft_trainer(planned, grouped, *where, packed=False)
         contenders["SFTTrainer, packed"] = partial(_sft_trainer, planned, rows, *where, packed=True)
-    else:
-        contenders["Trainer, by length"] = lambda: scale * trainer_seconds(planned, grouped, *where)
     return contenders
 
 
@@ -87,8 +88,8 @@ class _Stopwatch(transformers.TrainerCallback):
         self.started = perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         self.seconds = perf_counter() - self.started
 
 

@@ -20,11 +20,12 @@ from contenders import count_tokens, examples, fastest_precision, ours, public_t
 import labelprobe as lp
 from labelprobe.experiments.plan import Planned, plan_runs
 from labelprobe.models.backbone import shared_backbone
-from labelprobe.models.devices import choose_device
+from labelprobe.models.devices import choose_device, peak_bytes
 from labelprobe.models.precision import native_dtype
 from perturbations import baseline
 
 MODELS = ["distilbert/distilgpt2", "distilbert/distilbert-base-uncased"]
+HEADS = ["voc", "lab"]
 
 
 def main(
@@ -34,6 +35,8 @@ def main(
     repeats: int = 3,
     device: str = "auto",
     dtype: str = "auto",
+    head: Annotated[list[str], typer.Option()] = HEADS,
+    memory: bool = True,
 ) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -42,15 +45,17 @@ def main(
     print(f"{steps} steps of 16 examples, {repeats} repeats, {device}, {dtype}, {torch.get_num_threads()} threads\n")
     print("| run | measure | median | range |\n|---|---|---|---|", flush=True)
     for name in model:
-        for head in ("voc", "lab"):
-            for measure, values in _race(task, name, head, steps, repeats, device, dtype).items():
+        for kind in head:
+            for measure, values in _race(task, name, kind, steps, repeats, device, dtype).items():
                 spread = f"{min(values):.2f}-{max(values):.2f}"
                 print(
-                    f"| {name.rpartition('/')[2]} `{head}` | {measure} | {median(values):.2f} | {spread} |", flush=True
+                    f"| {name.rpartition('/')[2]} `{kind}` | {measure} | {median(values):.2f} | {spread} |", flush=True
                 )
+    if not memory:
+        return
     print("\n| model | `voc` peak MiB | `lab` peak MiB | ratio |\n|---|---|---|---|")
     for name in model:
-        voc, lab = (_in_new_process(task, name, head, device, dtype) for head in ("voc", "lab"))
+        voc, lab = (_in_new_process(task, name, kind, device, dtype) for kind in HEADS)
         print(f"| {name.rpartition('/')[2]} | {voc:.0f} | {lab:.0f} | {voc / lab:.2f} |", flush=True)
 
 
@@ -83,7 +88,7 @@ def _race(
     for _ in range(repeats):
         reference = _matrix_rate(backbone.device, backbone.dtype) / flops_per_token
         seconds = ours(planned, steps, device)
-        found = {"tokens a second": tokens / seconds, "share of the reference rate": tokens / seconds / reference}
+        found = {"tokens a second": tokens / seconds, "share of the matrix rate": tokens / seconds / reference}
         for name, train in others.items():
             found["time of `inst` over `dir`" if name == "inst" else f"times as fast as {name}"] = train() / seconds
         for name, value in found.items():
@@ -110,8 +115,8 @@ def _in_new_process(task: lp.Task, model: str, head: str, device: str, dtype: st
 
 def _peak_mebibytes(task: lp.Task, model: str, head: str, device: str, dtype: str) -> float:
     ours(_plan(task, model, head, dtype=dtype), 4, device)
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**20
+    if device != "cpu":
+        return peak_bytes(torch.device(device)) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 

@@ -12,13 +12,7 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.devices import (  # noqa: F401
-    choose_device,
-    choose_dtype,
-    has_fast_bfloat16,
-    is_out_of_memory,
-    loading_options,
-)
+from labelprobe.models.devices import choose_device, choose_dtype, loading_options
 from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, multiplies, patched
 from labelprobe.models.rows import Inputs, Row, by_budget  # noqa: F401
 from labelprobe.models.virtual import VirtualTokens

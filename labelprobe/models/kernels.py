@@ -60,27 +60,8 @@ def _module_dropout(module: nn.Dropout, states: Tensor) -> Tensor:
     return dropout(states, module.p) if module.training and module.p else states
 
 
-def _lora(module: Any, forward: Forward, states: Tensor) -> Tensor:
-    """PEFT's LoRA with the scale on the narrow side, and the update added as it is multiplied out."""
-    active = module.active_adapters
-    if module.disable_adapters or module.merged or len(active) != 1 or active[0] not in module.lora_A:
-        return forward(states)
-    down, up = module.lora_A[active[0]], module.lora_B[active[0]]
-    result = module.base_layer(states)
-    low = down(module.lora_dropout[active[0]](states.to(down.weight.dtype))) * module.scaling[active[0]]
-    return low_rank_sum(result, low, up.weight)
-
-
-def low_rank_sum(result: Tensor, low: Float[Tensor, "... rank"], up: Float[Tensor, "output rank"]) -> Tensor:
-    """`result + low @ up.T`, in the type of `result` if the device multiplies in that."""
-    dtype = result.dtype if not result.is_cpu or multiplies(result.dtype) else torch.float32
-    total = torch.addmm(result.flatten(0, -2).to(dtype), low.flatten(0, -2).to(dtype), up.T.to(dtype))
-    return total.view(result.shape).to(result.dtype)
-
-
-def faster_modules(modules: Iterable[Any], device: torch.device) -> dict[nn.Module, Forward]:
-    """For activations, dropout and LoRA."""
-    from peft.tuners import lora
+def faster_elementwise(modules: Iterable[nn.Module], device: torch.device) -> dict[nn.Module, Forward]:
+    """For activations and dropout."""
     from transformers.activations import NewGELUActivation
 
     forwards = dict[nn.Module, Forward]()
@@ -89,8 +70,6 @@ def faster_modules(modules: Iterable[Any], device: torch.device) -> dict[nn.Modu
             forwards[module] = partial(nn.functional.gelu, approximate="tanh")
         elif type(module) is nn.Dropout and device.type == "cpu":
             forwards[module] = partial(_module_dropout, module)
-        elif type(module) is lora.Linear and not module.lora_variant and not any(module.lora_bias.values()):
-            forwards[module] = partial(_lora, module, module.forward)
     return forwards
 
 

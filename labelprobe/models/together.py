@@ -17,7 +17,7 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier, longest_in
-from labelprobe.models.kernels import low_rank_sum, patched
+from labelprobe.models.kernels import patched
 from labelprobe.models.methods.method import LORA_SETTINGS, Weights, holding
 from labelprobe.models.training import Fit, State
 from labelprobe.spec import RunSpec, digest
@@ -136,7 +136,8 @@ class _Step:
         low = nn.functional.linear(module.lora_dropout["default"](states.to(down[0].dtype)), torch.cat(down))
         kept = self._membership(states.shape[-2]).to(low.device)[..., None] * module.scaling["default"]
         low = (low.unflatten(-1, (len(down), -1)) * kept).flatten(-2)
-        return low_rank_sum(module.base_layer(states), low, torch.cat(up, dim=1))
+        result = module.base_layer(states)
+        return (result + nn.functional.linear(low, torch.cat(up, dim=1))).to(result.dtype)
 
     def _membership(self, tokens: int) -> Float[Tensor, "token fit"]:
         """Of the whole line, or of its read places where the last layer is given only those."""
