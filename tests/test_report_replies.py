@@ -1,6 +1,7 @@
 """What the report says of replies, sweeps, frozen runs, two stacks and virtual tokens."""
 
 import json
+import re
 from html import escape
 from shutil import copytree
 
@@ -83,7 +84,8 @@ def test_a_score_that_replies_without_a_label_ruin_is_put_down_to_them(replies):
     assert "Train on the input" not in study.finding
 
 
-def test_the_page_has_replies_as_text(replies, blank_figures):
+def test_the_page_has_replies_as_text(replies, monkeypatch):
+    monkeypatch.setattr("labelprobe.plots.style.Figure.file", lambda *_: b"")
     study = lp.load_study(replies)
     for page in (study.write_report().read_text(encoding="utf-8"), study._repr_html_()):
         assert f"Because it is {escape(MARKUP)}" in page and MARKUP not in page
@@ -99,7 +101,7 @@ def test_the_alignment_has_the_loss_of_every_token_of_a_reply(replies, style):
     chart = find_chart(lp.load_study(replies).select(layout="reasons").panels, "alignment")
     figure, tokens = chart.draw(style=style), chart.data.dropna(subset="loss")
     texts = [text.get_text() for text in figure.axes[0].texts]
-    assert [text for text in texts if text[1:2] == "." and len(text) == 3] == [f"{loss:.1f}" for loss in tokens.loss]
+    assert [text for text in texts if re.fullmatch(r"\d+\.\d", text)] == [f"{loss:.1f}" for loss in tokens.loss]
     share = tokens.loss[tokens.role == "label"].sum() / tokens.loss.sum()
     assert f"{share:.1%}" in texts[0] and text_faults(figure) == []
 

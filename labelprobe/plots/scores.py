@@ -223,7 +223,8 @@ def plot_confusion(stacked: pd.DataFrame, **options: Unpack[PlotOptions]) -> Fig
     if "class" in stacked:
         return _plot_shares(stacked, canvas)
     if stacked.gold.dtype != "category":  # As when read back from CSV.
-        kind = pd.CategoricalDtype(pd.concat([stacked.gold, stacked.predicted]).astype(str).unique())
+        names = pd.concat([stacked.gold, stacked.predicted]).astype(str).unique()
+        kind = pd.CategoricalDtype(sorted(names, key=lambda name: name == UNPARSED))
         stacked = stacked.assign(**{name: stacked[name].astype(str).astype(kind) for name in ("gold", "predicted")})
     tables, predicted = by_layout(stacked), list(stacked.predicted.cat.categories)
     classes = [name for name in predicted if name != UNPARSED]

@@ -41,7 +41,6 @@ SANS, MONO = "DejaVu Sans", "DejaVu Sans Mono"
 SLACK = 1.06  # On a grid of pixels, letters come out a little wider than their outlines.
 
 HEADING_SIZE = 11.5
-WIDEST = 11  # Inches: the width of the page.
 ROOMY_FROM = 6  # Inches. With less, what would stand side by side is stacked.
 TICKS_ROOM = 0.6  # Inches that the ticks and the label of an axis take.
 
@@ -59,7 +58,7 @@ class Style(NamedTuple):
 
 
 STYLES = {
-    "report": Style(WIDEST, SIZE, True),
+    "report": Style(11, SIZE, True),  # The width of the page.
     "paper": Style(3.25, 7, False),  # One of a page's two columns. The paper's caption stands for the title.
     "narrow": Style(4.4, SIZE, True),  # What a phone shows whole, with text of 10 pixels.
 }
@@ -230,7 +229,8 @@ class Canvas:
 
     def shape(self, panels: int, least: float, margin: float = 0.5, most: int = 4) -> tuple[int, int]:
         """The rows and columns of an even grid whose panels are `least` wide or more, beside a `margin`."""
-        return grid_shape(panels, min(most, max(1, int((self.room - margin) / least))))
+        rows = -(-panels // min(most, max(1, int((self.room - margin) / least))))
+        return rows, -(-panels // rows)
 
     def panel_width(self, columns: int, wanted: float, margin: float = 0.5) -> float:
         """What each of so many panels in a row gets."""
@@ -334,30 +334,6 @@ def _checked(options: PlotOptions) -> tuple[list[Axes], Style]:
 
 
 @contextmanager
-def styled(width: float, tall: float, title: str) -> Iterator[Figure]:
-    """A new figure whose title is the question that it answers. The title and the legend add to its height."""
-    with _settings(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        title = wrapped(title, width - 0.3, size=HEADING_SIZE)
-        new = Figure(figsize=(width, tall + height(title, HEADING_SIZE)), layout="constrained")
-        new.suptitle(title, x=0.01, ha="left", fontsize=HEADING_SIZE)
-        yield new
-
-
-def add_legend(new: Figure, handles: Mapping[str, Any]) -> None:
-    """Under the figure, in as many columns as fit."""
-    room = new.get_figwidth() - 0.3
-    labels = [wrapped(name, room - 0.6, 2) for name in handles]
-    widths = [inches(label) + 0.55 for label in labels]
-    columns = len(labels) if sum(widths) <= room else max(1, int(room / max(widths)))
-    rows = -(-len(labels) // columns)
-    new.set_figheight(new.get_figheight() + rows * (max(map(height, labels)) + 0.06))
-    new.legend(
-        list(handles.values()), labels, loc="outside lower center", ncols=-(-len(labels) // rows), columnspacing=1.2
-    )
-
-
-@contextmanager
 def _settings(font_size: float = SIZE) -> Iterator[None]:
     scale = font_size / SIZE
     settings: Any = {
@@ -401,15 +377,6 @@ def panel_titles(tables: Mapping[str, pd.DataFrame], room: float) -> dict[str, s
 
 def tallest(titles: Mapping[str, str]) -> float:
     return max(height(title, TITLE_SIZE) for title in titles.values())
-
-
-def grid_shape(panels: int, most_columns: int = 5) -> tuple[int, int]:
-    rows = -(-panels // most_columns)
-    return rows, -(-panels // rows)
-
-
-def grid(new: Figure, panels: int, shape: tuple[int, int]) -> list[Axes]:
-    return [new.add_subplot(*shape, at + 1) for at in range(panels)]
 
 
 def spaced_ticks(axis: Any, labels: Sequence[object], most: int) -> None:

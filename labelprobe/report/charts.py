@@ -27,6 +27,7 @@ from labelprobe.pages.rendering import (
     table_files,
     to_csv,
 )
+from labelprobe.pages.text import UNPARSED
 from labelprobe.plots.alignment import plot_alignment
 from labelprobe.plots.attention import plot_attention, plot_fields
 from labelprobe.plots.scores import (
@@ -72,7 +73,7 @@ PLOTS: dict[str, Callable[..., Figure]] = {
 # The figures that give the answer are drawn a second time for a phone. The others shrink to its width.
 ALSO_NARROW = ("scores", "conditions", "sweep", "repair")
 OF_PANEL: dict[str, Callable[[Panel], pd.DataFrame]] = {
-    "confusion": lambda panel: stacked({variant.name: _confusion(variant) for variant in panel.variants}),
+    "confusion": lambda panel: _confusions(panel),
     "attention": lambda panel: stacked({variant.name: attention_by_role(variant) for variant in panel.variants}),
     "fields": field_table,
     "alignment": lambda panel: stacked({v.name: _alignment(v) for v in panel.variants}),
@@ -209,6 +210,15 @@ def _alignment(variant: Variant) -> pd.DataFrame:
     virtual = {"token": f"{variant.spec.virtual_tokens} virtual", "role": "virtual", "read": False, "visible": True}
     first = tokens.head(1).assign(**virtual, position=-1, field="", target="", attention=float("nan"))
     return pd.concat([first, tokens])
+
+
+def _confusions(panel: Panel) -> pd.DataFrame:
+    """All with the task's classes in their order, and last a column for replies with no label if any has them."""
+    table = stacked({variant.name: _confusion(variant) for variant in panel.variants})
+    if "class" in table:
+        return table
+    classes = [*panel.first.classes, *({UNPARSED} & set(table.predicted) - set(panel.first.classes))]
+    return table.assign(**{name: pd.Categorical(table[name].astype(str), classes) for name in ("gold", "predicted")})
 
 
 def _confusion(variant: Variant) -> pd.DataFrame:

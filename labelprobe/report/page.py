@@ -106,7 +106,7 @@ def notebook_view(panels: Sequence[Panel], failures: Failures, about: About) -> 
         for panel in (panels if few else ())
     ]
     tables = {} if few else study_tables(panels, about, pd.DataFrame())
-    shown = [table for name, table in tables.items() if name in ("strategies", "layouts", "replies")]
+    shown = [table for name, table in tables.items() if name in ("strategies", "layouts", "replies", "sweep")]
     return render(
         "notebook.html",
         lead=lead(conclude(panels)),
