@@ -155,6 +155,15 @@ def test_what_cannot_be_a_reply_gets_a_message(cli, model, tmp_path, family, arg
     assert message in result.output
 
 
+def test_a_column_that_a_reply_names_is_not_called_unused(model):
+    (_, layout) = lp.perturb(
+        reasoned().assign(spare="x"), model=model("gpt2"), layouts=[REASONS], dry_run=True
+    ).layouts()
+    assert [notice.values for notice in layout["notices"] if notice.code == "columns-unused"] == [
+        {"columns": ["spare"]}
+    ]
+
+
 CLASSES = ("yes", "no", "no idea")
 AFTER_CUE = Generation(CLASSES, (), 9, reasons=True, cue="Answer:", closing="")
 AT_THE_END = Generation(CLASSES, (), 9, reasons=True, closing=".")

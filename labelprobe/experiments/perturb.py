@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, Unpack, cast
 
-from labelprobe.data.loading import BUILT_IN, DataKeywords, load_task
+from labelprobe.data.loading import BUILT_IN, DataKeywords, Source, trainable_task
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.compiling import in_turns
@@ -86,18 +86,16 @@ def perturb(
     seeds = list(seeds) if isinstance(seeds, Iterator) else seeds
     specs = perturb_specs(model, head, strategies, cases, layouts, seeds, settings, sweep)
 
-    def design(task: Task) -> tuple[Task, list[RunSpec]]:
-        is_open = cases is None and strategies is None and not (layouts or sweep) and head in (None, "answer")
-        if not (is_open and has_own_replies(task) and all(_architecture(spec).generates for spec in specs)):
-            return task, specs
-        task, layout = with_own_replies(task)
-        log.info(Notice("own-replies", reply=layout.reply))
-        return task, perturb_specs(model, head, None, None, [layout], seeds, settings)
+    def for_own_replies(layout: Layout) -> list[RunSpec]:
+        return perturb_specs(model, head, None, None, [layout], seeds, settings)
 
+    is_open = cases is None and strategies is None and not (layouts or sweep) and head in (None, "answer")
     arguments = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
     arguments |= {"sweep": sweep or None, "seeds": seeds, **settings}
     machine = Machine(device, workers, scheduler, client, progress, report_to, together)
-    return _study_of_one_set("perturb", arguments, data, reading, design, machine, out, dry_run, export)
+    return _study_of_one_set(
+        "perturb", arguments, data, reading, specs, machine, out, dry_run, export, for_own_replies if is_open else None
+    )
 
 
 def matrix(
@@ -137,9 +135,7 @@ def matrix(
     specs = matrix_specs(model, head, strategies, seeds, settings)
     arguments = {"model": model, "head": head, "strategies": strategies, "seeds": seeds} | settings
     machine = Machine(device, workers, scheduler, client, progress, report_to, together)
-    return _study_of_one_set(
-        "matrix", arguments, data, reading, lambda task: (task, specs), machine, out, dry_run, export
-    )
+    return _study_of_one_set("matrix", arguments, data, reading, specs, machine, out, dry_run, export)
 
 
 @keeping_notices()
@@ -185,7 +181,10 @@ def run(
                 raise InputError(f"It has no source. Give one in the file, or by its name with {option('data')}.")
             specs = file.specs(entry, folder, models, trust_remote_code)
             source = sources.get(name, entry.source and beside(folder, entry.source))
-            task = replace(source if isinstance(source, Task) else _read(entry, source, folder), name=name)
+            reading = entry.reading | {
+                "also_eval": {key: beside(folder, path) for key, path in entry.also_eval.items()}
+            }
+            task = replace(source if isinstance(source, Task) else _read(source, reading, _columns(specs)), name=name)
             specs, arguments = _within_limits(specs) if models else specs, reading_arguments(source, entry.reading)
             searches.append(Search(task, specs, history, arguments, file.checked_grid(), seeds))
         except InputError as error:
@@ -256,18 +255,26 @@ def _study_of_one_set(
     arguments: Mapping[str, Any],
     data: Any,
     reading: Mapping[str, Any],
-    design: Callable[[Task], tuple[Task, list[RunSpec]]],
+    specs: list[RunSpec],
     machine: Machine,
     out: str | Path,
     dry_run: bool,
     export: str | Path | None,
+    for_own_replies: Callable[[Layout], list[RunSpec]] | None = None,
 ) -> Study | Preview:
-    """`function` and its `arguments` are the call that the report names. `design` gives the data's runs."""
+    """`function` and its `arguments` are the call that the report names.
+
+    `for_own_replies` gives the runs that take the place of `specs` if the data has replies that the models can learn.
+    """
     if isinstance(data, Task) and reading:
         raise InputError(
             f"{next(iter(reading))}= says how to read data, and a Task is read already. Give it to load_task."
         )
-    task, specs = design(data if isinstance(data, Task) else load_task(data, **reading))
+    task = data if isinstance(data, Task) else _read(data, reading, _columns(specs))
+    if for_own_replies and has_own_replies(task) and all(_architecture(spec).generates for spec in specs):
+        task, layout = with_own_replies(task)
+        specs = for_own_replies(layout)
+        log.info(Notice("own-replies", reply=layout.reply))
     trains = not dry_run and export is None
     history = FolderHistory(out, machine.dtype if trains else None)
     search = Search(task, specs, history, reading_arguments(data, reading), grid={})
@@ -327,10 +334,22 @@ def _data_sets(file: StudyFile, sources: Mapping[str, Any], only: Sequence[str])
     return {name: entry for name, entry in zip(names, file.data, strict=True) if not only or name in only}
 
 
-def _read(entry: DataEntry, source: Any, folder: Path) -> Task:
-    further = {name: beside(folder, path) for name, path in entry.also_eval.items()}
-    reading: dict[str, Any] = entry.reading | {"also_eval": further}
-    return load_task(source, **reading)
+def _columns(specs: Sequence[RunSpec]) -> set[str]:
+    return {column for spec in specs for column in spec.layout.columns}
+
+
+def _read(source: Any, reading: Mapping[str, Any], named: set[str]) -> Task:
+    """As `load_task`, but a column that a layout has `named` is not said to be unused."""
+    task = trainable_task(Source(BUILT_IN if source is None else source, cast(DataKeywords, dict(reading))))
+    notices = []
+    for notice in task.notices:
+        if notice.code != "columns-unused":
+            notices.append(notice)
+        elif unused := [column for column in notice.values["columns"] if column not in named]:
+            notices.append(Notice(notice.code, columns=unused))
+    for notice in notices:
+        log.warning(notice)
+    return replace(task, notices=tuple(notices))
 
 
 def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:
