@@ -3,6 +3,7 @@
 So that --help is quick, the files here import what is heavy inside the functions that need it.
 """
 
+import atexit
 import gc
 import io
 import os
@@ -66,6 +67,7 @@ def main() -> None:
         os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="3000")
     # PyTorch and its kin make a million objects as they load, and at Python's usual pace each is looked at many times.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that cannot show a class's name.
     COMMAND_LINE.set(shlex.join(["labelprobe", *sys.argv[1:]]))
