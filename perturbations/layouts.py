@@ -191,7 +191,7 @@ class Layout:
 
         `text` may be a mapping from field names to values. `random` is the class for a `{random}` field.
         """
-        segments, row = [], {"text": text} if isinstance(text, str) else text
+        segments, row = list[Segment](), {"text": text} if isinstance(text, str) else text
         wording = wording or Wording.builtin("en")
         parts = self.parts(wording, training=shown is not None)
         asked = len(parts)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from itertools import groupby, zip_longest
+from itertools import groupby, repeat, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -185,7 +185,7 @@ def _layouts(templates: list[str], evaluations: list[str], replies: list[str]) -
         raise InputError("--reply is empty. Give one such as 'Because {explanation} Answer: {label}'.")
     return [
         Layout(name if at == 1 else f"{name}-{at}", train, evaluation, reply=reply)
-        for at, ((train, evaluation), reply) in enumerate(zip_longest(prompts, replies, fillvalue=""), start=1)
+        for at, ((train, evaluation), reply) in enumerate(zip(prompts, replies or repeat(""), strict=False), start=1)
     ]
 
 

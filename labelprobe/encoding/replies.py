@@ -99,5 +99,5 @@ def _reasoning(encoded: Encoded) -> list[int]:
 def _without(encoded: Encoded, places: Sequence[int]) -> Encoded:
     gone = set(places)
     kept = [at for at in range(len(encoded.ids)) if at not in gone]
-    tokens = {name: tuple(getattr(encoded, name)[at] for at in kept) for name in ("ids", "roles", "fields")}
-    return encoded._replace(**tokens, reads=((bisect_right(kept, encoded.last_read) - 1,),))
+    ids, roles, fields = zip(*((encoded.ids[at], encoded.roles[at], encoded.fields[at]) for at in kept), strict=True)
+    return encoded._replace(ids=ids, roles=roles, fields=fields, reads=((bisect_right(kept, encoded.last_read) - 1,),))

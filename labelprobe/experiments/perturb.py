@@ -90,8 +90,8 @@ def perturb(
         return perturb_specs(model, head, None, None, [layout], seeds, settings)
 
     is_open = cases is None and strategies is None and not (layouts or sweep) and head in (None, "answer")
-    arguments = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
-    arguments |= {"sweep": sweep or None, "seeds": seeds, **settings}
+    design = {"model": model, "head": head, "strategies": strategies, "cases": cases, "layouts": layouts or None}
+    arguments = {**design, "sweep": sweep or None, "seeds": seeds, **settings}
     machine = Machine(device, workers, scheduler, client, progress, report_to, together)
     return _study_of_one_set(
         "perturb", arguments, data, reading, specs, machine, out, dry_run, export, for_own_replies if is_open else None
