@@ -47,6 +47,7 @@ def audit(model):
     def run(template, rows, asked=None, limit=None):
         llama, tokenizer = load(model("llama"))
         tokenizer.chat_template = template
+        llama.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids("<end>")
         batches = [{key: ids[:limit] for key, ids in row.items()} for row in tokenized(tokenizer, rows)]
         return lp.audit(llama, batches, tokenizer=tokenizer, eval_batches=tokenized(tokenizer, asked or rows, True))
 

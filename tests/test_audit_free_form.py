@@ -163,6 +163,8 @@ def test_a_reply_that_reasons_first_has_one_verdict(audit, gpt2, answer_after):
     found = audited("{text} Reply:", eval_batches=gpt2[1]([f"{text} Reply:" for text in TEXTS]))
     assert (found.verdict, found.classes, notes(found)) == ("safe", 5, ["class-read-from-reply"])
     assert codes(audited("({label}) {text} Reply:")) == ["marker-in-sight"]
+    unended = audited("{text} Reply:", lambda row: row | {"labels": [*row["labels"][:-1], -100]})
+    assert codes(unended) == ["end-token-masked"]
     with_gold = gpt2[1]([f"{text} Reply: Answer:" for text in TEXTS])
     assert audited("{text} Reply:", eval_batches=with_gold).verdict == "mismatch"
     cut = audited("{text} Reply:", lambda row: {key: ids[:56] for key, ids in row.items()})

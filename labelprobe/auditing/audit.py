@@ -28,7 +28,7 @@ from labelprobe.auditing.examples import (
     read_rows,
     split_examples,
 )
-from labelprobe.auditing.generation_checks import free_form_flaws, has_loss_on_padding, never_stops, whole_replies
+from labelprobe.auditing.generation_checks import generation_flaws, generation_notes, whole_replies
 from labelprobe.auditing.leak_checks import find_leaks
 from labelprobe.auditing.model_checks import (
     broken_causal_mask,
@@ -129,10 +129,6 @@ def _check_classes(
     subject: Subject, answers: Sequence[RowAnswer], after: str | None, remarks: _Remarks
 ) -> tuple[Ids, int]:
     """Search for markers. Gives the start that all answers share, and the number of classes."""
-    remarks.notes += never_stops(subject, answers)
-    if padded := [a for a in answers if subject.shift and has_loss_on_padding(subject, a.example)]:
-        message = Notice("loss-on-padding", count=len(padded), total=len(answers))
-        remarks.notes.append(Notice("loss-on-padding-of-classes", finding=message, mend=Notice("loss-on-padding-mend")))
     if obstacle := _obstacle(subject, answers, after):
         remarks.findings.append(obstacle if answers else None)
         remarks.not_checked("unchecked-markers")
@@ -200,10 +196,12 @@ def _whole_answers(
     whole, no_target = sort_out(subject, answers, after) if answers else ([], [])
     twice = shifted_twice(subject, shifted) if shifted and not loss.reads_in_place else None
     remarks.findings += [impossible, twice, loss.finding, *no_target]
-    if free_form and not twice:
-        findings, notes = free_form_flaws(subject, [answer for answer in answers if answer.value], examples)
+    if not twice and whole and (free_form or any(answer.reasoning for answer in whole)):
+        findings, notes = generation_flaws(subject, whole_replies(subject, [a for a in answers if a.value]), examples)
         remarks.findings += findings
         remarks.notes += notes
+    else:
+        remarks.notes += generation_notes(subject, whole)
     remarks.unchecked.append(loss.unchecked)
     remarks.not_checked("unchecked-earlier-answers", any(_has_earlier_answer(subject, answer) for answer in whole))
     return whole, free_form

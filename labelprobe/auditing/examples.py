@@ -150,7 +150,7 @@ def _tensors(item: Mapping[str, Any], row: int, nested: bool) -> dict[str, Any]:
             values[key] = value
             continue
         try:
-            tensor: Tensor = torch.as_tensor(value).detach().cpu()
+            tensor: Tensor = torch.as_tensor(np.array(value) if isinstance(value, np.ndarray) else value).detach().cpu()
         except (TypeError, ValueError, RuntimeError) as error:
             if key in ("input_ids", "labels"):
                 raise InputError(f"The {key} of row {row} must be numbers.") from error

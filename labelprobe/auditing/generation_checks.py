@@ -1,6 +1,6 @@
 """Faults in answers that the model must write whole: where their loss begins, where they are cut and how they end.
 
-None needs classes, so these are the checks of free-form answers.
+None needs classes, so these are the checks of free-form answers, and of replies that reason before a class.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def whole_replies(subject: Subject, answers: Sequence[RowAnswer]) -> list[RowAns
     return list(map(whole, answers))
 
 
-def free_form_flaws(
+def generation_flaws(
     subject: Subject, answers: Sequence[RowAnswer], examples: Sequence[Supervised]
 ) -> tuple[list[Finding], list[Notice]]:
     """The findings and the notes. `answers` are whole replies."""
@@ -47,7 +47,7 @@ def free_form_flaws(
     flaws: list[tuple[AuditKind, str, list[RowAnswer]]] = [
         ("misaligned", "labels-are-not-the-inputs", list(filter(_is_not_teacher_forced, answers))),
         ("misaligned", "answer-starts-unsupervised", late),
-        ("misaligned", "loss-on-padding", [a for a in answers if has_loss_on_padding(subject, a.example)]),
+        ("misaligned", "loss-on-padding", [a for a in answers if _has_loss_on_padding(subject, a.example)]),
         ("no-target", "answer-loses-its-end", [a for a in answers if a.example in cut]),
         ("no-target", "end-token-masked", [a for a in endless if a.example in masked]),
         ("no-target", "end-token-missing", [a for a in endless if a.example not in masked]),
@@ -69,8 +69,16 @@ def free_form_flaws(
     return findings, [*notes, *_loss_on_prompts(subject, answers, in_chats), *_copied(answers)]
 
 
-def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
-    """A class can be read from the logits with no generation, so for classes this is a note."""
+def generation_notes(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
+    """A bare class can be read from the logits with no generation, so what follows it is only noted."""
+    notes = _never_stops(subject, answers)
+    if padded := [a for a in answers if subject.shift and _has_loss_on_padding(subject, a.example)]:
+        message = Notice("loss-on-padding", count=len(padded), total=len(answers))
+        notes.append(Notice("loss-on-padding-of-classes", finding=message, mend=Notice("loss-on-padding-mend")))
+    return notes
+
+
+def _never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
     endless = [answer for answer in answers if not answer.ends(subject)] if subject.shift else []
     if not endless or len(endless) < MOSTLY * len(answers):
         return []
@@ -80,7 +88,7 @@ def never_stops(subject: Subject, answers: Sequence[RowAnswer]) -> list[Notice]:
     return [Notice(code, count=len(endless), mend=mend)]
 
 
-def has_loss_on_padding(subject: Subject, example: Supervised) -> bool:
+def _has_loss_on_padding(subject: Subject, example: Supervised) -> bool:
     """Where the end token pads, the first one is the answer's own."""
     values, pad = example.batch.values, subject.tokenizer.pad_token_id
     if "labels" not in values or pad is None:

@@ -291,7 +291,7 @@ class Subject:
     @cached_property
     def generation_stops(self) -> set[int]:
         """The tokens at which `generate` ends. A Trainer adds the tokenizer's own to them."""
-        listed = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
+        listed: Any = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
         return {token for token in np.append(listed, self.tokenizer.eos_token_id).tolist() if token is not None}
 
     @cached_property
