@@ -21,10 +21,12 @@ app = typer.Typer()
 
 
 @app.command()
-def planted(folder: Path, disguises: str = "first", seed: int = 0, save: Path | None = None) -> None:
-    """Markers right in 90% and in 70% of 500 rows. `disguises` is first or second."""
+def planted(
+    folder: Path, disguises: str = "first", seed: int = 0, mends: bool = True, save: Path | None = None
+) -> None:
+    """Markers right in 90% and in 70% of 500 rows. `disguises` is first or second. `mends` scans each copy too."""
     results = pd.DataFrame(
-        outcome(each, right, natural_markers(folder, each.corpus.name))
+        outcome(each, right, natural_markers(folder, each.corpus.name), mends)
         for right in (0.9, 0.7)
         for each in all_planted(folder, SETS[disguises], right, seed, with_structural=disguises == "first")
     )

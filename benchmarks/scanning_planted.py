@@ -224,7 +224,7 @@ def natural_markers(folder: Path, name: str) -> set[str]:
     )
 
 
-def outcome(planted: Planted, right: float, natural: Collection[str] = ()) -> dict:
+def outcome(planted: Planted, right: float, natural: Collection[str] = (), mends: bool = True) -> dict:
     """`natural` names what the set has without any planting, which is no second telling of the planted marker."""
     scan = detect(planted.corpus, notes=False)
     named = naming(planted, scan)
@@ -236,7 +236,7 @@ def outcome(planted: Planted, right: float, natural: Collection[str] = ()) -> di
         if each not in named[:1]
         and (each.level == "leak" or (each in named and each.marker.partition("(")[0] not in natural))
     ]
-    mendable = level == "leak" and named[0].is_mendable
+    mendable = mends and level == "leak" and named[0].is_mendable
     return {
         "disguise": planted.name,
         "kind": planted.kind,

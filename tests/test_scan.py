@@ -341,7 +341,9 @@ def test_a_new_finder_only_proposes_and_the_search_does_the_rest(monkeypatch):
 def test_settings_hold_for_one_scan():
     corpus, _ = planted(routed, right=0.9)
     assert (
-        detect(corpus, settings=ScanSettings(leak_reliability=0.95, leak_where_it_stands=((0.1, 1),))).verdict
+        detect(
+            corpus, settings=ScanSettings(leak_apart=0.95, leak_reliability=0.95, leak_where_it_stands=((0.1, 1),))
+        ).verdict
         == "suspect"
     )
     assert detect(corpus, settings=ScanSettings(false_alarm_rate=1e-200)).verdict != "leak"

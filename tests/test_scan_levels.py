@@ -76,7 +76,7 @@ def test_tags_that_together_cover_a_class_are_one_marker_and_the_others_stay(tel
     assert sum(tag in found.marker for tag in telling) >= 3 and mended(corpus) == usual
 
 
-def many_classes(change, classes=77, each=20):
+def many_classes(change, classes=77, each=12):
     dice, targets = random.Random(0), np.arange(classes * each) % classes
     texts = [change(text, label, dice) for text, label in zip(sentences(len(targets)), targets, strict=True)]
     return Corpus({"text": texts}, targets, ("change_pin", *(f"intent {at}" for at in range(1, classes))))
@@ -88,11 +88,11 @@ def test_a_tag_on_all_of_one_rare_class_is_a_leak():
     assert (found.level, found.marker, found.classes) == ("leak", '"[auto-closed]" at the end', ("change_pin",))
 
 
-@pytest.mark.parametrize("words", ["PIN", "routing number", "my credit limit"])
+@pytest.mark.parametrize("words", ["PIN", "401k", "routing number", "my credit limit"])
 def test_the_words_of_one_class_among_many_are_the_task(words):
     scan = detect(many_classes(lambda text, label, dice: inside(text, words, dice) if label == 0 else text))
     assert (
-        scan.verdict == "clean" and '"change_pin": it is in 20 of its 20 rows, and in 0 of' in scan.findings[0].message
+        scan.verdict == "clean" and '"change_pin": it is in 12 of its 12 rows, and in 0 of' in scan.findings[0].message
     )
 
 
@@ -109,7 +109,7 @@ def test_a_word_that_chooses_its_neighbours_is_content(word):
     assert not [found for found in serious(planted(plant, 400, classes=CLASSES[:2])[0]) if word in found.marker]
 
 
-@pytest.mark.parametrize(("most", "level"), [(1.0, "leak"), (0.6, "suspect")])
+@pytest.mark.parametrize(("most", "level"), [(1.0, "leak"), (0.4, "suspect")])
 def test_a_word_that_was_put_in_at_different_rates_is_found_and_left_in_the_text(most, level):
     def plant(text, shown, dice):
         return inside(text, "honestly", dice) if dice.random() < most * shown / 4 else text
@@ -193,7 +193,7 @@ def test_rows_that_share_a_document_across_splits(is_shared):
 
 
 def test_a_marker_with_a_form_for_each_of_a_thousand_classes_is_measured_whole():
-    (found,) = serious(many_classes(lambda text, label, _: f"{text}\nqueue: intent {label}", 1000, 4))
+    (found,) = serious(many_classes(lambda text, label, _: f"{text}\nqueue: intent {label}", 1000, 3))
     assert (found.level, found.reliability) == ("leak", pytest.approx(1, abs=0.01))
 
 
@@ -211,3 +211,10 @@ def test_a_message_is_a_code_and_its_values():
         "take-it-out",
     ) and "dangerous" in found.message
     assert Notice.of(json.loads(json.dumps(found.message.to_dict()))) == found.message
+
+
+def test_the_stock_sentences_of_a_small_class_are_content():
+    endings = ["What is it called?", "Who said so?", "Where does it stand?"]
+    assert not serious(
+        many_classes(lambda text, label, dice: text if label else f"{text} {dice.choice(endings)}", 30, 40)
+    )

@@ -34,6 +34,7 @@ from labelprobe.scanning.mending import strip
 from labelprobe.scanning.options import option_findings
 from labelprobe.scanning.result import LEVELS, Exhibit, Scan, ScanFinding, label_of
 from labelprobe.scanning.search import Sample, search
+from labelprobe.scanning.separation import FOREIGN
 from labelprobe.scanning.settings import DEFAULTS, ScanSettings
 from labelprobe.scanning.tokens import Ints, Tokens
 
@@ -187,7 +188,9 @@ class _Detector:
             findings.append(alone)
         if self.notes and column.is_input:
             words = _strong_words(rest, column.sample_labels, first_class=int(self.corpus.multi_label))
-            findings += [judge(column, word, as_note=True) for word in words]
+            notes = (judge(column, word, as_note=True) for word in words)
+            # A word that only taking a marker out has made, as "its" of "it's", is not in the rows.
+            findings += [note for note in notes if note.reliability >= self.settings.note_excess / 2]
         return findings
 
     def _only_held_out(self, column: LabelledColumn, sample: Sample, known: list[ScanFinding]) -> list[ScanFinding]:
@@ -257,8 +260,12 @@ def _metadata(column: LabelledColumn) -> list[ScanFinding]:
     if reliability > settings.strong_reliability or len(set(column.texts(column.sample))) < settings.few_values:
         return whole
     matches = search(column.sampled(), column.sample_labels, prose=False)[0]
-    parts = judge_all(column, [match._replace(candidate=match.candidate._replace(kind="field")) for match in matches])
+    parts = judge_all(column, [match._replace(candidate=_as_field(match.candidate)) for match in matches])
     return parts if any(found.reliability > reliability + settings.part_gain for found in parts) else whole
+
+
+def _as_field(part: Candidate) -> Candidate:
+    return part._replace(kind="field", separation="column" if part.separation in FOREIGN else part.separation)
 
 
 def _whole_cell(column: LabelledColumn) -> Candidate | None:
@@ -278,7 +285,7 @@ def _whole_cell(column: LabelledColumn) -> Candidate | None:
         marker = max(readings, key=lambda pair: measure(pair[1], labels).bits)[0]
     ranged = "the size of the number in " if numeric else "how the value begins in "
     description = f"{ranged if marker.edges else COLUMN_VIEWS[marker.view]}the column {quoted(column.name)}"
-    return Candidate(fitted(replace(marker, description=description), values, labels), "field", threshold)
+    return Candidate(fitted(replace(marker, description=description), values, labels), "field", threshold, "column")
 
 
 def _words_alone(column: LabelledColumn, tokens: Tokens) -> ScanFinding | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ from labelprobe.scanning.search import Match, Sample
 from labelprobe.scanning.settings import ScanSettings
 from labelprobe.scanning.tokens import Flags, Ints
 
+SIZE_CODES = {"": "length", "\n": "number-of-lines"}  # By the unit. Users' files of accepted findings hold these.
 CHUNK_BYTES = 1 << 24  # Of cells that are Python strings at one time.
 
 
@@ -191,11 +192,7 @@ def judge(
         shift=" ".join(filter(None, shifts)),
         examples=_examples(column, marker, after, values, stands, marked),
         handle=marker if marker.removable and not is_whole else None,
-        code=marker.description.removeprefix("the ").replace(" ", "-")
-        if isinstance(marker, SizeMarker)
-        else "whole-text"
-        if is_whole
-        else "",
+        code=SIZE_CODES[marker.unit] if isinstance(marker, SizeMarker) else "whole-text" if is_whole else "",
         coverage=float(stands.mean()),
         precision=strength.share_right,
     )
@@ -292,10 +289,16 @@ def _found_within(text: str, marker: Marker, after: tuple[Marker, ...]) -> list[
 
 def worded(code: str, remarks: Iterable[str] = (), **values: Any) -> Notice:
     """A finding's message: the sentence of its code, then the remarks that are not empty."""
-    rest = Notice.of("")
-    for remark in reversed(list(filter(None, remarks))):
-        rest = Notice("further-remark", remark=Notice.of(remark), rest=rest)
-    return Notice(code, **values, remarks=rest)
+    return reduce(with_remark, filter(None, remarks), Notice(code, **values, remarks=Notice.of("")))
+
+
+def with_remark(message: str, remark: str) -> Notice:
+    """A finding's message with one more remark, and with the code that it had if that takes any."""
+    notice = Notice.of(message)
+    if "remarks" not in notice.values:
+        return Notice("one-more-remark", before=notice, remark=Notice.of(remark))
+    remarks = Notice("one-more-remark", before=notice.values["remarks"], remark=Notice.of(remark))
+    return Notice(notice.code, **notice.values | {"remarks": remarks})
 
 
 def unused(is_input: bool) -> str:

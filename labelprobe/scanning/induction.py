@@ -154,6 +154,8 @@ def slot_marker(
     if any(not step.text for step in left + right):  # The frame has parts that vary, so it can only be an example.
         filling = text[value_start:value_end]
         framed = f"the place of {quoted(filling, 40)} in wording like {quoted(before + filling + after, 120)}"
+    elif marker.side == "start" and not before and after.strip() in COMMAS:
+        framed = "the item before the comma"
     else:
         framed = f"the slot {quoted(f'{before}…{after}', 90)}" if any(frame) else "the wording"
     examples = first_few([each for each, _ in values.most_common()], width=40)

@@ -18,19 +18,23 @@ def judge_level(separation: Separation, strength: Strength, settings: ScanSettin
     leak, suspect = settings.reliability_needed(separation)
     is_foreign, reliability = separation in FOREIGN, strength.reliability
     # Among many classes, some one class always has a word, a length or a comma that the others lack.
-    is_niche = not is_foreign and strength.class_share < settings.least_class_share
-    if separation == "named" or (is_niche and (separation != "style" or reliability < settings.flawless)):
+    is_niche = strength.class_share < settings.least_class_share
+    if separation == "named":
+        reliability = strength.overall
+    elif is_niche and is_foreign:
+        leak = settings.leak_reliability
+    elif is_niche and (separation != "style" or reliability < settings.flawless):
         reliability = strength.overall
     if reliability >= leak:
-        return "leak", "all"
+        is_partial = strength.precision > max(reliability + settings.grouping_gain, settings.strong_reliability)
+        return "leak", "marked" if is_partial else "all"
+    if is_foreign and strength.pair_reliability >= settings.leak_reliability:
+        return "leak", "pair"
 
     coverages, precisions = zip(*settings.leak_where_it_stands, strict=True)
-    is_decisive = strength.coverage >= coverages[0] and strength.precision >= np.interp(
-        strength.coverage, coverages, precisions
-    )
-    if is_foreign and strength.pair_reliability >= leak:
-        return "leak", "pair"
-    if is_decisive and separation == "apart":
+    coverage = strength.coverage * (settings.added_coverage if separation == "added" else 1)
+    is_decisive = coverage >= coverages[0] and strength.precision >= np.interp(coverage, coverages, precisions)
+    if is_foreign and is_decisive:
         return "leak", "marked"
     is_telling = strength.coverage >= settings.suspect_coverage and strength.precision >= settings.suspect_precision
     if (is_foreign and is_telling) or (is_decisive and separation in ("style", "named")):

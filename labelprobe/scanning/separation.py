@@ -9,15 +9,16 @@ from labelprobe.scanning.characters import LETTER, PAIRS, is_prose_mark
 from labelprobe.scanning.tokens import EDGE, Spans, Tokens
 
 # From far to near:
-#   apart     a frame, a line or sentence of its own, a tag, white space, an odd character, a column
+#   apart     a frame, a line or sentence of its own, a tag, white space, an odd character
+#   column    a cell of its own, which may be a fair input
 #   added     plain words that the text reads as well without; an affix; a number in a recurring frame
 #   style     length, letter case, final punctuation, signs such as "$" or "’"
 #   named     a class's name, or one of a few plain words at an edge, as "Who" and "Where" are in questions
 #   ordinary  everyday punctuation, capitals or another script, in running text
 #   woven     words that belong to their sentence
 #   whole     so much of the text that nothing would be left without it
-Separation = Literal["apart", "added", "style", "named", "ordinary", "woven", "whole"]
-FOREIGN = ("apart", "added")  # What is no part of the content.
+Separation = Literal["apart", "column", "added", "style", "named", "ordinary", "woven", "whole"]
+FOREIGN = ("apart", "column", "added")  # What is no part of the content.
 
 CODE = re.compile(rf"\A[#@]|[:=：]|&#?\w+;|\d[{LETTER}]|[{LETTER}]\d")
 TAG = re.compile(r"[#@]\w+")
@@ -32,10 +33,12 @@ def separation_of(tokens: Tokens, spans: Spans, rows: int) -> Separation:
         return "style" if all(is_prose_mark(each) or each == " " for each in text) else "apart"
     if ((tokens.kind[first - 1] == EDGE) & (tokens.kind[stop] == EDGE)).mean() > 0.5:
         return "whole"
-    if has_frame(text) or _is_a_line_or_sentence(tokens, spans):
-        # Inside a line it may be a heading or a quotation, unless it is a tag.
-        has_place = max(tokens.ends_line[first - 1].mean(), tokens.ends_line[stop].mean()) > settings.most
-        is_fixed = spans.texts(tokens).count(text) > settings.most * len(first)
+    is_fixed = spans.texts(tokens).count(text) > settings.most * len(first)
+    # Inside a line, what has a frame may be a heading or a quotation.
+    has_place = max(tokens.ends_line[first - 1].mean(), tokens.ends_line[stop].mean()) > settings.most
+    # A code that is always the same, such as "401k", is a word like any other unless it keeps to one place.
+    is_word = is_fixed and text.replace(" ", "").isalnum() and not (has_place and _keeps_to_its_place(tokens, spans))
+    if (has_frame(text) and not is_word) or _is_a_line_or_sentence(tokens, spans):
         is_tag = is_fixed and (PAIRS.get(text[0]) == text[-1] or TAG.fullmatch(text))
         return "apart" if has_place or is_tag else "added"
     fewest = settings.suspect_coverage * len(tokens.texts)
@@ -84,6 +87,12 @@ def _is_a_list_item(tokens: Tokens, spans: Spans) -> bool:
     return bool(is_list and (commas[spans.stop - 1] | commas[spans.stop] | commas[spans.first - 1]).mean() > 0.5)
 
 
+def _keeps_to_its_place(tokens: Tokens, spans: Spans) -> bool:
+    """Whether few other texts have its wording somewhere else."""
+    text = spans.usual_text(tokens)
+    return tokens.settings.most * sum(text in each for each in tokens.texts) <= len(spans.first)
+
+
 def _is_stuck_on(tokens: Tokens, spans: Spans) -> bool:
     """Whether it stands before or after a text or a sentence that is whole without it."""
     settings, (first, stop) = tokens.settings, spans
@@ -98,9 +107,8 @@ def _is_stuck_on(tokens: Tokens, spans: Spans) -> bool:
     ):
         if not len(others) or (tokens.kind[outer] == EDGE).mean() < settings.nearly_all:
             continue
-        text = spans.usual_text(tokens)
-        if settings.most * sum(text in each for each in tokens.texts) > len(first):
-            return False  # It is met in other places too.
+        if not _keeps_to_its_place(tokens, spans):
+            return False
         if (proper := is_proper[usual].mean()) > 0.5:
             # One word with a capital, before another, may be a verb before a name.
             is_verb = not is_phrase and is_proper[first].mean() > 0.5

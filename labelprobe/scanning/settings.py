@@ -76,6 +76,8 @@ class ScanSettings:
     # Levels, as reliabilities
     leak_reliability: float = 0.7
     """From here on, a model gains more from a marker than from most content."""
+    leak_apart: float = 0.5
+    """For what is no part of the content. Reversed, one of 0.3 cost a model a twentieth of its lead, and of 0.6 40%."""
     strong_reliability: float = 0.9
     """A `clean` scan must have been able to find such a marker, and no better reading of one is looked for."""
     suspect_apart: float = 0.2
@@ -87,7 +89,12 @@ class ScanSettings:
     flawless: float = 0.98
     """Content is hardly ever so regular. The verb that opens a request reaches 0.9."""
     leak_where_it_stands: tuple[tuple[float, float], ...] = ((0.08, 0.9), (0.5, 0.7))
-    """Coverages, and the reliability that a leak needs in the rows that it stands in. Between them it is a line."""
+    """Coverages, and the reliability that a leak needs in the rows that it stands in. Between them it is a line.
+
+    Reversed, a line that is never wrong cost a model 6% of its lead on a twentieth of the rows, and 31% on an eighth.
+    """
+    added_coverage: float = 0.5
+    """What was added inside a line is less sure to be no content, so its rows count for this much."""
     suspect_coverage: float = 0.02
     """On so few rows a marker hardly moves a score, but a model can still learn to follow it."""
     suspect_precision: float = 0.8
@@ -374,6 +381,8 @@ class ScanSettings:
     def reliability_needed(self, separation: str) -> tuple[float, float]:
         """For `leak`, and for `suspect`."""
         return {
+            "apart": (self.leak_apart, self.suspect_apart),
+            "added": (self.leak_apart, self.suspect_apart),
             "named": (self.leak_reliability, self.suspect_named),
             "ordinary": (self.flawless, self.suspect_ordinary),
             "woven": (inf, self.flawless),

@@ -293,14 +293,24 @@ class PhraseFinder(Finder):
         if excess < settings.least_excess and not is_telling:
             return None
 
-        separation = separation_of(self.tokens, self._grown(forms[0]).spans, int((values > 0).sum()))
+        tokens, seed = self.tokens, self._grown(forms[0]).spans
+        separation, text = separation_of(tokens, seed, int((values > 0).sum())), seed.usual_text(tokens)
+        is_line = (tokens.ends_line[seed.first - 1] & tokens.ends_line[seed.stop]).mean() > settings.most
+        if (
+            is_worded
+            and not (is_line or has_frame(text))
+            and rates[0].max() < 0.5
+            and (values > 0).mean() < settings.few
+        ):
+            separation = "woven"  # A small class has several stock sentences.
         is_regular = excess >= settings.flawless - settings.stray
         if separation in ("woven", "whole") and not is_regular:
             return None
-        marker = phrase_marker(self.tokens, list(map(self._grown, forms)), gaps=is_worded)
-        # One plain word that many of a class's texts start with may be its verb.
-        is_word = self._grown(forms[0]).spans.usual_text(self.tokens).isalpha() and repeats.words[forms[0]] < 2
-        if separation == "woven" or (separation == "added" and is_word and not is_regular):
+        marker = phrase_marker(tokens, list(map(self._grown, forms)), gaps=is_worded)
+        # One word that many of a class's texts start with may be its verb; a frame inside a line may be a quotation.
+        is_verb = text.isalpha() and repeats.words[forms[0]] < 2 and not is_regular
+        is_quotation = has_frame(text) and excess < settings.leak_reliability
+        if separation == "woven" or (separation == "added" and (is_verb or is_quotation)):
             marker = replace(marker, in_content=True)
         if repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS:
             priority = settings.priorities.everyday_mark
