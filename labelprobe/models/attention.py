@@ -30,7 +30,7 @@ def read_attention(classifier: "Classifier", batch: Sequence[Encoded]) -> Float[
     """
     seen, fast = [classifier.visible(encoded) for encoded in batch], classifier.fast
     with classifier.evaluating():
-        if fast and max(len(encoded.ids) for encoded in seen) <= fast.longest:
+        if fast and fast.covers(max(len(encoded.ids) for encoded in seen)):
             tokens, virtual = _packed(classifier, fast, seen)
         else:
             tokens, virtual = _eager(classifier, seen)

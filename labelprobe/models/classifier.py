@@ -82,10 +82,11 @@ class Classifier:
 
     def fast_path_for(self, longest: int) -> FastPath | None:
         """One that is right for inputs of this length, which may exceed what `fast` was checked for."""
-        if self.plain_reason or (self.fast and self.fast.longest >= longest):
+        if self.plain_reason or (self.fast and self.fast.covers(longest)):
             return self.fast
         if self._longer[0] < longest:
-            self._longer = longest, self._verified(longest)[0]
+            with self.evaluating():
+                self._longer = longest, self._verified(longest)[0]
         return self._longer[1]
 
     def _verified(self, longest: int) -> tuple[FastPath | None, str]:

@@ -252,6 +252,10 @@ class FastPath:
         self.line: Line
         self.attending: Attending
 
+    def covers(self, length: int) -> bool:
+        """Whether it was checked for an input of this length, with its virtual tokens."""
+        return length + self.backbone.virtual_tokens <= self.longest
+
     def pack(self, rows: Sequence[Row]) -> Inputs:
         backbone = self.backbone
         self.line = line = Line(backbone.with_virtual_tokens(rows), self.first_position, self.owners)
@@ -340,7 +344,7 @@ def verified_fast_path(
     try:
         # RoBERTa and its kin count positions from after the padding id.
         for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
-            path = FastPath(backbone, first_position, longest)
+            path = FastPath(backbone, first_position, longest + backbone.virtual_tokens)
             path.find_tail(rows[:1])
             with path.active():
                 errors[path] = backbone.error(read_out(path.pack(rows)), expected)
