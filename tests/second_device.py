@@ -75,6 +75,10 @@ class OnDevice(torch.Tensor):
     def __tensor_unflatten__(parts, device, *_):
         return OnDevice(parts["values"], device)
 
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
     def __repr__(self):
         return f"{self.values} on {self.device}"
 
