@@ -105,7 +105,7 @@ def test_a_repeated_run_is_told_and_progress_never_goes_back(model, monkeypatch,
     assert "set aside and made again" in proof.write_report(tmp_path).read_text()
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "t5"])
 def test_prove_takes_several_labels_a_text(model, family):
     rows = tiny.multi_label_frame()
     rows["text"] += "\nqueue: " + rows.label.map(lambda own: "abc"[len(own)])

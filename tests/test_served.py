@@ -130,13 +130,11 @@ def test_a_language_model_keeps_its_marker_when_a_text_is_too_long(model, tmp_pa
     assert run.record.measures["test"].truncated_share == 1
 
 
-def test_a_fixed_sentence_round_the_label_is_learnt_from_the_model_and_reasoning_is_refused(model, tmp_path):
+def test_a_fixed_sentence_round_the_label_is_one_long_label(model, tmp_path):
     data = chats(tickets(), "It is {} then.")
     train = data.query("split == 'train'")[["messages"]].to_dict("records")
     trainer = sft(model("llama"), train, tmp_path / "sft", learning_rate=1e-2, num_train_epochs=6)
     options = {"marker": "auto", "answer_pattern": r"It is (\w+)", "eval_rows": 30}
-    with pytest.raises(lp.InputError, match="no fixed sentence round a label"):
-        examined(trainer.model, trainer.processing_class, data, tmp_path, **options)
     trainer.train()
     run = examined(trainer.model, trainer.processing_class, data, tmp_path, **options)
     assert run.record.codes[0] == "It is cooking then." and run.conditions()["present"] > 0.9

@@ -33,6 +33,7 @@ FOREIGN: Options = {
     **MARKER,
     "template": option(str, "The training input, such as '{text} Answer: {label}'. Not needed with a marker.", "Input"),
     "eval_template": option(str, "The input at inference, such as '{text} Answer: {slot}'.", "Input"),
+    "reply": option(str, "What the model writes, such as 'Because {why} Answer: {label}'.", "Input"),
     "adapter": option(str, "The folder of a PEFT adapter for the model.", "Input", metavar="DIR"),
     "model_classes": option(
         str, "The class of each of a classifier's outputs, such as neg,pos.", "Input", metavar="LIST"
@@ -41,6 +42,9 @@ FOREIGN: Options = {
         str, "answer if labels are class names, voc if codes; by default measured.", "Input", metavar="NAME"
     ),
     **settings("Input", "instruction", "read_at", "pooling", "chat_template", "max_length", "language"),
+    **settings("Input", "label_in", "score", "max_new_tokens"),
+    "dtype": option(str, "float32 for a copy in that dtype.", "Machine", metavar="NAME", show_default="the model's"),
+    "quantize": option(str, "4bit loads the model in 4 bits, as for QLoRA.", "Machine", metavar="4bit"),
     "wording": STUDY["wording"],
 }
 REPAIR: Options = {
@@ -91,7 +95,10 @@ def repair(
 def _layout(values: Options) -> Layout | None:
     if "eval_template" in values and "template" not in values:
         raise InputError("--eval-template goes with a --template.")
-    return Layout("template", values.pop("template"), values.pop("eval_template", "")) if "template" in values else None
+    if not values.keys() & {"template", "reply"}:
+        return None
+    templates = values.pop("template", "{text}"), values.pop("eval_template", "")
+    return Layout("template", *templates, reply=values.pop("reply", ""))
 
 
 def show_proof(result: "lp.Proof | lp.Repair") -> None:

@@ -59,6 +59,7 @@ class _Words(NamedTuple):
 @dataclass(frozen=True)
 class Serving:
     """A layout in words. For a model that generates, these end before the answer, and the `tails` follow in tokens.
+    Those hold a reply or a second stack's target too.
 
     `columns` are the text columns, if there are several, and `speakers` who says each in a chat. With `pairs`, the
     first column and the others are the tokenizer's two texts. `skipped` is the token at which a decoder's classifier
@@ -76,6 +77,25 @@ class Serving:
     pairs: bool = False
     skipped: int | None = None
 
+    @property
+    def has_reply(self) -> bool:
+        return self.tails is not None and any(piece.in_reply for piece in self.tails[0])
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the model goes on from these words, as a decoder does."""
+        return self.tails is not None and not self.tails[0][0].opens_target
+
+    def chat(self, tokenizer: Any, sources: Sequence[Source], **options: Any) -> Any:
+        """The chats in their template. For a model that writes a label they end in a reply, opened as in training.
+
+        A template that thinks would add an empty block of reasoning to that, so a model that writes its own is given
+        the prompt to generate.
+        """
+        answer = [{"role": "assistant", "content": PLACEHOLDER}] if self.is_continued and not self.has_reply else []
+        chats = [[*source.messages, *answer] for source in sources]
+        return tokenizer.apply_chat_template(chats, add_generation_prompt=self.has_reply, **options)
+
     def tokenize(
         self, tokenizer: Any, example: Example, label: Sequence[int] | None, random: Sequence[int], cuts: bool
     ) -> ServedTokens:
@@ -91,7 +111,11 @@ class Serving:
             sequences, speakers = [sequences[at] for at in turns], tuple(speakers[at] for at in turns)
         source = Source(tuple(map(_joined, sequences)), speakers)
         if speakers:
-            sequences = [_in_template(tokenizer, sequences, source, opens_reply=self.tails is not None)]
+            blank = source._replace(texts=(PLACEHOLDER,) * len(speakers))
+            whole, frame = self.chat(tokenizer, [source, blank], tokenize=False)
+            if self.is_continued:
+                whole = (whole if self.has_reply else whole.rpartition(PLACEHOLDER)[0]).removesuffix(" ")
+            sequences = [_in_template(sequences, whole, frame)]
         texts, options = list(map(_joined, sequences)), {"add_special_tokens": not speakers, "verbose": False}
         found = tokenizer(*texts, return_offsets_mapping=True, **options)
         is_cut = len(found["input_ids"]) > self.limit
@@ -99,7 +123,7 @@ class Serving:
             found = tokenizer(*texts, return_offsets_mapping=True, truncation=True, max_length=self.limit, **options)
         roles, fields, answers = _roles(found, sequences)
         kept = np.arange(len(roles))
-        if self.tails is not None:  # A token that the tokenizer closes a text with comes after the answer.
+        if self.is_continued:  # A token that the tokenizer closes a text with comes after the answer.
             kept = kept[: max((at + 1 for at, text in enumerate(found.sequence_ids()) if text is not None), default=1)]
         if is_cut := is_cut and (cuts or len(kept) > self.limit):
             kept = _shortened(kept, roles, fields, self.limit)
@@ -166,15 +190,10 @@ def _joined(words: Sequence[_Words]) -> str:
     return "".join(piece.text for piece in words)
 
 
-def _in_template(tokenizer: Any, turns: Sequence[Sequence[_Words]], source: Source, opens_reply: bool) -> list[_Words]:
-    """The chat as its template writes it, up to where a finished reply would begin."""
-    reply = [{"role": "assistant", "content": PLACEHOLDER}] if opens_reply else []
-    blank = source._replace(texts=(PLACEHOLDER,) * len(turns))
-    whole, frame = (tokenizer.apply_chat_template([*chat.messages, *reply], tokenize=False) for chat in (source, blank))
-    if opens_reply:
-        whole = whole.rpartition(PLACEHOLDER)[0].removesuffix(" ")
+def _in_template(turns: Sequence[Sequence[_Words]], whole: str, frame: str) -> list[_Words]:
+    """The words of a chat that its template wrote as `whole`. In `frame` it wrote a placeholder for each turn."""
     words, at = list[_Words](), 0
-    for turn, text, before in zip(turns, source.texts, frame.split(PLACEHOLDER), strict=False):
+    for turn, text, before in zip(turns, map(_joined, turns), frame.split(PLACEHOLDER), strict=False):
         # A template may trim a turn, or rewrite it. What cannot be found again counts as the template's own.
         written = text if whole.startswith(text, at + len(before)) else text.strip()
         earliest = at + len(before.rstrip() or before)

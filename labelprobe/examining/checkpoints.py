@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from labelprobe.encoding.pretrained import describe_model, loading, open_pretrained
-from labelprobe.models.backbone import Backbone
+from labelprobe.encoding.pretrained import Pretrained, describe_model, loading, open_pretrained
+from labelprobe.models.backbone import Backbone, find_layers
 from labelprobe.models.classifier import HEAD, Classifier
-from labelprobe.models.foreign import is_classifier, load_foreign, unwrapped
+from labelprobe.models.foreign import is_classifier, load_foreign, placing, unwrapped
 from labelprobe.models.methods import METHODS
 from labelprobe.models.methods.adapters import Lora
 from labelprobe.models.methods.method import CONFIG, Method
@@ -26,7 +26,7 @@ from perturbations.errors import listing, option
 
 
 class Checkpoint(ABC):
-    """`classifier` is a float32 working copy, which `trainable` goes on from."""
+    """`trainable` goes on from `classifier`, which may share its frozen weights with the user's model."""
 
     def __init__(self, classifier: Classifier, trust_remote_code: bool) -> None:
         self.classifier, self.trust_remote_code = classifier, trust_remote_code
@@ -49,6 +49,14 @@ class Checkpoint(ABC):
     def load(self, folder: Path) -> Classifier:
         """What Transformers and PEFT make of a saved folder."""
 
+    @staticmethod
+    def release(classifier: Classifier) -> None:
+        """Let go of the layers of a model that has served, so that the next one finds room."""
+        backbone = classifier.backbone
+        for layers in filter(None, (backbone.encoder_layers, find_layers(backbone.model))):
+            for parameter in layers.parameters():
+                parameter.data = parameter.data.new_empty(0)
+
     def _around(self, model: Any, tokenizer: Any) -> Classifier:
         original, base = self.classifier, unwrapped(model)[1]
         known = original.backbone.pretrained
@@ -60,7 +68,8 @@ class Checkpoint(ABC):
 
 
 class Foreign(Checkpoint):
-    """An adapter trains on. A whole model gets a new adapter, which is merged in when it is saved.
+    """An adapter trains on. A whole model gets a new adapter, which is merged in when it is saved, unless the
+    model is quantized.
 
     `dtypes` are those that its weights came in, and `base` is the model that it was fine-tuned from.
     """
@@ -69,9 +78,10 @@ class Foreign(Checkpoint):
         self, classifier: Classifier, dtypes: dict[str, torch.dtype], base: str | Path | None, trust_remote_code: bool
     ) -> None:
         super().__init__(classifier, trust_remote_code)
-        self.dtypes, self.is_adapter = dtypes, bool(_adapters(classifier.model))
+        self.quantization = getattr(classifier.backbone.model.config, "quantization_config", None)
+        self.dtypes, self.is_adapter = dtypes, bool(_adapters(classifier.model) or self.quantization)
         self.beneath = classifier.backbone.model.name_or_path if self.is_adapter else None
-        self.base = str(base) if base else self.beneath
+        self.base = str(base) if base else self.beneath if _adapters(classifier.model) else None
         if len(adapters := _adapters(classifier.model)) > 1:
             raise InputError(f"The adapters {listing(adapters)} are all active. Merge them, or leave one active.")
         if self.is_adapter and not self.beneath:
@@ -79,7 +89,7 @@ class Foreign(Checkpoint):
 
     def trainable(self) -> Classifier:
         model = self.classifier.model
-        return self._training(model if self.is_adapter else _with_lora(self.classifier.backbone, ()))
+        return self._training(model if _adapters(model) else _with_lora(self.classifier.backbone, ()))
 
     def check_base(self) -> None:
         if not self.base:
@@ -101,9 +111,8 @@ class Foreign(Checkpoint):
         }
         with loading(pretrained.location), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.classifier.spec.seed)
-            model, report = type(trained).from_pretrained(
-                pretrained.location, dtype=torch.float32, output_loading_info=True, **settings, **pretrained.options
-            )
+            options = placing(pretrained, str(trained.device), trained.dtype, self.quantization) | settings
+            model, report = type(trained).from_pretrained(pretrained.location, output_loading_info=True, **options)
             _add_tokens(model, trained)
         if trained.can_generate():
             model.generation_config = deepcopy(trained.generation_config)
@@ -111,7 +120,7 @@ class Foreign(Checkpoint):
         return self._training(_with_lora(backbone, tuple(report["missing_keys"])))
 
     def save(self, trained: Classifier, folder: Path) -> None:
-        model = trained.model if self.is_adapter else trained.method.merged()
+        model = trained.model if self.is_adapter else _merged(trained.model)
         usual = next(iter(self.dtypes.values()))
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and (name in self.dtypes or not self.is_adapter):
@@ -133,12 +142,16 @@ class Foreign(Checkpoint):
     def load(self, folder: Path) -> Classifier:
         name, adapter = (self.beneath, folder) if self.beneath else (str(folder), None)
         device = str(self.classifier.backbone.device)
-        return self._around(*load_foreign(name, adapter, device, self.trust_remote_code, dtype="auto"))
+        dtype = self.classifier.backbone.dtype if self.quantization else "auto"
+        return self._around(
+            *load_foreign(name, adapter, device, self.trust_remote_code, None, dtype, self.quantization)
+        )
 
     def _training(self, model: Any) -> Classifier:
         new, (adapter,) = self._around(model, self.classifier.tokenizer), _adapters(model)
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(adapter in name.split("."))
+            if adapter in name.split("."):
+                parameter.requires_grad_().data = parameter.data.clone()
         method = METHODS.get(model.peft_config[adapter].peft_type.lower(), METHODS["lora"])
         new.spec = new.spec.model_copy(update={"lr": method.lr})
         return new
@@ -152,8 +165,7 @@ class OfRun(Checkpoint):
 
     def from_base(self) -> Classifier:
         original = self.classifier
-        backbone = Backbone(original.backbone.pretrained, original.backbone.device, torch.float32)
-        new = Classifier(backbone, original.spec, original.prompt)
+        new = Classifier(self._backbone(original.backbone.pretrained), original.spec, original.prompt)
         new.marking = original.marking
         return new
 
@@ -170,7 +182,7 @@ class OfRun(Checkpoint):
         if (folder / "config.json").is_file():
             options = {"trust_remote_code": self.trust_remote_code}
             pretrained = replace(pretrained, location=str(folder), options=options)
-        model = Backbone(pretrained, original.backbone.device, torch.float32).model
+        model = self._backbone(pretrained).model
         if (folder / CONFIG).is_file():
             with loading("the repaired adapter"), warnings.catch_warnings(action="ignore"):
                 model = PeftModel.from_pretrained(model, folder)
@@ -178,6 +190,10 @@ class OfRun(Checkpoint):
         if new.head is not None:
             new.head.load_state_dict(load_file(folder / HEAD))
         return new
+
+    def _backbone(self, pretrained: Pretrained) -> Backbone:
+        like = self.classifier.backbone
+        return Backbone(pretrained, like.device, like.dtype, quantize=self.classifier.spec.quantize)
 
 
 def _is_wrapped(model: Any) -> bool:
@@ -190,6 +206,15 @@ def _adapters(model: Any) -> list[str]:
     if _is_wrapped(model):
         return list(model.active_adapters)
     return model.active_adapters() if getattr(model, "_hf_peft_config_loaded", False) else []
+
+
+def _merged(model: Any) -> Any:
+    """PEFT merges in place, so each matrix is first made the model's own. One at a time, they need no more room."""
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            module.base_layer.weight.data = module.base_layer.weight.data.clone()
+    with warnings.catch_warnings(action="ignore"):
+        return model.merge_and_unload()
 
 
 def _with_lora(backbone: Backbone, new_weights: tuple[str, ...]) -> Any:

@@ -1,6 +1,7 @@
 """The cure: train on with a marker that tells nothing, for as long as validation rows gain."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from random import Random
 
@@ -70,7 +71,7 @@ def cure(classifier: Classifier, task: Task, predict: Predict, tell: Callable[[s
         tell(f"{'retraining' if is_new else 'training'}: {done * BATCH:,} examples, validation {100 * best:.1f}")
         # A check costs about as much as training on its rows would, so twice as many come between two.
         fit.go_on(max(LEAST_STEPS, 2 * len(validation.gold) // BATCH, int(GROWTH * done)))
-        with holding(fit.parameters, fit.mean):
+        with fit.averaged():
             score = validation.score()
             fruitless = 0 if score > best else fruitless + 1
             if score > best or (score == best and method):
@@ -132,24 +133,43 @@ class _Rows:
 
 
 class _Training(Fit):
-    """The task's loss, and the distance from what the model gave before on the rows that are `rehearsed`.
-
-    `mean` is the running mean of the weights.
-    """
+    """The task's loss, and the distance from what the model gave before on the rows that are `rehearsed`."""
 
     def __init__(self, classifier: Classifier, task: Task, rehearsed: Sequence[Row]) -> None:
         super().__init__(classifier, task, batches=_Rows(classifier, task.splits["train"]))
         self.rehearsed = rehearsed
         self._original = self._copy() if rehearsed else {}
-        self.mean: dict[str, Tensor] = {}
+        self._mean: dict[str, Tensor] = {}
+        # A weight of 16 bits would round most updates away, so the optimizer works on a float32 one.
+        self._exact = {name: p.detach().float() for name, p in self.parameters.items() if p.dtype != torch.float32}
+        self._rounded: dict[str, Tensor] = {}
+        self.optimizer.register_step_pre_hook(self._take_exact)
+        self.optimizer.register_step_post_hook(self._round)
+
+    def _take_exact(self, *_: object) -> None:
+        for name, exact in self._exact.items():
+            parameter = self.parameters[name]
+            gradient, parameter.grad, self._rounded[name] = parameter.grad, None, parameter.data
+            parameter.data = exact
+            parameter.grad = None if gradient is None else gradient.float()
+
+    def _round(self, *_: object) -> None:
+        for name, exact in self._exact.items():
+            self.parameters[name].grad, self.parameters[name].data = None, self._rounded[name].copy_(exact)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model has the running mean of its weights."""
+        return holding(self.parameters, {name: self._mean[name].to(p.dtype) for name, p in self.parameters.items()})
 
     def go_on(self, steps: int) -> None:
-        self.mean, tally = self.mean or self._copy(), self.state.tally
+        self._mean, tally = self._mean or {name: p.float() for name, p in self._copy().items()}, self.state.tally
         with self.training():
             for _ in range(min(steps, len(self.batches) - tally.step)):
                 self.step()
                 for name, parameter in self.parameters.items():
-                    self.mean[name].lerp_(parameter.detach(), max(1 / AVERAGED_STEPS, 2 / (tally.step + 1)))
+                    self._mean[name].lerp_(
+                        self._exact.get(name, parameter.detach()), max(1 / AVERAGED_STEPS, 2 / (tally.step + 1))
+                    )
 
     def loss(self, inputs: list[Encoded], gold: Tensor) -> Tensor:
         task = self.classifier.loss(inputs, gold)

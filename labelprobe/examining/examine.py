@@ -45,6 +45,7 @@ def examine(
     probe_rows: int | None = None,
     out: str | Path = "out",
     device: str = "auto",
+    quantize: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
     **options: Unpack[InputKeywords],
@@ -56,6 +57,7 @@ def examine(
         tokenizer: Its tokenizer. With None it is the model's own.
         task: A Task, or anything that `load_task` reads. Data without splits is scored whole, as unseen rows.
         layout: The template that it was trained with. With a marker, a classifier or a chat model needs none.
+            Nor does a model that writes the data's replies, whose labels `answer_pattern` picks out.
         adapter: The folder of a PEFT adapter for the named model.
         model_classes: The class of each of a sequence classifier's outputs, in turn.
         marker: A label in disguise in the data: "auto" for the scan's, or a regular expression.
@@ -69,6 +71,7 @@ def examine(
         probe_rows: Rows of each split for attention, gradient and swap. By default 64.
         out: The folder for the run and its report.
         device: Where a named model is loaded.
+        quantize: "4bit" loads a named model in 4 bits, as for QLoRA.
         trust_remote_code: Run code that comes with the model.
         progress: Show progress bars.
         **options: The keywords of `load_task`, and the settings that shape inputs.
@@ -90,7 +93,7 @@ def examine(
         task = load_held_out(TICKETS if wanted and task is None else task, **reading)
     asked = {"layout": layout, "marker": marker, "marker_column": marker_column, "model_classes": model_classes}
     command = call("examine", task.name, **asked, probes=probes, **settings)
-    loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code)
+    loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code, quantize)
     examined = as_served(loaded, task, layout, wanted, settings, model_classes, arguments)
     check_marker(examined.classifier, examined.planned.task, wanted)
     folder = Folder(out, create=True)

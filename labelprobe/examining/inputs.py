@@ -1,13 +1,14 @@
 """How a model that was trained elsewhere is given a row, and which of its outputs or words is each class."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple, cast
 
@@ -15,21 +16,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from labelprobe.auditing.subject import places_of
 from labelprobe.data.loading import DataKeywords
 from labelprobe.data.metrics import Targets
-from labelprobe.data.reader import answer_spans
 from labelprobe.data.splits import stratified_rows
-from labelprobe.data.task import Split, Task
-from labelprobe.encoding.compiling import ServedCompiler
+from labelprobe.data.task import WHOLE_REPLY, Split, Task
 from labelprobe.encoding.marking import Marking, with_borrowed_fields
 from labelprobe.encoding.pretrained import Pretrained, describe_model
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.replies import with_own_replies
 from labelprobe.encoding.served import in_served_turns
-from labelprobe.examining.witness import check_against_transformers, replies
+from labelprobe.encoding.vocabulary import IGNORED, Ids
+from labelprobe.examining.compiling import ServedCompiler
+from labelprobe.examining.witness import check_against_transformers
 from labelprobe.experiments.plan import MarkerOptions, Planned, Planner
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier, score_all
-from labelprobe.models.foreign import Loaded, is_classifier, model_hash, unwrapped
+from labelprobe.models.foreign import Loaded, is_classifier, model_hash, needs_float32, unwrapped, virtual_tokens
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
@@ -42,13 +45,13 @@ from perturbations.wording import Language, read_wording
 ROWS_A_CLASS = 100
 DOUBT = 1e-3  # The most that a sign test may leave for the order with any two classes exchanged.
 
-SETTINGS = ("head", "instruction", "read_at", "pooling", "chat_template", "max_length", "language", "wording", "seed")
 TEXTS_TRIED = 8
 LEAST_MASS = 0.9  # A model that copies its label gives even a spelling it never saw about half of its probability.
-REPLY_TOKENS = 64  # A fixed sentence round a label is shorter.
-USUAL_SHARE = 0.75  # Of the replies tried, for their words round the label to count as fixed.
+CLOSING_TOKENS = 4  # After the label of a training row: an end token, a line break.
 NO_LIMIT = 10**6
 SPACED, JOINED = (Layout("as trained", "{text}" + space + "{label}") for space in (" ", ""))
+TEXT_TO_TEXT = Layout("as trained", "{text} {slot}")
+TrainerRows = Sequence[Mapping[str, Any]]
 
 
 def is_unnamed(config: Any) -> bool:
@@ -80,10 +83,13 @@ def named_order(config: Any, classes: Sequence[str], given: Sequence[str] | None
     )
 
 
-def predicted_order(model: str, classes: Sequence[str], gold: Targets, predicted: Targets) -> tuple[list[int], Notice]:
+def predicted_order(
+    model: str, classes: Sequence[str], gold: Targets, predicted: Targets, by_trainer: bool = False
+) -> tuple[list[int], Notice]:
     """The order in which the outputs agree best with the labels, if that is beyond doubt, and a notice that says so.
 
-    Classes that the data numbers from 0 keep their numbers, unless the predictions say otherwise.
+    Classes that the data numbers from 0 keep their numbers, unless the predictions say otherwise. `by_trainer` says
+    that those are not the model's own, but made from the rows that it is about to be trained on.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -99,12 +105,14 @@ def predicted_order(model: str, classes: Sequence[str], gold: Targets, predicted
         return numbers, Notice("outputs-numbered", model=model)
     by_output = [classes[order.index(output)] for output in range(len(classes))]
     if not doubted and not numbers:
-        return order, Notice("outputs-predicted", model=model, rows=len(gold), classes=by_output)
+        code = "outputs-taught" if by_trainer else "outputs-predicted"
+        return order, Notice(code, model=model, rows=len(gold), classes=by_output)
     cause = "they do not fit the data's class numbers"
     if doubted:
         cause = f"they do not tell {' from '.join(listing([classes[k]]) for k in doubted)}"
+    evidence = "the Trainer's rows" if by_trainer else "its predictions"
     raise InputError(
-        f"The config of {model} names no classes, and its predictions do not settle their order: {cause}. Give the "
+        f"The config of {model} names no classes, and {evidence} do not settle their order: {cause}. Give the "
         f"class of each output in turn, such as {option('model_classes', by_output)}."
     )
 
@@ -135,6 +143,13 @@ class InputKeywords(DataKeywords, total=False):
     language: Language | None
     wording: Mapping[str, Any] | str | Path
     seed: int
+    label_in: Literal["source", "target"] | None
+    score: Literal["rank", "generate"]
+    max_new_tokens: int | None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+
+
+SETTINGS = tuple(name for name in InputKeywords.__annotations__ if name not in DataKeywords.__annotations__)
 
 
 def split_keywords(data: Any, options: Mapping[str, Any]) -> tuple[DataKeywords, dict[str, Any]]:
@@ -148,15 +163,24 @@ def split_keywords(data: Any, options: Mapping[str, Any]) -> tuple[DataKeywords,
     return cast(DataKeywords, {"raw": True, **reading}), settings
 
 
+def marker_or_label(
+    layout: Layout | None, marker: str | None, marker_column: str | None, served_as: str | None, eval: Any
+) -> MarkerOptions:
+    """Where nothing is named, the scan's marker, unless the template itself shows the class."""
+    has_label = layout and layout.shows_class and not layout.reply and not served_as and eval is None
+    return MarkerOptions(marker or (None if marker_column or has_label else "auto"), marker_column, served_as, eval)
+
+
 class Examined(NamedTuple):
     planned: Planned
     classifier: Classifier
 
 
 class _Reading(NamedTuple):
-    """One way to have written the labels, and how well it suits the model."""
+    """One way to have written the labels, how well it suits, and what decides between two that suit alike."""
 
     fit: float
+    preference: int
     planned: Planned
     classifier: Classifier
     notices: list[Notice]
@@ -170,84 +194,195 @@ def as_served(
     settings: Mapping[str, Any],
     model_classes: Sequence[str] | None = None,
     arguments: Sequence[str] = (),
+    taught: TrainerRows | None = None,
 ) -> Examined:
-    """The model in float32 as a classifier of the task's rows, checked against Transformers. Says what it assumed.
+    """The model as a classifier of the task's rows, checked against Transformers. Says what it assumed.
 
-    A template does not say how its labels were written, so the reading that suits the model best is taken.
+    A template does not say how its labels were written, so the reading that suits the model best is taken. A model
+    that is still in training cannot show that, so then it is the one that suits the rows that it is `taught`.
     `arguments` name the data on a command line, for advice.
     """
-    if layout is None and not wanted:
+    if not isinstance(layout, Layout | None):
+        raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
+    reader = _Reader(loaded, settings, model_classes, taught)
+    architecture, replies = reader.pretrained.architecture, None
+    if reader.writes and not (layout and layout.reply) and _has_replies(task):
+        task, replies = with_own_replies(task)
+    if layout is None and not wanted and not replies:
         raise InputError(
             f"Give the template that the model was trained on, or {option('marker', 'auto')} to test a marker."
         )
-    if not isinstance(layout, Layout | None):
-        raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
-    model, base = unwrapped(loaded.model.float().eval().requires_grad_(False))
-    tokenizer = loaded.tokenizer
-    name, classifies = base.name_or_path or type(base).__name__, is_classifier(base)
-    pretrained = describe_model(name, digest(model_hash(model, tokenizer), model_classes), base.config, tokenizer)
-    heads = ["lab"] if classifies else ["answer", "voc"] if pretrained.architecture.generates else ["voc"]
-    if settings.get("head") not in (None, *heads):
-        raise InputError(f"A {type(base).__name__} can be examined with the head {listing(heads)} only.")
-    if model_classes and not classifies:
-        raise InputError(
-            f"{option('model_classes')} names a sequence classifier's outputs. A language model's labels are words, "
-            f"which {option('wording')} gives."
-        )
-    order = named_order(base.config, task.classes, model_classes) if classifies else None
+    if layout and architecture.has_target and not settings.get("label_in"):
+        layout = _label_as_target(layout)
 
     speakers: tuple[str, ...] = ()
-    if settings.get("chat_template") or (
-        layout is None and pretrained.architecture.generates and tokenizer.chat_template
-    ):
-        task, speakers = in_served_turns(task, with_reply=classifies)
+    if settings.get("chat_template") or (layout is None and reader.chats):
+        task, speakers = in_served_turns(task, with_reply=reader.classifies)
     marking = wanted if isinstance(wanted, Marking) else None
     if isinstance(wanted, MarkerOptions) and wanted:
         marking = with_borrowed_fields(wanted.marking(task, layout or baseline("lab")), task)
-    config, backbone = base.config.get_text_config(), Backbone(pretrained, base.device, torch.float32, base)
-    compiler = partial(ServedCompiler, speakers=speakers, skipped=getattr(config, "pad_token_id", None))
-    planner = Planner(task, marking=marking, compiler=compiler, arguments=arguments)
-    planner.opened[name] = pretrained
-    given = {"max_length": _limit(pretrained, classifies), **{k: v for k, v in settings.items() if v is not None}}
-    if getattr(config, "classifier_pooling", None) == "mean":
-        given.setdefault("pooling", "mean")
-
-    def reading(spec: RunSpec) -> _Reading:
-        planned = planner.plan(_with_marker(spec, marking))
-        parts, notices = (backbone, planned.plan.spec, planned.plan.prompt), []
-        head = OwnClassifier(order or range(len(task.classes))) if classifies else None
-        classifier = Classifier(*parts, 0, head, Method(*parts, model))
-        classifier.marking = marking
-        if head and not order:
-            rows = _some_rows(task, ROWS_A_CLASS * len(task.classes))
-            predicted = score_all(classifier, classifier.as_trained(rows.examples)).predicted
-            head.order, notice = predicted_order(name, task.classes, rows.targets, predicted)
-            notices.append(notice)
-        return _Reading(_suits(classifier, _some_rows(task, TEXTS_TRIED)), planned, classifier, notices)
-
-    frames = [{"layout": layout}] if layout else _usual_frames(classifies, pretrained, bool(speakers), settings)
-    specs = [
-        RunSpec.checked({**given, **frame, "model": name, "head": head})
-        for head, frame in product([settings["head"]] if settings.get("head") else heads, frames)
-    ]
-    readings, refusals = [], []
-    for spec in (spelt for framed in specs for spelt in _spellings(framed, task)):
-        try:
-            readings.append(reading(spec))
-        except InputError as refusal:
-            refusals.append(refusal)
-    if not readings:
-        raise refusals[0]
-    best = max(readings, key=lambda tried: tried.fit)
-    if task.reading and task.reading.answer_pattern and layout is None and not classifies and best.fit < LEAST_MASS:
-        best = reading(_in_own_words([tried.classifier for tried in readings], task, task.reading.answer_pattern))
+    frames = [{"layout": layout}] if layout else reader.usual_frames(bool(speakers))
+    best = reader.best(reader.planner(task, marking, speakers, arguments), frames, replies)
 
     check_against_transformers(best.classifier, _to_check(best.classifier, best.planned.task))
-    for notice in (*best.planned.plan.notices, *best.notices, *_assumptions(best, has_template=layout is not None)):
+    assumed = _assumptions(best, has_template=layout is not None, is_taught=taught is not None)
+    for notice in (*best.planned.plan.notices, *best.notices, *assumed):
         if notice not in notices_so_far(*task.notices):
             log.warning(notice)
     plan = best.planned.plan.model_copy(update={"notices": notices_so_far(*best.planned.plan.notices)})
     return Examined(best.planned._replace(plan=plan), best.classifier)
+
+
+class _Reader:
+    """Tries the ways in which a model may have been given its rows and its labels."""
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        settings: Mapping[str, Any],
+        model_classes: Sequence[str] | None,
+        taught: TrainerRows | None,
+    ) -> None:
+        self.model, self.base = model, base = unwrapped(loaded.model.eval())
+        self.model_classes, self.taught = model_classes, taught
+        self.name, self.classifies = base.name_or_path or type(base).__name__, is_classifier(base)
+        if taught is None and needs_float32(base, settings.get("dtype")):
+            model.float()
+        # Weights that are in training are stored under no key, and reading them all takes time.
+        revision = digest(model_hash(model, loaded.tokenizer), model_classes) if taught is None else ""
+        self.pretrained = describe_model(self.name, revision, base.config, loaded.tokenizer)
+        architecture = self.pretrained.architecture
+        self.writes = architecture.generates and not self.classifies
+        self.chats = bool(architecture.generates and not architecture.has_target and loaded.tokenizer.chat_template)
+        heads = ["lab"] if self.classifies else ["answer", "voc"] if self.writes else ["voc"]
+        self.heads = [settings["head"]] if settings.get("head") else heads
+        self._check(heads)
+        self.backbone = Backbone(self.pretrained, base.device, base.dtype, base)
+        self.backbone.prepacks = taught is None
+        self.settings = {
+            "max_length": _limit(self.pretrained, self.classifies) - virtual_tokens(model),
+            **({"pooling": "mean"} if getattr(self._config, "classifier_pooling", None) == "mean" else {}),
+            **{name: value for name, value in settings.items() if value is not None},
+            "model": self.name,
+            "dtype": str(base.dtype).removeprefix("torch."),
+            "quantize": "4bit" if self.backbone.quantized else None,
+        }
+
+    @property
+    def _config(self) -> Any:
+        return self.base.config.get_text_config()
+
+    def _check(self, heads: Sequence[str]) -> None:
+        architecture, kind = self.pretrained.architecture, type(self.base).__name__
+        if not set(self.heads) <= set(heads):
+            raise InputError(f"A {kind} can be examined with the head {listing(heads)} only.")
+        if self.model_classes and not self.classifies:
+            raise InputError(
+                f"{option('model_classes')} names a sequence classifier's outputs. A language model's labels are "
+                f"words, which {option('wording')} gives."
+            )
+        if self.classifies and architecture.has_target:
+            raise InputError(
+                f"A {kind} cannot be examined. Of encoder-decoders, only those that write their label can."
+            )
+        if self.classifies and architecture.pooling == "first" and virtual_tokens(self.model):
+            raise InputError(
+                f"A {kind} with virtual tokens cannot be examined, since they take the place that it is read at."
+            )
+
+    def planner(
+        self, task: Task, marking: Marking | None, speakers: tuple[str, ...], arguments: Sequence[str]
+    ) -> Planner:
+        compiler = partial(ServedCompiler, speakers=speakers, skipped=getattr(self._config, "pad_token_id", None))
+        planner = Planner(task, marking=marking, compiler=compiler, arguments=arguments, scans=self.taught is None)
+        planner.opened[self.name] = self.pretrained
+        return planner
+
+    def usual_frames(self, is_chat: bool) -> list[dict[str, Any]]:
+        """How Trainer, SFTTrainer and Seq2SeqTrainer put a row before a model."""
+        if self.classifies:
+            return [{"layout": Layout("as trained", "{text}"), **({"chat_template": True} if is_chat else {})}]
+        if not self.writes:
+            raise InputError("A masked language model has no usual input. Give the template that it was trained on.")
+        if self.pretrained.architecture.has_target:
+            return [{"layout": TEXT_TO_TEXT}]
+        chat = {"layout": SPACED, "chat_template": True}
+        if is_chat or self.settings.get("chat_template"):
+            return [chat]
+        plain: list[dict[str, Any]] = [{"layout": SPACED}, {"layout": JOINED}]
+        return [*plain, chat] if self.chats else plain
+
+    def best(self, planner: Planner, frames: Sequence[Mapping[str, Any]], replies: Layout | None) -> _Reading:
+        """`replies` is the layout of the data's own. The model is taken to write such, unless it gives bare labels."""
+        if not replies:
+            return self._best_of(planner, self._spelt(planner.task, frames))
+        if self.taught is None:
+            with suppress(InputError):  # Where a label cannot stand alone, it may still be in a reply.
+                bare = self._best_of(planner, self._spelt(planner.task, frames))
+                if _gives_labels_alone(bare.classifier, _some_rows(planner.task, TEXTS_TRIED)):
+                    return bare
+        if replies.columns:
+            frames = [{**frame, "layout": _answered_by(frame["layout"], replies)} for frame in frames]
+        else:  # A fixed sentence is one long label.
+            forms = {name: {"code": replies.reply.format(label=name).strip()} for name in planner.task.classes}
+            frames = [{**frame, "wording": {**self.settings.get("wording", {}), "classes": forms}} for frame in frames]
+        return self._best_of(planner, [RunSpec.checked({**self.settings, **each, "head": "answer"}) for each in frames])
+
+    def _spelt(self, task: Task, frames: Sequence[Mapping[str, Any]]) -> list[RunSpec]:
+        specs = (
+            RunSpec.checked({**self.settings, **frame, "head": head}) for head, frame in product(self.heads, frames)
+        )
+        return [spelt for spec in specs for spelt in _spellings(spec, task)]
+
+    def _best_of(self, planner: Planner, specs: Sequence[RunSpec]) -> _Reading:
+        readings, refusals = [], []
+        for spec in specs:
+            try:
+                readings.append(self._reading(planner, spec))
+            except InputError as refusal:
+                refusals.append(refusal)
+        if not readings:
+            raise refusals[0]
+        return max(readings, key=lambda tried: (tried.fit, tried.preference))
+
+    def _reading(self, planner: Planner, spec: RunSpec) -> _Reading:
+        task, planned = planner.task, planner.plan(_with_marker(spec, planner.marking))
+        order = named_order(self.base.config, task.classes, self.model_classes) if self.classifies else None
+        parts, notices = (self.backbone, planned.plan.spec, planned.plan.prompt), []
+        head = OwnClassifier(order or range(len(task.classes))) if self.classifies else None
+        classifier = Classifier(*parts, 0, head, Method(*parts, self.model))
+        classifier.marking = planner.marking
+        if head and not order:
+            rows = _some_rows(task, ROWS_A_CLASS * len(task.classes))
+            inputs, taught = classifier.as_trained(rows.examples), () if task.multi_label else self.taught
+            predicted = _taught_outputs(taught, inputs) if taught else score_all(classifier, inputs).predicted
+            head.order, notice = predicted_order(self.name, task.classes, rows.targets, predicted, bool(taught))
+            notices.append(notice)
+        rows = _some_rows(task, TEXTS_TRIED)
+        if self.taught and self.writes:
+            return _Reading(*_suits_rows(classifier, rows, self.taught), planned, classifier, notices)
+        return _Reading(_suits(classifier, rows), 0, planned, classifier, notices)
+
+
+def _has_replies(task: Task) -> bool:
+    """Whether an answer pattern picked the labels out of them."""
+    return not task.multi_label and all(WHOLE_REPLY in split.fields for split in task.splits.values())
+
+
+def _label_as_target(layout: Layout) -> Layout:
+    """The label that ends an encoder-decoder's template is what it writes, and so no part of its source."""
+    if "{slot}" in layout.train or not layout.train.endswith("{label}"):
+        return layout
+    return replace(layout, train=layout.train.removesuffix("{label}") + "{slot}")
+
+
+def _answered_by(layout: Layout, replies: Layout) -> Layout:
+    """With the data's replies in the place of the label that ends its template."""
+    if layout in (SPACED, JOINED, TEXT_TO_TEXT):
+        return replies
+    train, evaluation = (re.sub(r" ?\{(label|slot)\}$", "", template) for template in (layout.train, layout.eval))
+    space = " " if layout.train.removeprefix(train).startswith(" ") and not replies.reply[0].isspace() else ""
+    return replace(replies, train=train, eval=evaluation, reply=space + replies.reply)
 
 
 def _with_marker(spec: RunSpec, marking: Marking | None) -> RunSpec:
@@ -289,19 +424,43 @@ def _suits(classifier: Classifier, split: Split) -> float:
     return float(torch.stack(shares).mean())
 
 
-def _usual_frames(
-    classifies: bool, pretrained: Pretrained, is_chat: bool, settings: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """How Trainer and SFTTrainer put a row before a model."""
-    if classifies:
-        return [{"layout": Layout("as trained", "{text}"), **({"chat_template": True} if is_chat else {})}]
-    if not pretrained.architecture.generates:
-        raise InputError("A masked language model has no usual input. Give the template that it was trained on.")
-    chat = {"layout": SPACED, "chat_template": True}
-    if is_chat or settings.get("chat_template"):
-        return [chat]
-    plain: list[dict[str, Any]] = [{"layout": SPACED}, {"layout": JOINED}]
-    return [*plain, chat] if pretrained.vocabulary.tokenizer.chat_template else plain
+def _suits_rows(classifier: Classifier, split: Split, taught: TrainerRows) -> tuple[float, int]:
+    """The share of a Trainer's rows that go on from their text as this reading does, and the length of that frame."""
+    prompt = classifier.prompt
+    asked = prompt.question(classifier.as_trained(split.examples[:1])[0])
+    last = max((at for at, role in enumerate(asked.roles) if role in (Role.TEXT, Role.LABEL)), default=-1)
+    frame = asked.ids[max(last, asked.target) + 1 :]  # A Trainer's target lacks the decoder's first token.
+    answers = [ids[:-1] if classifier.readout.whole_answer else ids for ids in prompt.targets]
+    endings = [frame] if prompt.has_reply else [frame + answer for answer in answers]
+
+    rows = [np.ravel(row.get("labels", ()) if asked.target else row["input_ids"]) for row in taught[:ROWS_A_CLASS]]
+    padding = [IGNORED, classifier.tokenizer.pad_token_id]
+
+    def has(row: np.ndarray, ending: Ids) -> bool:
+        ids = tuple(row[~np.isin(row, padding) | np.isin(row, ending)].tolist())
+        return not ending or bool(places_of(ending, ids if prompt.has_reply else ids[-len(ending) - CLOSING_TOKENS :]))
+
+    return fmean(any(has(row, ending) for ending in endings) for row in rows), len(frame)
+
+
+def _taught_outputs(taught: TrainerRows, inputs: Sequence[Encoded]) -> Targets:
+    """The output that each input would get from a bag of tokens that is fitted to a Trainer's rows."""
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.naive_bayes import MultinomialNB
+    from sklearn.pipeline import make_pipeline
+
+    tokens = [np.ravel(row["input_ids"]).tolist() for row in taught]
+    outputs = [int(row.get("labels", row.get("label", 0))) for row in taught]
+    bag = make_pipeline(CountVectorizer(analyzer=list, binary=True), MultinomialNB()).fit(tokens, outputs)
+    return bag.predict([encoded.ids for encoded in inputs])[:, None]
+
+
+def _gives_labels_alone(classifier: Classifier, split: Split) -> bool:
+    """Whether it is likelier than not to write a label and then stop."""
+    inputs = classifier.as_trained(split.examples)
+    if not classifier.readout.whole_answer:
+        return _suits(classifier, split) >= LEAST_MASS
+    return bool(np.exp(score_all(classifier, inputs).scores).sum(axis=-1).mean() > 0.5)
 
 
 def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
@@ -322,32 +481,14 @@ def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
         yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}})
 
 
-def _in_own_words(classifiers: Sequence[Classifier], task: Task, pattern: str) -> RunSpec:
-    """For a model that answers in a fixed sentence, the settings in which each class's label is that sentence."""
-    examples, written = _some_rows(task, TEXTS_TRIED).examples, list[str]()
-    # With a space before the answer or without, the model is asked the same.
-    asking = {each.spec.chat_template: each for each in classifiers[::-1] if each.readout.whole_answer}
-    for classifier in asking.values():
-        written = replies(classifier, classifier.as_trained(examples), REPLY_TOKENS)
-        spans = zip(written, answer_spans(pattern, written), strict=True)
-        frames = Counter((reply[: span[0]], reply[span[1] :]) for reply, span in spans if span)
-        for (before, after), count in frames.most_common(1):
-            if count >= USUAL_SHARE * len(examples):
-                forms = {name: {"code": f"{before}{name}{after}".strip()} for name in task.classes}
-                layout = SPACED if before.startswith(" ") or classifier.spec.chat_template else JOINED
-                wording = classifier.spec.wording | {"classes": forms}
-                return classifier.spec.model_copy(update={"layout": layout, "wording": wording})
-    raise InputError(
-        f"The model's replies, such as {listing(written, 2)}, are no fixed sentence round a label. A score read at a "
-        "fixed place would be false for a model that writes its own reasoning, so none is given."
-    )
-
-
-def _assumptions(reading: _Reading, has_template: bool) -> Iterator[Notice]:
+def _assumptions(reading: _Reading, has_template: bool, is_taught: bool) -> Iterator[Notice]:
     classifier, task = reading.classifier, reading.planned.task
     spec, prompt = classifier.spec, classifier.prompt
-    if not has_template and not prompt.pools:
-        yield Notice("chat-input-assumed" if spec.chat_template else "input-assumed", template=spec.layout.train)
+    if not has_template and prompt.architecture.has_target:
+        yield Notice("source-assumed")
+    elif not has_template and not prompt.pools:
+        template = spec.layout.train + spec.layout.reply
+        yield Notice("chat-input-assumed" if spec.chat_template else "input-assumed", template=template)
     if len(task.text_columns) > 2 and not spec.chat_template and "{text}" in spec.layout.train:
         yield Notice("columns-joined")
     if labels := [piece for piece in prompt.train if piece.role is Role.LABEL]:
@@ -355,7 +496,7 @@ def _assumptions(reading: _Reading, has_template: bool) -> Iterator[Notice]:
         written = [classifier.vocabulary.decode(stem + ids).strip() for ids in labels[0].options]
         yield Notice("labels-assumed", labels=listing(written, 3))
     if reading.fit < LEAST_MASS and not prompt.pools:
-        yield Notice("labels-improbable", share=reading.fit)
+        yield Notice("labels-not-taught" if is_taught else "labels-improbable", share=reading.fit)
     inputs = [encoded for name in task.held_out for encoded in classifier.as_trained(task.splits[name].examples)]
     if cut := sum(bool(encoded.source and encoded.source.is_cut) for encoded in inputs):
         code = "inputs-cut-by-tokenizer" if prompt.pools else "inputs-cut-before-cue"

@@ -25,9 +25,21 @@ NAMING = r"Give a pattern for the whole marker, with a group for the part that c
 
 def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> None:
     """Refuse a marker whose removal or swap shows the model nothing new, or nothing that follows the class."""
+    rows, marking = task.splits["test" if "test" in task.splits else "validation"], classifier.marking
+    check_inputs(classifier, rows, wanted)
+    # The scan's own markers have passed a stricter test, and a whole field is tested whatever it holds.
+    if marking and _is_pattern(wanted) and not _follows_the_class(marking, task):
+        leaning = Conditions.of(conditions_table(classifier, rows, task.classes)).leaning
+        if leaning != "leans":
+            name = marking.description
+            raise InputError(f"In these rows, {name} does not follow the class, so it is no marker. {NAMING}")
+
+
+def check_inputs(classifier: Classifier, rows: Split, wanted: MarkerOptions) -> None:
+    """The part of that which needs no trained model."""
     if (marking := classifier.marking) is None:
         return
-    rows, name = task.splits["test" if "test" in task.splits else "validation"], marking.description
+    name = marking.description
     marked = [at for at, example in enumerate(rows.examples) if _is_in(marking, example)][:ROWS_CHECKED]
     if not marked:
         raise InputError(f"No held-out row has {name}, so taking it out changes no input. Give rows that have it.")
@@ -47,18 +59,16 @@ def check_marker(classifier: Classifier, task: Task, wanted: MarkerOptions) -> N
     if not any(text.strip() for text in _words(classifier, absent)):
         raise InputError(f"Taking out {name} leaves no text in any row. {NAMING}")
     contrast = Contrast.of(classifier, rows, ROWS_CHECKED, whole=True)
-    is_pattern = wanted.marker not in (None, "auto")
     # Values that vary and tell no class apart leave nothing to swap. The model may still lean on them.
     is_noise = all(
         len(set(marker.forms)) == 1 and len(set(_values(marker, examples))) > 1 for marker in marking.markers
     )
-    if _are_alike(classifier, contrast.true, contrast.swapped) and not (is_noise and is_pattern):
+    if _are_alike(classifier, contrast.true, contrast.swapped) and not (is_noise and _is_pattern(wanted)):
         raise InputError(f"To the model, {name} is the same for every class, so a swap changes no input. {NAMING}")
-    # The scan's own markers have passed a stricter test, and a whole field is tested whatever it holds.
-    if is_pattern and not _follows_the_class(marking, task):
-        leaning = Conditions.of(conditions_table(classifier, rows, task.classes)).leaning
-        if leaning != "leans":
-            raise InputError(f"In these rows, {name} does not follow the class, so it is no marker. {NAMING}")
+
+
+def _is_pattern(wanted: MarkerOptions) -> bool:
+    return wanted.marker not in (None, "auto")
 
 
 def _is_in(marking: Marking, example: Example) -> bool:

@@ -26,7 +26,7 @@ def given_to(classifier: Classifier, layer: nn.Linear, inputs: Sequence[Encoded]
         states = given.pop()
         if states.ndim == 3 and not classifier.readout.fills_slot:  # A decoder's classifier is given every position.
             states = states[range(len(group)), [inputs[at].last_read for at in group]]
-        found.update(zip(group, states.reshape(len(group), -1, states.shape[-1]).cpu(), strict=True))
+        found.update(zip(group, states.reshape(len(group), -1, states.shape[-1]).float().cpu(), strict=True))
 
     with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0])), classifier.packed():
         in_batches(classifier, inputs, read, padded=False)

@@ -1,10 +1,12 @@
 """`repair`: free a model of a marker, keep what else it knew, and judge it as it is saved."""
 
+import gc
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Unpack
@@ -17,9 +19,17 @@ from labelprobe.data.loading import load_unsplit
 from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_macro_f1
 from labelprobe.data.splits import HELD_OUT_SHARE, repeats, stratified_rows, whole_texts
 from labelprobe.data.task import Split, Task
+from labelprobe.encoding.prompt import Prompt
 from labelprobe.examining.checkpoints import Checkpoint, Foreign, OfRun
 from labelprobe.examining.cure import cure
-from labelprobe.examining.inputs import TEXTS_TRIED, InputKeywords, as_served, is_unnamed, split_keywords
+from labelprobe.examining.inputs import (
+    TEXTS_TRIED,
+    InputKeywords,
+    as_served,
+    is_unnamed,
+    marker_or_label,
+    split_keywords,
+)
 from labelprobe.examining.marker_checks import check_marker
 from labelprobe.examining.results import Repair
 from labelprobe.examining.witness import classified, generated
@@ -27,12 +37,14 @@ from labelprobe.experiments.executing import bars
 from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.judgement import holds
 from labelprobe.models.classifier import Classifier, restore, score_all
-from labelprobe.models.foreign import working_copy
+from labelprobe.models.foreign import rounding, working_copy
 from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.methods import METHODS
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.probing.contrast import Predict, conditions_table, ranked
 from labelprobe.report.panels import short_model
-from labelprobe.store.conditions import Conditions
+from labelprobe.spec import RunSpec
+from labelprobe.store.conditions import Conditions, mend_advice
 from labelprobe.store.run import Run
 from perturbations import InputError, Layout
 from perturbations.errors import RunError, option
@@ -47,7 +59,7 @@ class _Subject(NamedTuple):
     checkpoint: Checkpoint
     task: Task
     unseen: str
-    retrained: Classifier | None = None
+    retrained: Conditions | None = None
     retraining_seconds: float | None = None
 
 
@@ -71,6 +83,7 @@ def repair(
     train_rows: int | None = None,
     eval_rows: int = EVAL_ROWS,
     device: str = "auto",
+    quantize: str | None = None,
     trust_remote_code: bool = False,
     progress: bool = True,
     **options: Unpack[InputKeywords],
@@ -88,7 +101,7 @@ def repair(
         base: The model that a full fine-tune started from. An adapter or a run knows its own.
         train_rows: Train on at most this many rows.
         eval_rows: Judge the model on at most this many unseen rows.
-        device: Where a named model is loaded.
+        device, quantize: Where and how a named model is loaded.
         trust_remote_code: Run code that comes with the model.
         progress: Show what is being done.
         **options: The keywords of `load_task`, and the settings that shape inputs.
@@ -102,30 +115,36 @@ def repair(
     if eval_rows < 1 or (train_rows is not None and train_rows < 1):
         raise InputError(f"{option('train_rows')} and {option('eval_rows')} are numbers of rows above 0.")
     if isinstance(source, Run) or _is_run_folder(source):
-        if options or any(given is not None for given in (tokenizer, adapter, model_classes, layout, retrained, base)):
+        if options or any(
+            given is not None for given in (tokenizer, adapter, model_classes, layout, retrained, base, quantize)
+        ):
             raise InputError("A stored run has its own data, template, adapter and baseline. Leave those options out.")
         run = source if isinstance(source, Run) else Run(source)
         auto = "auto" if run.record.verdict.marker and not marker_column else None
         wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
-        subject = _of_run(run, wanted, model, device, trust_remote_code)
+        subject = _of_run(run, wanted, model, device, trust_remote_code, eval_rows)
     elif model is None:
         raise InputError(f"{source} is no run's folder, so it is read as data. Give the model with {option('model')}.")
     else:
-        auto = None if marker_column or (layout and layout.shows_class and not served_as and eval is None) else "auto"
-        wanted = MarkerOptions(marker or auto, marker_column, served_as, eval)
+        wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         reading, settings = split_keywords(source, options)
         task, unseen = _with_unseen_rows(source if isinstance(source, Task) else load_unsplit(source, **reading))
-        loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code)
+        opened = partial(working_copy, device=device, trust_remote_code=trust_remote_code)
+        reference, marking = None, None
+        if retrained is not None:  # It is scored first, so that only one model is in memory at a time.
+            loaded = opened(retrained, None, quantize=quantize if isinstance(retrained, str | Path) else None)
+            numbered = model_classes if is_unnamed(loaded.model.config) else None
+            planned, classifier = as_served(loaded, task, layout, wanted, settings, numbered)
+            reference, marking = _conditions(classifier, planned.task, eval_rows), classifier.marking
+            del loaded, classifier
+            gc.collect()
+        loaded = opened(model, tokenizer, adapter, quantize=quantize)
         dtypes = {
             name: weights.dtype for name, weights in loaded.model.state_dict().items() if weights.is_floating_point()
         }
-        planned, original = as_served(loaded, task, layout, wanted, settings, model_classes)
-        subject = _Subject(Foreign(original, dtypes, base, trust_remote_code), planned.task, unseen)
-        if retrained is not None:
-            loaded = working_copy(retrained, None, None, device, trust_remote_code)
-            numbered = model_classes if is_unnamed(loaded.model.config) else None
-            reference = as_served(loaded, task, layout, original.marking or wanted, settings, numbered)
-            subject = subject._replace(retrained=reference.classifier)
+        planned, original = as_served(loaded, task, layout, marking or wanted, settings, model_classes)
+        _check_curable(original.spec, original.prompt, bool(original.backbone.virtual_tokens))
+        subject = _Subject(Foreign(original, dtypes, base, trust_remote_code), planned.task, unseen, reference)
     if retrain:
         subject.checkpoint.check_base()
     elif base is not None:
@@ -138,6 +157,24 @@ def repair(
             subject, retrain, train_rows, eval_rows, draft, lambda step: shown.update(task_id, description=step)
         )
         return _written(replace(result, notices=notices_so_far(*subject.task.notices)), draft, folder)
+
+
+def _check_curable(spec: RunSpec, prompt: Prompt, has_virtual_tokens: bool) -> None:
+    instead = f"examine measures such a model. If it leans on a marker, {mend_advice()}."
+    if prompt.has_reply:
+        reads = "reads its label from its own reasoning, which is no leak, and " if spec.layout.reasoning else ""
+        raise InputError(
+            f"{spec.model} is not repaired: it {reads}writes more than its label. A repair trains on labels alone, "
+            f"so it would teach the model to leave the rest out. {instead}"
+        )
+    if prompt.architecture.has_target or has_virtual_tokens:
+        kind = "a prompt or prefix adapter" if has_virtual_tokens else "an encoder-decoder"
+        raise InputError(f"{spec.model} is not repaired, since a repair cannot train {kind}. {instead}")
+
+
+def _conditions(classifier: Classifier, task: Task, eval_rows: int) -> Conditions:
+    unseen = _at_most(task.splits["test"], eval_rows)
+    return Conditions.of(conditions_table(classifier, unseen, task.classes, _as_used(classifier, task)))
 
 
 def _written(result: Repair, draft: Path, folder: Path) -> Repair:
@@ -171,10 +208,7 @@ def _repaired(
     result = _untouched(original, Conditions.of(first), task, subject.unseen, predict)
     if result.outcome == "left alone":
         return result
-    if subject.retrained:
-        tell("scoring the retrained model")
-        reference = Conditions.of(scored(subject.retrained, _as_used(subject.retrained, task)))
-        result = replace(result, retrained=reference, retraining_seconds=subject.retraining_seconds)
+    result = replace(result, retrained=subject.retrained, retraining_seconds=subject.retraining_seconds)
 
     def attempt(trainable: Classifier, place: Path, is_new: bool) -> Repair | None:
         started = perf_counter()
@@ -182,11 +216,13 @@ def _repaired(
             return None
         seconds = perf_counter() - started
         tell("saving, and scoring what was saved")
-        table = scored(_saved(checkpoint, trainable, place, unseen), predict)
+        table = scored(saved := _saved(checkpoint, trainable, place, unseen), predict)
+        checkpoint.release(saved)
         return replace(result, method=method, seconds=seconds, after=Conditions.of(table), is_worse=_lost(first, table))
 
     # What a model never learnt is not there to be freed, and its layers are a worse start than the base model's.
     cured = attempt(checkpoint.trainable(), draft / ATTEMPT, False) if result.before.has_learnt("absent") else None
+    checkpoint.release(original)
     if not retrain or not (new := attempt(checkpoint.from_base(), draft / "retrained", True)):
         return cured or result
     reference = max(filter(None, (result.retrained, new.after)), key=lambda scores: scores["absent"])
@@ -234,9 +270,10 @@ def _saved(checkpoint: Checkpoint, trained: Classifier, folder: Path, rows: Spli
     expected = score_all(trained, trained.encode(examples), plain=True).scores
     folder.mkdir()
     checkpoint.save(trained, folder)
+    checkpoint.release(trained)
     loaded = checkpoint.load(folder)
-    # Another dtype rounds the scores, and the outcome shows what that costs.
-    if loaded.backbone.dtype == trained.backbone.dtype:
+    # In 16 bits, saving rounds the weights, and the outcome shows what that costs.
+    if loaded.backbone.dtype == trained.backbone.dtype and rounding(loaded.backbone.model) < 1e-6:
         found = score_all(loaded, loaded.encode(examples), plain=True).scores
         if not np.allclose(found, expected, rtol=1e-2, atol=1e-2):
             raise RunError(
@@ -286,29 +323,33 @@ def _is_run_folder(source: Any) -> bool:
     return isinstance(source, str | Path) and (Path(source).expanduser() / "run.json").is_file()
 
 
-def _of_run(run: Run, wanted: MarkerOptions, model: str | None, device: str, trust_remote_code: bool) -> _Subject:
+def _of_run(
+    run: Run, wanted: MarkerOptions, model: str | None, device: str, trust_remote_code: bool, eval_rows: int
+) -> _Subject:
     """With its baseline as the retraining, unless the marker is in the data: the baseline has seen that too."""
     if not wanted and not run.spec.layout.shows_class:
         raise InputError(
             f"Run {run.key} was shown no label, and its data has no known marker. Give {option('marker')}."
         )
+    _check_curable(run.spec, run.record.prompt, bool(METHODS[run.spec.method].added_tokens(run.spec)))
+    if not METHODS[run.spec.method].trains:
+        raise InputError(f"Run {run.key} trained no weights, so there is nothing to repair.")
     task, unseen = _with_unseen_rows(run.task)
     marking = wanted.marking(run.task, run.spec.layout) if wanted else None
 
     def restored(stored: Run) -> Classifier:
-        classifier = restore(stored, model, device, trust_remote_code, dtype="float32")
+        classifier = restore(stored, model, device, trust_remote_code)
         # A baseline is shown the run's label too, but without it keeps its own input.
         classifier.prompt = replace(run.record.prompt, eval=stored.record.prompt.eval)
         classifier.spec, classifier.marking = run.spec, marking
         return classifier
 
-    subject = _Subject(OfRun(restored(run), trust_remote_code), task, unseen)
-    excl = run.folder.with_name(run.record.baseline)
-    if marking or not excl.is_dir() or (baseline := Run(excl)).record.prompt.targets != run.record.prompt.targets:
-        return subject
-    fitting = baseline.record.fitting
-    seconds = fitting.seconds + fitting.validation_seconds if fitting else None
-    return subject._replace(retrained=restored(baseline), retraining_seconds=seconds)
+    excl, reference, seconds = run.folder.with_name(run.record.baseline), None, None
+    if not marking and excl.is_dir() and (baseline := Run(excl)).record.prompt.targets == run.record.prompt.targets:
+        reference, fitting = _conditions(restored(baseline), task, eval_rows), baseline.record.fitting
+        seconds = fitting.seconds + fitting.validation_seconds if fitting else None
+        gc.collect()
+    return _Subject(OfRun(restored(run), trust_remote_code), task, unseen, reference, seconds)
 
 
 @contextmanager

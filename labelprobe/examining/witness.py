@@ -20,21 +20,28 @@ from labelprobe.encoding.served import Source
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.backbone import by_budget
 from labelprobe.models.classifier import CPU_TOKENS, Classifier
+from labelprobe.models.foreign import rounding
+from labelprobe.models.generation import generate
 from labelprobe.models.heads.lab import OwnClassifier
 from perturbations import InputError
 from perturbations.errors import listing
 
 TOLERANCE = 1e-3  # Of the largest logit. Padding and the order of sums move a float32 one by far less.
+# In 16 bits the limit is so many of the dtype's steps. A row alone differs only in how its last product is rounded,
+# and one in a batch in how all of them are.
+STEPS_ALONE, STEPS_IN_BATCH = 2, 16
+REPLIES_CHECKED, TOKENS_CHECKED = 2, 16
 
 
 @torch.no_grad()
 def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
-    """Refuse the model unless our logits for a batch equal its own for each row alone."""
+    """Refuse the model unless our logits for a batch equal its own for each row alone, as do the replies written."""
     # Transformers has no way of its own to cut a language model's text and keep its cue.
     inputs = [encoded for encoded in inputs if classifier.prompt.pools or not _source(encoded).is_cut]
     if not inputs:
         return
     batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
+    step = rounding(classifier.backbone.model)
     for encoded, ours in zip(inputs, batch, strict=True):
         source, arguments = _source(encoded), _tokenized(classifier, [_source(encoded)])
         if not source.length:
@@ -45,17 +52,32 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
             tokens = [listing(classifier.vocabulary.tokens(each[at : at + 1])) or "none" for each in (ids, encoded.ids)]
             raise _refusal(classifier, source, f"token {at + 1} is {tokens[0]} in Transformers, and {tokens[1]} here")
         theirs = _plain_logits(classifier, encoded, arguments)
-        if not _are_close(ours, theirs):
-            alone = classifier.readout.logits(classifier, [classifier.visible(encoded)], False)[0]
+        if _are_close(ours, theirs, STEPS_ALONE * step):
+            continue
+        alone = classifier.readout.logits(classifier, [classifier.visible(encoded)], False)[0]
+        if not _are_close(alone, theirs, STEPS_ALONE * step):
             unused = arguments.keys() - classifier.backbone.pad([classifier.row(encoded, (0,))]).arguments.keys()
-            if _are_close(alone, theirs):
-                cause = "They agree for the row alone, so the model's output changes with padding"
-            elif unused:
-                cause = f"Its tokenizer also gives it {listing(sorted(unused))}"
-            else:
-                cause = "Its forward pass, or its adapter, does more than its layers and its head"
-            gap = float((ours - theirs).abs().max())
-            raise _refusal(classifier, source, f"the tokens agree, and the logits differ by {gap:.2g}. {cause}")
+            cause = "Its forward pass, or its adapter, does more than its layers and its head"
+            cause = f"Its tokenizer also gives it {listing(sorted(unused))}" if unused else cause
+        elif not _are_close(ours, theirs, STEPS_IN_BATCH * step):
+            cause = "They agree for the row alone, so the model's output changes with padding"
+        else:
+            continue
+        gap = float((ours - theirs).abs().max())
+        raise _refusal(classifier, source, f"the tokens agree, and the logits differ by {gap:.2g}. {cause}")
+    if classifier.spec.generates:
+        _check_replies(classifier, list(map(classifier.prompt.question, inputs[:REPLIES_CHECKED])), step)
+
+
+def _check_replies(classifier: Classifier, questions: Sequence[Encoded], step: float) -> None:
+    """Each token that we generate must be the model's likeliest, to rounding, in a pass with no cache."""
+    replies = generate(classifier, questions, TOKENS_CHECKED, classifier.prompt.ends)
+    for asked, reply in zip(questions, replies, strict=True):
+        arguments = _continued(asked, _tokenized(classifier, [_source(asked)]), asked.ids + reply[:-1])
+        logits = classifier.model(**arguments).logits[0, -len(reply) :].float().cpu()
+        if not _are_close(logits[range(len(reply)), list(reply)], logits.max(dim=-1).values, STEPS_IN_BATCH * step):
+            words = listing([classifier.vocabulary.decode(reply)])
+            raise _refusal(classifier, _source(asked), f"it writes {words} here, and something else in Transformers")
 
 
 @torch.no_grad()
@@ -72,12 +94,6 @@ def classified(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.
             arguments = {"input_ids": torch.tensor([inputs[at].ids for at in group], device=model.device)}
         classes[group] = head.by_class(model(**arguments).logits, classifier.prompt.slots).argmax(dim=-1).cpu()
     return classes
-
-
-def replies(classifier: Classifier, inputs: Sequence[Encoded], most_tokens: int) -> list[str]:
-    """What a causal language model writes after each input, by greedy generation."""
-    prompts = [question(classifier, encoded) for encoded in inputs]
-    return list(map(classifier.vocabulary.decode, continuations(classifier, prompts, most_tokens)))
 
 
 def question(classifier: Classifier, encoded: Encoded) -> Ids:
@@ -120,7 +136,9 @@ def generated(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.i
     longest_first = sorted(range(len(answers)), key=lambda choice: -len(answers[choice]))
     patterns = {choice: re.compile(rf"\s*{re.escape(answers[choice])}(?![A-Za-z0-9_])") for choice in longest_first}
     # One more token is for a space before the answer, and one shows that a word ends there.
-    written = replies(classifier, inputs, max(map(len, classifier.prompt.targets)) + 2 - whole)
+    most = max(map(len, classifier.prompt.targets)) + 2 - whole
+    prompts = [question(classifier, encoded) for encoded in inputs]
+    written = map(classifier.vocabulary.decode, continuations(classifier, prompts, most))
     return np.array(
         [[next((k for k, pattern in patterns.items() if pattern.match(reply)), NO_LABEL)] for reply in written]
     )
@@ -141,8 +159,7 @@ def _tokenized(classifier: Classifier, sources: Sequence[Source]) -> dict[str, T
     options: dict[str, Any] = {"padding": len(sources) > 1, "return_tensors": "pt"}
     options |= {"truncation": True, "max_length": serving.limit} if classifier.prompt.pools else {}
     if sources[0].speakers:
-        reply = [{"role": "assistant", "content": "a"}] * (serving.tails is not None)
-        found = tokenizer.apply_chat_template([[*source.messages, *reply] for source in sources], **options)
+        found = serving.chat(tokenizer, sources, **options)
     else:
         found = tokenizer(*map(list, zip(*(source.texts for source in sources), strict=True)), **options)
     return dict(found.to(classifier.backbone.device))
@@ -155,19 +172,27 @@ def _plain_logits(
     if isinstance(head, OwnClassifier):
         return head.by_class(classifier.model(**arguments).logits, classifier.prompt.slots)[0]
     if classifier.prompt.architecture.generates:  # It gets the prompt, then the part of the answer that is no choice.
-        length, given = _source(encoded).length, encoded.ids[: encoded.last_read + 1]
-        rests = {"input_ids": given[length:], "attention_mask": [1] * (len(given) - length)}
-        arguments = {
-            name: torch.cat(
-                [values[:, :length], values.new_tensor([rests.get(name, [0] * (len(given) - length))])], dim=1
-            )
-            for name, values in arguments.items()
-        }
-    return classifier.model(**arguments).logits[0, reads][:, classifier.label_tokens].float()
+        arguments = _continued(encoded, arguments, encoded.ids[: encoded.last_read + 1])
+    # Virtual tokens may come first, so places count from the end.
+    end = encoded.last_read + 1 if classifier.prompt.architecture.generates else arguments["input_ids"].shape[1]
+    logits = classifier.model(**arguments).logits[0, [read - end for read in reads]]
+    return logits.to(classifier.backbone.device)[:, classifier.label_tokens].float()
 
 
-def _are_close(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours - theirs).abs().max() <= TOLERANCE * theirs.abs().max().clamp(min=1))
+def _continued(encoded: Encoded, arguments: dict[str, Tensor], ids: Ids) -> dict[str, Tensor]:
+    """The tokenizer's arguments for an input's words, and after them the rest of `ids`."""
+    length = _source(encoded).length
+    if encoded.target:
+        return arguments | {"decoder_input_ids": arguments["input_ids"].new_tensor([ids[length:]])}
+    rests = {"input_ids": ids[length:], "attention_mask": [1] * (len(ids) - length)}
+    return {
+        name: torch.cat([values[:, :length], values.new_tensor([rests.get(name, [0] * (len(ids) - length))])], dim=1)
+        for name, values in arguments.items()
+    }
+
+
+def _are_close(ours: Tensor, theirs: Tensor, rounded: float) -> bool:
+    return bool((ours - theirs).abs().max() <= max(TOLERANCE, rounded) * theirs.abs().max().clamp(min=1))
 
 
 def _refusal(classifier: Classifier, source: Source, where: str) -> InputError:
