@@ -64,7 +64,7 @@ def test_tensorboard_gets_the_scores_that_the_model_has_at_each_step(base, tmp_p
 def test_a_classifier_trains_to_the_same_bits(base, tmp_path, kind):
     options = {"max_steps": 4, "bf16": kind == "bfloat16"}
     if kind == "4-bit":
-        quantized = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=["classifier"])
+        quantized = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=["classifier", "bert.pooler.dense"])
         options["loading"] = {"quantization_config": quantized, "device_map": "cpu"}
         options["adapter"] = LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"], lora_dropout=0.1)
     watch = WatchCallback(ROWS, marker=r"\nqueue: (\w+)", rows=9, every=2)

@@ -15,7 +15,6 @@ from labelprobe.encoding.demonstrations import draw_shots, lettered, shortened, 
 from labelprobe.encoding.generation import Generation
 from labelprobe.encoding.prompt import Prompt, common_stem
 from labelprobe.encoding.replies import OWN_REPLY
-from labelprobe.encoding.served import Serving
 from labelprobe.encoding.spelling import Spelling
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.notices import Notice
@@ -33,7 +32,6 @@ ROLES = ("system", "user", "assistant")
 FEW_SHOT_EXAMPLES = 4  # In the few-shot instruction, unless `shots` gives demonstrations.
 REPLY_ALLOWANCE = 1.25  # A model may be a little wordier than the longest gold reply.
 LEAST_TEXT_SHARE = 0.25  # Of a model's tokens. One long reply must not cut every text down to nothing.
-STAND_IN_TOKENS = 512
 
 
 def in_turns(task: Task) -> Task:
@@ -395,61 +393,3 @@ class Compiler:
             pattern=(reading.answer_pattern or "") if is_own and reading else "",
         )
         return replace(prompt, generation=generation)
-
-
-class ServedCompiler(Compiler):
-    """For a model that was trained elsewhere. `speakers` has one for each text column, if the data is chats.
-
-    `skipped` is the padding token of a decoder's classifier.
-    """
-
-    def __init__(
-        self,
-        spec: RunSpec,
-        head: "Head",
-        task: Task,
-        vocabulary: Vocabulary,
-        speakers: tuple[str, ...] = (),
-        skipped: int | None = None,
-    ) -> None:
-        if not vocabulary.tokenizer.is_fast:
-            raise InputError(
-                f"The tokenizer of {spec.model} does not say which characters a token covers, so a label cannot be "
-                "found among the tokens. Give one that is built on the tokenizers library."
-            )
-        super().__init__(spec, head, task, vocabulary)
-        train, evaluation = (self._instructed(spec.layout, training) for training in (True, False))
-        tails, limit, several = None, spec.max_length or 0, task.text_columns if len(task.text_columns) > 1 else ()
-        if vocabulary.architecture.generates and head.fills_slot:
-            (train, train_tail), (evaluation, evaluation_tail) = map(self._split_at_answer, (train, evaluation))
-            tails = train_tail, evaluation_tail
-            forced = max(map(self.prompt.forced, range(self.prompt.choices)))
-            limit -= max(sum(piece.longest for piece in tail) for tail in tails) + forced
-        serving = Serving(
-            tuple(train),
-            tuple(evaluation),
-            tails,
-            self.forms,
-            slot=vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.slot),
-            limit=limit,
-            columns=several,
-            speakers=(speakers or ("user",)) if spec.chat_template else (),
-            pairs=tails is None and not spec.chat_template,
-            skipped=skipped,
-        )
-        self.prompt = replace(self.prompt, serving=serving)
-
-    def _split_at_answer(self, parts: list[Part]) -> tuple[list[Part], tuple[Piece, ...]]:
-        """What the model is given, and the tokens from its answer on. It cannot see a field that comes later."""
-        first = next(at for at, part in enumerate(parts) if part.is_answer)
-        pieces: list[Piece] = []
-        for at, part in list(enumerate(parts))[first:]:
-            if not part.field:
-                pieces.append(Piece(part.role, (self.vocabulary.phrase(part.text),)))
-            elif part.role is not Role.TEXT:
-                pieces += self._answer_or_label(part, parts[at - 1], at == len(parts) - 1)
-        return parts[:first], tuple(pieces)
-
-    def _room(self, *layouts: tuple[Piece, ...]) -> int:
-        """Only the verdict's stand-in texts are cut to this, so it need not grow with the model's limit."""
-        return min(self.spec.max_length or STAND_IN_TOKENS, STAND_IN_TOKENS)

@@ -17,9 +17,9 @@ from labelprobe.encoding.marking import WHOLE
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.examining.readout import refit_last_layer
 from labelprobe.examining.witness import continuations, generated, question
-from labelprobe.models.backbone import Row
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.methods.method import holding
+from labelprobe.models.rows import Row
 from labelprobe.models.training import Fit
 from labelprobe.probing.contrast import Contrast, Predict, ranked
 from labelprobe.spec import RunSpec

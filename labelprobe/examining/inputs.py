@@ -416,7 +416,8 @@ def _suits(classifier: Classifier, split: Split) -> float:
     """In the training layout, a language model's probability of any label, or a classifier's of the gold class."""
     shares = []
     for encoded, gold in zip(classifier.as_trained(split.examples), split.targets, strict=True):
-        chances = classifier.logits([encoded], full_vocab=True)[0].softmax(dim=-1)
+        with classifier.packed():
+            chances = classifier.logits([encoded], full_vocab=True)[0].softmax(dim=-1)
         if classifier.readout.fills_slot:
             shares.append(chances[:, classifier.label_tokens.unique()].sum(dim=-1).mean())
         else:

@@ -18,11 +18,11 @@ from labelprobe.data.metrics import NO_LABEL
 from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import Source
 from labelprobe.encoding.vocabulary import Ids
-from labelprobe.models.backbone import by_budget
-from labelprobe.models.classifier import CPU_TOKENS, Classifier
+from labelprobe.models.classifier import Classifier
 from labelprobe.models.foreign import rounding
 from labelprobe.models.generation import generate
 from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.rows import by_budget
 from perturbations import InputError
 from perturbations.errors import listing
 
@@ -88,7 +88,9 @@ def classified(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.
     padding, finds_end = classifier.tokenizer.pad_token_id, classifier.prompt.architecture.pooling == "last"
     pads = padding is not None and not (finds_end and classifier.prompt.serving.skipped != padding)
     classes = np.empty((len(inputs), classifier.prompt.slots), dtype=int)
-    for group in by_budget([len(encoded.ids) for encoded in inputs], _budget(classifier) if pads else 0, padded=True):
+    for group in by_budget(
+        [len(encoded.ids) for encoded in inputs], classifier.scoring_tokens if pads else 0, padded=True
+    ):
         arguments = _tokenized(classifier, [_source(inputs[at]) for at in group])
         if not arguments["input_ids"].numel():
             arguments = {"input_ids": torch.tensor([inputs[at].ids for at in group], device=model.device)}
@@ -110,7 +112,7 @@ def continuations(classifier: Classifier, prompts: Sequence[Ids], most_tokens: i
     ends |= {ids[-1] for ids in classifier.prompt.targets if classifier.readout.whole_answer}
     choosing = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0} if samples else {"do_sample": False}
     written: list[Ids] = [()] * len(prompts)
-    for group in by_budget([len(ids) + most_tokens for ids in prompts], 2 * _budget(classifier), padded=True):
+    for group in by_budget([len(ids) + most_tokens for ids in prompts], 2 * classifier.scoring_tokens, padded=True):
         width = max(len(prompts[at]) for at in group)
         ids = [[filler] * (width - len(prompts[at])) + list(prompts[at]) for at in group]
         mask = [[0] * (width - len(prompts[at])) + [1] * len(prompts[at]) for at in group]
@@ -147,10 +149,6 @@ def generated(classifier: Classifier, inputs: Sequence[Encoded]) -> NDArray[np.i
 def _source(encoded: Encoded) -> Source:
     assert encoded.source is not None
     return encoded.source
-
-
-def _budget(classifier: Classifier) -> int:
-    return CPU_TOKENS if classifier.backbone.device.type == "cpu" else classifier.spec.micro_batch_tokens
 
 
 def _tokenized(classifier: Classifier, sources: Sequence[Source]) -> dict[str, Tensor]:
