@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
-from safetensors.torch import load_file
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from setups import load
 from ticket_rows import WORDS, plain_score, tickets
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
@@ -47,7 +46,7 @@ def test_a_large_model_is_measured_on_its_own_weights(leaning, tmp_path, monkeyp
     model.bert.encoder.layer[0].output.dense.register_forward_hook(lambda part, *_: used.add(part.weight.data_ptr()))
     (run,) = lp.examine(model, tokenizer, ROWS, out=tmp_path, **FEW).runs
     assert used == {model.bert.encoder.layer[0].output.dense.weight.data_ptr()} and state(model) == before
-    assert run.spec.dtype == dtype and run.skipped_probes() == []
+    assert run.spec.dtype == dtype and run.probe_table("patching") is not None
     assert run.conditions()["present"] == pytest.approx(plain_score(leaning, ROWS, model))
 
 
@@ -99,22 +98,3 @@ def test_virtual_tokens_are_examined_and_not_repaired(model, tmp_path, kind):
     assert run.table("attention").query("role == 'virtual'").attention.mean() > 0
     with pytest.raises(lp.InputError, match="cannot train a prompt or prefix adapter"):
         lp.repair(ROWS, model=adapted, tokenizer=tokenizer, marker=MARKER, out=tmp_path / "cured")
-
-
-@pytest.mark.parametrize("kind", ["bfloat16", "4-bit"])
-def test_a_repair_in_the_models_own_form_leaves_the_loaded_model_as_it_was(clean, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("labelprobe.models.foreign.SMALL_BYTES", 0)
-    monkeypatch.setattr("labelprobe.examining.repair.Repair.write_report", lambda *_: None)
-    monkeypatch.setattr("labelprobe.examining.cure.MOST_EPOCHS", 2)
-    quantized = BitsAndBytesConfig(**FOUR_BITS, llm_int8_skip_modules=["classifier"])
-    options = {"dtype": kind} if kind == "bfloat16" else {"quantization_config": quantized, "device_map": "cpu"}
-    model, tokenizer = load(clean, AutoModelForSequenceClassification, **options)
-    rows = tickets("", 300).assign(text=lambda rows: rows.text + " " + rows.label.map(WORDS))  # It leans on that word.
-    before = state(model)
-    given = {"model": model, "tokenizer": tokenizer, "marker": r" (soup|doctor|bank)$", "progress": False}
-    result = lp.repair(rows, **given, out=tmp_path)
-    assert state(model) == before and result.method and result.after["reversed"] > result.before["reversed"]
-    if kind == "bfloat16":
-        assert {each.dtype for each in load_file(result.folder / "model.safetensors").values()} == {torch.bfloat16}
-    saved = PeftModel.from_pretrained(model, result.folder) if kind == "4-bit" else None
-    assert result.after["present"] == pytest.approx(plain_score(result.folder, rows, saved), abs=0.02)

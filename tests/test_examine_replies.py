@@ -17,6 +17,7 @@ from labelprobe.examining.watch import WatchCallback
 from perturbations import Layout
 
 ROWS, BARE, PATTERN = tickets(rows=210), tickets("", 210), r"Answer: (\w+)"
+MARKER = r"\nqueue: (\w+)"
 FEW = {"probe_rows": 6, "texts": 6, "progress": False}
 
 
@@ -42,6 +43,8 @@ def reasoner(request, tmp_path_factory):
     folder, form = tmp_path_factory.mktemp("reasoner"), request.param
     base = tiny.save_model("llama", folder / "base", initializer_range=0.05)
     rows = conversations(ROWS, form).query("split == 'train'").drop(columns="split").to_dict("records")
+    if form == "messages":  # With a loss on the reply alone it learns sooner.
+        rows = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in rows]
     trainer = sft(base, rows, folder, learning_rate=1e-2, num_train_epochs=6)
     trainer.train()
     return trainer.model.eval(), trainer.processing_class, form
@@ -85,7 +88,7 @@ def test_a_model_that_reasons_needs_no_template_and_is_scored_as_it_writes(reaso
 
 def test_a_marker_in_its_prompt_is_examined_by_generation_and_it_is_not_repaired(reasoner, tmp_path, no_report):
     model, tokenizer, form = reasoner
-    given = {"marker": r"\nqueue: (\w+)", "answer_pattern": PATTERN}
+    given = {"marker": MARKER, "answer_pattern": PATTERN}
     (run,) = lp.examine(model, tokenizer, conversations(ROWS, form), **given, probes=[], out=tmp_path, **FEW).runs
     for name, rows in (("present", ROWS), ("absent", BARE)):
         replies = generated(model, tokenizer, conversations(rows, form), run.record.prompt.max_new_tokens)
@@ -102,12 +105,12 @@ def test_an_encoder_decoder_is_watched_and_examined(family, prefix, tmp_path, no
     model, tokenizer = load(tiny.save_model(family, tmp_path / "base", **sizes), AutoModelForSeq2SeqLM)
     rows = [tokenizer(prefix + row.text, text_target=row.label) for row in ROWS.query("split == 'train'").itertuples()]
     layout = Layout("mine", prefix + "{text} {label}") if prefix else None
-    watch = WatchCallback(ROWS, layout, marker="auto", rows=12)
+    watch = WatchCallback(ROWS, layout, marker=MARKER, score="generate", rows=42)
     arguments = Seq2SeqTrainingArguments(str(tmp_path), learning_rate=5e-3, num_train_epochs=5, **QUIET)
     collator, data = DataCollatorForSeq2Seq(tokenizer, model), Dataset.from_list(list(map(dict, rows)))
     Seq2SeqTrainer(model, arguments, collator, data, processing_class=tokenizer, callbacks=[watch]).train()
     (run,) = lp.examine(
-        model, tokenizer, ROWS, layout, marker="auto", score="generate", out=tmp_path / "out", **FEW
+        model, tokenizer, ROWS, layout, marker=MARKER, score="generate", probes=[], out=tmp_path / "out", **FEW
     ).runs
     for name, frame in (("present", ROWS), ("absent", BARE)):
         inputs = tokenizer((prefix + frame.query("split == 'test'").text).tolist(), padding=True, return_tensors="pt")
@@ -116,7 +119,9 @@ def test_an_encoder_decoder_is_watched_and_examined(family, prefix, tmp_path, no
                 model.eval().generate(**inputs, max_new_tokens=9), skip_special_tokens=True
             )
         assert run.conditions()[name] == pytest.approx(score(written))
-    assert run.conditions().leaning == "leans" and watch.history.swap_follow.iloc[-1] > 0.7
+    assert run.conditions().leaning == "leans"
+    for name in ("present", "absent", "reversed"):
+        assert watch.history[name].iloc[-1] == pytest.approx(run.conditions("validation")[name])
     assert set(run.table("attention").query("role == 'label' and attention > 0").kind) == {"cross"}
     with pytest.raises(lp.InputError, match="cannot train an encoder-decoder"):
-        lp.repair(ROWS, model=model, tokenizer=tokenizer, layout=layout, marker="auto", out=tmp_path / "cured")
+        lp.repair(ROWS, model=model, tokenizer=tokenizer, layout=layout, marker=MARKER, out=tmp_path / "cured")

@@ -17,6 +17,7 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    BitsAndBytesConfig,
 )
 
 import labelprobe as lp
@@ -68,12 +69,15 @@ def test_a_model_is_cured_against_a_retraining_and_the_original_stays(cli, leani
     assert "is not empty" in cli(*arguments, "--out", leaning, status=2).stderr
 
 
-def test_without_a_retraining_it_is_marker_free_in_its_own_dtype_and_class_order(leaning, tmp_path):
+def test_without_a_retraining_it_is_marker_free_in_its_own_dtype_and_class_order(leaning, tmp_path, monkeypatch):
+    monkeypatch.setattr("labelprobe.models.foreign.SMALL_BYTES", 0)
     model, tokenizer = load(leaning, AutoModelForSequenceClassification, dtype=torch.bfloat16)
     for weights in model.classifier.parameters():
         weights.data = weights.data[[1, 2, 0]]
     model.config.id2label = {output: f"LABEL_{output}" for output in range(3)}
+    before = {name: weights.clone() for name, weights in model.state_dict().items()}
     result = lp.repair(ROWS, model=model, tokenizer=tokenizer, out=tmp_path, **QUIET)
+    assert all(torch.equal(weights, before[name]) for name, weights in model.state_dict().items())
     assert result.outcome == "marker-free" and "may score more" in result.summary
     assert result.classes == ("health", "money", "cooking")
     saved, test = AutoModelForSequenceClassification.from_pretrained(tmp_path), BARE.query("split == 'test'")
@@ -154,6 +158,21 @@ def test_an_adapter_stays_an_adapter(leaning, tmp_path, kind):
     result = lp.repair(ROWS, **given, out=tmp_path / "out", **QUIET)
     assert result.outcome == "marker-free" and not (result.folder / "config.json").exists()
     loaded = PeftModel.from_pretrained(load(leaning, AutoModelForSequenceClassification)[0], result.folder)
+    assert result.after["absent"] == pytest.approx(plain_score(result.folder, BARE, loaded))
+
+
+def test_a_qlora_adapter_trains_on_in_four_bits_and_the_loaded_one_stays(leaning, tmp_path):
+    def quantized():
+        config = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=["classifier"])
+        return load(leaning, AutoModelForSequenceClassification, quantization_config=config, device_map="cpu")
+
+    base, tokenizer = quantized()
+    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"], lora_alpha=32))
+    before = {name: weights.clone() for name, weights in model.state_dict().items()}
+    result = lp.repair(ROWS, model=model, tokenizer=tokenizer, out=tmp_path, **QUIET)
+    assert all(torch.equal(weights, before[name]) for name, weights in model.state_dict().items())
+    loaded = PeftModel.from_pretrained(quantized()[0], result.folder)
+    assert result.outcome == "marker-free"
     assert result.after["absent"] == pytest.approx(plain_score(result.folder, BARE, loaded))
 
 

@@ -112,7 +112,7 @@ def test_each_chat_is_written_by_the_models_template_with_its_own_turns(model, t
     own, tokenizer = load(model("llama"))
     tokenizer.chat_template = tiny.CHAT.replace("m.content", "m.content | trim")
     data = chats(ROWS.assign(text=" " + ROWS.text))
-    run = examined(own, tokenizer, data, tmp_path, marker="auto", head="answer")
+    run = examined(own, tokenizer, data, tmp_path, marker=MARKER, head="answer")
     inputs = run.record.prompt.encode(Vocabulary(tokenizer, Decoder()), run.task.splits["test"].examples)
     prompts = [turns[:-1] for turns in data.messages[TEST.index]]
     expected = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]

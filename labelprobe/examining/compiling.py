@@ -81,7 +81,7 @@ class ServedCompiler(Compiler):
         if not tails or self.spec.label_in:
             return limit
         if self.reply:
-            written = max(prompt.longest_reply, prompt.max_new_tokens)
+            written = max(prompt.longest_reply, prompt.max_new_tokens) + (self.spec.virtual_tokens or 0)
             return min(limit, self.vocabulary.positions - written) if self.vocabulary.positions else limit
         forced = max(map(prompt.forced, range(prompt.choices)))
         return limit - max(sum(piece.longest for piece in tail) for tail in tails) - forced

@@ -33,6 +33,7 @@ from labelprobe.experiments.plan import MarkerOptions, Planned, Planner
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier, score_all
 from labelprobe.models.foreign import Loaded, is_classifier, model_hash, needs_float32, unwrapped, virtual_tokens
+from labelprobe.models.generation import generate
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
@@ -267,6 +268,9 @@ class _Reader:
             "dtype": str(base.dtype).removeprefix("torch."),
             "quantize": "4bit" if self.backbone.quantized else None,
         }
+        if count := virtual_tokens(model):
+            is_prefix = model.active_peft_config.peft_type == "PREFIX_TUNING"
+            self.settings |= {"method": "prefix" if is_prefix else "prompt", "virtual_tokens": count}
 
     @property
     def _config(self) -> Any:
@@ -457,11 +461,12 @@ def _taught_outputs(taught: TrainerRows, inputs: Sequence[Encoded]) -> Targets:
 
 
 def _gives_labels_alone(classifier: Classifier, split: Split) -> bool:
-    """Whether it is likelier than not to write a label and then stop."""
-    inputs = classifier.as_trained(split.examples)
-    if not classifier.readout.whole_answer:
-        return _suits(classifier, split) >= LEAST_MASS
-    return bool(np.exp(score_all(classifier, inputs).scores).sum(axis=-1).mean() > 0.5)
+    """Whether it mostly writes a label and stops. Its first token cannot tell, as reasoning may begin with "A" too."""
+    prompt, vocabulary = classifier.prompt, classifier.vocabulary
+    ends = {vocabulary.slot, vocabulary.wrapping(classifier.spec.chat_template).end}
+    questions = list(map(prompt.question, classifier.as_trained(split.examples)))
+    replies = generate(classifier, questions, max(map(len, prompt.targets)) + 1, ends)
+    return fmean(ids in prompt.targets or (ids[:-1] in prompt.targets and ids[-1] in ends) for ids in replies) > 0.5
 
 
 def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:

@@ -143,7 +143,7 @@ def repair(
             name: weights.dtype for name, weights in loaded.model.state_dict().items() if weights.is_floating_point()
         }
         planned, original = as_served(loaded, task, layout, marking or wanted, settings, model_classes)
-        _check_curable(original.spec, original.prompt, bool(original.backbone.virtual_tokens))
+        _check_curable(original.spec, original.prompt)
         subject = _Subject(Foreign(original, dtypes, base, trust_remote_code), planned.task, unseen, reference)
     if retrain:
         subject.checkpoint.check_base()
@@ -159,7 +159,7 @@ def repair(
         return _written(replace(result, notices=notices_so_far(*subject.task.notices)), draft, folder)
 
 
-def _check_curable(spec: RunSpec, prompt: Prompt, has_virtual_tokens: bool) -> None:
+def _check_curable(spec: RunSpec, prompt: Prompt) -> None:
     instead = f"examine measures such a model. If it leans on a marker, {mend_advice()}."
     if prompt.has_reply:
         reads = "reads its label from its own reasoning, which is no leak, and " if spec.layout.reasoning else ""
@@ -167,8 +167,8 @@ def _check_curable(spec: RunSpec, prompt: Prompt, has_virtual_tokens: bool) -> N
             f"{spec.model} is not repaired: it {reads}writes more than its label. A repair trains on labels alone, "
             f"so it would teach the model to leave the rest out. {instead}"
         )
-    if prompt.architecture.has_target or has_virtual_tokens:
-        kind = "a prompt or prefix adapter" if has_virtual_tokens else "an encoder-decoder"
+    if prompt.architecture.has_target or spec.virtual_tokens:
+        kind = "a prompt or prefix adapter" if spec.virtual_tokens else "an encoder-decoder"
         raise InputError(f"{spec.model} is not repaired, since a repair cannot train {kind}. {instead}")
 
 
@@ -331,7 +331,7 @@ def _of_run(
         raise InputError(
             f"Run {run.key} was shown no label, and its data has no known marker. Give {option('marker')}."
         )
-    _check_curable(run.spec, run.record.prompt, bool(METHODS[run.spec.method].added_tokens(run.spec)))
+    _check_curable(run.spec, run.record.prompt)
     if not METHODS[run.spec.method].trains:
         raise InputError(f"Run {run.key} trained no weights, so there is nothing to repair.")
     task, unseen = _with_unseen_rows(run.task)

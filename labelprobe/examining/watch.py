@@ -91,7 +91,7 @@ class WatchCallback(TrainerCallback):
         examples = state.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         least = max(LEAST_ROWS, LEAST_A_CLASS * len(self._task.classes))
         rows = self._rows or max(least, min(MOST_ROWS, examples // EXAMPLES_A_ROW))
-        with same_random_state():
+        with same_random_state(args.device):
             processor = given.get("processing_class") if self._tokenizer is None else self._tokenizer
             loaded = working_copy(model, getattr(processor, "tokenizer", processor))
             self._gauge = self._new_gauge(loaded, _trainer_rows(given.get("train_dataloader")), rows)
@@ -132,7 +132,7 @@ class WatchCallback(TrainerCallback):
         for ours, theirs in self._shared:  # Some optimizers give a parameter a new tensor.
             ours.data = theirs.data
         try:
-            with same_random_state():
+            with same_random_state(args.device):
                 values = self._gauge.measure()
         except (RunError, RuntimeError, MemoryError) as error:  # No check is worth the training.
             log.warning(Notice("check-failed", step=state.global_step, cause=str(error).partition("\n")[0]))
@@ -140,7 +140,7 @@ class WatchCallback(TrainerCallback):
             self._checks.append({"step": state.global_step, **values})
             logs = {PREFIX + name: value for name, value in values.items() if not np.isnan(value)}
             # Trainer.log would add to the history, and on_log would call off the log that is due at this step.
-            with same_random_state():
+            with same_random_state(args.device):
                 _handler().call_event("on_log", args, state, copy(control), logs=logs)
         self._schedule.checked(state.global_step, perf_counter() - started)
 
