@@ -101,6 +101,13 @@ def test_patching_and_attention_find_the_field_that_gives_the_class_away(run):
     assert "The reasoning gets" in lp.probes.attribution(run, texts=2).finding
 
 
+def test_one_probed_row_borrows_from_its_split_and_a_split_of_one_class_has_no_swap(run):
+    classifier, split = lp.load_classifier(run), run.task.splits["test"]
+    one = split.take([0])
+    assert label_use_table(classifier, one, lenders=split).swap_follow.notna().all()
+    assert label_use_table(classifier, one).swap_follow.isna().all()
+
+
 def test_a_label_that_comes_first_follows_no_swap_and_has_nothing_to_cut(model, tmp_path, no_report, monkeypatch):
     calls, generate = [], contrast.generate
     monkeypatch.setattr(contrast, "generate", lambda *given, **limits: calls.append(1) or generate(*given, **limits))
@@ -145,6 +152,7 @@ def test_an_encoder_decoders_attention_and_gradients_are_its_own(classifier, tas
         ("llama", {"method": "prefix"}, {"patching", "knockout"}),
         ("gpt2", {"method": "frozen"}, {"onset"}),
         ("llama", {"dtype": "bfloat16"}, set()),
+        ("llama", {"quantize": "4bit"}, {"patching"}),
     ],
 )
 def test_each_probe_runs_or_says_why_not(model, task, tmp_path, no_report, family, settings, skipped):

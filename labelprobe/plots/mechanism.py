@@ -214,7 +214,7 @@ def _draw_scores(axes: Axes, rows: pd.DataFrame, title: str) -> None:
         axes.plot(heads[x][names], heads.trained[names], linestyle="", **look)
     overlap = rows[rows.measure == "overlap"].iloc[0]
     shared = f"{overlap.value:.0f} of {overlap['count']:.0f} in both sets; chance {overlap.chance:.2g}"
-    axes.set(title=f"{title}\n{shared}", ylim=(-0.05, 1.05), ylabel="induction score after training", xlabel="layer")
+    axes.set(title=f"{title}\n{shared}", ylim=(-0.05, 1.05), ylabel="score after training", xlabel="layer")
     if x == "pretrained":
         axes.axline((0, 0), slope=1, color="grey", linewidth=0.6, zorder=0)
         axes.set(xlim=(-0.05, 1.05), xlabel="induction score before training")

@@ -50,17 +50,23 @@ class Contrast:
 
     @classmethod
     def of(
-        cls, classifier: Classifier, split: Split, texts: int, aligned: bool = False, whole: bool = False
+        cls,
+        classifier: Classifier,
+        split: Split,
+        texts: int,
+        aligned: bool = False,
+        whole: bool = False,
+        lenders: Split | None = None,
     ) -> "Contrast":
         """With `aligned`, only wrong labels as long as the true one, so that the two inputs match token for token.
 
         Answers that share their first telling token count as one class, unless they are to be scored `whole`.
-        A wrong reply is that of another row of the split.
+        A wrong reply is that of a row of `lenders`, or of the split. Without one, a `whole` text stays unchanged.
         """
         prompt, marking, random = classifier.prompt, classifier.marking, np.random.RandomState(classifier.spec.seed)
         leader = np.arange(prompt.choices) if whole else _leaders(classifier)
         slots, rows, chosen = marking.slots if marking else range(prompt.slots), stratified_rows(split, texts), []
-        replies = _replies_by_class(classifier, split) if prompt.has_reply and not marking else {}
+        replies = _replies_by_class(classifier, lenders or split) if prompt.has_reply and not marking else {}
         for row, example in zip(rows, split.take(rows).examples, strict=True):
             slot, count = slots[random.randint(len(slots))], len(example.choices) or prompt.choices
             gold, alike = (
@@ -76,12 +82,12 @@ class Contrast:
             others = [other for other in (others if whole else sorted(others)) if leader[other] != leader[gold]]
             others = [other for other in others if alike[other] != alike[gold]] or others
             if replies:
-                others = [other for other in others if other in replies]
+                others = [other for other in others if other in replies] or (others if whole else [])
             elif aligned:
                 others = [other for other in others if showing(other).roles == true.roles]
             if others:
                 wrong = others[random.randint(len(others))]
-                pair = _with_reply(classifier, true, replies[wrong], aligned, random) if replies else None
+                pair = _with_reply(classifier, true, replies.get(wrong, [true]), aligned, random) if replies else None
                 pointed = np.equal(alike, alike[wrong]) | (leader == leader[wrong])
                 chosen.append((row, *(pair or (true, showing(wrong))), slot, leader[gold], leader[wrong], pointed))
         if not chosen:

@@ -182,12 +182,12 @@ def _describe(run: Run, table: pd.DataFrame) -> str:
         return ""
     overlap, noun = table[table.measure == "overlap"].iloc[0], label_noun(run)
     (left, _), count = copying, overlap["count"]
-    carries = "carry" if left["copying"] < MOST else "are ranked highest for"
+    carrying = "that carry" if left["copying"] < MOST else "that rank highest for"
     shared = f" ({and_list(overlap.heads.split())})" if overlap.value else ""
     sentences = [
-        f"Top heads that both {carries} the {noun} and are among the {overlap.model} model's {count} strongest "
-        f"induction heads: {overlap.value:.0f} of {count}{shared}, where chance gives {overlap.chance:.2g} "
-        f"(p = {overlap.p:.2g}), {'more than' if overlap.p < LEVEL else 'which is within'} chance.",
+        f"The top heads {carrying} the {noun} and the {overlap.model} model's top induction heads have "
+        f"{overlap.value:.0f} of {count} in common{shared}, which is {'more than' if overlap.p < LEVEL else 'within'} "
+        f"chance ({overlap.chance:.2g}; p = {overlap.p:.2g}).",
         f"Of the {noun}'s effect in the trained model, {_compared(*copying, 'induction', 'copying')}.",
     ]
     learning = table[(table.task == "in-context") & (table.measure == "accuracy") & (table.chosen == "none")]
@@ -196,7 +196,7 @@ def _describe(run: Run, table: pd.DataFrame) -> str:
     shots, right = learning.shots.iloc[0], learning.value.iloc[0]
     start = f"After {shots} demonstrations the pretrained model gets {right:.0%} right"
     if (in_context := _left(table, "in-context")) is None:
-        sentences.append(f"{start}. Their labels are not shown to move it, so the heads' part in that cannot be told.")
+        sentences.append(f"{start}. Their labels have no clear effect, so the heads' part in it cannot be told.")
     else:
         sentences.append(f"{start}. Of their labels' effect, {_compared(*in_context, 'copying', 'induction')}.")
     return " ".join(sentences)

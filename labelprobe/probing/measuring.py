@@ -126,9 +126,12 @@ def _uniform(classifier: Classifier, encoded: Encoded) -> Float[np.ndarray, " ke
     return seen.mean(axis=0)
 
 
-def label_use_table(classifier: Classifier, split: Split, known: Known | None = None) -> pd.DataFrame:
+def label_use_table(
+    classifier: Classifier, split: Split, known: Known | None = None, lenders: Split | None = None
+) -> pd.DataFrame:
     """For each text, the gradient by role with the gold label or reply shown, and what a wrong one does."""
-    contrast, known = Contrast.of(classifier, split, len(split), whole=True), {} if known is None else known
+    contrast = Contrast.of(classifier, split, len(split), whole=True, lenders=lenders)
+    known = {} if known is None else known
     seen, gold = list(map(classifier.visible, contrast.true)), split.targets[contrast.rows, contrast.slot]
     watched = list(zip(seen, contrast.slot.tolist(), gold.tolist(), strict=True))
     keys = [("gradient", input_key(encoded), *rest) for encoded, *rest in watched]
@@ -362,7 +365,7 @@ def _probe(
     attention = attention_table(classifier, training, known)
     probed, summary = {"attention": attention}, dict[str, float | None]()
     if classifier.marking or classifier.spec.layout.shows_label:
-        probed["label_use"] = use = label_use_table(classifier, split.take(rows), known)
+        probed["label_use"] = use = label_use_table(classifier, split.take(rows), known, lenders=split)
         summary = _label_attention(attention, shown_role(classifier)) | {
             "label_gradient_share": (use.label_gradient / use.total_gradient.clip(lower=1e-30)).mean(),
             "swap_follow": use.swap_follow.mean(),
