@@ -16,7 +16,7 @@ from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.backbone import Backbone, find_layers, padded
 from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.kernels import Forward, at_places, dropout, faster_elementwise, patched
+from labelprobe.models.kernels import Forward, at_places, dropout, faster_modules, patched
 from labelprobe.models.rows import Inputs, Row
 
 Level = dict[tuple[range, ...], list[range]]
@@ -74,7 +74,7 @@ class Line:
 
 def stand_ins(backbone: Backbone) -> AbstractContextManager[None]:
     """A block in which faster linear maps, activations and dropout stand in for the model's. Inputs may be padded."""
-    return patched(backbone.faster_linear() | faster_elementwise(backbone.model.modules(), backbone.device))
+    return patched(backbone.faster_linear() | faster_modules(backbone.model.modules(), backbone.device))
 
 
 class Attending(Protocol):

@@ -60,7 +60,7 @@ def _module_dropout(module: nn.Dropout, states: Tensor) -> Tensor:
     return dropout(states, module.p) if module.training and module.p else states
 
 
-def faster_elementwise(modules: Iterable[nn.Module], device: torch.device) -> dict[nn.Module, Forward]:
+def faster_modules(modules: Iterable[nn.Module], device: torch.device) -> dict[nn.Module, Forward]:
     """For activations and dropout."""
     from transformers.activations import NewGELUActivation
 
