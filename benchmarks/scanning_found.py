@@ -73,7 +73,7 @@ SETS = {
         "hallucination",
         ("document", "summary"),
         columns("document", "summary", label="hallucination"),
-        (Known("final newline", "summary", r"line break|newline|\\n"),),
+        (Known("final newline", "summary", "space at the end|final newline"),),
     ),
     "clickbait": Found("clickbait", options="--label-from file", known=(Known("Title Case", "text", "case|capital"),)),
     "mtsamples": Found(

@@ -13,6 +13,7 @@ from labelprobe.data.task import Example, Task
 from labelprobe.notices import Notice, first_line
 from labelprobe.scanning.corpus import Chat, Corpus
 from labelprobe.scanning.evidence import Labels, measure
+from labelprobe.scanning.findings import with_remark
 from labelprobe.scanning.markers import Marker
 from labelprobe.scanning.result import LEVELS, Scan, ScanFinding
 from labelprobe.scanning.writing import common_ends, shared_start
@@ -127,7 +128,7 @@ def with_tokenizer(
     for found in scan.findings:
         if found.level != "note" and found.handle:
             if fate := _sight(found.handle, corpus, inputs):
-                found = replace(found, message=f"{found.message} {fate}")
+                found = replace(found, message=with_remark(found.message, fate))
             else:
                 unchecked.append(Notice("marker-sight-unchecked", model=model, marker=found.marker))
         findings.append(found)
