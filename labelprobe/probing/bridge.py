@@ -19,7 +19,7 @@ from labelprobe.models.backbone import editing_output, find_layers, states_of
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
-from labelprobe.models.kernels import faster_elementwise, faster_linear, patched
+from labelprobe.models.kernels import faster_linear, faster_modules, patched
 from labelprobe.probing.contrast import Contrast, agree
 from labelprobe.probing.probe import Unavailable
 
@@ -69,7 +69,7 @@ class Sparing:
         self.layers, self.points = list(layers), points
         linear = [m for m in layers.modules() if type(m).__name__ in ("Linear", "Conv1D")]
         activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
-        faster = faster_linear(linear, copies=False) | faster_elementwise(activations, next(layers.parameters()).device)
+        faster = faster_linear(linear, copies=False) | faster_modules(activations, next(layers.parameters()).device)
         self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m.forward) for m in (*linear, *activations)}
         self._attended, self._live = False, torch.zeros(0, 0, dtype=torch.bool)
 
