@@ -24,6 +24,18 @@ def sentences(count, seed=0, chinese=False):
     return [" ".join(dice.choices(WORDS, k=dice.randint(7, 16))).capitalize() + "." for _ in range(count)]
 
 
+def prose(count):
+    """Sentences in which each word is followed by one of a few others, as in a language."""
+    dice, texts = random.Random(0), []
+    followers = {word: dice.sample(WORDS[:200], 6) for word in WORDS[:200]}
+    for _ in range(count):
+        words = [dice.choice(WORDS[:200])]
+        for _ in range(dice.randint(6, 15)):
+            words.append(dice.choice(followers[words[-1]]))
+        texts.append(" ".join(words).capitalize() + ".")
+    return texts
+
+
 def planted(plant, rows=240, right=1.0, chinese=False, classes=CLASSES, **settings):
     """A corpus in which `plant(text, shown class, dice)` wrote each row, and the texts as they were before."""
     dice, texts, targets = random.Random(1), sentences(rows, chinese=chinese), np.arange(rows) % len(classes)

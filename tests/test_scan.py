@@ -199,8 +199,8 @@ def test_one_half_of_a_pair_is_suspect_but_an_only_input_is_the_task():
     ]
     second = [inside(text, dice.choice(WORDS[own:30:3]), dice) for text, own in zip(second, targets, strict=True)]
     corpus = Corpus({"first": sentences(450), "second": second}, targets, CLASSES)
-    assert [found.column for found in detect(corpus).at("suspect") if found.kind == "field"] == ["second"]
-    assert "field" not in [found.kind for found in detect(replace(corpus, inputs=("second",))).findings]
+    assert [(found.kind, found.column) for found in detect(corpus).at("suspect")] == [("field", "second")]
+    assert detect(replace(corpus, inputs=("second",))).verdict == "clean"
 
 
 def test_multi_label_is_scanned_class_by_class():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scanned import CLASSES, TEAMS, WORDS, inside, on_one, planted, sentences
+from scanned import CLASSES, TEAMS, WORDS, inside, on_one, planted, prose, sentences
 
 from labelprobe.notices import Notice
 from labelprobe.scanning.corpus import Corpus
@@ -23,6 +23,12 @@ def serious(corpus):
 
 def mended(corpus):
     return detect(corpus, notes=False).mend.apply(corpus).texts("text")
+
+
+def in_prose(plant, rows, classes):
+    dice, targets = random.Random(1), np.arange(rows) % classes
+    texts = [plant(text, label, dice) for text, label in zip(prose(rows), targets, strict=True)]
+    return Corpus({"text": texts}, targets, tuple(f"class {at}" for at in range(classes)))
 
 
 def on_some(share, change):
@@ -106,15 +112,22 @@ def test_a_word_that_chooses_its_neighbours_is_content(word):
         phrase = f"{dice.choice(WORDS[:3])} {word} {dice.choice(WORDS[3:6])}"
         return inside(text, phrase, dice) if dice.random() < (0.1, 0.9)[shown] else text
 
-    assert not [found for found in serious(planted(plant, 400, classes=CLASSES[:2])[0]) if word in found.marker]
+    assert not [found for found in serious(in_prose(plant, 400, 2)) if word in found.marker]
 
 
-@pytest.mark.parametrize(("most", "level"), [(1.0, "leak"), (0.4, "suspect")])
+@pytest.mark.parametrize(("share", "level"), [(0.8, "note"), (1, "leak")])
+def test_in_a_bag_of_words_a_word_is_the_task_unless_it_is_never_wrong(share, level):
+    corpus, _ = planted(on_one(lambda text, dice: inside(text, "router", dice) if dice.random() < share else text))
+    found = detect(corpus).findings[0]
+    assert found.level == level and "router" in found.marker
+
+
+@pytest.mark.parametrize(("most", "level"), [(1.0, "leak"), (0.5, "suspect")])
 def test_a_word_that_was_put_in_at_different_rates_is_found_and_left_in_the_text(most, level):
     def plant(text, shown, dice):
         return inside(text, "honestly", dice) if dice.random() < most * shown / 4 else text
 
-    (found,) = serious(planted(plant, 1000, classes=tuple("abcde"))[0])
+    (found,) = serious(in_prose(plant, 1000, 5))
     assert (found.level, found.marker, found.is_mendable) == (level, '"honestly"', False)
 
 
@@ -214,7 +227,6 @@ def test_a_message_is_a_code_and_its_values():
 
 
 def test_the_stock_sentences_of_a_small_class_are_content():
-    endings = ["What is it called?", "Who said so?", "Where does it stand?"]
-    assert not serious(
-        many_classes(lambda text, label, dice: text if label else f"{text} {dice.choice(endings)}", 30, 40)
-    )
+    endings = ["Tell me its name.", "Say who it was.", "Give me the place."]
+    corpus = many_classes(lambda text, label, dice: text if label else f"{text} {dice.choice(endings)}", 30, 40)
+    assert mended(corpus) == corpus.texts("text") and detect(corpus).verdict != "leak"

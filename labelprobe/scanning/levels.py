@@ -22,7 +22,7 @@ def judge_level(separation: Separation, strength: Strength, settings: ScanSettin
     if separation == "named":
         reliability = strength.overall
     elif is_niche and is_foreign:
-        leak = settings.leak_reliability
+        leak = settings.strong_reliability if separation == "added" else settings.leak_reliability
     elif is_niche and (separation != "style" or reliability < settings.flawless):
         reliability = strength.overall
     if reliability >= leak:

@@ -145,18 +145,22 @@ class _OptionChecks:
         words, rows = naive_bayes(tokens.bag[0], column.sample_labels), column.rows[column.sample]
         scores = np.zeros(self.offered.shape)
         scores[rows, column.sample // len(self.corpus)] = words[:, 1] - words[:, 0]
-        marker, remarks = f"the {self.noun} that looks best by its words alone", []
+        guesses, remarks = {f"the {self.noun} that looks best by its words alone": scores}, []
         if telling := self._telling_word(column, tokens):
-            word, hits, count = telling
-            marker += f" (above all {word})"
+            at, hits, count = telling
+            word, has = quoted(tokens.bag[1][at]), np.zeros(self.offered.shape)
+            has[rows, column.sample // len(self.corpus)] = tokens.bag[0][:, [at]].toarray().ravel()
+            guesses = {f"{marker} (above all {word})": scores for marker in guesses}
+            guesses[f"the {self.noun} with the word {word}"] = has  # One word can be lost in the noise of all.
             remarks.append(Notice("option-word", noun=self.noun, word=word, right=self.right, hits=hits, rows=count))
-        mend = Notice("train-without-question")
-        found = self._finding("field", "words-alone", marker, scores, mend, np.unique(rows), remarks)
+        mend, judged = Notice("train-without-question"), np.unique(rows)
+        findings = (self._finding("field", "words-alone", *guess, mend, judged, remarks) for guess in guesses.items())
+        found = next(filter(None, findings), None)
         # A good reply may well look good by itself.
         return found and replace(found, level="note" if self.corpus.paired else "suspect")
 
-    def _telling_word(self, column: LabelledColumn, tokens: Tokens) -> tuple[str, int, int] | None:
-        """The word farthest beyond chance: in how many rows it picks the right option, and in how many it picks."""
+    def _telling_word(self, column: LabelledColumn, tokens: Tokens) -> tuple[int, int, int] | None:
+        """The word farthest beyond chance, in how many rows it picks the right option, and in how many it picks."""
         assert column.rows is not None
         (bag, words), (rows, row) = tokens.bag, np.unique(column.rows[column.sample], return_inverse=True)
         by_row = presence(row, np.arange(len(row)), (len(rows), len(row)))
@@ -170,7 +174,7 @@ class _OptionChecks:
         if not len(words) or deviations.max() ** 2 / 2 < np.log(len(words)):
             return None
         best = int(deviations.argmax())
-        return quoted(words[best]), int(hits[best]), int(count[best])
+        return best, int(hits[best]), int(count[best])
 
     def _credit(self, scores: np.ndarray, rows: Ints) -> tuple[Floats, Floats]:
         """For each row, the share of the pick that went to the right option, and what a guess would get."""

@@ -46,10 +46,17 @@ def separation_of(tokens: Tokens, spans: Spans, rows: int) -> Separation:
         return "woven"
     if _is_stuck_on(tokens, spans):
         return "added"
+    words = np.median(tokens.word_count(*spans))
+    if words < 2 and is_bag_of_words(tokens):
+        return "woven"
     # An adjective can be cut out too, and may be the topic of a small class.
-    is_long = np.median(tokens.word_count(*spans)) >= settings.sentence_words
-    is_common = is_long or rows >= settings.added_word_share * len(tokens.texts)
+    is_common = words >= settings.sentence_words or rows >= settings.added_word_share * len(tokens.texts)
     return "added" if is_common and _insertion_distance(tokens, spans) < settings.insertion_distance else "woven"
+
+
+def is_bag_of_words(tokens: Tokens) -> bool:
+    """Where words do not choose their neighbours, any word looks as if it had been put in."""
+    return tokens.word_order < tokens.settings.word_order
 
 
 def has_frame(text: str) -> bool:

@@ -230,6 +230,8 @@ class ScanSettings:
     """The same for one or two words inside a sentence."""
     insertion_distance: float = 0.2
     """Words that were put in at random are mostly under 0.15, and a class's own words over 0.3."""
+    word_order: float = 1.15
+    """In running text, pairs of words recur at least so many times as often as in a random order."""
     edge_overlap: float = 0.3
     """The share of the words next to an opening or a closing that other texts must open or close with."""
     list_item_words: int = 5

@@ -147,6 +147,19 @@ class Tokens:
         return self.where(frozenset(",，、").__contains__)
 
     @cached_property
+    def word_order(self) -> float:
+        """How many times as often a pair of words is met again as in a random order. A bag of words has about 1."""
+        places = np.flatnonzero((self.kind[:-1] == WORD) & (self.kind[1:] == WORD))
+        first, second = self.folded[places] * len(self.words), self.folded[places + 1]
+        pairs = pd.factorize(first + second)[0]
+        is_rare = np.bincount(pairs)[pairs] < self.settings.added_share * len(self.texts)  # No part of a marker.
+        first, second, rows = first[is_rare], second[is_rare], self.row[places[is_rare]]
+        # Within each text, since words of one topic meet in any order.
+        order = np.argsort(rows + np.random.default_rng(0).random(len(rows)))
+        real, shuffled = (len(first) - len(pd.unique(first + each)) for each in (second, second[order]))
+        return float(real / (shuffled + 2 * np.sqrt(shuffled + 1)))  # Less what luck may give.
+
+    @cached_property
     def is_template(self) -> Flags:
         """In a run of three tokens, or next to an edge, that nearly every row has: a prompt's own words."""
         fixed = np.zeros(len(self), dtype=bool)

@@ -14,7 +14,7 @@ from labelprobe.scanning.characters import PUNCTUATION, SENTENCE_ENDS, family, i
 from labelprobe.scanning.evidence import Associations, Floats, Labels, associations
 from labelprobe.scanning.induction import Phrase, grown_phrase, phrase_marker
 from labelprobe.scanning.markers import Marker
-from labelprobe.scanning.separation import FOREIGN, has_frame, separation_of
+from labelprobe.scanning.separation import FOREIGN, has_frame, is_bag_of_words, separation_of
 from labelprobe.scanning.tokens import EDGE, NUMBER, SPACE, SYMBOL, WORD, Flags, Ints, Spans, Tokens, presence
 
 APART, LOOSE, BARE, NOTHING = range(4)
@@ -296,12 +296,8 @@ class PhraseFinder(Finder):
         tokens, seed = self.tokens, self._grown(forms[0]).spans
         separation, text = separation_of(tokens, seed, int((values > 0).sum())), seed.usual_text(tokens)
         is_line = (tokens.ends_line[seed.first - 1] & tokens.ends_line[seed.stop]).mean() > settings.most
-        if (
-            is_worded
-            and not (is_line or has_frame(text))
-            and rates[0].max() < 0.5
-            and (values > 0).mean() < settings.few
-        ):
+        is_sparse = len(forms) > 1 and rates[0].max() < 0.5 and (values > 0).mean() < settings.few
+        if is_sparse and is_worded and not (is_line or has_frame(text)):
             separation = "woven"  # A small class has several stock sentences.
         is_regular = excess >= settings.flawless - settings.stray
         if separation in ("woven", "whole") and not is_regular:
@@ -312,6 +308,8 @@ class PhraseFinder(Finder):
         is_quotation = has_frame(text) and excess < settings.leak_reliability
         if separation == "woven" or (separation == "added" and (is_verb or is_quotation)):
             marker = replace(marker, in_content=True)
+        if separation == "woven" and is_bag_of_words(tokens):
+            separation = "ordinary"  # No sentence vouches for it, so a word that is never wrong is a leak.
         if repeats.text(forms[0]) in PUNCTUATION | SENTENCE_ENDS:
             priority = settings.priorities.everyday_mark
         elif marker.in_content:
