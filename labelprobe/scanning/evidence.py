@@ -263,7 +263,7 @@ class _Counts(NamedTuple):
         """`[value, class]` over all folds. Values from the `most`-th on are one."""
         cells = self.value.clip(max=most) * classes + self.label
         size = (min(int(self.value.max(initial=0)), most) + 1) * classes
-        return np.bincount(cells, self.held.sum(axis=0), size).reshape(-1, classes)
+        return np.bincount(cells, self.held.sum(axis=0), size).astype(float).reshape(-1, classes)
 
     def judged(self, fewest: int = 2) -> "_Counts":
         """Without the classes that have fewer rows."""
@@ -293,7 +293,7 @@ class _Counts(NamedTuple):
 
 def _sums(counts: NDArray, groups: Ints) -> Floats:
     """`[fold, group]`, from `[fold, cell]` and each cell's group."""
-    return np.array([np.bincount(groups, fold) for fold in counts])
+    return np.array([np.bincount(groups, fold) for fold in counts], dtype=float)
 
 
 def measure(values: Ints, labels: Labels, threshold: float = np.inf, present: Flags | None = None) -> Strength:

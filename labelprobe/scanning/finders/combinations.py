@@ -31,7 +31,8 @@ def _vary_freely(one: Part, other: Part, settings: ScanSettings) -> bool:
 def combined(parts: Sequence[Part], labels: Labels) -> list[Candidate]:
     """The pair whose evidence is farthest beyond that of its halves, if the gain alone passes the threshold."""
     settings = labels.settings
-    pairs = [pair for pair in combinations(range(len(parts)), 2) if _vary_freely(*(parts[at] for at in pair), settings)]
+    every = combinations(range(len(parts)), 2)
+    pairs = [(one, other) for one, other in every if _vary_freely(parts[one], parts[other], settings)]
     threshold = labels.threshold(len(pairs), settings.rare_risk)
     alone = [max(0.0, table_evidence(labels.table(part.values))) for part in parts]
     gains = [

@@ -12,6 +12,7 @@ from labelprobe.scanning.characters import first_few
 from labelprobe.scanning.evidence import Labels, associations, honest_evidence
 from labelprobe.scanning.induction import at_an_edge
 from labelprobe.scanning.markers import PatternMarker
+from labelprobe.scanning.result import Kind
 from labelprobe.scanning.tokens import presence
 
 PICTURE = r"[\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]"
@@ -52,7 +53,7 @@ class TagFinder(Finder):
                 variants=variants,
                 needles=tuple(tags[at] for at in chosen),
             )
-            kind = "form" if name.startswith("emo") else "template"
+            kind: Kind = "form" if name in ("emoji", "emoticons") else "template"
             found.append(Candidate(marker, kind, threshold, priority=settings.priorities.tags))
         return found
 
