@@ -19,6 +19,7 @@ from labelprobe.data.loading import BUILT_IN
 
 GIB = 2**30
 CLASSES = ["cooking", "money"]
+TEMPLATES = "--template", "{text} It is {label}. Answer: {label}", "--eval-template", "{text} Answer: {slot}"
 
 
 def main(
@@ -39,7 +40,7 @@ def main(
             weights = sum(file.stat().st_size for file in model.glob("*.safetensors")) / GIB
             options = {
                 "perturb": ["--epochs", 1, "--batch-size", batch_size, "--dtype", "bfloat16", "--cases", 1],
-                "examine": ["--case", 1, "--head", "voc", "--probes", "none"],
+                "examine": [*TEMPLATES, "--head", "voc", "--probes", "none"],
             }
             for job in command:
                 given = [job, data, "--model", model, "--device", "cpu", "--probe-rows", 2, *options[job]]

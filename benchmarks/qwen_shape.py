@@ -5,7 +5,7 @@ The shapes are Qwen2.5's, but for 0.3B, which is its 0.5B with half the layers.
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config, logging
 
 SETTINGS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -28,6 +28,7 @@ def main(folder: str, size: str = "0.5B", tokenizer: str = "distilbert/distilgpt
         values = drawn.roll(7919 * at)
         for part in parameter.data.view(-1).split(DRAWN):
             part.copy_(values[: len(part)] + ("norm" in name))
+    logging.disable_progress_bar()
     model.save_pretrained(folder)
     words.save_pretrained(folder)
 

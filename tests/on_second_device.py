@@ -23,7 +23,7 @@ from labelprobe.models.training import Fit
 
 SHORT = {"epochs": 1, "batch_size": 9, "probe_rows": 2, "progress": False}
 MARKER = r"\nqueue: (\w+)"
-pytestmark = pytest.mark.usefixtures("blank_figures")
+pytestmark = pytest.mark.usefixtures("no_report", "blank_figures")
 
 
 def test_auto_takes_the_accelerator_which_refuses_what_a_gpu_does():
@@ -47,7 +47,7 @@ def test_auto_takes_the_accelerator_which_refuses_what_a_gpu_does():
         ("bart", {"method": "head", "label_in": "target"}),
     ],
 )
-def test_a_run_is_saved_and_predicts_the_same_on_the_cpu(model, task, tmp_path, no_report, family, settings):
+def test_a_run_is_saved_and_predicts_the_same_on_the_cpu(model, task, tmp_path, family, settings):
     study = lp.perturb(task, model=model(family), cases=[1], out=tmp_path, **SHORT, **settings)
     assert not study.failures
     run, texts = study.get(case=1), task.splits["test"].texts[:3]
@@ -70,25 +70,14 @@ def test_every_probe(cli, model, task, tmp_path):
     assert run.skipped_probes() == [] and run.probe_table("patching") is not None
 
 
-def test_matrix_and_a_study_file(cli, model, tmp_path, no_report):
+def test_matrix_and_a_study_file(cli, model, tmp_path):
     tiny.frame().to_csv(data := tmp_path / "rows.csv", index=False)
     study = tmp_path / "study.toml"
-    study.write_text(f'data = "{data}"\nmodel = "{model("gpt2")}"\ncases = [8]\nepochs = 1\nprobe_rows = 1\n')
+    settings = "cases = [8]\n[settings]\nepochs = 1\nprobe_rows = 1"
+    study.write_text(f'data = [{{ source = "{data}" }}]\nmodels = ["{model("gpt2")}"]\n{settings}')
     cli("run", study, "--out", tmp_path / "run")
-    cli(
-        "matrix",
-        data,
-        "--model",
-        model("bert"),
-        "--seeds",
-        1,
-        "--epochs",
-        1,
-        "--probe-rows",
-        1,
-        "--out",
-        tmp_path / "m",
-    )
+    short = "--seeds", 1, "--strategies", "lab-dir-excl,lab-dir-incl", "--epochs", 1, "--probe-rows", 1
+    cli("matrix", data, "--model", model("bert"), *short, "--out", tmp_path / "m")
     for out in ("run", "m"):
         found = lp.load_study(tmp_path / out)
         assert not found.failures and {run.record.fitting.device for run in found.runs} == {"sim"}
