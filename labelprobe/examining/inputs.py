@@ -38,6 +38,7 @@ from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods.method import Method
 from labelprobe.notices import Notice, log, notices_so_far
+from labelprobe.probing.measuring import reply_losses
 from labelprobe.spec import RunSpec, digest
 from perturbations import InputError, Layout, Role, baseline
 from perturbations.errors import listing, option
@@ -178,10 +179,10 @@ class Examined(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """One way to have written the labels, how well it suits, and what decides between two that suit alike."""
+    """One way to have written the labels, how well its labels suit, and the `rank` by which the best is chosen."""
 
     fit: float
-    preference: int
+    rank: tuple[float, ...]
     planned: Planned
     classifier: Classifier
     notices: list[Notice]
@@ -347,7 +348,7 @@ class _Reader:
                 refusals.append(refusal)
         if not readings:
             raise refusals[0]
-        return max(readings, key=lambda tried: (tried.fit, tried.preference))
+        return max(readings, key=lambda tried: tried.rank)
 
     def _reading(self, planner: Planner, spec: RunSpec) -> _Reading:
         task, planned = planner.task, planner.plan(_with_marker(spec, planner.marking))
@@ -364,8 +365,16 @@ class _Reader:
             notices.append(notice)
         rows = _some_rows(task, TEXTS_TRIED)
         if self.taught and self.writes:
-            return _Reading(*_suits_rows(classifier, rows, self.taught), planned, classifier, notices)
-        return _Reading(_suits(classifier, rows), 0, planned, classifier, notices)
+            rank = _suits_rows(classifier, rows, self.taught)
+            return _Reading(rank[0], rank, planned, classifier, notices)
+        fit = _suits(classifier, rows)
+        # A label follows from its reasoning whatever the prompt, so only the whole reply tells two prompts apart.
+        likelihood = (
+            -np.concatenate(reply_losses(classifier, classifier.as_trained(rows.examples))).mean()
+            if spec.layout.reply
+            else fit
+        )
+        return _Reading(fit, (likelihood,), planned, classifier, notices)
 
 
 def _has_replies(task: Task) -> bool:
