@@ -44,7 +44,7 @@ CURVE_LABELS = {
 }
 
 SWEEP_LABELS = {
-    "offset": "tokens between the label and the answer",
+    "offset": "tokens after the label",
     "position": "the label's place in the text, from start to end",
     "reliability": "share of labels that are surely right",
     "coverage": "share of training rows that show the label",
@@ -236,7 +236,7 @@ def plot_confusion(stacked: pd.DataFrame, **options: Unpack[PlotOptions]) -> Fig
         labels, row = [], 0.0
     least = (3.2 if len(tables) == 1 else 1.75) if labels else 2.8
     needed = max(row, count) * len(predicted)
-    wide = max(1.1 if canvas.is_narrow else least, needed)
+    wide = max(1.1 if canvas.room < WIDTH else least, needed)
     rows, columns = shape = canvas.shape(len(tables), wide + 0.2, margin, most=6)
     wide = canvas.panel_width(columns, max(least, needed) + 0.2, margin) - 0.2
     tall = max(min(least, wide), row * len(classes))

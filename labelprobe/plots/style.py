@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, lru_cache
 from io import BytesIO
@@ -270,7 +270,7 @@ class Canvas:
         if not self._given:
             self.figure.claim(layout, axes, between)
 
-    def colorbar(self, mesh: Any, panels: Sequence[Axes], label: str, **look: Any) -> None:
+    def colorbar(self, mesh: Any, panels: Iterable[Axes], label: str, **look: Any) -> None:
         """Beside the panels, or under them where room is short."""
         look = {"location": "bottom", "aspect": 30} if self.is_narrow else {"shrink": 0.8} | look
         self.figure.colorbar(mesh, ax=list(panels), pad=0.02, label=label, **look)
@@ -281,8 +281,10 @@ class Canvas:
         room = max(2, self._width_of(last)) if self._given else self.figure.get_figwidth() / self._scale - 0.3
         labels = [wrapped(name, room - 0.6, 2) for name in handles]
         widths = [inches(label) + 0.55 for label in labels]
-        rows = 1 if sum(widths) <= room else -(-len(labels) // max(1, int(room / max(widths))))
-        look: Any = {"ncols": -(-len(labels) // rows), "columnspacing": 1.2, "markerscale": self._scale}
+        counts = range(1, len(labels) + 1)  # Matplotlib fills one column after another, as evenly as it can.
+        columns = max([1, *(count for count in counts if sum(map(max, np.array_split(widths, count))) <= room)])
+        rows = -(-len(labels) // columns)
+        look: Any = {"ncols": columns, "columnspacing": 1.2, "markerscale": self._scale}
         if self._given:
             below = offset_copy(last.transAxes, self.figure, y=-TICKS_ROOM * self._scale if last.axison else 0)
             place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
@@ -406,7 +408,7 @@ def line_panels(
     question: str,
     x: tuple[str, str | Mapping[str, str]],
     y: str | Mapping[str, str],
-    finish: Callable[[Axes, pd.DataFrame], None] | None = None,
+    finish: Callable[[Axes, pd.DataFrame], object] | None = None,
     above: float = 0.0,
     **options: Unpack[PlotOptions],
 ) -> Figure:

@@ -27,7 +27,7 @@ OF_REPLIES = (
     "label_loss_share",
     "label_token_share",
 )
-WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route", "sweep")
+WORDS = ("layout", "input", "data", "model", "head", "set-up", "verdict", "outcome", "route", "sweep", "at")
 NOT_SCORED = NO_TEST = "–"
 UNEVEN = " Not every layout has every seed."
 
