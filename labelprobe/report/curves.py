@@ -188,13 +188,10 @@ def attention_by_role(variant: Variant) -> pd.DataFrame:
 
 def field_table(panel: Panel) -> pd.DataFrame:
     """A row for each layout and field, in the training layout. Empty unless there are fields to tell apart."""
-    if not any(map(_has_fields, panel.variants)):  # Known without reading every run's attention.
+    parts = pd.concat(_attention(variant.runs[0])[["role", "field"]].drop_duplicates() for variant in panel.variants)
+    if len(set(part_names(parts.reset_index(drop=True))) - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
-    tables = {variant.name: _by_field(variant) for variant in panel.variants}
-    fields = {field.removesuffix(IN_TARGET) for table in tables.values() for field in table.field}
-    if len(fields - {FIXED, LABEL, MARKER}) < 2:
-        return pd.DataFrame()
-    return stacked(tables)
+    return stacked({variant.name: _by_field(variant) for variant in panel.variants})
 
 
 def stacked(tables: Mapping[str, pd.DataFrame | None]) -> pd.DataFrame:
@@ -212,11 +209,6 @@ def part_names(tokens: pd.DataFrame) -> pd.Series:
     names = tokens.field.replace(OWN_REPLY).mask(bare, FIXED).mask(label, MARKER).mask(label & bare, LABEL)
     names = names.mask(tokens.role == "virtual", VIRTUAL)
     return names.mask(tokens.kind == "self", names + IN_TARGET) if "kind" in tokens else names
-
-
-def _has_fields(variant: Variant) -> bool:
-    named = {piece.field for piece in variant.runs[0].record.prompt.train} | set(variant.example.get("field", ()))
-    return bool(variant.spec.virtual_tokens or named - {"", "text"})
 
 
 def _by_field(variant: Variant) -> pd.DataFrame:
