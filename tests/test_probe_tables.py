@@ -55,6 +55,10 @@ def test_a_smaller_probe_or_another_split_takes_nothing_away(run):
     assert lp.probes.attribution(run, split="validation", texts=1).finding.endswith("(Measured on validation.)")
 
 
+def test_a_probe_that_is_asked_for_and_suits_no_run_says_so(cli, run):
+    assert "None of these runs has a reply" in cli("probe", run.folder.parents[1], "--probes", "commitment").stderr
+
+
 def test_each_probe_is_a_function_that_help_describes():
     for name in PROBES:
         function = getattr(lp.probes, name)

@@ -86,7 +86,8 @@ def test_commitment_ends_at_the_runs_own_figures(run):
 
 
 def test_patching_and_attention_find_the_field_that_gives_the_class_away(run):
-    table = lp.probes.patching(run).table
+    table = (patched := lp.probes.patching(run)).table
+    assert {"{topic}", "{remark}"} <= {label.get_text() for label in patched.plot().axes[0].get_xticklabels()}
     whole, embedded = table.value[table.part == "label"].item(), table[(table.part == "field") & (table.layer == 0)]
     assert dict(zip(embedded.field, embedded.value, strict=True)) == pytest.approx(
         {"topic": whole, "remark": 0}, abs=1e-3

@@ -70,6 +70,9 @@ def probe(
     asked["every_seed"] = every_seed or None
     command = call("probe", study.out.name, probes=probes, where=columns or None, **asked, **options)
     folder.describe(command)
+    for name in names if len(names) < len(PROBES) else ():
+        if not any(map(PROBES[name].applies, runs)):
+            log.warning(Notice("probe-needs-reply" if PROBES[name].needs_reply else "probe-needs-label", probe=name))
     Machine(checked.device, progress=progress).train(planned, folder)
     probe_runs(with_controls(study, runs), names, checked, progress)
     folder.keep_notices(command)

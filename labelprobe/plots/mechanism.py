@@ -170,16 +170,17 @@ def plot_patching(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure
                 canvas.claim(name, axes)
         rows[-1, 2].set_xlabel("effect (log-odds)")
         for image, column in ((stream_image, 0), (head_image, 1)):
-            canvas.colorbar(image, rows[-1:, column], "effect (log-odds)", location="bottom", aspect=30, shrink=1)
+            canvas.colorbar(image, [rows[-1, column]], "effect (log-odds)", location="bottom", aspect=30, shrink=1)
     return canvas.figure
 
 
 def plot_commitment(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:
+    def finish(axes: Axes, panel: pd.DataFrame) -> None:
+        axes.set_xticks(panel.kept.unique())
+
     lines = table.assign(panel=table.layout, series=table.reasoning.map(REASONINGS), kept=100 * table.kept)
-    question, x = "Where in the reply is the class settled?", ("kept", "reasoning kept (%)")
-    return line_panels(
-        lines, question, x, "texts (%)", lambda axes, panel: axes.set_xticks(panel.kept.unique()), **options
-    )
+    x = "kept", "reasoning kept (%)"
+    return line_panels(lines, "Where in the reply is the class settled?", x, "texts (%)", finish, **options)
 
 
 def plot_induction(table: pd.DataFrame, **options: Unpack[PlotOptions]) -> Figure:

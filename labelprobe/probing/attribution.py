@@ -37,7 +37,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     tokens = torch.arange(classifier.vocabulary.rows, device=classifier.backbone.device)
     # A zero vector would do badly: a normalised stream jumps as soon as it leaves zero.
     centres = [
-        sum(module(some).float().sum(dim=0) for some in tokens.split(TOKENS_AT_ONCE)) / len(tokens)
+        torch.stack([module(some).float().sum(dim=0) for some in tokens.split(TOKENS_AT_ONCE)]).sum(dim=0) / len(tokens)
         for module in classifier.backbone.embeddings
     ]
     with stand_ins(classifier.backbone):

@@ -41,8 +41,8 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     generated = [
         _with_reasoning_of(encoded, tuple(ids.tolist())) for encoded, ids in zip(contrast.true, replies, strict=True)
     ]
-    reasonings = {"gold": contrast.true, "generated": generated, "swapped": contrast.swapped}
-    classifier = with_fast_path(classifier, [e for inputs in reasonings.values() for e in inputs if e])
+    reasonings: list[Sequence[Encoded | None]] = [contrast.true, generated, contrast.swapped]
+    classifier = with_fast_path(classifier, [e for inputs in reasonings for e in inputs if e])
 
     def classes(inputs: Sequence[Encoded | None]) -> np.ndarray:
         """For one text, by reasoning and cut. Its prompt is computed once."""
@@ -51,7 +51,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         found = iter(once_each({}, keys, cut, lambda new: ranked(classifier, new)[:, 0]))
         return np.array([[next(found) if encoded else NO_LABEL for _ in KEPT] for encoded in inputs])
 
-    gold, own, swapped = np.stack(list(map(classes, zip(*reasonings.values(), strict=True))), axis=-1)
+    gold, own, swapped = np.stack(list(map(classes, zip(*reasonings, strict=True))), axis=-1)
     tables = []
     for at, kept in enumerate(KEPT):
         agrees = np.where((own[at] == NO_LABEL) | (answers == NO_LABEL), np.nan, own[at] == answers)

@@ -146,7 +146,8 @@ class Contrast:
 
 def _replies_by_class(classifier: Classifier, split: Split) -> dict[int, list[Encoded]]:
     replies: dict[int, list[Encoded]] = {}
-    for encoded, (gold,) in zip(classifier.encode(split.examples, split.targets), split.targets.tolist(), strict=True):
+    targets = split.targets.tolist()
+    for encoded, (gold,) in zip(classifier.encode(split.examples, targets), targets, strict=True):
         replies.setdefault(gold, []).append(encoded)
     return replies
 

@@ -347,7 +347,8 @@ def _generated(classifier: Classifier, split: Split, scoring: Scoring) -> tuple[
     """The classes that the model writes, and its replies beside the gold ones."""
     prompt, vocabulary = classifier.prompt, classifier.vocabulary
     replies = written(classifier, scoring.inputs, scoring.known)
-    gold = map(prompt.gold_reply, classifier.encode(split.examples, split.targets), split.targets[:, 0].tolist())
+    classes = split.targets[:, 0].tolist()
+    gold = map(prompt.gold_reply, classifier.encode(split.examples, classes), classes)
     table = {
         "row": np.arange(len(split)),
         "generated": [prompt.reply_text(vocabulary, ids) for ids in replies],
