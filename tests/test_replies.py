@@ -256,7 +256,7 @@ def test_an_export_supervises_the_reply_and_holds_it_back_from_the_test_rows(mod
 def test_a_run_is_scored_on_the_replies_that_it_stores_and_that_predict_writes(
     model, data, tmp_path, no_report, family, settings
 ):
-    training = {"method": "full", "lr": 5e-3, "epochs": 15, "batch_size": 18, "probe_rows": 3}
+    training = {"method": "full", "lr": 5e-3, "epochs": 30, "batch_size": 18, "probe_rows": 3}
     study = lp.perturb(data, model=model(family), layouts=[REASONS], out=tmp_path, **training, **settings)
     assert not study.failures
     run = study.get(layout="reasons")

@@ -10,7 +10,8 @@ import tiny
 
 import labelprobe as lp
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*/*.toml"))
+TOML_FILES = sorted((Path(__file__).parents[1] / "examples").glob("*/*.toml"))
+EXAMPLES = [path for path in TOML_FILES if "[[data]]" in path.read_text()]  # The others are wording.
 SMALL = {"epochs": 1, "probe_rows": 2}
 
 
@@ -110,7 +111,8 @@ def stand_in(entry, folder):
     labels = [[name] for name in names] + [names] if "label_separator" in entry else names
     text = "第{}段文本" if re.search("[\u3400-\u9fff]", "".join(names)) else "Text number {}."
     numbers = Random(0).sample(range(1000), 6 * len(labels))  # In order, their last digit would tell the class.
-    return lp.load_task(pd.DataFrame({"text": map(text.format, numbers), "label": labels * 6}))
+    rows = pd.DataFrame({"text": map(text.format, numbers), "explanation": "it is so", "label": labels * 6})
+    return lp.load_task(rows)
 
 
 @pytest.mark.pretrained
@@ -118,6 +120,7 @@ def stand_in(entry, folder):
 def test_each_example_passes_a_dry_run(path):
     keys = tomllib.loads(path.read_text())
     data = {entry.get("name") or Path(entry["source"]).stem: stand_in(entry, path.parent) for entry in keys["data"]}
-    preview = lp.run(path, model="distilbert/distilgpt2", data=data, dry_run=True)
+    model = "google/flan-t5-small" if "label_in" in path.read_text() else "distilbert/distilgpt2"
+    preview = lp.run(path, model=model, data=data, dry_run=True)
     assert 0 < preview.fits <= preview.runs
     assert set(preview.verdicts.query("layout == 'excl'").verdict) == {"safe"}
