@@ -230,6 +230,19 @@ def test_a_file_of_completions_trains_on_its_own_replies_word_for_word(encoded):
         assert plan.prompt.parse(vocabulary, row.ids[row.reply :]) == example.target[0]
 
 
+def test_a_chats_own_reply_is_exported_as_its_template_writes_the_whole_chat(model, tmp_path):
+    system, rows = {"role": "system", "content": "Sort it."}, chats()
+    turns = [
+        [system, {"role": "user", "content": row.prompt}, {"role": "assistant", "content": row.completion}]
+        for row in rows.itertuples()
+    ]
+    table = pd.DataFrame({"messages": turns, "split": rows.split})
+    lp.perturb(table, answer_pattern=r"Answer: (\w+)", model=model("llama"), chat_template=True, export=tmp_path)
+    exported = pd.read_json(next(tmp_path.glob("*/*/own-reply/train.jsonl")), lines=True).text
+    render = AutoTokenizer.from_pretrained(model("llama")).apply_chat_template
+    assert list(exported + "\n") == [render(chat, tokenize=False) for chat in table.messages[table.split == "train"]]
+
+
 def test_own_replies_are_the_default_where_the_model_can_write(model):
     def layouts(family, **design):
         preview = lp.perturb(chats(), answer_pattern=r"Answer: (\w+)", model=model(family), dry_run=True, **design)

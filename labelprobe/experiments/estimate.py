@@ -23,7 +23,7 @@ TEN_MINUTES = 600
 SAMPLES = ((2000, 2000), (1000, 1000), (500, 500), (200, 300), (100, 200), (50, 200), (20, 100), (10, 50), (5, 30))
 ROWS_MEASURED = 200
 
-# These were fitted to timed runs on a CPU; benchmarks/estimating.py holds them against new ones.
+# Round figures for a CPU. benchmarks/estimating.py holds what comes of them against timed studies.
 MATRIX_SHARE = 0.6  # Of the rate of a bare matrix product, which a pass through a model reaches.
 WRITING_SHARE = 0.3  # The same when it writes a token for each of a few rows.
 LAYER_SECONDS = 1e-3  # What Python adds to one layer of one pass.
