@@ -17,7 +17,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import labelprobe as lp
 from labelprobe.notices import Notice, keeping_notices, notices_so_far
-from labelprobe.report.page import FEW_PANELS
+from labelprobe.report.panels import FEW_PANELS
 
 log = logging.getLogger("labelprobe")
 

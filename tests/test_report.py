@@ -11,8 +11,8 @@ import tiny
 
 import labelprobe as lp
 from labelprobe.pages.rendering import to_csv
+from labelprobe.report.inputs import input_key, marked_inputs
 from labelprobe.report.narrator import conclude, remarks
-from labelprobe.report.page import input_key, marked_inputs
 from labelprobe.report.panels import make_panels
 from labelprobe.store.results import results_table
 from perturbations import Layout

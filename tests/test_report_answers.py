@@ -14,7 +14,7 @@ import labelprobe as lp
 from labelprobe.cli.study import show_study
 from labelprobe.pages.text import token_text
 from labelprobe.report.curves import field_table
-from labelprobe.report.page import marked_inputs
+from labelprobe.report.inputs import marked_inputs
 from labelprobe.report.panels import describe_layout
 from perturbations import CASES, InputError, Layout
 
