@@ -287,3 +287,13 @@ def test_a_reply_is_kept_whole_beside_the_answer_that_is_picked_from_it():
     rows = pd.DataFrame({"prompt": CLEAN.text, "completion": "It is so. Answer: " + CLEAN.label + "."})
     task = load_unsplit(rows, answer_pattern=r"Answer: (\w+)")
     assert task.splits["train"].fields[WHOLE_REPLY] == rows.completion.tolist()
+
+
+def test_a_run_trains_on_class_folders_and_classifies_a_file_without_a_header(tmp_path, model, no_report):
+    folder = write(tmp_path / "data", LAYOUTS["class folders in split folders"][0](CLEAN))
+    small = {"epochs": 1, "train_per_class": 2, "eval_rows": 4, "probe_rows": 2}
+    study = lp.perturb(folder, model=model("bert"), cases=[8], out=tmp_path / "out", **small, **BY_FOLDER)
+    (tmp_path / "new.csv").write_text("7,Where is my parcel?\n8,Why this charge?\n")
+    predicted = lp.predict(study.runs[0], tmp_path / "new.csv", no_header=True, text_column="2")
+    assert predicted["1"].tolist() == ["7", "8"] and set(predicted.prediction) <= set(CLASSES)
+    assert lp.predict(study.runs[0], folder / "test", **BY_FOLDER)["folder name"].nunique() == 4
