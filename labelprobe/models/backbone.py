@@ -14,7 +14,7 @@ from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.devices import choose_device, choose_dtype, loading_options
 from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, multiplies, patched
-from labelprobe.models.rows import Inputs, Row, by_budget  # noqa: F401
+from labelprobe.models.rows import Inputs, Row
 from labelprobe.models.virtual import VirtualTokens
 from perturbations import InputError
 from perturbations.errors import RunError, listing, option
