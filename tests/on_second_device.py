@@ -97,9 +97,9 @@ def test_examine_and_repair(model, tmp_path):
     names = dict(enumerate(sorted(set(tickets().label))))
     for part in load(model("bert"), AutoModelForSequenceClassification, id2label=names):
         part.save_pretrained(tmp_path / "tuned")
-    given = {"data": tickets(rows=120), "marker": MARKER, "progress": False}
-    assert not lp.examine(tmp_path / "tuned", **given, probe_rows=2, texts=2, out=tmp_path / "examined").failures
-    assert lp.repair(tmp_path / "tuned", **given, out=tmp_path / "cured").outcome
+    tuned, rows, options = tmp_path / "tuned", tickets(rows=120), {"marker": MARKER, "progress": False}
+    assert not lp.examine(tuned, None, rows, **options, probe_rows=2, texts=2, out=tmp_path / "examined").failures
+    assert lp.repair(rows, model=tuned, **options, out=tmp_path / "cured").outcome
 
 
 def test_a_model_is_spread_only_if_it_is_too_large_for_one_device(planned, monkeypatch):

@@ -15,6 +15,7 @@ from labelprobe.experiments.plan import plan_runs
 from labelprobe.models.backbone import Backbone, find_layers
 from labelprobe.models.classifier import Classifier, score_all
 from labelprobe.models.generation import generate
+from labelprobe.models.training import Fit
 
 FAMILIES = list(tiny.TWO_STACKS)
 
@@ -97,6 +98,20 @@ def test_attention_is_cross_attention_and_then_self_attention(classifier, task, 
     assert len(find_layers(built.backbone.model)) == len(built.backbone.attending_layers) == 2
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradient_checkpointing_changes_no_gradient(classifier, task, family):
+    found = []
+    for recomputes in (False, True):
+        built = classifier(family, 1, gradient_checkpointing=recomputes)
+        with (fit := Fit(built, task)).training():
+            built.model.eval()  # Without dropout, but with the layers in the mode in which they are recomputed.
+            for layer in (*built.backbone.encoder_layers, *find_layers(built.backbone.model)):
+                layer.training, layer.dropout, layer.activation_dropout = True, 0.0, 0.0
+            fit.step()
+        found.append([parameter.grad for parameter in fit.parameters.values()])
+    close(*found)
+
+
 def test_padding_is_left_out_of_the_linear_maps(classifier):
     built = classifier("t5")
     batch, seen = built.encode(["Fry", "Fry the onions in butter until they are soft and golden", "Boil it"]), []
@@ -119,6 +134,19 @@ def test_stored_weights_give_the_scores_with_no_code_of_ours(model, task, tmp_pa
     scores = plain(**inputs, labels=labels).logits[0, -1, tokens].detach()
     np.testing.assert_allclose(scores, run.table("predictions", "test").scores[0], atol=1e-3)
     assert run.curves.validation_loss.nunique() > 1
+
+
+def test_a_head_like_flan_t5s_stays_untied_and_unscaled_when_it_is_stored(task, tmp_path):
+    folder = tiny.save_model("t5", tmp_path, tie_word_embeddings=False, feed_forward_proj="gated-gelu")
+    untied = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    untied.lm_head.weight = torch.nn.Parameter(torch.randn_like(untied.lm_head.weight))
+    untied.save_pretrained(folder)
+    plan, _, pretrained = plan_runs(task, [lp.RunSpec(model=folder, method="full")])[0]
+    built = Classifier(Backbone(pretrained, torch.device("cpu"), torch.float32), plan.spec, plan.prompt)
+    built.load_files(built.to_files(built.copy_weights()))
+    (encoded,) = built.encode(["Fry the onions"])
+    hidden = own_pass(untied, encoded, output_hidden_states=True).decoder_hidden_states[-1][0, 0]
+    close(built.scores([encoded])[0, 0], untied.lm_head.weight[built.label_tokens] @ hidden)
 
 
 @pytest.mark.pretrained

@@ -130,7 +130,7 @@ class Backbone:
         return _largest_list(self.stacks[0]) if self.architecture.has_target else None
 
     @property
-    def embeddings(self) -> list[nn.Module]:
+    def embeddings(self) -> list[Any]:
         """The module that embeds each stack's tokens. Two stacks may have the same one."""
         owners = self.stacks if self.architecture.has_target else [self.model]
         return [owner.get_input_embeddings() for owner in owners]
@@ -165,7 +165,7 @@ class Backbone:
     @cached_property
     def gradient_tokens(self) -> int:
         """The most tokens that a pass with gradients takes on a CPU, which gives no error when memory runs out."""
-        matrices = [_beneath_adapter(module) for module in self.layer_maps.values()]
+        matrices: list[Any] = [_beneath_adapter(module) for module in self.layer_maps.values()]
         sizes = [m.in_features + m.out_features if isinstance(m, nn.Linear) else m.nx + m.nf for m in matrices]
         room = max(LEAST_ACTIVATION_BYTES, ACTIVATION_SHARE * sum(p.nbytes for p in self.model.parameters()))
         return int(room / (max(1, sum(sizes)) * self.dtype.itemsize))  # It keeps about each map's input and output.

@@ -17,7 +17,7 @@ from labelprobe.data.task import Task
 from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier, longest_in
-from labelprobe.models.kernels import patched
+from labelprobe.models.kernels import Forward, patched
 from labelprobe.models.methods.method import LORA_SETTINGS, Weights, holding
 from labelprobe.models.training import Fit, State
 from labelprobe.spec import RunSpec, digest
@@ -92,7 +92,7 @@ class _Step:
         self.inputs: list[Encoded] = [encoded for inputs, _ in self.batches for encoded in inputs]
         self.gold = torch.cat([gold for _, gold in self.batches])
         self.owners = [at for at, (inputs, _) in enumerate(self.batches) for _ in inputs]
-        self.names = {parameter: name for name, parameter in host.parameters().items()}
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in host.parameters().items()}
         self._marked: tuple[object, Tensor] = None, torch.empty(0)
 
     def take(self) -> None:
@@ -112,7 +112,7 @@ class _Step:
         owners, totals = torch.tensor(self.owners), torch.zeros(len(self.fits))
         units = torch.tensor([host.loss_units(gold, inputs) for inputs, gold in self.batches])[owners]
         adapted = [module for module in host.backbone.model.modules() if hasattr(module, "lora_A")]
-        forwards = {module: partial(self._adapted, module) for module in adapted}
+        forwards: dict[nn.Module, Forward] = {module: partial(self._adapted, module) for module in adapted}
         forwards |= {host.head: self._head} if host.head else {}
         with host.packed(), patched(forwards):
             try:
@@ -128,7 +128,7 @@ class _Step:
                 fast.owners = ()
         return totals.tolist()
 
-    def _each(self, parameter: nn.Parameter) -> list[Tensor]:
+    def _each(self, parameter: Tensor) -> list[Tensor]:
         return [fit.parameters[self.names[parameter]] for fit in self.fits]
 
     def _adapted(self, module: Any, states: Tensor) -> Tensor:
