@@ -15,7 +15,7 @@ from labelprobe.pages.rendering import data_address
 from labelprobe.pages.text import attribution_html
 from labelprobe.plots.style import Figure, PlotOptions
 from labelprobe.probing import PROBES
-from labelprobe.probing.probe import ProbeKeywords, ProbeOptions
+from labelprobe.probing.probe import ProbeKeywords, ProbeOptions, Unavailable
 from labelprobe.report.charts import PLOTS
 from labelprobe.report.curves import reliability_table, repair_table
 from labelprobe.report.panels import Panel, describe_scored
@@ -79,6 +79,8 @@ class ProbeResult:
 
 def attention(run: Run, split: str | None = None, by_field: bool = False) -> ProbeResult:
     """Attention from the read position in the training layout, by layer, head and role, and if asked by field."""
+    if not run.has_gold_replies(split):
+        raise Unavailable("split-without-replies", split=run.split(split))
     per_text = run.table("attention", run.split(split))
     return ProbeResult("attention", run.spec.layout.name, attention_table(run, split, by_field), per_text)
 

@@ -157,8 +157,8 @@ class Layout:
         """A template's parts, with the label where `offset` and `position` put it. The reply is not among them."""
         parts = parse_parts(self.train if training else self.eval, wording, slots)
         if training and self.offset:
-            end = max(at for at, part in enumerate(parts) if part.is_answer) + 1
-            parts[end:end] = [Part(Role.TRAILER, wording.trailer)] * self.offset
+            for end in reversed([at + 1 for at, part in enumerate(parts) if part.is_answer]):
+                parts[end:end] = [Part(Role.TRAILER, wording.trailer)] * self.offset
         if training and self.position:
             text_at = next(at for at, part in enumerate(parts) if part.role is Role.TEXT)
             (first, *lead), text = parts[:text_at], parts[text_at]

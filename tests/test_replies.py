@@ -1,7 +1,9 @@
 """Replies that the model writes: their tokens, their verdict, how a class is read from them, and whole runs."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import tiny
@@ -13,6 +15,7 @@ from labelprobe.encoding.generation import Generation
 from labelprobe.encoding.prompt import Shown
 from labelprobe.encoding.replies import cut_reasoning, equally_long, with_own_replies, with_reply_of
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.probing.gauge import Gauge
 from labelprobe.store.run import confusion_table
 from perturbations import Layout, Role, Wording, choose_forms
 
@@ -184,6 +187,17 @@ FIRST = Generation(CLASSES, (), 9)
         (FIRST, "no idea, because yes", False, 2),
         (FIRST, "Perhaps yes", True, NO_LABEL),
         (FIRST, "", True, NO_LABEL),
+        (AFTER_CUE, "Answer: yes, I thought. Answer: no, surely", True, 1),
+        (AFTER_CUE, "So. Answer: no id", False, NO_LABEL),
+        (AFTER_CUE, "So. Answer: no", False, NO_LABEL),
+        (AFTER_CUE, "So. Answer: yes", False, 0),
+        (replace(AFTER_CUE, end_of_thought="</think>"), "<think>Answer: yes? But", False, NO_LABEL),
+        (replace(AFTER_CUE, end_of_thought="</think>"), "Answer: yes?</think>Answer: no. And", False, 1),
+        (replace(AFTER_CUE, pattern=r"Answer: (\w+)"), "Answer: yes? Answer: maybe", True, NO_LABEL),
+        (Generation(CLASSES, (), 9, reasons=True), "It might be yes, but", False, NO_LABEL),
+        (Generation(CLASSES, (), 9, reasons=True, pattern=r"(?:So|Thus) (\w+)"), "Is it yes? Hm.", True, NO_LABEL),
+        (Generation(("toxic", "kind"), (), 9, reasons=True, closing=""), "It is non-toxic", True, NO_LABEL),
+        (Generation(("3", "5"), (), 9, reasons=True, cue="Stars:", closing=""), "Stars: 3.5", True, NO_LABEL),
         (Generation(("A", "a"), (), 1), "a", False, 1),
         (Generation(("正面", "负面"), (), 9, reasons=True, closing=""), "所以是负面", True, 1),
     ],
@@ -291,3 +305,111 @@ def test_a_reply_without_a_label_is_wrong_and_is_counted(model, data, tmp_path, 
     assert run.predictions().prediction.isna().all()
     assert confusion_table(run).predicted.tolist() == ["(no label)"] * 3
     assert "replies-stopped-early" in [notice.code for notice in run.record.notices]
+
+
+def codes(plan):
+    return [notice.code for notice in plan.notices]
+
+
+def test_an_answer_inside_a_thought_is_not_the_models_answer(encoded):
+    plan, vocabulary, _ = encoded(layout=Layout("thinks", reply="<think>{why}</think>{why} Answer: {label}"))
+    assert plan.prompt.parse(vocabulary, vocabulary.phrase("<think>Answer: money, or")) == NO_LABEL
+    assert "gold-replies-misread" not in codes(plan)
+
+
+def test_a_letter_beyond_a_rows_options_is_no_label(encoded):
+    plan, vocabulary, rows = encoded()
+    reply = next(row.ids[row.reply :] for example, row in rows if example.target == (2,))
+    assert [plan.prompt.parse(vocabulary, reply, offered) for offered in (0, 3, 2)] == [2, 2, NO_LABEL]
+
+
+def test_gold_replies_that_would_count_as_wrong_are_told_of(encoded):
+    rows = lp.load_task(reasoned().assign(why="not money or health"))
+    assert "gold-replies-misread" in codes(encoded(layout=Layout("bare", reply="{why} {label} {why}"), rows=rows)[0])
+    assert "gold-replies-misread" not in codes(encoded(rows=rows)[0])
+
+
+def test_a_low_limit_is_told_of_once_and_only_if_it_comes_before_a_label(encoded):
+    first, _, rows = encoded(layout=EXPLAINS)
+    most = max(map(len, first.prompt.targets))
+    assert most < min(len(row.ids) - row.reply for _, row in rows)
+    layouts = EXPLAINS, REASONS, Layout("longer", reply="I think that {why} Answer: {label}")
+    plans = [encoded(layout=layout, max_new_tokens=most)[0] for layout in layouts]
+    none, one, same = ([n for n in plan.notices if n.code == "replies-stopped-early"] for plan in plans)
+    assert none == [] != one == same
+
+
+def test_after_demonstrations_a_reply_ends_with_its_line(encoded):
+    plan, vocabulary, [(example, row), *_] = encoded(layout=Layout("bare", reply="{why} {label}"), shots=1)
+    running_on = row.ids[row.reply : -1] + vocabulary.phrase("\n") + vocabulary.phrase("Another text")
+    assert plan.prompt.parse(vocabulary, running_on) == example.target[0]
+
+
+def test_a_task_that_is_read_already_has_no_reply_column_called_unused(model, data):
+    assert "columns-unused" in codes(data)
+    for layout in lp.perturb(data, model=model("gpt2"), layouts=[REASONS], dry_run=True).layouts():
+        assert "columns-unused" not in [notice.code for notice in layout["notices"]]
+
+
+def test_own_replies_take_a_limit_on_what_is_written(model):
+    options = {"answer_pattern": r"Answer: (\w+)", "max_new_tokens": 40, "dry_run": True}
+    assert lp.perturb(chats(), model=model("gpt2"), **options).verdicts.layout.tolist() == ["excl", "own-reply"]
+
+
+def test_a_study_file_asks_for_the_datas_own_replies(model):
+    study = {
+        "models": [model("gpt2")],
+        "own_replies": True,
+        "data": [{"name": "d", "answer_pattern": r"Answer: (\w+)"}],
+    }
+    verdicts = lp.run(study, data={"d": chats()}, dry_run=True).verdicts
+    assert verdicts[["head", "layout"]].to_numpy().tolist() == [["answer", "excl"], ["answer", "own-reply"]]
+    with pytest.raises(lp.InputError, match="own_replies needs chats"):
+        lp.run(study | {"data": [{"name": "d"}]}, data={"d": reasoned()}, dry_run=True)
+
+
+def unexplained(*splits):
+    rows = reasoned()
+    return lp.load_task(rows.assign(why=rows.why.mask(rows.split.isin(splits))))
+
+
+def test_a_gauge_forces_the_gold_and_the_swapped_reply_and_generates_the_other(classifier, data, monkeypatch):
+    built, split = classifier("gpt2", data=data, layout=REASONS, head="answer", max_new_tokens=2), data.splits["test"]
+
+    def copying(_, inputs):
+        texts = [built.vocabulary.decode(encoded.ids[encoded.reply : encoded.last_read]) for encoded in inputs]
+        return np.array([[next(at for at, name in enumerate(data.classes) if name in text)] for text in texts])
+
+    monkeypatch.setattr("labelprobe.probing.contrast.ranked", copying)
+    values = Gauge(built, split, data.classes).measure()
+    assert [values[name] for name in ("present", "absent", "reversed", "swap_follow")] == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("lacking", [["test"], ["validation", "test"]])
+def test_held_out_rows_without_a_gold_reply_are_scored_by_generation_alone(model, data, tmp_path, no_report, lacking):
+    settings = {"model": model("gpt2"), "layouts": [REASONS], "epochs": 1, "probe_rows": 3, "max_new_tokens": 12}
+    whole, study = (
+        lp.perturb(rows, out=tmp_path / name, **settings) for name, rows in (("a", data), ("b", unexplained(*lacking)))
+    )
+    assert not study.failures
+    run, expected = study.get(layout="reasons"), whole.get(layout="reasons")
+    assert run.replies().generated.tolist() == expected.replies().generated.tolist()
+    assert [notice.values for notice in run.record.notices if notice.code == "no-gold-replies"] == [{"splits": lacking}]
+    results = study.select(layout="reasons").results.set_index("split")
+    forced = results[["training_layout_f1", "label_attention", "label_loss_share"]]
+    assert forced.loc[lacking].isna().all(axis=None)
+    assert forced.drop(lacking).notna().all(axis=None)
+    assert results.unparsed_share.notna().all()
+    assert run.curves.validation_loss.isna().all() == ("validation" in lacking)
+    assert "reply" in set(run.table("alignment").role)
+    with pytest.raises(lp.InputError, match="needs gold replies"):
+        lp.probes.commitment(run, split="test")
+    if "validation" not in lacking:
+        assert lp.probes.commitment(run).per_text.attrs["split"] == "validation"
+
+
+def test_a_training_row_or_a_prompt_without_its_field_is_refused(encoded):
+    with pytest.raises(lp.InputError, match=r'"why" is empty or missing.* train rows'):
+        encoded(rows=unexplained("train"))
+    with pytest.raises(lp.InputError, match=r'"why" is empty or missing.* test rows'):
+        encoded(layout=replace(REASONS, train="{text} {why}", eval=""), rows=unexplained("test"))

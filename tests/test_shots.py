@@ -78,3 +78,11 @@ def test_a_frozen_model_is_scored_as_it_was_pretrained(task, model, tmp_path, no
         (encoded,) = prompt.encode(vocabulary, task.splits["test"].examples[:1])
         logits = network(torch.tensor([prompt.visible(encoded)])).logits[0, -1, [ids[0] for ids in prompt.targets]]
         assert run.table("predictions", "test").scores[0] == pytest.approx(logits.detach().numpy(), abs=1e-4)
+
+
+def test_a_long_first_column_leaves_the_second_in_a_demonstration(planned):
+    rows = tiny.frame().assign(premise="and so on " * 30, text=lambda table: table.text + " Really.")
+    pairs = lp.load_task(rows, text_column=["premise", "text"])
+    plan, _, pretrained = planned("llama", data=pairs, shots=1)
+    shown = [piece.options[0] for piece in plan.prompt.eval if piece.field == "demonstration"]
+    assert "Really." in pretrained.vocabulary.decode(sum(shown, ()))

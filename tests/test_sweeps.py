@@ -105,3 +105,10 @@ def test_a_sweep_is_the_same_on_the_command_line_in_python_and_in_a_study_file(c
 def test_a_sweep_that_cannot_be_made_gets_a_message(design, message):
     with pytest.raises(lp.InputError, match=message):
         lp.perturb(dry_run=True, **design)
+
+
+def test_an_offset_follows_each_label_of_a_multi_label_task(planned, multi_task):
+    offset, case = (
+        planned("gpt2", data=multi_task, layout=layout) for layout in (swept(CASES[0], "offset", 1), CASES[8])
+    )
+    assert shown(offset).ids == shown(case).ids

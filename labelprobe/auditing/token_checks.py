@@ -12,6 +12,7 @@ from labelprobe.auditing.answers import MOSTLY, RowAnswer, diagram, supervised_f
 from labelprobe.auditing.examples import Batch, Supervised, last_reply
 from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import Subject
+from labelprobe.encoding.generation import THOUGHT_TAGS
 from labelprobe.encoding.prompt import common_stem
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.notices import Notice
@@ -25,7 +26,6 @@ SENTENCE_ENDS = set(".?!。？！")
 
 # Data may have these in its text, whatever the template writes.
 RESULT_TAGS = ("<tool_response>", "<|tool_response>", "<tool_result>", "<tool_output>", "<function_response>")
-THOUGHT_TAGS = (("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
 FIRST_TOKENS = 4  # Of a tool's result, which show whether it is empty.
 
 

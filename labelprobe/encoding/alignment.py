@@ -9,6 +9,7 @@ import pandas as pd
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.marking import Marking
 from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.replies import lacks_gold_replies
 from labelprobe.encoding.vocabulary import Vocabulary
 
 TYPICAL_CHARACTERS = 30
@@ -76,6 +77,11 @@ def short_rows(split: Split) -> list[int]:
     return sorted(range(len(split)), key=lambda row: (classless[row], abs(len(split.texts[row]) - TYPICAL_CHARACTERS)))
 
 
+def specimen_split(prompt: Prompt, task: Task) -> str:
+    """The first held-out split whose rows make whole training inputs, or else train."""
+    return next((name for name in task.held_out if not lacks_gold_replies(prompt, task.splits[name])), "train")
+
+
 def choose_specimen(
     prompt: Prompt,
     codes: Sequence[str],
@@ -84,7 +90,7 @@ def choose_specimen(
     row: int | None = None,
     marking: Marking | None = None,
 ) -> Specimen:
-    split = task.splits[task.held_out[0]]
+    split = task.splits[specimen_split(prompt, task)]
     (example,) = split.take(short_rows(split)[:1] if row is None else [row]).examples
     gold = example.target
     targets = [task.classes[gold[0]]] if prompt.pools and not task.multi_label else [codes[value] for value in gold]

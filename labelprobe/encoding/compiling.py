@@ -12,9 +12,9 @@ from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import SPLITS, Example, Task
 from labelprobe.encoding.content import Piece
 from labelprobe.encoding.demonstrations import draw_shots, lettered, shortened, shot_pieces, training_rows
-from labelprobe.encoding.generation import Generation
-from labelprobe.encoding.prompt import Prompt, common_stem
-from labelprobe.encoding.replies import OWN_REPLY
+from labelprobe.encoding.generation import THOUGHT_TAGS, Generation
+from labelprobe.encoding.prompt import Prompt, Shown, common_stem
+from labelprobe.encoding.replies import OWN_REPLY, lacks_gold_replies
 from labelprobe.encoding.spelling import Spelling
 from labelprobe.encoding.vocabulary import Ids, Vocabulary
 from labelprobe.notices import Notice
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 ROLES = ("system", "user", "assistant")
 FEW_SHOT_EXAMPLES = 4  # In the few-shot instruction, unless `shots` gives demonstrations.
 REPLY_ALLOWANCE = 1.25  # A model may be a little wordier than the longest gold reply.
+REPLIES_CHECKED = 500  # Of each split. They are read back as if the model had written them.
 LEAST_TEXT_SHARE = 0.25  # Of a model's tokens. One long reply must not cut every text down to nothing.
 
 
@@ -91,6 +92,7 @@ class Compiler:
             train, evaluation, self.read, architecture, self.slots, self.targets, layout.reliability, room
         )
         self.prompt = replace(self.prompt, coverage=layout.coverage)
+        self.gold_replies = self._gold_replies() if spec.generates else []
         if spec.generates:
             self.prompt = self._with_reply_room() if layout.reply else self._with_generation(self.prompt)
 
@@ -109,9 +111,27 @@ class Compiler:
             notices.append(Notice("labels-of-unequal-length", model=model, least=min(uneven[0]), most=max(uneven[0])))
         if fields := self.spec.layout.reasoning:
             notices.append(Notice("label-read-from-reply", layout=self.spec.layout.name, fields=list(fields)))
-        if prompt.generation and prompt.max_new_tokens < prompt.longest_reply:
-            notices.append(Notice("replies-stopped-early", most=prompt.max_new_tokens, longest=prompt.longest_reply))
+        return notices + self._generation_notices()
+
+    def _generation_notices(self) -> list[Notice]:
+        """Where a model that wrote the gold replies would be counted wrong."""
+        prompt, vocabulary, notices = self.prompt, self.vocabulary, []
+        read = [(ids, gold) for ids, gold in self.gold_replies if prompt.parse(vocabulary, ids) == gold]
+        if unread := len(self.gold_replies) - len(read):
+            share = unread / len(self.gold_replies)
+            notices.append(Notice("gold-replies-misread", layout=self.spec.layout.name, share=share))
+        if any(prompt.parse(vocabulary, ids[: prompt.max_new_tokens]) != gold for ids, gold in read):
+            notices.append(Notice("replies-stopped-early", most=prompt.max_new_tokens))
         return notices
+
+    def _gold_replies(self) -> list[tuple[Ids, int]]:
+        """What the model should write, with its class: for rows from all over the task, or without a reply by class."""
+        if not self.reply:
+            return [(ids, gold) for gold, ids in enumerate(self.targets)]
+        splits = [split for split in self.task.splits.values() if not lacks_gold_replies(self.prompt, split)]
+        rows = [row for split in splits for row in split.examples[:: ceil(len(split) / REPLIES_CHECKED)]]
+        inputs = self.prompt.encode(self.vocabulary, rows, [Shown.everywhere(row.target) for row in rows])
+        return [(encoded.ids[encoded.reply :], row.target[0]) for encoded, row in zip(inputs, rows, strict=True)]
 
     def _check_generation(self) -> None:
         spec, architecture = self.spec, self.vocabulary.architecture
@@ -148,8 +168,12 @@ class Compiler:
             rest = self.reply[[part.is_answer for part in self.reply].index(True) + 1 :]
             return self.vocabulary.markup(rest[0].text)[: 0 if rest[0].field else 1] if rest else (self.wrapping.end,)
         # Demonstrations end with a line break, and so would a model that has had no training.
-        in_lines = (spec.shots or spec.method == "frozen") and not (spec.chat_template or spec.label_in)
-        return (self.vocabulary.phrase("\n")[-1:] if in_lines else ()) or (self.wrapping.end,)
+        return (self._line_break if spec.shots or spec.method == "frozen" else ()) or (self.wrapping.end,)
+
+    @property
+    def _line_break(self) -> Ids:
+        """Its token, if an answer stands in running text. A turn or a target has an end token in its place."""
+        return () if self.spec.chat_template or self.spec.label_in else self.vocabulary.phrase("\n")[-1:]
 
     def _parts(self, layout: Layout, training: bool) -> list[Part]:
         parts = layout.parts(self.wording, training, self.slots)
@@ -380,11 +404,13 @@ class Compiler:
         at = next((at for at, part in enumerate(self.reply) if part.is_answer), 0)
         before, after = self.reply[:at], self.reply[at + 1 :]
         is_own = self.spec.layout.name == OWN_REPLY and reading is not None
+        texts = [vocabulary.decode(ids) for ids, _ in self.gold_replies]
+        # A demonstration ends with a line break, and so would a reply that follows its pattern.
+        ends_line = self.spec.shots and self._line_break and not any("\n" in text for text in texts)
+        ends = (self._line_break if ends_line else ()) if self.reply else self._after_label()
         generation = Generation(
             labels=tuple(decoded([Part(Role.LABEL, f" {code}")]) for code in self.forms.codes),
-            ends=tuple(
-                dict.fromkeys((self.wrapping.end, vocabulary.slot, *(() if self.reply else self._after_label())))
-            ),
+            ends=tuple(dict.fromkeys((self.wrapping.end, vocabulary.slot, *ends))),
             max_new_tokens=self.spec.max_new_tokens or usual or max(map(len, self.targets)),
             longest=longest or max(map(len, self.targets)),
             reasons=bool(self.spec.layout.reasoning),
@@ -392,4 +418,9 @@ class Compiler:
             closing=None if any(part.field for part in after) else decoded(after),
             pattern=(reading.answer_pattern or "") if is_own and reading else "",
         )
+        for _, tag in THOUGHT_TAGS:
+            if generation.reasons and all(tag in text for text in texts):
+                thinking = replace(prompt, generation=replace(generation, end_of_thought=tag))
+                if all(thinking.parse(vocabulary, ids) == gold for ids, gold in self.gold_replies):
+                    return thinking
         return replace(prompt, generation=generation)

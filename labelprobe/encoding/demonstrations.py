@@ -67,6 +67,8 @@ def shot_pieces(shot: Shot, asked: Sequence[Part], reply: Sequence[Part], spelli
     """One demonstration, written as an input with its answer is, and a line break."""
     example, codes, phrase = shot.example, spelling.forms.codes, spelling.vocabulary.phrase
     lists_choices, pieces, words = any(part.field == CHOICES for part in asked), list[tuple[str, Ids]](), ""
+    columns = spelling.task.text_columns  # Each is cut for itself, or a long premise would leave no hypothesis.
+    texts = [example.fields[name] for name in columns if example.fields[name]] if len(columns) > 1 else [example.text]
     for at, part in enumerate([*asked, *reply]):
         if part.field in ANSWER_FIELDS:
             code = codes[shot.shown[part.slot]]
@@ -75,7 +77,11 @@ def shot_pieces(shot: Shot, asked: Sequence[Part], reply: Sequence[Part], spelli
             pieces += [(DEMONSTRATION, before + spaced[: -len(label)]), (DEMONSTRATION_LABEL, label)]
             words = ""
         elif part.field == "text":
-            words += part.text + shortened(example.text) + ("" if lists_choices else lettered(example.choices, codes))
+            words += (
+                part.text
+                + " ".join(map(shortened, texts))
+                + ("" if lists_choices else lettered(example.choices, codes))
+            )
         elif part.field == CHOICES and example.choices:
             words += part.text + lettered(example.choices, codes).lstrip()
         elif part.field:

@@ -7,6 +7,7 @@ from itertools import takewhile
 from random import Random
 from typing import NamedTuple, TypeVar
 
+from labelprobe.data.metrics import NO_LABEL
 from labelprobe.data.task import Example
 from labelprobe.encoding.architectures import Architecture, ReadRule
 from labelprobe.encoding.content import Content, Piece, as_example, tokenized
@@ -143,10 +144,11 @@ class Prompt:
     def reply_text(self, vocabulary: Vocabulary, written: Sequence[int]) -> str:
         return vocabulary.decode(list(takewhile(lambda token: token not in self.ends, written))).strip()
 
-    def parse(self, vocabulary: Vocabulary, written: Sequence[int]) -> int:
-        """The class that the generated tokens give, or NO_LABEL."""
-        ended = not set(self.ends).isdisjoint(written)
-        return self._generation.parse(self.reply_text(vocabulary, written), ended)
+    def parse(self, vocabulary: Vocabulary, written: Sequence[int], offered: int = 0) -> int:
+        """The class that the generated tokens give, or NO_LABEL, as for a letter beyond the options `offered`."""
+        ended = not set(self.ends).isdisjoint(written) or (not self.has_reply and tuple(written) in self.targets)
+        found = self._generation.parse(self.reply_text(vocabulary, written), ended)
+        return found if found < (offered or self.choices) else NO_LABEL
 
     def forced(self, choice: int) -> int:
         """How many tokens of an answer are fed to the model after the read position."""

@@ -3,14 +3,14 @@
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from labelprobe.data.reader import answer_spans
-from labelprobe.data.task import SPLITS, WHOLE_REPLY, Task
-from labelprobe.encoding.prompt import Encoded, common_stem
+from labelprobe.data.task import SPLITS, WHOLE_REPLY, Split, Task
+from labelprobe.encoding.prompt import Encoded, Prompt, common_stem
 from perturbations import Layout, Role
-from perturbations.templates import escaped
+from perturbations.templates import CHOICES, content_fields, escaped
 
 OWN_REPLY = "own-reply"
 BEFORE, AFTER = OWN_REPLY_FIELDS = "reply.before", "reply.after"
@@ -53,16 +53,30 @@ def _shared_words(texts: Sequence[str]) -> tuple[str, str, bool]:
     return opening, re.sub(r"^\w+", "", ending), True
 
 
-def keeping_fields(task: Task, columns: Iterable[str]) -> Task:
-    """`Task.keeping`, but a reply may have nothing to say on one side of its label."""
-    names = list(columns)
-    kept = task.keeping(name for name in names if name not in OWN_REPLY_FIELDS)
-    sides = [name for name in names if name in OWN_REPLY_FIELDS]
-    splits = {
-        name: replace(split, fields={**split.fields, **{side: task.splits[name].fields[side] for side in sides}})
-        for name, split in kept.splits.items()
-    }
-    return replace(kept, splits=splits) if sides else kept
+def keeping_fields(task: Task, layout: Layout) -> Task:
+    """`Task.keeping` for the layout's columns. Held-out rows may lack those that only its reply has.
+
+    A chat's reply may have nothing to say on one side of its label.
+    """
+    names = [name for name in layout.columns if name != CHOICES or not task.has_choices]
+    asked = content_fields(f"{layout.train} {layout.eval}")
+    written = [name for name in names if name not in asked]
+    trained = replace(task, splits={"train": task.splits["train"]}) if "train" in task.splits else task
+    trained.keeping(name for name in written if name not in OWN_REPLY_FIELDS)
+    kept, splits = task.keeping(name for name in names if name in asked), {}
+    for name, split in kept.splits.items():
+        cells = {field: task.splits[name].fields.get(field, [""] * len(split)) for field in written}
+        splits[name] = replace(split, fields={**split.fields, **cells})
+    return replace(kept, splits=splits)
+
+
+def lacks_gold_replies(prompt: Prompt, split: Split) -> bool:
+    """Whether a row lacks a field of the reply, or all of a chat's replies their reasoning.
+
+    Nothing is then teacher-forced on the split: a score on the other rows would not compare with that on all.
+    """
+    fields = [piece.field for piece in prompt.filled(True) if piece.in_reply and piece.field != AFTER]
+    return not all((any if field == BEFORE else all)(split.fields[field]) for field in fields)
 
 
 def cut_reasoning(encoded: Encoded, share: float) -> Encoded:
@@ -87,7 +101,7 @@ def equally_long(one: Encoded, other: Encoded) -> tuple[Encoded, Encoded]:
     def shortened(encoded: Encoded) -> Encoded:
         places = _reasoning(encoded)
         by_field = {field: [at for at in places if encoded.fields[at] == field] for field in first | second}
-        return _without(encoded, [at for field, own in by_field.items() for at in own[(first & second)[field] :]])
+        return _without(encoded, [at for field in by_field for at in by_field[field][(first & second)[field] :]])
 
     return shortened(one), shortened(other)
 

@@ -131,8 +131,6 @@ def _specs(
         if heads == {"lab"}:
             raise InputError(f"{option('score', 'generate')} needs a head that writes: voc or answer.")
         specs = [spec.model_copy(update={"score": "rank"}) if spec.head == "lab" else spec for spec in specs]
-    if specs[0].max_new_tokens and not any(spec.generates for spec in specs):
-        raise InputError(f"{option('max_new_tokens')} is for a reply, or for {option('score', 'generate')}.")
     return specs
 
 
@@ -213,6 +211,7 @@ class StudyFile(_Table):
     strategies: Names = list(STRATEGIES)
     cases: list[int] | None = None
     layouts: list[LayoutEntry] = []
+    own_replies: bool = False
     sweep: dict[str, Alternatives] = {}
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1)] = [42]
     settings: dict[str, Any] = {}
@@ -222,9 +221,18 @@ class StudyFile(_Table):
     statistics: Statistics = Statistics()
     published: str | None = None
 
-    def specs(self, entry: DataEntry, folder: Path, models: Sequence[str], trust_remote_code: bool) -> list[RunSpec]:
-        """One data set's runs, before any grid. Paths count from `folder`."""
-        layouts = [written.layout() for written in self.layouts]
+    def specs(
+        self,
+        entry: DataEntry,
+        folder: Path,
+        models: Sequence[str],
+        trust_remote_code: bool,
+        replies: Layout | None = None,
+    ) -> list[RunSpec]:
+        """One data set's runs, before any grid. Paths count from `folder`. `replies` is the layout of its own."""
+        layouts = [written.layout() for written in self.layouts] + ([replies] if replies else [])
+        # A chat's replies name their class, as only the answer head does.
+        strategies = ["answer-dir-incl"] if replies and "strategies" not in self.model_fields_set else self.strategies
         cases = [0] if self.cases is None and not layouts and not self.sweep else self.cases or []
         names = list(models) or [beside(folder, name) for name in entry.models or self.models]
         wording = {} if entry.wording is None else {"wording": entry.wording}
@@ -236,7 +244,7 @@ class StudyFile(_Table):
                 settings["wording"] = folder / settings["wording"]
             settings["trust_remote_code"] = trust_remote_code
             seeds = dict.fromkeys(self.seeds)
-            specs += perturb_specs(names, None, self.strategies, cases, layouts, seeds, settings, self.sweep)
+            specs += perturb_specs(names, None, strategies, cases, layouts, seeds, settings, self.sweep)
         return specs
 
     def checked_grid(self) -> dict[str, tuple[Any, ...]]:
@@ -308,7 +316,8 @@ def _check(study: StudyFile) -> None:
     _within("cases", perturb_specs, "model", None, None, study.cases, [], [0], {})
     layouts = [*(CASES[number] for number in study.cases or ()), *(entry.layout() for entry in study.layouts)]
     _within("sweep", sweep_layouts, layouts, study.sweep)
-    if (layouts or study.sweep) and not any(name.strip().lower().endswith("incl") for name in study.strategies):
+    has_incl = any(name.strip().lower().endswith("incl") for name in study.strategies)
+    if (layouts or study.sweep or study.own_replies) and not has_incl:
         raise InputError("cases and layouts take the place of incl, and strategies names none that ends in incl.")
 
 

@@ -184,7 +184,14 @@ def run(
             reading = entry.reading | {
                 "also_eval": {key: beside(folder, path) for key, path in entry.also_eval.items()}
             }
-            task = replace(source if isinstance(source, Task) else _read(source, reading, _columns(specs)), name=name)
+            task = replace(_read(source, reading, _columns(specs)), name=name)
+            if file.own_replies:
+                if not has_own_replies(task):
+                    raise InputError(
+                        "own_replies needs chats or completions, with an answer_pattern in their [[data]]."
+                    )
+                task, replies = with_own_replies(task)
+                specs = file.specs(entry, folder, models, trust_remote_code, replies)
             specs, arguments = _within_limits(specs) if models else specs, reading_arguments(source, entry.reading)
             searches.append(Search(task, specs, history, arguments, file.checked_grid(), seeds))
         except InputError as error:
@@ -213,6 +220,8 @@ class Search:
         task = history.with_split(in_turns(task) if all(spec.chat_template for spec in specs) else task)
         if any(spec.label_in for spec in specs) and not any(_architecture(spec).has_target for spec in specs):
             raise InputError(f"{option('label_in')} is for an encoder-decoder, such as T5. Leave it out.")
+        if any(spec.max_new_tokens for spec in specs) and not any(spec.generates for spec in specs):
+            raise InputError(f"{option('max_new_tokens')} is for a reply, or for {option('score', 'generate')}.")
         self.may_round = not history.has_trained and any(spec.dtype == "auto" for spec in specs)
         specs = history.with_dtypes(specs)
         self.task, self.arguments, self.trials = task, arguments, list[Planned]()
@@ -270,7 +279,7 @@ def _study_of_one_set(
         raise InputError(
             f"{next(iter(reading))}= says how to read data, and a Task is read already. Give it to load_task."
         )
-    task = data if isinstance(data, Task) else _read(data, reading, _columns(specs))
+    task = _read(data, reading, _columns(specs))
     if for_own_replies and has_own_replies(task) and all(_architecture(spec).generates for spec in specs):
         task, layout = with_own_replies(task)
         specs = for_own_replies(layout)
@@ -339,17 +348,18 @@ def _columns(specs: Sequence[RunSpec]) -> set[str]:
 
 
 def _read(source: Any, reading: Mapping[str, Any], named: set[str]) -> Task:
-    """As `load_task`, but a column that a layout has `named` is not said to be unused."""
-    task = trainable_task(Source(BUILT_IN if source is None else source, cast(DataKeywords, dict(reading))))
-    notices = []
+    """As `load_task`, but a column that a layout has `named` is not said to be unused. A Task is read already."""
+    task, notices = source, []
+    if not isinstance(source, Task):
+        task = trainable_task(Source(BUILT_IN if source is None else source, cast(DataKeywords, dict(reading))))
     for notice in task.notices:
         if notice.code != "columns-unused":
             notices.append(notice)
         elif unused := [column for column in notice.values["columns"] if column not in named]:
             notices.append(Notice(notice.code, columns=unused))
-    for notice in notices:
+    for notice in () if task is source else notices:
         log.warning(notice)
-    return replace(task, notices=tuple(notices))
+    return task if tuple(notices) == task.notices else replace(task, notices=tuple(notices))
 
 
 def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:

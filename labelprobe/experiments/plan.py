@@ -12,7 +12,7 @@ from labelprobe.encoding.compiling import Compiler
 from labelprobe.encoding.marking import WHOLE, Marking
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Prompt, Shown
-from labelprobe.encoding.replies import keeping_fields
+from labelprobe.encoding.replies import keeping_fields, lacks_gold_replies
 from labelprobe.encoding.verdict import Verdict, judge, seen_fields
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads import HEADS
@@ -373,9 +373,10 @@ class Planner:
         if size not in self.samples:
             self.samples[size] = sample_task(self.task, *size)
         columns = [name for name in spec.layout.columns if name != CHOICES or not self.task.has_choices]
-        if (*size, *columns) not in self.kept:
-            self.kept[*size, *columns] = keeping_fields(self.samples[size], columns)
-        sample = self.kept[*size, *columns]
+        used = *size, tuple(columns), frozenset(content_fields(f"{spec.layout.train} {spec.layout.eval}")) - {WHOLE}
+        if used not in self.kept:
+            self.kept[used] = keeping_fields(self.samples[size], spec.layout)
+        sample = self.kept[used]
         return sample, [sample.splits[name].fingerprint for name in SPLITS if columns and name in sample.splits]
 
     def _compile(self, spec: RunSpec, sample: Task, pretrained: Pretrained) -> _Compiled:
@@ -451,6 +452,8 @@ def _input_notices(spec: RunSpec, task: Task, pretrained: Pretrained, prompt: Pr
         notices.append(Notice("texts-unknown-to-model", model=spec.model, share=unknown))
     if fields := seen_fields(prompt, training=True) - seen_fields(prompt, training=False):
         notices.append(Notice("field-only-in-training", layout=spec.layout.name, fields=sorted(fields)))
+    if lacking := [name for name in task.held_out if lacks_gold_replies(prompt, task.splits[name])]:
+        notices.append(Notice("no-gold-replies", splits=lacking))
     if spec.pooling == "first" and not pretrained.architecture.looks_ahead:
         notices.append(Notice("first-token-sees-nothing"))
     return notices

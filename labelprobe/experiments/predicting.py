@@ -18,10 +18,10 @@ from labelprobe.data.table import LabelFrom
 from labelprobe.data.task import Example, class_names
 from labelprobe.data.unlabelled import read_examples
 from labelprobe.models.classifier import ABSENT, Classifier, restore, score_all
-from labelprobe.models.generation import generate
 from labelprobe.notices import Notice, log
 from labelprobe.pages.rendering import to_csv
 from labelprobe.probing.bridge import StoredClassifier
+from labelprobe.probing.contrast import parsed, written
 from labelprobe.store.run import Run
 from perturbations import InputError
 
@@ -110,9 +110,9 @@ def prediction_table(
 
 def _generated(classifier: Classifier, classes: Sequence[str], examples: list[Example]) -> pd.DataFrame:
     prompt, vocabulary = classifier.prompt, classifier.vocabulary
-    questions = list(map(prompt.question, classifier.encode(examples)))
-    replies = generate(classifier, questions, prompt.max_new_tokens, prompt.ends)
-    found = [prompt.parse(vocabulary, reply) for reply in replies]
+    inputs = classifier.encode(examples)
+    replies = written(classifier, inputs)
+    found = parsed(classifier, inputs, replies)[:, 0].tolist()
     if unparsed := found.count(NO_LABEL):
         log.warning(Notice("replies-without-label", unparsed=unparsed, rows=len(found)))
     names = [None if at == NO_LABEL else classes[at] for at in found]

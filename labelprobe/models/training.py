@@ -21,6 +21,7 @@ from labelprobe.data.metrics import f1_scores
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import Split, Task
 from labelprobe.encoding.prompt import Encoded, Prompt
+from labelprobe.encoding.replies import lacks_gold_replies
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.backbone import not_finite
 from labelprobe.models.classifier import Classifier, reply_positions, score_all, token_losses
@@ -301,11 +302,14 @@ class Fit:
         sample = self.validation.take(stratified_rows(self.validation, count))
         questions = [prompt.question(encoded) for encoded in classifier.encode(sample.examples)]
         written = generate(classifier, questions, prompt.max_new_tokens, prompt.ends)
-        predicted = np.array([[prompt.parse(classifier.vocabulary, ids)] for ids in written])
+        predicted = np.array(
+            [[prompt.parse(classifier.vocabulary, ids, e.offered)] for e, ids in zip(questions, written, strict=True)]
+        )
         inputs = classifier.as_trained(sample.examples)
         losses = np.concatenate(token_losses(classifier, inputs, list(map(reply_positions, inputs))))
         tokens = sum(len(encoded.ids) for encoded in (*questions, *inputs)) + sum(map(len, written))
-        return f1_scores(sample.targets, predicted)["macro_f1"], float(losses.mean()), tokens
+        loss = np.nan if lacks_gold_replies(prompt, self.validation) else float(losses.mean())
+        return f1_scores(sample.targets, predicted)["macro_f1"], loss, tokens
 
     def _validate(self) -> None:
         tally, started = self.state.tally, perf_counter()

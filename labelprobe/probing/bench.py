@@ -24,7 +24,8 @@ class Bench:
 
     def __init__(self, run: Run, options: ProbeOptions, classifier: Classifier | None = None) -> None:
         self.run, self.options, self._given = run, options, classifier
-        self.split_name = run.split(options.split)
+        usable = (name for name in (run.split(), *run.record.measures) if run.has_gold_replies(name))
+        self.split_name = run.split(options.split or next(usable, None))
         self.split = run.task.splits[self.split_name]
         self._no_bridge: Unavailable | None = None
 
@@ -33,6 +34,8 @@ class Bench:
         name, texts = probe.name, self.options.texts or probe.texts
         if probe.needs_label and not self.run.shows_class:
             raise Unavailable("no-label-to-swap")
+        if not self.run.has_gold_replies(self.split_name):
+            raise Unavailable("split-without-replies", split=self.split_name)
         wanted = {"split": self.split_name, "texts": texts} | probe.settings(self.options)
         wanted |= {"dtype": self.options.dtype} if self.options.dtype else {}
         stored = self.run.probe_files(name)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from labelprobe.data.metrics import NO_LABEL
-from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.prompt import Encoded, Prompt
 from labelprobe.encoding.replies import cut_reasoning
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.plots.mechanism import plot_commitment
@@ -38,10 +38,11 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     contrast = Contrast.of(classifier, bench.split, texts, whole=True)
     replies = run.table("replies", bench.split_name).generated_ids[contrast.rows]
     answers = run.targets(bench.split_name)[1][contrast.rows, 0]
-    generated = [
-        _with_reasoning_of(encoded, tuple(ids.tolist())) for encoded, ids in zip(contrast.true, replies, strict=True)
+    rewritten = [
+        _with_reasoning_of(classifier.prompt, encoded, tuple(ids.tolist()))
+        for encoded, ids in zip(contrast.true, replies, strict=True)
     ]
-    reasonings: list[Sequence[Encoded | None]] = [contrast.true, generated, contrast.swapped]
+    reasonings: list[Sequence[Encoded | None]] = [contrast.true, rewritten, contrast.swapped]
     classifier = with_fast_path(classifier, [e for inputs in reasonings for e in inputs if e])
 
     def classes(inputs: Sequence[Encoded | None]) -> np.ndarray:
@@ -51,10 +52,10 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         found = iter(once_each({}, keys, cut, lambda new: ranked(classifier, new)[:, 0]))
         return np.array([[next(found) if encoded else NO_LABEL for _ in KEPT] for encoded in inputs])
 
-    gold, own, swapped = np.stack(list(map(classes, zip(*reasonings, strict=True))), axis=-1)
+    gold, generated, swapped = np.stack(list(map(classes, zip(*reasonings, strict=True))), axis=-1)
     tables = []
     for at, kept in enumerate(KEPT):
-        agrees = np.where((own[at] == NO_LABEL) | (answers == NO_LABEL), np.nan, own[at] == answers)
+        agrees = np.where((generated[at] == NO_LABEL) | (answers == NO_LABEL), np.nan, generated[at] == answers)
         follows = contrast.follows(gold[-1], swapped[at], gold[-1])
         tables.append(contrast.table(gold[at] == contrast.gold, measure="accuracy", reasoning="gold", kept=kept))
         tables.append(contrast.table(agrees, measure="agreement", reasoning="generated", kept=kept))
@@ -63,17 +64,20 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def _with_reasoning_of(encoded: Encoded, reply: Ids) -> Encoded | None:
+def _with_reasoning_of(prompt: Prompt, encoded: Encoded, reply: Ids) -> Encoded | None:
     """A training input with the reasoning of a generated reply. None if no fixed words show where that ends."""
     places = [at for at in range(encoded.reply, encoded.last_read + 1) if encoded.roles[at] is Role.REPLY]
     if not places:
         return None
     start, end = places[0], places[-1] + 1
     opening, closing = encoded.ids[encoded.reply : start], encoded.ids[end : encoded.last_read + 1]
-    ends = [at for at in range(len(opening), len(reply)) if reply[at : at + len(closing)] == closing]
+    # Those words may stand in the reasoning too. The ones that count are followed by a label, and are as in `parse`.
+    answers = {(*closing, ids[len(prompt.stem)]) for ids in prompt.targets}
+    ends = [at for at in range(len(opening), len(reply)) if reply[at : at + len(closing) + 1] in answers]
+    is_last = prompt.generation is not None and prompt.generation.closing is not None and reply[-1] in prompt.ends
     if not closing or not ends or reply[: len(opening)] != opening:
         return None
-    ids = reply[len(opening) : ends[0]]
+    ids = reply[len(opening) : ends[-1 if is_last else 0]]
     return encoded._replace(
         ids=encoded.ids[:start] + ids + encoded.ids[end:],
         roles=encoded.roles[:start] + (Role.REPLY,) * len(ids) + encoded.roles[end:],
@@ -89,16 +93,18 @@ def _from(shares: pd.Series, least: float) -> float | None:
 
 
 def _describe(run: Run, table: pd.DataFrame) -> str:
-    gold, own, swapped = (
+    gold, generated, swapped = (
         table[table.reasoning == name].set_index("kept").value.sort_index() for name in ("gold", "generated", "swapped")
     )
     sentences = [f"The model gets {gold[0.0]:.0%} right with no reasoning, and {gold[1.0]:.0%} with the gold one."]
-    if (kept := _from(own, SETTLED)) == 0:
-        sentences.append(f"On {own[0]:.0%} of texts it gives the same answer without its own reasoning as with it.")
+    if (kept := _from(generated, SETTLED)) == 0:
+        sentences.append(
+            f"On {generated[0]:.0%} of texts it gives the same answer without its own reasoning as with it."
+        )
     elif kept is not None:
         sentences.append(
-            f"Its own answer is settled on {own.iloc[0]:.0%} of texts before it reasons, and on {own[kept]:.0%} after "
-            f"{kept:.0%} of its reasoning."
+            f"Its own answer is settled on {generated.iloc[0]:.0%} of texts before it reasons, and on "
+            f"{generated[kept]:.0%} after {kept:.0%} of its reasoning."
         )
     if kept := _from(swapped, MOST):
         sentences.append(f"{kept:.0%} of another class's reasoning takes the answer with it on {swapped[kept]:.0%}.")

@@ -224,14 +224,19 @@ def written(classifier: Classifier, inputs: Sequence[Encoded], known: Known | No
     return once_each({} if known is None else known, keys, questions, write)
 
 
-def parsed(classifier: Classifier, replies: Sequence[Ids]) -> Targets:
-    """The class that each reply names, or NO_LABEL."""
-    return np.array([[classifier.prompt.parse(classifier.vocabulary, ids)] for ids in replies])
+def parsed(classifier: Classifier, inputs: Sequence[Encoded], replies: Sequence[Ids]) -> Targets:
+    """The class that each input's reply names, or NO_LABEL."""
+    parse = partial(classifier.prompt.parse, classifier.vocabulary)
+    return np.array([[parse(ids, encoded.offered)] for encoded, ids in zip(inputs, replies, strict=True)]).reshape(
+        -1, 1
+    )
 
 
 def as_scored(classifier: Classifier, inputs: Sequence[Encoded]) -> Targets:
     """The class that the model writes, if its run is scored by generation; otherwise the one that it ranks first."""
-    return parsed(classifier, written(classifier, inputs)) if classifier.spec.generates else ranked(classifier, inputs)
+    if not classifier.spec.generates:
+        return ranked(classifier, inputs)
+    return parsed(classifier, inputs, written(classifier, inputs))
 
 
 def condition_inputs(classifier: Classifier, split: Split) -> ConditionInputs:
@@ -257,11 +262,12 @@ def conditions_table(
 ) -> pd.DataFrame:
     """A row for each text and condition. `shown` names the class whose form the text was given, if any."""
     contrast, by_condition = inputs or condition_inputs(classifier, split)
-    known: Known = {}
-    predicted = {
-        name: np.stack(once_each(known, list(map(input_key, batch)), batch, partial(predict or as_scored, classifier)))
-        for name, batch in by_condition.items()
-    }
+    known, predicted = Known(), {}
+    for name, batch in by_condition.items():
+        # Without a marker the conditions differ in their reply alone, which a model that writes is not given.
+        is_forced = classifier.prompt.has_reply and not classifier.marking and name != "absent"
+        classify = partial(predict or (ranked if is_forced else as_scored), classifier)
+        predicted[name] = np.stack(once_each(known, list(map(input_key, batch)), batch, classify))
     watched = {name: answers[contrast.rows, contrast.slot] for name, answers in predicted.items()}
     follows = contrast.follows(watched["agreeing"], watched["reversed"], watched["agreeing"])
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from labelprobe.data.metrics import NO_LABEL, Targets, chance_level, collapse, f1_scores
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import SPLITS, Split, Task
-from labelprobe.encoding.alignment import choose_specimen, short_rows
+from labelprobe.encoding.alignment import choose_specimen, short_rows, specimen_split
 from labelprobe.encoding.prompt import Encoded
+from labelprobe.encoding.replies import lacks_gold_replies
 from labelprobe.models.backbone import not_finite
 from labelprobe.models.classifier import Classifier, Scored, in_batches, reply_positions, score_all, token_losses
 from labelprobe.probing.contrast import (
@@ -203,7 +204,7 @@ def reply_losses(classifier: Classifier, inputs: Sequence[Encoded]) -> list[NDAr
 
 def token_tables(classifier: Classifier, plan: Plan, task: Task, known: Known) -> dict[str, pd.DataFrame]:
     """`alignment` has one text, with attention averaged. `tokens` has that one first, by layer and head."""
-    name, stages = task.held_out[0], list[tuple[Encoded, pd.DataFrame]]()
+    name, stages = specimen_split(plan.prompt, task), list[tuple[Encoded, pd.DataFrame]]()
     split = task.splits[name]
     rows, marking = short_rows(split), classifier.marking
     if marking:
@@ -315,7 +316,12 @@ def _measure(
 ) -> tuple[Measures, dict[str, pd.DataFrame]]:
     """The summary, and tables with a `row` for each text's place in the split."""
     evaluation, prompt, rows = scoring.evaluation, classifier.prompt, stratified_rows(split, probe_rows)
-    summary, tables = _probe(classifier, split, rows, scoring.known) if probe_rows else ({}, {})
+    is_forced = not lacks_gold_replies(prompt, split)
+    summary, tables = (
+        _probe(classifier, split, rows if is_forced else rows[:1], scoring.known) if probe_rows else ({}, {})
+    )
+    if not is_forced:  # The tables keep their columns.
+        summary, tables = {}, {name: table.head(0) for name, table in tables.items()}
     predicted = evaluation.predicted
     if classifier.spec.generates:
         predicted, tables["replies"] = _generated(classifier, split, scoring)
@@ -324,9 +330,10 @@ def _measure(
         "row": np.arange(len(split)),
         "gold": split.targets.tolist(),
         "predicted": predicted.tolist(),
-        "predicted_in_training_layout": scoring.training.predicted.tolist(),
-        "scores": list(evaluation.scores.reshape(len(split), -1)),
+        "predicted_in_training_layout": scoring.training.predicted.tolist() if is_forced else None,
+        "scores": list(evaluation.scores.reshape(len(split), -1)) if is_forced else None,
     }
+    as_trained = f1_scores(split.targets, scoring.training.predicted)["macro_f1"]
     measures = Measures.model_validate(
         {
             **f1_scores(split.targets, predicted),
@@ -334,10 +341,10 @@ def _measure(
             **chance_level(split.targets),
             **summary,
             "rows": len(split),
-            "probed_rows": len(rows),
-            "training_layout_f1": f1_scores(split.targets, scoring.training.predicted)["macro_f1"],
+            "probed_rows": len(rows) if is_forced else 0,
+            "training_layout_f1": as_trained if is_forced else None,
             "truncated_share": np.mean(prompt.are_cut(classifier.vocabulary, split.examples)),
-            "outside_share": None if evaluation.outside is None else evaluation.outside.mean(),
+            "outside_share": None if evaluation.outside is None or not is_forced else evaluation.outside.mean(),
         }
     )
     return measures, {"predictions": pd.DataFrame(predictions), **tables}
@@ -347,15 +354,14 @@ def _generated(classifier: Classifier, split: Split, scoring: Scoring) -> tuple[
     """The classes that the model writes, and its replies beside the gold ones."""
     prompt, vocabulary = classifier.prompt, classifier.vocabulary
     replies = written(classifier, scoring.inputs, scoring.known)
-    classes = split.targets[:, 0].tolist()
-    gold = map(prompt.gold_reply, classifier.encode(split.examples, classes), classes)
+    gold = map(prompt.gold_reply, classifier.as_trained(split.examples), split.targets[:, 0].tolist())
     table = {
         "row": np.arange(len(split)),
         "generated": [prompt.reply_text(vocabulary, ids) for ids in replies],
-        "gold": [prompt.reply_text(vocabulary, ids) for ids in gold],
+        "gold": "" if lacks_gold_replies(prompt, split) else [prompt.reply_text(vocabulary, ids) for ids in gold],
         "generated_ids": list(map(list, replies)),
     }
-    return parsed(classifier, replies), pd.DataFrame(table)
+    return parsed(classifier, scoring.inputs, replies), pd.DataFrame(table)
 
 
 def _probe(
@@ -373,7 +379,10 @@ def _probe(
         }
     if classifier.prompt.has_reply:
         losses = np.concatenate(reply_losses(classifier, training))
-        is_label = np.array([role is Role.LABEL for encoded in training for role in encoded.roles[encoded.reply :]])
+        # A marker has the role of a label too, in a column that both the prompt and the reply hold.
+        is_label = np.array(
+            [part == (Role.LABEL, "") for encoded in training for part in encoded.parts[encoded.reply :]]
+        )
         summary["label_loss_share"] = float(losses[is_label].sum() / max(losses.sum(), 1e-30))
         summary["label_token_share"] = float(is_label.mean())
     for table in probed.values():

@@ -171,6 +171,7 @@ class Measures(_Record):
 
     `macro_f1_without_marker` is for a run whose inputs hold a marker of the data in use too. A run that is scored
     by generation has `unparsed_share`, and one with a reply the label's share of that reply's loss and tokens.
+    A split whose rows lack their gold replies has nothing that is teacher-forced, such as `training_layout_f1`.
     """
 
     rows: int
@@ -178,7 +179,7 @@ class Measures(_Record):
     macro_f1: float
     micro_f1: float
     accuracy: float
-    training_layout_f1: float
+    training_layout_f1: float | None
     chance: float
     chance_sd: float
     top_class_share: float

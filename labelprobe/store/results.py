@@ -68,7 +68,7 @@ def _against(run: Measures, excl: Measures | None, reliability: float) -> Outcom
     share = retained(run.macro_f1, excl.macro_f1, excl.chance)
     cost = judge_cost(share)
     # A shortcut scores well in its own layout. A run that fails there too has not learnt anything yet.
-    if cost == "held" or holds(run.training_layout_f1, excl.macro_f1, excl.chance):
+    if cost == "held" or run.training_layout_f1 is None or holds(run.training_layout_f1, excl.macro_f1, excl.chance):
         return Outcome(share, cost)
     return Outcome(share, cost if _copies(run, excl.chance, reliability) else "undertrained")
 
@@ -82,7 +82,7 @@ def _copies(run: Measures, chance: float, reliability: float) -> bool:
     if not 0 < reliability < 1 or not follows(run.swap_follow):
         return False
     cap = chance + reliability * (1 - chance)
-    return holds(run.training_layout_f1, cap, chance) or holds(run.swap_follow or 0, 1, 0)
+    return holds(run.training_layout_f1 or 0, cap, chance) or holds(run.swap_follow or 0, 1, 0)
 
 
 def results_table(records: Sequence[Record], stored: Mapping[str, Record]) -> pd.DataFrame:

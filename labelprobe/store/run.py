@@ -96,6 +96,10 @@ class Run:
             raise InputError(f'Run {self.key} was not measured on "{name}", only on {" and ".join(measured)}.')
         return name or ("test" if "test" in measured else "validation")
 
+    def has_gold_replies(self, split: str | None = None) -> bool:
+        """False if the run has a reply and rows of the split lack theirs, so that nothing was teacher-forced."""
+        return self.record.measures[self.split(split)].training_layout_f1 is not None
+
     def predictions(self, split: str | None = None) -> pd.DataFrame:
         """Held-out texts with their gold and predicted class names. A reply that names no class predicts None."""
         split = self.split(split)
