@@ -111,6 +111,19 @@ def test_a_model_is_spread_only_if_it_is_too_large_for_one_device(planned, monke
     assert "max_memory" not in loading_options(pretrained, choose_device("sim:1"), torch.float32)
 
 
+def test_a_model_too_large_for_one_device_trains_on_two_and_for_both_is_refused(task, tmp_path, monkeypatch):
+    folder, options = tiny.save_model("llama", tmp_path / "deep", num_hidden_layers=8), {"cases": [1], **SHORT}
+    weights = (tmp_path / "deep/model.safetensors").stat().st_size
+    monkeypatch.setattr(second_device.backend, "free_bytes", weights // 3)
+    with pytest.raises(lp.InputError, match="does not fit in the memory of all the devices"):
+        lp.perturb(task, model=folder, out=tmp_path / "refused", **options)
+    monkeypatch.setattr(second_device.backend, "free_bytes", weights)
+    run = lp.perturb(task, model=folder, out=tmp_path / "out", **options).get(case=1)
+    assert {parameter.device.index for parameter in lp.load_classifier(run).model.parameters()} == {0, 1}
+    there, here = (lp.predict(run, ["Fry it"], device=device).select_dtypes("number") for device in ("auto", "cpu"))
+    np.testing.assert_allclose(there, here, atol=1e-3)
+
+
 @pytest.mark.parametrize("settings", [{"head": "lab"}, {"head": "answer"}, {"method": "prefix"}])
 def test_a_spread_model_computes_what_it_does_on_one_device(classifier, task, settings):
     whole = classifier("llama", 1, fresh=True, instruction="list", **settings)
