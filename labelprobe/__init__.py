@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from labelprobe.examining.prove import prove
     from labelprobe.examining.repair import repair
     from labelprobe.examining.results import Proof, Repair
+    from labelprobe.examining.watch import WatchCallback
     from labelprobe.experiments.perturb import matrix, perturb, run
     from labelprobe.experiments.predicting import load_classifier, predict
     from labelprobe.experiments.preview import Preview
@@ -42,6 +43,7 @@ _HOMES = {
     "Study": "labelprobe.experiments.study",
     "TICKETS": "labelprobe.data.loading",
     "Task": "labelprobe.data.task",
+    "WatchCallback": "labelprobe.examining.watch",
     "audit": "labelprobe.auditing.audit",
     "examine": "labelprobe.examining.examine",
     "load_classifier": "labelprobe.experiments.predicting",
