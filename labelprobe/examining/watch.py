@@ -66,6 +66,8 @@ class WatchCallback(TrainerCallback):
     ) -> None:
         if any(number is not None and number < 1 for number in (rows, every)):
             raise InputError("rows and every are numbers above 0.")
+        if "dtype" in options:
+            raise InputError("WatchCallback measures the weights that are in training, as they are. Leave out dtype.")
         reading, self._settings = split_keywords(data, options)
         self._wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         self._task = without_made_splits(data) if isinstance(data, Task) else load_held_out(data, **reading)
