@@ -68,11 +68,12 @@ def test_the_last_reply_of_a_chat_is_its_answer(model, tmp_path):
     assert (audited("{text}"), audited("{text} ({label})")) == ("safe", "leak")
 
 
-def test_loss_on_every_token_needs_the_answer_located(model, tmp_path):
+def test_with_the_loss_on_every_token_the_class_is_what_the_rows_end_in(model, tmp_path):
     for prompt, located in (("{text} Answer:", "safe"), (LEAKY, "leak")):
         texts = [{"text": row["prompt"] + row["completion"]} for row in completions(prompt)]
         set_up = sft(model("gpt2"), texts, tmp_path)
-        assert lp.audit(set_up).verdict == "inconclusive"
+        found = lp.audit(set_up)
+        assert (found.verdict, found.classes, found.notes[-1].code) == (located, len(CLASSES), "class-taken-from-end")
         assert lp.audit(set_up, answer_after="Answer:").verdict == located
     assert lp.audit(set_up, answer_after="### Response").verdict == "no-target"
 

@@ -37,7 +37,7 @@ CLASSES = len({label for _, label in PAIRS})
 def tokenized(tokenizer, rows, prompt=False):
     turns = [row["messages"][:-1] if prompt else row["messages"] for row in rows]
     ids = tokenizer.apply_chat_template(turns, add_generation_prompt=prompt, return_dict=True)["input_ids"]
-    return [{"input_ids": own} if prompt else {"input_ids": own, "labels": own} for own in ids]
+    return [{"input_ids": row} if prompt else {"input_ids": row, "labels": row} for row in ids]
 
 
 @pytest.fixture

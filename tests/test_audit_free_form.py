@@ -169,3 +169,74 @@ def test_a_reply_that_reasons_first_has_one_verdict(audit, gpt2, answer_after):
     assert audited("{text} Reply:", eval_batches=with_gold).verdict == "mismatch"
     cut = audited("{text} Reply:", lambda row: {key: ids[:56] for key, ids in row.items()})
     assert (cut.verdict, cut.classes) == ("no-target", 5)
+
+
+def filled(prompt, reply):
+    values = [
+        {"text": text, "label": label, "why": TEXTS[at * 7 % len(TEXTS)]} for at, (text, label) in enumerate(PAIRS)
+    ]
+    return [{"prompt": prompt.format(**row), "completion": reply.format(**row)} for row in values]
+
+
+def on_every_token(row):
+    return row | {"labels": row["input_ids"]}
+
+
+@pytest.mark.parametrize("answer_after", [None, "Answer:"])
+def test_plain_text_that_reasons_has_one_verdict(audit, gpt2, answer_after):
+    def audited(prompt, reply=" {why} It is {label}. Answer: {label}", **options):
+        return audit(filled(prompt, reply), on_every_token, answer_after=answer_after, **options)
+
+    found = audited("{text}\n>")
+    assert (found.verdict, codes(found)) == ("inconclusive", ["marker-or-reasoning"])
+    assert audited("{text}\n>", " {why} Answer: {label}").verdict == "safe"
+    assert audited("({label}) {text}\n>").verdict == "leak"
+    assert audited("{text}\n>", " It is {label}. Answer: {label}").verdict == "leak"
+    assert audited("{text} <think>").verdict == "safe"
+    found = audited("{text}\n>", eval_batches=gpt2[1]([f"{text}\n>" for text in TEXTS]))
+    assert found.verdict == "safe" and "class-read-from-reply" in notes(found)
+    two_fields = gpt2[1]([f"{text}\n> {TEXTS[at - 1]}. Answer:" for at, text in enumerate(TEXTS)])
+    assert audited("{text}\n>", eval_batches=two_fields).verdict == "leak"
+
+
+@pytest.mark.parametrize(("prompt", "verdict"), [("{text} Reply:", "safe"), ("{text} ({label}) Reply:", "leak")])
+def test_the_words_that_open_the_reasoning_settle_plain_text(audit, prompt, verdict):
+    found = audit(filled(prompt, " {why} It is {label}. Answer: {label}"), on_every_token, answer_after="Reply:")
+    assert (found.verdict, found.classes) == (verdict, 5)
+
+
+@pytest.mark.parametrize("answer_after", [None, "Answer:"])
+def test_a_class_that_is_explained_afterwards_is_a_class(audit, answer_after):
+    def audited(prompt, change=dict):
+        return audit(filled(prompt, " Answer: {label}, because {why}"), change, answer_after=answer_after)
+
+    found = audited("{text} Reply:")
+    assert (found.verdict, found.classes, found.free_form) == ("safe", 5, False)
+    assert "class-read-from-reply" not in notes(found)
+    assert codes(audited("{text} ({label}) Reply:")) == ["marker-in-sight"]
+    assert codes(audited("{text} Reply:", lambda row: row | {"labels": [*row["labels"][:-1], -100]})) == [
+        "end-token-masked"
+    ]
+
+
+def masked(row):
+    return row | {"labels": [*row["labels"][:-1], -100]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ([masked] * 5, []),
+        (
+            [masked] * 4 + [lambda row: {key: ids[:-1] for key, ids in row.items()}] * 4,
+            ["end-token-masked", "end-token-missing"],
+        ),
+        ([lambda row: row | {"input_ids": [40] * len(row["labels"])}], ["labels-are-not-the-inputs"]),
+        ([lambda row: row | {"labels": [*row["labels"][1:], -100]}], ["labels-shifted-already"]),
+        ([lambda row: row | {"labels": [-100, *row["labels"][:-1]]}], ["labels-lag-behind"]),
+        ([late] * 20, ["answer-starts-unsupervised"]),
+    ],
+)
+def test_flaws_of_some_rows_add_up_and_wrong_labels_always_count(audit, changes, expected):
+    each = iter(changes)
+    assert codes(audit(change=lambda row: next(each, dict)(row))) == expected

@@ -73,7 +73,9 @@ def test_too_few_rows_for_an_imperfect_marker_is_said(audit):
 
 def test_demonstrations_drawn_for_each_row_are_no_marker(audit):
     def prompt(at, text, label):
-        return "".join(f"{shown} Answer: {own}\n" for shown, own in Random(at).sample(PAIRS, 3)) + f"{text} Answer:"
+        return (
+            "".join(f"{shown} Answer: {answer}\n" for shown, answer in Random(at).sample(PAIRS, 3)) + f"{text} Answer:"
+        )
 
     assert audit(prompt).verdict == "safe"
 
@@ -122,11 +124,12 @@ def test_chinese_is_searched_without_the_spaces_that_berts_tokenizer_adds(model)
 
 def test_one_class_of_many_in_a_row(model):
     bert, tokenizer = load(model("bert"), AutoModelForSequenceClassification, num_labels=12)
-    sets = [[float(Random(12 * at + own).random() < 0.4) for own in range(12)] for at in range(len(MANY))]
+    sets = [[float(Random(12 * at + slot).random() < 0.4) for slot in range(12)] for at in range(len(MANY))]
 
     def audited(marker):
         rows = [
-            {**tokenizer(text + marker * int(own[3])), "labels": own} for (text, _), own in zip(MANY, sets, strict=True)
+            {**tokenizer(text + marker * int(labels[3])), "labels": labels}
+            for (text, _), labels in zip(MANY, sets, strict=True)
         ]
         return lp.audit(bert, rows, tokenizer=tokenizer)
 

@@ -108,10 +108,10 @@ def test_other_faults_of_an_encoder_decoder(seq2seq):
     assert lp.audit(shifting).verdict == "safe"
 
 
-@pytest.mark.parametrize("seq2seq", ["bart"], indirect=True)
-def test_label_smoothing_feeds_bart_its_source_unless_the_collator_has_the_model(seq2seq):
+def test_with_label_smoothing_the_decoder_gets_its_target_only_if_the_collator_has_the_model(seq2seq):
     assert lp.audit(seq2seq(with_model=True, label_smoothing_factor=0.1)).verdict == "safe"
-    assert codes(lp.audit(seq2seq(label_smoothing_factor=0.1))) == ["decoder-fed-other"]
+    expected = {"bart": "decoder-fed-other", "t5": "decoder-fed-nothing"}[seq2seq.model.config.model_type]
+    assert codes(lp.audit(seq2seq(label_smoothing_factor=0.1))) == [expected]
 
 
 @pytest.mark.parametrize(("prefix", "expected"), [("Sort this text: ", []), ("", ["prompts-begin-differently"])])

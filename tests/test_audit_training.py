@@ -81,8 +81,20 @@ def test_a_sound_loss_is_checked_and_an_unusual_one_is_said_not_to_be(with_loss)
     assert (plain.verdict, about("loss", plain.unchecked)) == ("safe", [])
     smoothed = lp.audit(with_loss(lambda logits, labels: cross_entropy(logits, ahead(labels), label_smoothing=0.2)))
     assert smoothed.verdict == "safe" and about("what the loss rewards", smoothed.unchecked)
-    failing = lp.audit(with_loss(lambda logits, labels: logits.teacher))
-    assert failing.verdict == "safe" and about("the loss, which failed", failing.unchecked)
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [
+        (lambda logits, labels: logits.teacher, "loss-failed"),
+        (lambda logits, labels: cross_entropy(logits, ahead(labels)).detach(), "loss-failed"),
+        (lambda logits, labels: cross_entropy(logits, ahead(labels)) / 0, "loss-teaches-nothing"),
+        (lambda logits, labels: cross_entropy(logits, ahead(labels)) * 0, "loss-teaches-nothing"),
+    ],
+)
+def test_a_loss_that_cannot_train_gets_no_all_clear(with_loss, loss, code):
+    found = lp.audit(with_loss(loss))
+    assert (found.verdict, found.findings[0].message.code) == ("inconclusive", code)
 
 
 def test_labels_shifted_for_a_loss_that_does_not_shift_are_sound(with_loss, gpt2):
@@ -203,8 +215,8 @@ def test_scores_and_sets_of_classes_are_possible_labels(model):
         return found.verdict, about("what the loss", found.unchecked)
 
     assert audited(1, lambda name: CLASSES.index(name) - 1.5) == ("safe", [])
-    assert audited(len(CLASSES), lambda name: [float(name == own) for own in CLASSES]) == ("safe", [])
-    assert audited(len(CLASSES), lambda name: [2.0 * (name == own) for own in CLASSES])[0] == "no-target"
+    assert audited(len(CLASSES), lambda name: [float(name == other) for other in CLASSES]) == ("safe", [])
+    assert audited(len(CLASSES), lambda name: [2.0 * (name == other) for other in CLASSES])[0] == "no-target"
 
 
 @pytest.mark.parametrize("wrong", [-1, 99999, 0.5])
@@ -346,7 +358,11 @@ def test_an_end_token_that_parts_the_prompt_from_the_label_is_no_padding(gpt2):
 
 
 def test_the_option_that_the_command_advises_works_when_pasted(cli, model, gpt2, tmp_path):
-    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in supervised(gpt2[1], completions())]
+    rows = completions()
+    rows = [
+        row | {"completion": f"{row['completion']} Sure: {'yes' if at % 2 else 'no'}"} for at, row in enumerate(rows)
+    ]
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in supervised(gpt2[1], rows)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = ("audit", tmp_path / "rows.jsonl", "--model", model("gpt2"))
     printed, data = cli(*command), json.loads(cli(*command, "--json").stdout)

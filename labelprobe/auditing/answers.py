@@ -11,8 +11,9 @@ import pandas as pd
 
 from labelprobe.auditing.examples import Supervised, are_chats, by_line, last_reply
 from labelprobe.auditing.result import Finding, rows_of
-from labelprobe.auditing.subject import Subject
-from labelprobe.encoding.vocabulary import IGNORED
+from labelprobe.auditing.subject import Subject, places_of
+from labelprobe.encoding.prompt import common_stem
+from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.notices import Notice
 from perturbations import Role
 
@@ -22,6 +23,10 @@ MOST_UNIQUE = 0.25  # The share of answers seen only once estimates how often a 
 LONGEST_NAME, MOST_CLASSES = 12, 1000  # Answers of more tokens, or of more kinds, are not taken for names of classes.
 LAST_TOKENS = 4  # Of an answer, among which its end token stands.
 ROWS_OF_A_CLASS = 10
+EDGE = 2 * LONGEST_NAME  # The tokens at either end of a reply among which its class is sought.
+JOINERS = set("_-/&")  # They stand inside the names of classes, and so are no cue.
+SHORTEST_TEXT = 4  # In tokens. A shorter stretch is taken for a value, such as a date.
+OPENS_THOUGHT = "<think>"
 
 
 def diagram(
@@ -59,12 +64,14 @@ class RowAnswer(NamedTuple):
     """`value` is the class: target tokens, which stand at `places` in the example, or a classifier's label.
 
     `reasoning` are the places of what the model is trained to write in its reply before it gives the class.
+    `whole` is that reply, if it has reasoning or an explanation beside the class.
     """
 
     example: Supervised
     value: tuple[Any, ...]
     places: tuple[int, ...] = ()
     reasoning: tuple[int, ...] = ()
+    whole: "RowAnswer | None" = None
 
     @property
     def row(self) -> int:
@@ -75,7 +82,14 @@ class RowAnswer(NamedTuple):
 
     def after(self, count: int) -> "RowAnswer":
         """With its first `count` tokens taken for reasoning."""
-        return RowAnswer(self.example, self.value[count:], self.places[count:], self.reasoning + self.places[:count])
+        if not count:
+            return self
+        reasoning = self.reasoning + self.places[:count]
+        return RowAnswer(self.example, self.value[count:], self.places[count:], reasoning, self.whole or self)
+
+    def before(self, count: int) -> "RowAnswer":
+        """With all but its first `count` tokens taken for an explanation."""
+        return self._replace(value=self.value[:count], places=self.places[:count], whole=self.whole or self)
 
     def name(self, subject: Subject) -> str:
         return f"class {' '.join(map(str, self.value))}" if subject.classifies else subject.quote(self.value)
@@ -95,61 +109,146 @@ class RowAnswer(NamedTuple):
 
 
 def find_answers(
-    subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: Collection[Supervised]
+    subject: Subject, examples: Sequence[Supervised], after: str | None, shifted: Collection[Supervised], ending: Ids
 ) -> list[RowAnswer]:
-    """The supervised tokens, from `after` on or in a chat's last reply. Labels that are `shifted` are put back."""
+    """The supervised tokens, from `after` on or in a chat's last reply; and of free text with a class, that class.
+
+    Labels that are `shifted` are put back. `ending` is what the prompts at inference end with, if anything.
+    """
     if subject.classifies:
         return [RowAnswer(example, () if IGNORED in example.labels else example.labels) for example in examples]
     labels = {e: (IGNORED, *e.labels) if subject.shift and e in shifted else e.labels for e in examples}
+
+    def place_after(ids: Ids, cue: str | Ids) -> int | None:
+        if isinstance(cue, str):
+            return subject.place_after(ids, cue)
+        return max((place + len(cue) for place in places_of(cue, ids)), default=None)
+
+    def following(cue: str | Ids) -> list[RowAnswer]:
+        starts = (place_after(example.ids, cue) or len(example.ids) + 1 for example in examples)
+        return [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
+
     if are_chats(subject, [example.ids for example in examples]):
         replies = _replies(subject, labels)
     else:
         replies = _last_stretches(subject, [supervised_from(subject, e, labels[e], 0) for e in examples])
-    if not after:
-        return replies if not subject.shift or supervises_everything(subject, replies) else _concluded(subject, replies)
-    starts = [subject.place_after(example.ids, after) or len(example.ids) + 1 for example in examples]
-    answers = [supervised_from(subject, e, labels[e], start) for e, start in zip(examples, starts, strict=True)]
-    answers = _last_stretches(subject, answers)
-    if not subject.shift or supervises_everything(subject, replies):  # Nothing tells a reply from its prompt.
+    answers = _last_stretches(subject, following(after)) if after else replies
+    if not subject.shift:
         return answers
-    reasoned = [
-        answer._replace(reasoning=tuple(at for at in reply.reasoning + reply.places if at < start))
-        for answer, reply, start in zip(answers, replies, starts, strict=True)
-    ]
-    thoughts = {tuple(a.example.ids[at] for at in a.reasoning) for a in reasoned if a.value}
-    return reasoned if len(thoughts) > 1 else answers
+    if not supervises_everything(subject, replies):
+        reasoned = _within(answers, replies) if after else answers
+        return _classes_in(subject, reasoned if len(set(_thoughts(reasoned))) > 1 else answers)
+
+    # No mask tells a reply from its prompt, but the words that open the reply may be known.
+    answers = _classes_in(subject, answers) if after else _final_classes(subject, answers)
+    if not any(answer.reasoning for answer in answers):
+        for replies in (following(cue) for cue in (ending, OPENS_THOUGHT) if cue):
+            if _are_free_text(_thoughts(reasoned := _within(answers, replies))):
+                return reasoned
+    return answers
 
 
-def _concluded(subject: Subject, replies: list[RowAnswer]) -> list[RowAnswer]:
-    """Where free text leads up to a class, the class is the answer. A reply that is cut off before it has none."""
-    cue = None if is_closed_set(_finished(subject, replies)) else closing_cue(subject, replies)
-    if cue is not None:
-        replies = [reply.after(_after_last(cue, reply.value)) for reply in replies]
+def _within(answers: Sequence[RowAnswer], replies: Sequence[RowAnswer]) -> list[RowAnswer]:
+    """With what its reply has before it taken for reasoning."""
+    reasoned = []
+    for answer, reply in zip(answers, (reply.whole or reply for reply in replies), strict=True):
+        reasoning = reply.places[: bisect_left(reply.places, min(answer.places, default=inf))]
+        reasoned.append(answer._replace(reasoning=reasoning, whole=reply) if reasoning else answer)
+    return reasoned
+
+
+def _thoughts(answers: Sequence[RowAnswer]) -> list[Ids]:
+    """The reasoning of each different example that gets to its answer."""
+    return list({a.example.ids: tuple(a.example.ids[at] for at in a.reasoning) for a in answers if a.value}.values())
+
+
+def _are_free_text(stretches: Sequence[Ids]) -> bool:
+    return 2 * len(set(stretches)) > len(stretches) and median(map(len, stretches)) >= SHORTEST_TEXT
+
+
+class _Cue(NamedTuple):
+    """A token that parts a class from free text. The likeliest sorts first."""
+
+    lone: int
+    minus_classes: int
+    length: int
+    token: int
+
+
+def _cues(subject: Subject, answers: Sequence[RowAnswer], step: int) -> list[_Cue]:
+    """Those near the start of nearly all answers, or with a `step` of -1 near the end, that cut off a closed set."""
+    rows = [answer.value[::step] for answer in _finished(subject, answers)]
+    found = []
+    for token, count in Counter(token for ids in rows for token in set(ids[:EDGE])).items():
+        if count < MOSTLY * len(rows) or subject.token(token).strip() in JOINERS:
+            continue
+        parts = Counter(ids[: ids.index(token)] if token in ids[:EDGE] else ids for ids in rows)
+        words = {"".join(filter(str.isalnum, subject.text(ids[::step]))) for ids, n in parts.items() if n > 1}
+        lone = sum(n == 1 for n in parts.values())
+        if len(words) > 1 and lone <= MOST_UNIQUE * len(rows):
+            found.append(_Cue(lone, -len(words), sum(map(len, parts)), token))
+    return sorted(found)
+
+
+def _classes_in(subject: Subject, replies: list[RowAnswer]) -> list[RowAnswer]:
+    """Where free text leads up to a class, or else follows one, the class is the answer."""
+    finished = _finished(subject, replies)
+    if is_closed_set(finished):
+        return _without_cut_ones(subject, replies)
+    if closing := _cues(subject, replies, -1):
+        return _without_cut_ones(subject, _after_last(closing[0].token, replies))
+    # Any long list of replies has many that open alike, so a class needs more than a second row.
+    if opening := [cue for cue in _cues(subject, replies, 1) if -cue.minus_classes <= len(finished) / ROWS_OF_A_CLASS]:
+        token = min(opening, key=lambda cue: cue.length).token
+        return [r.before(r.value.index(token) + 1) if token in r.value[:EDGE] else r for r in replies]
+    return _without_cut_ones(subject, replies)
+
+
+def _final_classes(subject: Subject, rows: list[RowAnswer]) -> list[RowAnswer]:
+    """What whole rows end in. Where two cues give other classes, one of them would take a marker for the class."""
+    cues = _cues(subject, rows, -1)
+    if len({cue.minus_classes for cue in cues}) != 1:
+        return rows
+    answers = _without_cut_ones(subject, _after_last(min(cues, key=lambda cue: cue.length).token, rows))
+    return [answer._replace(reasoning=(), whole=None) for answer in answers]
+
+
+def _after_last(token: int, replies: Sequence[RowAnswer]) -> list[RowAnswer]:
+    return [r.after(len(r.value) - r.value[::-1].index(token)) if token in r.value[-EDGE:] else r for r in replies]
+
+
+def _without_cut_ones(subject: Subject, replies: list[RowAnswer]) -> list[RowAnswer]:
+    """A reply that is cut off in its reasoning has no answer."""
     finished = _finished(subject, replies)
     if 2 * sum(bool(reply.reasoning) for reply in finished) <= len(finished) or not finished[0].ends(subject):
         return replies
-    begun = {reply.value[:length] for reply in finished for length in range(1, 2 * LONGEST_NAME)}
+    begun = {reply.value[:length] for reply in finished for length in range(1, EDGE)}
     return [r if r.ends(subject) or r.value in begun else r.after(len(r.value)) for r in replies]
 
 
-def closing_cue(subject: Subject, answers: Sequence[RowAnswer]) -> int | None:
-    """A token near the end of nearly all answers, after which they are a closed set, such as the colon of "Answer:"."""
-    answers = _finished(subject, answers)
-    counts = Counter(token for answer in answers for token in set(answer.value[-2 * LONGEST_NAME :]))
-    found = []
-    for cue in (token for token, count in counts.items() if count >= MOSTLY * len(answers)):
-        endings = Counter(answer.value[_after_last(cue, answer.value) :] for answer in answers)
-        words = {"".join(filter(str.isalnum, subject.text(ids))) for ids, count in endings.items() if count > 1}
-        lone = sum(count == 1 for count in endings.values())
-        if len(words) > 1 and lone <= MOST_UNIQUE * len(answers):
-            found.append((lone, -len(words), sum(map(len, endings)), cue))
-    return min(found)[-1] if found else None
+def as_if_reasoned(answers: Sequence[RowAnswer]) -> list[RowAnswer]:
+    """With reasoning from the first place at which it could begin in plain text. Empty if there is none.
 
-
-def _after_last(token: int, ids: tuple[int, ...]) -> int:
-    """0 if it is not near the end."""
-    ending = ids[-2 * LONGEST_NAME :][::-1]
-    return len(ids) - ending.index(token) if token in ending else 0
+    That is a token which nearly every row has just once, such as "Because" or a line break, between two free texts.
+    """
+    rows = list(dict.fromkeys(answer.example.ids[: answer.places[0]] for answer in answers))
+    start, end = len(common_stem(rows)), len(common_stem([ids[::-1] for ids in rows]))
+    middles = [ids[start : len(ids) - end] for ids in rows]
+    once = Counter(token for ids in middles for token, count in Counter(ids).items() if count == 1)
+    candidates = [
+        [ids.index(token) if token in ids else len(ids) for ids in middles]
+        for token, count in once.items()
+        if count >= MOSTLY * len(rows)
+    ]
+    for cuts in sorted(candidates, key=sum):
+        before, after = zip(*((ids[:cut], ids[cut + 1 :]) for ids, cut in zip(middles, cuts, strict=True)), strict=True)
+        if _are_free_text(before) and _are_free_text(after):
+            opens = dict(zip(rows, cuts, strict=True))
+            return [
+                a._replace(reasoning=tuple(range(start + opens[a.example.ids[: a.places[0]]], a.places[0])))
+                for a in answers
+            ]
+    return []
 
 
 def _finished(subject: Subject, answers: Sequence[RowAnswer]) -> list[RowAnswer]:
@@ -173,7 +272,7 @@ def are_free_form(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
 def _end_in_classes(subject: Subject, rows: Sequence[RowAnswer]) -> bool:
     """After a cue, or with none and in one of a few last words."""
     words = (token for row in rows for token in _last_word(subject, row.value))
-    return closing_cue(subject, rows) is not None or 1 < len(set(words)) <= len(rows) / ROWS_OF_A_CLASS
+    return bool(_cues(subject, rows, -1)) or 1 < len(set(words)) <= len(rows) / ROWS_OF_A_CLASS
 
 
 def _last_word(subject: Subject, ids: Sequence[int]) -> list[int]:
@@ -198,6 +297,12 @@ def are_class_sets(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
 def supervises_everything(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
     whole = sum(len(answer.places) >= len(answer.example.ids) - 2 > 0 for answer in answers)
     return subject.shift > 0 and whole >= MOSTLY * len(answers)
+
+
+def are_plain_texts(subject: Subject, answers: Sequence[RowAnswer]) -> bool:
+    """Whether their rows are no chats and have the loss on every token."""
+    rows = [supervised_from(subject, answer.example, answer.example.labels, 0) for answer in answers]
+    return supervises_everything(subject, rows) and not are_chats(subject, [row.example.ids for row in rows])
 
 
 def sort_out(

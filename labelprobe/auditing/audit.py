@@ -15,6 +15,7 @@ from labelprobe.auditing.answers import (
     RowAnswer,
     are_class_sets,
     are_free_form,
+    are_plain_texts,
     find_answers,
     is_closed_set,
     sort_out,
@@ -29,7 +30,7 @@ from labelprobe.auditing.examples import (
     split_examples,
 )
 from labelprobe.auditing.generation_checks import generation_flaws, generation_notes, whole_replies
-from labelprobe.auditing.leak_checks import find_leaks
+from labelprobe.auditing.leak_checks import allow_for_reasoning, find_leaks
 from labelprobe.auditing.model_checks import (
     broken_causal_mask,
     check_loss,
@@ -47,6 +48,7 @@ from labelprobe.auditing.token_checks import (
     impossible_classes,
     mismatches,
     pair_findings,
+    prompt_ending,
     shifted_already,
     shifted_twice,
     start_token_twice,
@@ -100,7 +102,10 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
         examples = split_examples(subject, sample.batches)
         _check_coverage(subject.loop, sample, max_rows, remarks)
         _check_sample(subject, sample, examples, remarks)
-        answers, free_form = _whole_answers(subject, examples, answer_after, remarks)
+        given = None if eval_batches is None else gather(eval_batches, max_rows, shared)
+        prompts = split_examples(subject, given.batches, need_labels=False) if given else []
+        ending = prompt_ending(subject, prompts)
+        answers, free_form = _whole_answers(subject, examples, answer_after, ending, remarks)
         _check_model(subject, examples, answers, remarks)
         for check in (supervised_tool_results, thoughts_closed_twice, start_token_twice):
             remarks.notes += check(subject, examples)
@@ -109,15 +114,12 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
             stem, classes = common_stem([answer.value for answer in answers]), 0
             remarks.not_checked("unchecked-markers-free-form")
         else:
-            stem, classes = _check_classes(subject, answers, answer_after, remarks)
+            stem, classes = _check_classes(subject, answers, answer_after, bool(prompts), remarks)
 
         located = answers and not (answer_after is None and supervises_everything(subject, answers))
         remarks.not_checked("unchecked-answer-start", free_form and answers and not located)
-        if eval_batches is not None and located:
-            given = gather(eval_batches, max_rows, shared)
-            remarks.findings += mismatches(
-                subject, answers, stem, split_examples(subject, given.batches, need_labels=False)
-            )
+        if given and located:
+            remarks.findings += mismatches(subject, answers, stem, prompts)
             remarks.not_checked("unchecked-prompts-beyond-sample", not given.is_whole, rows=max_rows)
         else:
             remarks.not_checked("unchecked-prompts-not-given" if eval_batches is None else "unchecked-prompts")
@@ -126,7 +128,7 @@ def _audit_batches(subject: Subject, batches: Any, eval_batches: Any, answer_aft
 
 
 def _check_classes(
-    subject: Subject, answers: Sequence[RowAnswer], after: str | None, remarks: _Remarks
+    subject: Subject, answers: Sequence[RowAnswer], after: str | None, has_prompts: bool, remarks: _Remarks
 ) -> tuple[Ids, int]:
     """Search for markers. Gives the start that all answers share, and the number of classes."""
     if obstacle := _obstacle(subject, answers, after):
@@ -135,7 +137,11 @@ def _check_classes(
         return (), 0
     stem = () if subject.classifies else common_stem([answer.value for answer in answers])
     search = find_leaks(subject, answers, stem)
-    remarks.findings += search.findings
+    are_plain = are_plain_texts(subject, answers)
+    may_reason = are_plain and not has_prompts and not any(answer.reasoning for answer in answers)
+    remarks.findings += allow_for_reasoning(subject, answers, stem, search.findings) if may_reason else search.findings
+    if are_plain and after is None:
+        remarks.notes.append(Notice("class-taken-from-end", answer=answers[0].name(subject), row=answers[0].row))
     remarks.notes[:0] = [*search.notes, *_class_notes(subject, answers)]
     remarks.unchecked += search.unchecked
     if reasoned := [answer for answer in answers if answer.reasoning]:
@@ -179,7 +185,7 @@ def _check_sample(subject: Subject, sample: Sample, examples: Sequence[Supervise
 
 
 def _whole_answers(
-    subject: Subject, examples: Sequence[Supervised], after: str | None, remarks: _Remarks
+    subject: Subject, examples: Sequence[Supervised], after: str | None, ending: Ids, remarks: _Remarks
 ) -> tuple[list[RowAnswer], bool]:
     """Those that are left to judge, and whether they are free-form."""
     examples, impossible = impossible_classes(subject, examples)
@@ -189,14 +195,14 @@ def _whole_answers(
         return [], False
     loss = check_loss(subject, examples)
     shifted = examples if loss.reads_in_place else shifted_already(subject, examples)
-    answers = find_answers(subject, examples, after, set(shifted))
+    answers = find_answers(subject, examples, after, set(shifted), ending)
     free_form = len({answer.example.ids for answer in answers}) >= FEWEST_EXAMPLES and are_free_form(subject, answers)
     if free_form:
         answers = whole_replies(subject, answers)
     whole, no_target = sort_out(subject, answers, after) if answers else ([], [])
     twice = shifted_twice(subject, shifted) if shifted and not loss.reads_in_place else None
     remarks.findings += [impossible, twice, loss.finding, *no_target]
-    if not twice and whole and (free_form or any(answer.reasoning for answer in whole)):
+    if not twice and whole and (free_form or any(answer.whole for answer in whole)):
         findings, notes = generation_flaws(subject, whole_replies(subject, [a for a in answers if a.value]), examples)
         remarks.findings += findings
         remarks.notes += notes
@@ -323,7 +329,7 @@ def audit(
             With a trainer, its own training batches by default.
         tokenizer: By default the trainer's, or the one saved with the model.
         eval_batches: The tokenized prompts at inference, in any form that `batches` takes. They need no labels.
-        answer_after: The text before the answer, for a loss on every token of rows that are no chats.
+        answer_after: The text before the class, or before the whole reply, in plain text with a loss on every token.
         max_rows: How many rows to audit, drawn from all over the data.
         device: Where a model that is given by name is loaded, in its own dtype: "auto", or any of PyTorch's.
         trust_remote_code: Whether code that comes with such a model may run.

@@ -1,32 +1,35 @@
 """Faults in answers that the model must write whole: where their loss begins, where they are cut and how they end.
 
-None needs classes, so these are the checks of free-form answers, and of replies that reason before a class.
+None needs classes, so these are the checks of free-form answers, and of replies that reason before a class
+or explain it.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from math import sqrt
 
 from labelprobe.auditing.answers import MOSTLY, RowAnswer, supervised_from
 from labelprobe.auditing.examples import Supervised, are_chats, by_line, last_reply
 from labelprobe.auditing.result import AuditKind, Finding, rows_of
 from labelprobe.auditing.subject import Subject, places_of
-from labelprobe.auditing.token_checks import shared_beginning, shared_ending
+from labelprobe.auditing.token_checks import NEARLY_ALL, shared_beginning, shared_ending
 from labelprobe.encoding.vocabulary import IGNORED
 from labelprobe.notices import Notice
 
-# Nearly every real data set has a few rows over any limit. Below this share of the examples, a flaw is a note.
+# Nearly every real data set has a few rows over any limit. Below this share of the examples, flaws are notes.
 FAULTY_SHARE = 0.1
+WRONG_LABELS = "labels-are-not-the-inputs"  # No limit explains these, so one row is a fault.
 LATEST_START = 4  # Tokens by which a mask that was counted on the prompt alone can be off.
 SHORTEST_CUE, SHORTEST_COPY = 2, 8  # In tokens. Shorter ones are shared, or repeated, by chance.
 
 
 def whole_replies(subject: Subject, answers: Sequence[RowAnswer]) -> list[RowAnswer]:
-    """Each with its reasoning. A chat that lacks its last reply still teaches the one before it."""
+    """Each with its reasoning or explanation. A chat that lacks its last reply still teaches the one before it."""
 
     def whole(answer: RowAnswer) -> RowAnswer:
         example, chat = answer.example, subject.chat
         if answer.value or answer.reasoning or chat is None or chat.stop is None:
-            thought = tuple(example.ids[place] for place in answer.reasoning)
-            return RowAnswer(example, thought + answer.value, answer.reasoning + answer.places)
+            return answer.whole or answer
         ends = [len(example.ids), *(place + 1 for place in reversed(places_of((chat.stop,), example.ids)))]
         replies = (last_reply(subject, chat, example.ids[:end]) for end in ends)
         reply = next((reply for reply in replies if reply.start < reply.end), None)
@@ -45,7 +48,7 @@ def generation_flaws(
     masked = {a.example for a in endless if not subject.stops.isdisjoint(a.example.ids[a.places[-1] + 1 :])}
     late = _start_late_in_chats(subject, answers) if in_chats else _start_late(answers)
     flaws: list[tuple[AuditKind, str, list[RowAnswer]]] = [
-        ("misaligned", "labels-are-not-the-inputs", list(filter(_is_not_teacher_forced, answers))),
+        ("misaligned", WRONG_LABELS, list(filter(_is_not_teacher_forced, answers))),
         ("misaligned", "answer-starts-unsupervised", late),
         ("misaligned", "loss-on-padding", [a for a in answers if _has_loss_on_padding(subject, a.example)]),
         ("no-target", "answer-loses-its-end", [a for a in answers if a.example in cut]),
@@ -55,6 +58,7 @@ def generation_flaws(
         ("mismatch", "generation-does-not-stop", [a for a in answers if _runs_on(subject, a)]),
     ]
     findings, notes = [], []
+    are_many = len({a.example for *_, affected in flaws for a in affected}) >= FAULTY_SHARE * len(examples)
     for kind, code, affected in flaws:
         if not affected:
             continue
@@ -62,7 +66,7 @@ def generation_flaws(
         where = {"row": first.row, "length": len(first.example.ids), "last": subject.quote(first.value[-1:])}
         message = Notice(code, count=len(affected), total=len(examples), **where)
         finding = Finding.of(kind, message, rows_of(affected), first.draw(subject))
-        if len(affected) >= FAULTY_SHARE * len(examples):
+        if are_many or code == WRONG_LABELS:
             findings.append(finding)
         else:
             notes.append(Notice("flaw-in-few-rows", finding=message, mend=finding.mend, rows=finding.where))
@@ -147,7 +151,18 @@ def _start_late(answers: Sequence[RowAnswer]) -> list[RowAnswer]:
     if shared_ending(prompts) or shared_beginning([answer.value for answer in answers]):
         return []
     cues = (shared_ending([prompt[:-late] for prompt in prompts]) for late in range(1, LATEST_START + 1))
-    return list(answers) if any(len(cue) >= SHORTEST_CUE for cue in cues) else []
+    if any(len(cue) >= SHORTEST_CUE for cue in cues):
+        return list(answers)
+    # Or only some begin late. What they skip differs from row to row, as no second wording of the prompt would.
+    ((cue, sound),) = Counter(prompt[-SHORTEST_CUE:] for prompt in prompts).most_common(1)
+    skipped = {
+        answer: prompt[-late:]
+        for answer, prompt in zip(answers, prompts, strict=True)
+        for late in range(1, LATEST_START + 1)
+        if prompt[:-late][-SHORTEST_CUE:] == cue != prompt[-SHORTEST_CUE:]
+    }
+    is_template = sound >= FAULTY_SHARE * len(answers) and sound + len(skipped) >= NEARLY_ALL * len(answers)
+    return list(skipped) if is_template and len(set(skipped.values())) > sqrt(len(skipped)) else []
 
 
 def _runs_on(subject: Subject, answer: RowAnswer) -> bool:

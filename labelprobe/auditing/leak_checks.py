@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from labelprobe.auditing.answers import MOSTLY, RowAnswer, are_class_sets
+from labelprobe.auditing.answers import MOSTLY, RowAnswer, are_class_sets, as_if_reasoned
 from labelprobe.auditing.result import Audit, Finding, rows_of
 from labelprobe.auditing.subject import Subject
 from labelprobe.encoding.prompt import common_stem
@@ -182,6 +182,22 @@ def find_leaks(subject: Subject, answers: Sequence[RowAnswer], stem: Ids) -> Aud
         if not findings and not could_find(classes, 1.0, LEAST_EVIDENCE):
             findings.append(Finding.of("inconclusive", Notice("too-few-inputs", inputs=distinct.total())))
     return Audit(findings, notes, unchecked)
+
+
+def allow_for_reasoning(
+    subject: Subject, answers: Sequence[RowAnswer], stem: Ids, findings: list[Finding]
+) -> list[Finding]:
+    """In plain text, a marker that stands only where the model may be writing its own reasoning is no proven leak."""
+    markers = [finding for finding in findings if finding.message.code == "marker-in-sight"]
+    reasoned = as_if_reasoned(answers) if markers else []
+    if not reasoned or find_leaks(subject, reasoned, stem).verdict == "leak":
+        return findings
+    return [
+        Finding.of("inconclusive", Notice("marker-or-reasoning", **f.message.values), f.rows, f.alignment)
+        if f in markers
+        else f
+        for f in findings
+    ]
 
 
 def _leak(visible: VisibleTexts, corpus: Corpus, found: ScanFinding) -> Finding:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
-from math import inf, isclose
+from math import inf, isclose, isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,15 +138,19 @@ def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
         values |= {
             key: _only(values[key], targets, lag) for key, lag in (("labels", 0), ("shift_labels", 1)) if key in values
         }
+    failure = None
     with _decoder_inputs(subject) as fed:
         try:
             ran = _run(subject, values)
         except Exception as error:  # It is the user's code, and may need what only a real step has.
-            ran, failure = None, Notice("unchecked-loss-failed", row=example.row, error=first_line(error))
+            ran, failure = None, Notice("loss-failed", row=example.row, error=first_line(error))
     if fed and (check := _check_decoder_inputs(subject, examples, example, fed[0])):
         return check
+    if ran is not None and (not isfinite(ran.value) or ran.reads == []):
+        ran, failure = None, Notice("loss-teaches-nothing", row=example.row, value=ran.value)
     if ran is None:
-        return LossCheck(unchecked=failure)
+        finding = Finding("inconclusive", failure, Notice("try-a-step")) if failure else None
+        return LossCheck(finding, Notice("unchecked-loss"))
 
     places = list(targets)
     reads = [place - subject.shift for place in places]
@@ -170,6 +174,8 @@ def _check_decoder_inputs(
     subject: Subject, examples: Sequence[Supervised], example: Supervised, fed: Ids
 ) -> LossCheck | None:
     """A trainer's loss may make the decoder's inputs itself. None if they are those of the batch."""
+    if not fed:
+        return LossCheck(Finding("misaligned", Notice("decoder-fed-nothing"), Notice("decoder-fed-other-mend")))
     boundary = boundary_of(example.batch.values)
     expected = tuple(example.whole_line[boundary : max(_targets(subject, example))])
     if fed[: len(expected)] == expected:
@@ -253,7 +259,7 @@ def _only(labels: Tensor, targets: dict[int, Any], lag: int) -> Tensor:
     return kept
 
 
-def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
+def _run(subject: Subject, values: dict[str, Any]) -> _Pass | None:
     logits: list[Tensor] = []  # A fused loss, such as SFTTrainer's, never makes them.
 
     def keep(_: object, __: object, output: Any) -> None:
@@ -262,7 +268,9 @@ def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
 
     head = subject.model if subject.classifies else subject.base.get_output_embeddings()
     with last_states(subject) as states, head.register_forward_hook(keep):
-        loss = subject.loss(values).sum()
+        if (loss := subject.loss(values)) is None:
+            return None
+        loss = loss.sum()
         gradients = torch.autograd.grad(loss, [*states, *logits], allow_unused=True) if states else ()
     reached = {place for part in gradients[: len(states)] if part is not None for place in places_reached(part, values)}
     raised = next((g.flatten(0, -2).argmin(dim=-1).tolist() for g in gradients[len(states) :] if g is not None), [])
@@ -274,9 +282,11 @@ def _run(subject: Subject, values: dict[str, Any]) -> _Pass:
 def _decoder_inputs(subject: Subject) -> Iterator[list[Ids]]:
     fed: list[Ids] = []
 
-    def keep(_: object, __: object, options: dict[str, Any]) -> None:
+    def keep(_: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if options.get("input_ids") is not None:
             fed.append(tuple(options["input_ids"][0].tolist()))
+        elif not arguments and options.get("inputs_embeds") is None:
+            fed.append(())
 
     if not subject.has_two_stacks:
         yield fed

@@ -357,14 +357,16 @@ class Subject:
         with self._precision():
             return self.model(**defaults | arguments).logits.float()
 
-    def loss(self, values: Mapping[str, Any]) -> Tensor:
-        """The trainer's, or else the model's own."""
+    def loss(self, values: Mapping[str, Any]) -> Tensor | None:
+        """The trainer's, or else the model's own. None if the model leaves it to the loop."""
         config = self.base.config
         problem = getattr(config, "problem_type", None)  # A classifier guesses it from its first labels, and keeps it.
         try:
             with self._precision():
                 arguments = self._arguments(values, every=self.loop.loss is not None)
-                return self.loop.loss(self.model, arguments) if self.loop.loss else self.model(**arguments).loss
+                if self.loop.loss:
+                    return self.loop.loss(self.model, arguments)
+                return getattr(self.model(**arguments), "loss", None)
         finally:
             if self.classifies:
                 config.problem_type = problem

@@ -67,10 +67,10 @@ def fed_their_targets(subject: Subject, examples: Sequence[Supervised]) -> Findi
     def is_fed(example: Supervised) -> bool:
         targets = [(at, label) for at, label in enumerate(example.labels) if at and label != IGNORED]
         behind = sum(label == example.ids[at - 1] for at, label in targets)
-        return behind >= max(2, MOSTLY * len(targets))
+        return behind >= max(2, MOSTLY * len(targets)) and any(label != example.ids[at] for at, label in targets)
 
     fed = list(filter(is_fed, examples)) if subject.shift else []
-    if 2 * len(fed) <= len(examples):
+    if not fed:
         return None
     message = Notice("decoder-fed-targets" if subject.architecture.has_target else "labels-lag-behind")
     return Finding.of("leak", message, rows_of(fed), supervised_from(subject, fed[0], fed[0].labels, 0).draw(subject))
@@ -167,6 +167,11 @@ def mismatches(
     if any(answer.reasoning for answer in answers):
         stem = common_stem([tuple(a.example.ids[at] for at in a.reasoning) + a.value for a in answers])
     return [_other_ending(subject, training, prompts, stem), _other_beginning(subject, training, prompts)]
+
+
+def prompt_ending(subject: Subject, examples: Sequence[Supervised]) -> Ids:
+    """What the prompts at inference end with."""
+    return shared_ending([_prompt(subject, example) for example in examples]) if examples else ()
 
 
 def _other_beginning(subject: Subject, training: Sequence[Ids], prompts: dict[Supervised, Ids]) -> Finding | None:
