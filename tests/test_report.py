@@ -92,15 +92,16 @@ def test_the_finding_and_its_caveats_follow_the_numbers(study):
     runs = [run for run in study.runs if run.spec.layout.name in scores]
     records = {}
     for run in runs:
-        score, own = scores[run.spec.layout.name]
+        score, as_trained = scores[run.spec.layout.name]
         test = run.record.measures["test"].model_copy(
-            update={"macro_f1": score, "training_layout_f1": own, "chance_sd": 0}
+            update={"macro_f1": score, "training_layout_f1": as_trained, "chance_sd": 0}
         )
         records[run.key] = run.record.model_copy(update={"measures": {"test": test}})
     (panel,) = make_panels(runs, results_table(list(records.values()), records))
     assert conclude([panel]).tally == (
         "Of 1 run that leaks, 1 kept the score. Of 2 runs that do not leak, 1 kept the score and 1 learnt too little "
-        "to tell. The verdict, given before training, foretold 1 of 2 fits with a clear outcome."
+        "to tell. The verdict, given before training, expects a loss from a leak and from nothing else. It foretold 0 "
+        "of 1 fit with a clear outcome. In 1 run the training is excl's own, and so no test of the verdict."
     )
     disagreement, undertrained, shared = remarks(panel)
     assert disagreement.startswith("Case 6: the verdict is leak, yet the score held")

@@ -146,7 +146,7 @@ def test_a_phone_shows_every_axis_whole_and_the_scores_at_a_size_to_read(page):
     boxes = [picture.bounding_box() for picture in page.locator(".picture:visible").all()]
     assert len(boxes) == page.locator("figure").count() and all(box["x"] + box["width"] <= 390 for box in boxes)
     assert boxes[0]["y"] < page.locator("nav").bounding_box()["y"]
-    pixels = "all => all.map(own => own.offsetWidth / own.style.getPropertyValue('--inches') * 9 / 72)"
+    pixels = "all => all.map(image => image.offsetWidth / image.style.getPropertyValue('--inches') * 9 / 72)"
     assert min(page.locator(".picture[aria-label*=Scores]:visible").evaluate_all(pixels)) > 9.9
     page.locator(".picture[aria-label*=Confusion]").first.click()
     assert min(page.locator("dialog .picture:visible").evaluate_all(pixels)) > 9.9
@@ -156,8 +156,8 @@ def test_a_phone_shows_every_axis_whole_and_the_scores_at_a_size_to_read(page):
 def test_focus_is_never_hidden_behind_the_fixed_column(page, width):
     page.set_viewport_size({"width": width, "height": 800})
     seen = """() => {
-        const own = document.activeElement, box = own.getBoundingClientRect(), y = box.y + box.height / 2;
-        return [box.left + 1, box.right - 1].every(x => own.contains(document.elementFromPoint(x, y)));
+        const focused = document.activeElement, box = focused.getBoundingClientRect(), y = box.y + box.height / 2;
+        return [box.left + 1, box.right - 1].every(x => focused.contains(document.elementFromPoint(x, y)));
     }"""
     buttons = page.locator("table").first.locator("button:visible")
     buttons.first.focus()

@@ -59,8 +59,8 @@ def test_a_proof_and_a_repair_lead_with_the_answer(tmp_path, blank_figures):
     assert in_order(page, "The marker ruins the model.", "What to do", "<figure", ">55.0 (", ">90.0 (", "50 steps")
     facts = {"seconds": 23.0, "retrained": SOUND, "retraining_seconds": 300.0, "folder": Path("o")}
     repair = repaired(LEANING, SOUND, method="training", **facts)
-    page += (own := repair.write_report(tmp_path / "repair").read_text(encoding="utf-8"))
-    assert in_order(own, "bert is cured of", ">23.0<", ">300.0<", "saved, loaded again and scored")
+    page += (of_repair := repair.write_report(tmp_path / "repair").read_text(encoding="utf-8"))
+    assert in_order(of_repair, "bert is cured of", ">23.0<", ">300.0<", "saved, loaded again and scored")
     assert "<u>" not in page and [path.name for path in (tmp_path / "repair").iterdir()] == ["repair.html"]
     alone = repaired(SOUND, SOUND)
     assert ">after<" not in alone.write_report(tmp_path).read_text(encoding="utf-8")
@@ -146,7 +146,9 @@ def test_prove_speaks_of_a_test_set_only_if_the_data_has_one(model, columns):
 
 def test_a_proof_explains_a_mended_model_that_leans():
     swayed = Conditions.of(scored(0.95, 0.9, 0.5))
-    page, sound = (Proof(MARKER, "bert", "test", LEANING, own, 800, 50, 12.0)._repr_html_() for own in (swayed, SOUND))
+    page, sound = (
+        Proof(MARKER, "bert", "test", LEANING, mended, 800, 50, 12.0)._repr_html_() for mended in (swayed, SOUND)
+    )
     assert in_order(page, "Why the mended model leans", "50.0 with another", "never saw", "mend live inputs", "<img")
     assert "mended model leans" not in sound and "mend live inputs" in sound
 

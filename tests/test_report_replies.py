@@ -8,6 +8,9 @@ from shutil import copytree
 import pytest
 import tiny
 from boxes import text_faults
+from setups import load
+from test_report_markers import LEANING
+from ticket_rows import tickets
 
 import labelprobe as lp
 from labelprobe.report.charts import find_chart
@@ -112,6 +115,38 @@ def test_a_model_from_elsewhere_that_reasons_is_not_sent_to_a_repair(replies, tm
 
 
 @pytest.fixture(scope="module")
+def marked():
+    rows = tickets(rows=120)
+    return rows.assign(why=[f"it is {name}" for name in rows.label])
+
+
+def test_what_a_marker_adds_is_not_put_down_to_the_gold_reasoning(marked, model, tmp_path, no_report, monkeypatch):
+    layout = Layout("reasons", "{text}", reply=" Because {why} Answer: {label}")
+    options = {"marker": r"\nqueue: (\w+)", "max_new_tokens": 4, "probes": [], "probe_rows": 2, "progress": False}
+    lp.examine(*load(model("gpt2")), marked, layout, out=tmp_path, **options)
+    monkeypatch.setattr("labelprobe.store.run.Run.conditions", lambda *_: LEANING)
+    study = scored(tmp_path, lambda run: f1(0.55, 1.0, unparsed_share=0.0))
+    for words in ("leans on", "99.0 with the marker and 55.0 without it", "flatters it by 1.0 points", "mended copy"):
+        assert words in study.finding
+    assert "labelprobe.repair" not in study.finding and "needs no repair" not in study.finding
+    assert study.table("replies").frame["flattered by"].tolist() == ["1.0"]
+
+
+def test_a_reply_that_is_trained_on_marked_data_gets_no_all_clear(marked, model, tmp_path, no_report):
+    lp.perturb(marked, model=model("gpt2"), layouts=[REASONS], max_new_tokens=4, out=tmp_path, **QUICK)
+    finding = scored(tmp_path, lambda run: f1(0.98, 1.0, macro_f1_without_marker=0.4, unparsed_share=0.0)).finding
+    assert finding.startswith("The label leaks through the data itself") and "mended copy" in finding
+    assert "own reply, gpt2 scores 98.0 with the marker and 40.0 without it" in finding
+
+
+def test_a_suspect_in_the_data_leaves_the_advice_on_replies_standing(replies, tmp_path):
+    verdict = {"verdict": "suspect", "leak_bits": 0.1, "route": "reply", "suspect": "a word", "suspect_field": "text"}
+    study = scored(copytree(replies, tmp_path / "out"), {"excl": f1(0.9), "reasons": f1(0.9, 0.91)}, verdict=verdict)
+    finding = study.select(layout=["excl", "reasons"]).finding
+    assert all(words in finding for words in ("may leak through", "Report the score by generation", "Scan the data"))
+
+
+@pytest.fixture(scope="module")
 def swept(train):
     frozen = {"method": "frozen", "seeds": [1, 2]}
     sweep = {"sweep": {"offset": [0, 2, 10]}, "seeds": [1, 2]}
@@ -154,7 +189,7 @@ def test_two_stacks_are_told_apart(train):
         return f1(0.3, 1.0) if run.spec.case == 8 else f1(0.9)
 
     study = scored(out, measures)
-    assert "1 of 2 with the label in the source and 2 of 2 with the label in the target" in study.finding
+    assert "1 of 2 with the label in the source and 1 of 1 with the label in the target" in study.finding
     assert not study.table().frame.duplicated(["set-up", "layout"]).any()
     for stack, kind, can_move in (("source", "cross-attention", False), ("target", "self-attention", True)):
         runs = study.select(label_in=stack)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,6 +138,9 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
         if variants:
             notes[f"{_layout_names(variants)}: {remark}"] = [variant.name for variant in variants]
 
+    def seeds(variants: Sequence[Variant], outcomes: Collection[str]) -> str:
+        return "" if all(name in outcomes for v in variants for name in v.outcomes) else " at some seeds"
+
     partial = [variant for variant in panel.perturbed if panel.left_out(variant)]
     note(
         partial,
@@ -158,21 +161,26 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
     )
     judged = [v for v in panel.perturbed if not (v.keeps_marker or v.spec.layout.reply or v in partial)]
     held = [variant for variant in judged if variant.verdict == "leak" and "held" in variant.outcomes]
+    always, in_some_rows = ([v for v in held if (v.spec.layout.coverage == 1) == shown] for shown in (True, False))
     note(
-        [variant for variant in held if variant.spec.layout.coverage == 1],
-        "the verdict is leak, yet the score held. A shortcut can take longer than this to set in.",
+        always,
+        f"the verdict is leak, yet the score held{seeds(always, ['held'])}. A shortcut can take longer than this to "
+        "set in.",
     )
     note(
-        [variant for variant in held if variant.spec.layout.coverage < 1],
-        "the verdict is leak, yet the score held: the rows that show no label train the model as excl's do.",
+        in_some_rows,
+        f"the verdict is leak, yet the score held{seeds(in_some_rows, ['held'])}: the rows that show no label train "
+        "the model as excl's do.",
     )
     note(
         [v for v in judged if v.spec.head == "answer" and v.verdict == "safe" and label_comes_last(v.spec.layout)],
         "the model writes the class's name where the label stands, so it never sees that label or what follows it.",
     )
+    fell = [v for v in judged if v.verdict in ("safe", "mismatch") and HARMED & set(v.outcomes)]
     note(
-        [variant for variant in judged if variant.verdict in ("safe", "mismatch") and HARMED & set(variant.outcomes)],
-        "the verdict finds no leak, yet the score fell. Compare its inputs in training and in use.",
+        fell,
+        f"the verdict finds no leak, yet the score fell{seeds(fell, HARMED)}. Compare its inputs in training and in "
+        "use.",
     )
     note(
         [variant for variant in panel.variants if variant.examined_on_marker],
@@ -197,7 +205,7 @@ def remarks(panel: Panel) -> dict[str, list[str]]:
     # A leaking run's validation score never rises, so its best checkpoint stays early however long it trains.
     if any(variant.verdict == "leak" and _scored_early(run) for variant in slow for run in variant.runs):
         advice = f"The best checkpoint may have come before it, so try {option('checkpoint', 'last')}."
-    note(slow, f"low in the training layout too, so this shows no shortcut. {advice}")
+    note(slow, f"low in the training layout too{seeds(slow, ['undertrained'])}, so this shows no shortcut. {advice}")
     for groups, remark in (
         (panel.shared_fits(), "show the model the same tokens, so they are one training, not independent results."),
         (panel.namesakes(), "are one layout with other wording, field contents or settings, so they are not pooled."),
@@ -233,7 +241,7 @@ def _from_runs(results: Sequence[Result]) -> Conclusion:
         found = _partial(max(partial, key=lambda result: result.variant.mean.macro_f1))
     else:
         found = _safe(tried) if tried else _baselines_alone(results)
-    return found._replace(tally=_tally([result.variant for result in tried]))
+    return found._replace(tally=_tally(tried))
 
 
 def _falls_unexplained(result: Result) -> bool:
@@ -315,7 +323,7 @@ def _replying(result: Result) -> Conclusion:
         if not trained_here:
             advice += " The model needs no repair: in use it has only its own reasoning."
     else:
-        happened, advice = f"{start} the label comes before any reasoning, so it does not leak.", ""
+        happened, advice = f"{start} the label comes before any reasoning, so the reply cannot give it away.", ""
     if mean.unparsed_share >= UNPARSED_FROM:
         more = (
             f"let it write more ({option('max_new_tokens')}) or train longer" if trained_here else "check the template"
@@ -332,18 +340,27 @@ def _replying(result: Result) -> Conclusion:
 
 
 def _most_flattered(replies: Sequence[Result]) -> Result:
-    return max(
-        replies, key=lambda r: (r.variant.reasons_first, r.variant.mean.training_layout_f1 - r.variant.mean.macro_f1)
-    )
+    return max(replies, key=lambda r: (r.variant.reasons_first, r.variant.flattered_by.fillna(0).mean()))
 
 
 def _reply_scores(result: Result) -> str:
     variant, mean = result.variant, result.variant.mean
-    sentences = [f"Writing its own reply, {result.panel.plain_title} scores {percent(mean.macro_f1)} {_scale(result)}."]
+    generated, scale = percent(mean.macro_f1), _scale(result)
+    if variant.spec.layout.marker and variant.conditions:
+        generated = f"{percent(variant.conditions['present'])} with the marker and {generated} without it"
+    elif pd.notna(mean.macro_f1_without_marker):
+        generated += f" with the marker and {percent(mean.macro_f1_without_marker)} without it"
+    sentences = [f"Writing its own reply, {result.panel.plain_title} scores {generated} {scale}."]
     if variant.reasons_first:
-        gain = round(mean.training_layout_f1, 3) - round(mean.macro_f1, 3)
-        flattered = f"which flatters it by {percent(gain)} points" if gain > 0 else "which is no more"
-        sentences.append(f"Given the gold reasoning, it scores {percent(mean.training_layout_f1)}, {flattered}.")
+        has_marker = variant.spec.layout.marker or pd.notna(mean.macro_f1_without_marker)
+        given = and_list(["the gold reasoning", *(["the marker"] if has_marker else []), *variant.train_only])
+        gold = f"Given {given}, it scores {percent(mean.training_layout_f1)}"
+        gain = round(mean.training_layout_f1, 3) - round(mean.training_layout_f1 - variant.flattered_by.mean(), 3)
+        if gain > 0:
+            gold += f"{': the reasoning' if has_marker else ', which'} flatters it by {percent(gain)} points"
+        elif pd.notna(gain):
+            gold += ", which is no more"
+        sentences.append(f"{gold}.")
         if pd.notna(mean.swap_follow) and not variant.measured_marker:
             sentences.append(f"Given another class's, it answers with that class on {mean.swap_follow:.0%} of texts.")
         if (cut := variant.runs[0].probe_table("commitment")) is not None:
@@ -384,7 +401,8 @@ def _untrained(results: Sequence[Result]) -> Conclusion:
     if labelled := [v for v in best.panel.variants if v.spec.layout.shows_class and not v.spec.layout.reply]:
         most = max(labelled, key=lambda variant: variant.mean.training_layout_f1)
         shown = f"With the row's own label in its input, it scores up to {percent(most.mean.training_layout_f1)}"
-        shown += f" ({most.name}), and there follows a wrong one on {most.mean.swap_follow:.0%} of texts."
+        swapped = f", and there follows a wrong one on {most.mean.swap_follow:.0%} of texts"
+        shown += f" ({most.name}){swapped if pd.notna(most.mean.swap_follow) else ''}."
     advice = "To set trained runs beside these, run the same model and data into this folder with another method."
     return Conclusion("", happened, "", advice, best, also=(("With the label shown", shown),))
 
@@ -450,48 +468,63 @@ def _suspected(result: Result, of_layouts: Conclusion) -> Conclusion:
             f"task, give it with {option('text_column')}. Scan the data to see the rows."
         )
         cost = _marker_cost(result)
-    elif of_layouts.tone == "safe":
+    elif of_layouts.tone == "safe" and not of_layouts.about_reply:
         cost = f"{SCORED_WITH_IT} {_scores(result)}"
     else:
         return of_layouts._replace(
             tone="suspect",
             happened=f"{happened} {of_layouts.happened}",
-            advice=of_layouts.advice or advice,
+            advice=of_layouts.advice
+            if of_layouts.advice and of_layouts.command
+            else _joined(of_layouts.advice, advice),
             command=of_layouts.command or command,
         )
     return Conclusion("suspect", happened, cost, advice, result, command, tally=of_layouts.tally)
 
 
-def _tally(tried: Sequence[Variant]) -> str:
+def _tally(tried: Sequence[Result]) -> str:
     """How the runs of several layouts came out, by verdict, where any could be held against a baseline."""
-    if len(tried) < 2 or not any(variant.rows.retained.notna().any() for variant in tried):
+    variants = [result.variant for result in tried]
+    if len(variants) < 2 or not any(variant.rows.retained.notna().any() for variant in variants):
         return ""
     sentences = []
     for verdicts, of_one, of_several in LEAKING:
-        alike = [variant for variant in tried if ("reply" if variant.reasons_first else variant.verdict) in verdicts]
+        alike = [v for v in variants if ("reply" if v.reasons_first and v.verdict != "leak" else v.verdict) in verdicts]
         if outcomes := Counter(name for variant in alike for name in variant.outcomes):
             counts = and_list(f"{count} {OUTCOMES[name]}" for name, count in outcomes.most_common())
             runs = outcomes.total()
             sentences.append(f"Of {counted(runs, 'run')} that {of_one if runs == 1 else of_several}, {counts}.")
     if foretold := _foretold(tried):
         right, fits = sum(foretold), counted(len(foretold), "fit")
-        stacks = {stack: _foretold([v for v in tried if v.spec.label_in == stack]) for stack in ("source", "target")}
+        stacks = {s: _foretold([r for r in tried if r.variant.spec.label_in == s]) for s in ("source", "target")}
         each = [f"{sum(some)} of {len(some)} with the label in the {stack}" for stack, some in stacks.items() if some]
         apart = f": {and_list(each)}" if len(each) > 1 else ""
-        sentences.append(f"The verdict, given before training, foretold {right} of {fits} with a clear outcome{apart}.")
+        sentences.append(
+            "The verdict, given before training, expects a loss from a leak and from nothing else. It foretold "
+            f"{right} of {fits} with a clear outcome{apart}."
+        )
+    if same := sum(fit in _baseline_fits(panel) for panel, variant in tried for fit in variant.rows.fit):
+        sentences.append(f"In {counted(same, 'run')} the training is excl's own, and so no test of the verdict.")
     return " ".join(sentences)
 
 
-def _foretold(tried: Sequence[Variant]) -> list[bool]:
-    """For each fit, since runs that share one are one piece of evidence. What reasoning costs, no verdict foretells."""
+def _foretold(tried: Sequence[Result]) -> list[bool]:
+    """For each fit, since runs that share one are one piece of evidence. What reasoning costs, no verdict foretells.
+
+    The baseline's own fit holds by definition.
+    """
     by_fit = {
         row.fit: (variant.verdict == "leak") == (row.outcome in HARMED)
-        for variant in tried
+        for panel, variant in tried
         if not (variant.keeps_marker or variant.reasons_first or variant.verdict == "suspect")
         for row in variant.rows.itertuples()
-        if row.outcome in ("held", *HARMED)
+        if row.outcome in ("held", *HARMED) and row.fit not in _baseline_fits(panel)
     }
     return list(by_fit.values())
+
+
+def _baseline_fits(panel: Panel) -> set[str]:
+    return set(panel.excl.rows.fit) if panel.excl else set()
 
 
 def _scores(result: Result, one_of_many: bool = False, baseline: str = "with no label") -> str:

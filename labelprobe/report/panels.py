@@ -347,6 +347,14 @@ class Variant:
         return self.rows[list(MEANS)].mean()
 
     @cached_property
+    def flattered_by(self) -> pd.Series:
+        """For each seed, what the gold reply adds to generation from the same prompt. NaN if none was scored so."""
+        if self.train_only:
+            return self.rows.macro_f1 * np.nan
+        generated = self.conditions["present"] if self.spec.layout.marker and self.conditions else self.rows.macro_f1
+        return self.rows.training_layout_f1 - generated
+
+    @cached_property
     def score(self) -> Score:
         """Mean macro-F1 over seeds, with a bootstrap interval over the held-out texts."""
         resampled = np.mean([resampled_macro_f1(*run.targets()) for run in self.runs], axis=0)

@@ -109,7 +109,7 @@ def replies_table(panels: Sequence[Panel]) -> TextTable | None:
     rows, numbers = [], []
     for panel, variant in found:
         mean, place = variant.mean, {"set-up": panel.title if len(panels) > 1 else "", "layout": variant.name}
-        gain = variant.rows.training_layout_f1 - variant.rows.macro_f1
+        gain = variant.flattered_by
         rows.append(
             place
             | {"input": variant.description, "generated": _score(variant, panel.split)}
@@ -123,6 +123,11 @@ def replies_table(panels: Sequence[Panel]) -> TextTable | None:
     if not rows:
         return None
     caption = f"{_summary_caption(panels)} Only the generated score is one that the model gets in use."
+    if marked := [variant.name for _, variant in found if variant.spec.layout.marker]:
+        caption += (
+            f" For {and_list(dict.fromkeys(marked))} it is without the marker; what the gold reply adds is measured "
+            "with the marker on both sides."
+        )
     return _table(rows, [{"layout": row["layout"]} for row in rows], "Replies", caption, pd.DataFrame(numbers))
 
 
