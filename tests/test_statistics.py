@@ -55,7 +55,9 @@ def panels(study, score, seeds=SEEDS):
     for run in runs:
         spec = run.spec
         value = score(spec.head == "voc", spec.instruction != "none", not spec.is_baseline, spec.seed)
-        measures = {split: own.model_copy(update={"macro_f1": value}) for split, own in run.record.measures.items()}
+        measures = {
+            split: measured.model_copy(update={"macro_f1": value}) for split, measured in run.record.measures.items()
+        }
         run.record = run.record.model_copy(update={"measures": measures})
     records = {run.key: run.record for run in runs}
     return make_panels(runs, results_table(list(records.values()), records))

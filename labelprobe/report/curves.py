@@ -191,7 +191,7 @@ def field_table(panel: Panel) -> pd.DataFrame:
     parts = pd.concat(_attention(variant.runs[0])[["role", "field"]].drop_duplicates() for variant in panel.variants)
     if len(set(part_names(parts.reset_index(drop=True))) - {FIXED, LABEL, MARKER}) < 2:
         return pd.DataFrame()
-    return stacked({variant.name: _by_field(variant) for variant in panel.variants})
+    return stacked({v.name: _by_field(v) for v in panel.variants if v.runs[0].has_gold_replies()})
 
 
 def stacked(tables: Mapping[str, pd.DataFrame | None]) -> pd.DataFrame:

@@ -334,7 +334,8 @@ def _replying(result: Result) -> Conclusion:
     cost = _reply_scores(result)
     if panel.excl:
         cost += f" Trained with no reply, it scores {percent(panel.excl.mean.macro_f1)}."
-    is_sound = holds(mean.macro_f1, mean.training_layout_f1, chance) and not result.is_harmed
+    reference = mean.macro_f1 if pd.isna(mean.training_layout_f1) else mean.training_layout_f1
+    is_sound = holds(mean.macro_f1, reference, chance) and not result.is_harmed
     tone = "safe" if is_sound else "mismatch"
     return Conclusion(tone, happened, cost, advice, result, "" if advice else _scan_command(result), about_reply=True)
 
@@ -351,7 +352,9 @@ def _reply_scores(result: Result) -> str:
     elif pd.notna(mean.macro_f1_without_marker):
         generated += f" with the marker and {percent(mean.macro_f1_without_marker)} without it"
     sentences = [f"Writing its own reply, {result.panel.plain_title} scores {generated} {scale}."]
-    if variant.reasons_first:
+    if pd.isna(mean.training_layout_f1):
+        sentences.append(f"The {result.panel.split} rows lack gold replies, so there is no score with those.")
+    elif variant.reasons_first:
         has_marker = variant.spec.layout.marker or pd.notna(mean.macro_f1_without_marker)
         given = and_list(["the gold reasoning", *(["the marker"] if has_marker else []), *variant.train_only])
         gold = f"Given {given}, it scores {percent(mean.training_layout_f1)}"
@@ -535,7 +538,7 @@ def _scores(result: Result, one_of_many: bool = False, baseline: str = "with no 
         clean = f"scores {percent(panel.excl.mean.macro_f1)} {_scale(result)}, which is" if panel.excl else "is"
         return f"These runs are too weak to measure it: even trained {baseline}, {model} {clean} too near guessing."
     scores = f"{percent(mean.macro_f1)} in use {_scale(result)}"
-    if percent(mean.training_layout_f1) != percent(mean.macro_f1):
+    if pd.notna(mean.training_layout_f1) and percent(mean.training_layout_f1) != percent(mean.macro_f1):
         scores = f"{percent(mean.training_layout_f1)} on inputs like those it trained on, and {scores}"
     means = {split: variant.mean_score(split) for split in panel.further_splits}
     if further := [f"{percent(score)} on {split}" for split, score in means.items() if pd.notna(score)]:

@@ -189,7 +189,10 @@ class PairedTests:
 def seed_scores(variant: Variant, split: str, metric: str) -> dict[int, float]:
     """The score of each seed that was measured on the split."""
     measured = [run for run in variant.runs if split in run.record.measures]
-    return {run.spec.seed: getattr(run.record.measures[split], metric) for run in measured}
+    scores = {run.spec.seed: getattr(run.record.measures[split], metric) for run in measured}
+    if None in scores.values():
+        raise InputError(f"{variant.name} has no {metric} on {split}, whose rows lack their gold replies.")
+    return scores
 
 
 def _by_seed(terms: Terms, split: str, metric: str) -> dict[int, float]:

@@ -20,7 +20,7 @@ function applySwitches() {
   const chosen = [...new FormData(switches)].filter(([, value]) => value);
   const layout = switches.elements.layout?.value;
   // The baseline stays, since every layout is read against it.
-  const other = (own) => Boolean(layout) && own !== layout && own !== "excl";
+  const other = (name) => Boolean(layout) && name !== layout && name !== "excl";
   const differs = ({ dataset }, name, value) =>
     name in dataset && (name === "layout" ? other(dataset.layout) : dataset[name] !== value);
   for (const element of all("[data-data], [data-model], [data-head], [data-method], [data-layout], [data-layouts]")) {

@@ -22,7 +22,7 @@ for (const row of all(".tokens")) roving(row, ".token");
 function drawTokens(row, input, layer, head) {
   const chosen = input.attention.filter((_, at) =>
     [layer, head].every((wanted, axis) => !wanted || !input.heads.length || input.heads[at][axis] === Number(wanted)));
-  const shares = input.tokens.map((_, at) => chosen.reduce((sum, own) => sum + own[at], 0) / chosen.length / 10);
+  const shares = input.tokens.map((_, at) => chosen.reduce((sum, head) => sum + head[at], 0) / chosen.length / 10);
   const most = Math.max(...shares) || 1;
   row.replaceChildren(row.firstElementChild, ...input.tokens.map(({ text, look, tip, seen }, at) => {
     const token = Object.assign(document.createElement("span"), { className: `token ${look}`, textContent: text });
@@ -38,7 +38,7 @@ for (const view of all(".token-view")) {
   let stored;
   form.addEventListener("change", async () => {
     const layouts = await (stored ??= contentOf(view.dataset.source).then(JSON.parse));
-    const { text, stage, layer, head } = Object.fromEntries([...form.elements].map((own) => [own.name, own]));
+    const { text, stage, layer, head } = Object.fromEntries([...form.elements].map((control) => [control.name, control]));
     let byHead = false;
     for (const row of all(".tokens", view)) {
       const input = layouts[row.dataset.layout][text.value]?.[stage.value];
