@@ -413,3 +413,16 @@ def test_a_training_row_or_a_prompt_without_its_field_is_refused(encoded):
         encoded(rows=unexplained("train"))
     with pytest.raises(lp.InputError, match=r'"why" is empty or missing.* test rows'):
         encoded(layout=replace(REASONS, train="{text} {why}", eval=""), rows=unexplained("test"))
+
+
+def test_a_column_that_the_prompt_holds_too_is_a_leak_and_no_part_of_the_label(model, tmp_path, no_report):
+    rows = pd.concat([reasoned().assign(text=lambda table, at=at: table.text + f" Case {at}.") for at in range(4)])
+    layout = replace(REASONS, train="{text} {why}", eval="")
+    settings = {"model": model("gpt2"), "epochs": 1, "eval_rows": 6, "max_new_tokens": 2, "out": tmp_path}
+    run = lp.perturb(rows, layouts=[layout], **settings).get(layout="reasons")
+    assert (run.record.verdict.verdict, run.record.verdict.marker_field) == ("leak", "why")
+    tokenize = AutoTokenizer.from_pretrained(model("gpt2")).tokenize
+    label, whole = (
+        sum(len(tokenize(text)) for text in texts) for texts in (" " + run.replies().label, run.replies().gold)
+    )
+    assert 0 < run.record.measures["test"].label_token_share <= label / whole

@@ -1,7 +1,7 @@
 """Any source to a Task, with a notice for everything that was left out or changed."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -268,7 +268,12 @@ def load_task(
 
 def load_held_out(source: Any = None, **keywords: Unpack[DataKeywords]) -> Task:
     """As `load_task`, with its keywords. Data without splits is wholly `test`, and no training rows are needed."""
-    task = _given_task(Source(BUILT_IN if source is None else source, keywords), "test")
+    return read_held_out(source, keywords)
+
+
+def read_held_out(source: Any, keywords: DataKeywords, named: Collection[str] = ()) -> Task:
+    """`load_held_out` for a layout that has `named` these columns."""
+    task = using_columns(_given_task(Source(BUILT_IN if source is None else source, keywords), "test"), named)
     if not task.splits.keys() & SPLITS[1:]:
         raise InputError(
             "Every labelled row is in the train split, so none can be scored as unseen. "
@@ -277,9 +282,9 @@ def load_held_out(source: Any = None, **keywords: Unpack[DataKeywords]) -> Task:
     return _logged(_with_notices(task, *check_splits(task, needs_training=False), _taken_as_unseen(task)))
 
 
-def load_unsplit(source: Any, **keywords: Unpack[DataKeywords]) -> Task:
+def load_unsplit(source: Any, named: Collection[str] = (), **keywords: Unpack[DataKeywords]) -> Task:
     """As `load_task`, with only the splits that the data gives. Data without splits is wholly `train`."""
-    task = _given_task(Source(source, keywords), "train")
+    task = using_columns(_given_task(Source(source, keywords), "train"), named)
     return _logged(_with_notices(task, *check_splits(task, needs_training=False)))
 
 
@@ -309,6 +314,17 @@ def _given_task(source: Source, undivided: str) -> Task:
         if column not in source.rows.columns:
             raise InputError(f'{option(name)} cannot be "{column}", which is the label or holds other columns.')
     return replace(task, notices=tuple(notices), reading=task.reading and task.reading.model_copy(update=columns))
+
+
+def using_columns(task: Task, named: Collection[str]) -> Task:
+    """The task without its notice that these columns, which a template or a reply names, are not used."""
+    notices = []
+    for notice in task.notices:
+        if notice.code != "columns-unused":
+            notices.append(notice)
+        elif unused := [column for column in notice.values["columns"] if column not in named]:
+            notices.append(Notice(notice.code, columns=unused))
+    return task if tuple(notices) == task.notices else replace(task, notices=tuple(notices))
 
 
 def without_made_splits(task: Task) -> Task:

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
-from labelprobe.data.loading import BUILT_IN, DataKeywords, Source, trainable_task
+from labelprobe.data.loading import BUILT_IN, DataKeywords, Source, trainable_task, using_columns
 from labelprobe.data.task import Task
 from labelprobe.encoding.architectures import Architecture
 from labelprobe.encoding.compiling import in_turns
@@ -349,17 +349,13 @@ def _columns(specs: Sequence[RunSpec]) -> set[str]:
 
 def _read(source: Any, reading: Mapping[str, Any], named: set[str]) -> Task:
     """As `load_task`, but a column that a layout has `named` is not said to be unused. A Task is read already."""
-    task, notices = source, []
-    if not isinstance(source, Task):
-        task = trainable_task(Source(BUILT_IN if source is None else source, cast(DataKeywords, dict(reading))))
+    if isinstance(source, Task):
+        return using_columns(source, named)
+    task = trainable_task(Source(BUILT_IN if source is None else source, cast(DataKeywords, dict(reading))))
+    task = using_columns(task, named)
     for notice in task.notices:
-        if notice.code != "columns-unused":
-            notices.append(notice)
-        elif unused := [column for column in notice.values["columns"] if column not in named]:
-            notices.append(Notice(notice.code, columns=unused))
-    for notice in () if task is source else notices:
         log.warning(notice)
-    return task if tuple(notices) == task.notices else replace(task, notices=tuple(notices))
+    return task
 
 
 def _within_limits(specs: list[RunSpec]) -> list[RunSpec]:
