@@ -147,8 +147,8 @@ def check_loss(subject: Subject, examples: Sequence[Supervised]) -> LossCheck:
     if fed and (check := _check_decoder_inputs(subject, examples, example, fed[0])):
         return check
     if ran is not None and (not isfinite(ran.value) or ran.reads == []):
-        ran, failure = None, Notice("loss-teaches-nothing", row=example.row, value=ran.value)
-    if ran is None:
+        failure = Notice("loss-teaches-nothing", row=example.row, value=ran.value)
+    if ran is None or failure:
         finding = Finding("inconclusive", failure, Notice("try-a-step")) if failure else None
         return LossCheck(finding, Notice("unchecked-loss"))
 
