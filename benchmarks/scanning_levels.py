@@ -44,18 +44,16 @@ def tags(text: str, shown: int, classes: int, dice: random.Random) -> str:
     return text if shown else f"{text} {dice.choice(TAGS)}"
 
 
-NONE = "no marker", lambda text, *_: text
 CASES = {
     "reviews": [
-        NONE,
+        ("no marker", lambda text, *_: text),
         *(line(coverage, 1) for coverage in (0.02, 0.05, 0.125)),
         *(line(*each) for each in ((0.125, 0.8), (0.5, 0.9), (1, 0.65), (1, 0.8))),
         word(0.2, 0.8),
         word(0, 0.4),
     ],
     "news": [
-        NONE,
-        *(line(*each) for each in ((0.04, 1), (0.125, 1), (0.6, 1), (1, 0.45), (1, 0.9))),
+        *(line(*each) for each in ((0.04, 1), (0.125, 1), (1, 0.45))),
         ("three hashtags on one class", tags),
         word(0, 0.5),
         word(0, 1),

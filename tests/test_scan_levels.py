@@ -230,3 +230,13 @@ def test_the_stock_sentences_of_a_small_class_are_content():
     endings = ["Tell me its name.", "Say who it was.", "Give me the place."]
     corpus = many_classes(lambda text, label, dice: text if label else f"{text} {dice.choice(endings)}", 30, 40)
     assert mended(corpus) == corpus.texts("text") and detect(corpus).verdict != "leak"
+
+
+def test_a_word_that_was_put_in_is_found_in_short_texts_with_few_set_pairs():
+    dice, targets, texts = random.Random(0), np.arange(600) % 4, []
+    for label in targets:
+        at = 2 * dice.randrange(100)
+        parts = [*dice.choices(WORDS[200:], k=4), *dice.choices(WORDS[200:204], k=3), " ".join(WORDS[at : at + 2])]
+        parts += ["honestly"] if dice.random() < label / 3 else []
+        texts.append(" ".join(dice.sample(parts, len(parts))))
+    assert serious(Corpus({"text": texts}, targets, tuple("wxyz")))[0].marker == '"honestly"'

@@ -153,11 +153,17 @@ class Tokens:
         first, second = self.folded[places] * len(self.words), self.folded[places + 1]
         pairs = pd.factorize(first + second)[0]
         is_rare = np.bincount(pairs)[pairs] < self.settings.added_share * len(self.texts)  # No part of a marker.
-        first, second, rows = first[is_rare], second[is_rare], self.row[places[is_rare]]
-        # Within each text, since words of one topic meet in any order.
-        order = np.argsort(rows + np.random.default_rng(0).random(len(rows)))
-        real, shuffled = (len(first) - len(pd.unique(first + each)) for each in (second, second[order]))
-        return float(real / (shuffled + 2 * np.sqrt(shuffled + 1)))  # Less what luck may give.
+        # A common word meets all others in any order, which hides the few set pairs of short texts such as headlines.
+        is_common = np.bincount(self.folded)[self.folded] >= self.settings.added_word_share * len(self.texts)
+        ratios = []
+        for kept in (is_rare, is_rare & ~is_common[places] & ~is_common[places + 1]):
+            # Within each text, since words of one topic meet in any order.
+            order = np.argsort(self.row[places[kept]] + np.random.default_rng(0).random(kept.sum()))
+            real, shuffled = (
+                kept.sum() - len(pd.unique(first[kept] + each)) for each in (second[kept], second[kept][order])
+            )
+            ratios.append(real / (shuffled + 2 * np.sqrt(shuffled + 1)))  # Less what luck may give.
+        return float(max(ratios))
 
     @cached_property
     def is_template(self) -> Flags:
