@@ -97,3 +97,10 @@ def test_a_held_out_file_is_scored_whole(model, tmp_path, no_report, form):
     assert run.predictions().text.tolist() == rows.text.tolist()
     assert any("trained on" in notice for notice in run.record.notices)
     assert run.probe_table("linear_probe").row.nunique() == len(rows) // 2
+
+
+def test_a_column_that_the_template_names_is_not_called_unused(model, tmp_path, no_report):
+    data = EVERYDAY.assign(source="web", spare="x").sample(20, random_state=0)
+    layout = Layout("sourced", "{source}: {text} Answer: {label}")
+    (run,) = lp.examine(model("gpt2"), None, data, layout, probes=[], out=tmp_path, **FEW).runs
+    assert [notice.values for notice in run.task.notices if notice.code == "columns-unused"] == [{"columns": ["spare"]}]

@@ -128,7 +128,8 @@ def repair(
     else:
         wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         reading, settings = split_keywords(source, options)
-        task, unseen = _with_unseen_rows(source if isinstance(source, Task) else load_unsplit(source, **reading))
+        named = layout.columns if isinstance(layout, Layout) else ()
+        task, unseen = _with_unseen_rows(source if isinstance(source, Task) else load_unsplit(source, named, **reading))
         opened = partial(working_copy, device=device, trust_remote_code=trust_remote_code)
         reference, marking = None, None
         if retrained is not None:  # It is scored first, so that only one model is in memory at a time.
