@@ -464,7 +464,7 @@ def _baselines_alone(results: Sequence[Result]) -> Conclusion:
 def _suspected(result: Result, of_layouts: Conclusion) -> Conclusion:
     """`of_layouts` is what would be said if the data had no suspect."""
     happened, command = suspicion(result.verdict), _scan_command(result)
-    advice = "Scan the data to see the rows, and judge whether that is part of the task."
+    advice = "Scan the data to see the rows, and judge whether what the field gives away is part of the task."
     if result.variant.keeps_marker:
         advice = (
             "If the field was written with the answer in hand, take it out of the template. If it is part of the "
