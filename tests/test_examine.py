@@ -99,8 +99,9 @@ def test_a_held_out_file_is_scored_whole(model, tmp_path, no_report, form):
     assert run.probe_table("linear_probe").row.nunique() == len(rows) // 2
 
 
-def test_a_column_that_the_template_names_is_not_called_unused(model, tmp_path, no_report):
+def test_a_column_that_the_template_names_is_not_called_unused(model, tmp_path, no_report, caplog):
     data = EVERYDAY.assign(source="web", spare="x").sample(20, random_state=0)
     layout = Layout("sourced", "{source}: {text} Answer: {label}")
-    (run,) = lp.examine(model("gpt2"), None, data, layout, probes=[], out=tmp_path, **FEW).runs
-    assert [notice.values for notice in run.task.notices if notice.code == "columns-unused"] == [{"columns": ["spare"]}]
+    lp.examine(model("gpt2"), None, data, layout, probes=[], out=tmp_path, **FEW)
+    (unused,) = [line for line in caplog.messages if "spare" in line]
+    assert "source" not in unused
