@@ -41,10 +41,24 @@ def write_files(model):
     quiz = rows.assign(
         A="soup", B="rest", C="cash", answer=rows.label.map({"cooking": "A", "health": "B", "money": "C"})
     )
-    tables = {"reviews": rows, "new": rows[["text"]], "pairs": tiny.pair_frame(), "quiz": quiz.drop(columns="label")}
+    explained = tiny.pair_frame().rename(columns={"note": "explanation"})
+    tables = {"reviews": rows, "new": rows[["text"]], "pairs": explained, "quiz": quiz.drop(columns="label")}
     tables |= {"live": pd.read_csv(lp.TICKETS)[["text"]], "tickets": pd.read_csv(lp.TICKETS).head(120)}
     for name, table in tables.items():
         table.to_csv(f"{name}.csv", index=False)
+    explained[["label", "premise", "hypothesis"]].to_csv("train.csv", index=False, header=False)
+    Path("news").mkdir()
+    for label, part in rows.groupby("label"):
+        part[["text"]].to_csv(f"news/{label}.csv", index=False)
+        Path("reviews", label).mkdir(parents=True)
+        for at, text in enumerate(part.text):
+            Path("reviews", label, f"{at}.txt").write_text(text)
+    replies = "It says " + rows.text.str.split().str[-1] + " Answer: " + rows.label
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        for text, reply in zip(rows.text, replies, strict=True)
+    ]
+    rows[["split"]].assign(messages=chats).to_json("chats.jsonl", orient="records", lines=True)
     for name in ("quiz", "questions"):
         choices.to_json(f"{name}.jsonl", orient="records", lines=True)
     joined = tiny.multi_label_frame().assign(label=lambda own: own.label.map("|".join))
@@ -63,15 +77,17 @@ def write_files(model):
         "snli": pairs,
         "snli_revised": pairs,
         "cose": choices,
+        "esnli": explained,
+        "snips-explained": rows.assign(explanation="it is about " + rows.label),
     }
     for name, table in sets.items():
         Path("data", name).mkdir(parents=True)
         for split, part in table.groupby("split"):
-            own, path = part.drop(columns="split"), f"data/{name}/{split}"
+            rest, path = part.drop(columns="split"), f"data/{name}/{split}"
             if name == "cose":
-                own.to_json(f"{path}.jsonl", orient="records", lines=True)
+                rest.to_json(f"{path}.jsonl", orient="records", lines=True)
             else:
-                own.to_csv(
+                rest.to_csv(
                     f"{path}.{'tsv' if 'snli' in name else 'csv'}", sep="\t" if "snli" in name else ",", index=False
                 )
     shutil.copytree("data", "my")
@@ -83,6 +99,7 @@ def write_files(model):
     names = dict(enumerate(sorted(set(tables["tickets"].label))))
     for part in load(model("bert"), AutoModelForSequenceClassification, id2label=names):
         part.save_pretrained("my-model")
+    shutil.copytree(model("llama"), "my-reasoner")
     decoder, tokenizer = load(model("gpt_neox"))
     get_peft_model(decoder, LoraConfig(target_modules=["query_key_value"])).save_pretrained("my-adapter")
     ids = [tokenizer(f"{row.text} Topic: {row.label}")["input_ids"] for row in rows.itertuples()]
@@ -97,7 +114,9 @@ def overridden(words, options):
 
 def standing_in(name, words, model):
     def tiny_model(word):
-        if "/" not in word or not word.startswith(("distilbert/", "google-bert/", "HuggingFaceTB/", "cross-encoder/")):
+        if word.startswith("google/"):
+            return model("t5")
+        if not word.startswith(("distilbert/", "google-bert/", "HuggingFaceTB/", "cross-encoder/")):
             return word
         return model("llama" if "Instruct" in word else "gpt_neox" if "gpt" in word or "Smol" in word else "bert")
 
@@ -107,9 +126,15 @@ def standing_in(name, words, model):
     if name == "perturb" and "--dry-run" not in words:  # One model and one Case stand for all.
         while words.count("--model") > 1:
             del words[words.index("--model") : words.index("--model") + 2]
-        words = overridden(words, ["--cases", "1"] * ("--template" not in words))
+        if not {"--template", "--reply", "--sweep", "--shots", "--answer-pattern"} & set(words):
+            words = overridden(words, ["--cases", "1"])
+    for option, fewer in (("--seeds", "1"), ("--shots", "3")):
+        if option in words:
+            words = overridden(words, [option, fewer])
     if name == "run" and words[0].startswith("examples/"):  # These take hours at any model's size.
         words += ["--dry-run"]
+        if "encoder-decoder" in words[0]:
+            words = overridden(words, ["--model", model("t5")])
     words = overridden(words, ["--prove-tokens", "200"] * ("--prove" in words) + SMALLER.get(name, "").split())
     runs = {
         word: [run for run in lp.load_study(word.partition("/runs")[0]).runs if run.spec.layout.shows_label]
@@ -130,7 +155,8 @@ def test_every_command_runs(model, tmp_path, monkeypatch, no_report, blank_figur
         # These three exit with 1 for what they find.
         if result.exit_code > (name in ("scan", "audit", "repair")) or "error:" in result.stderr:
             failed.append((name, *words, result.stderr[-300:]))
-    assert failed == [] and {name for name, *_ in commands()} == set(ORDER)
+    assert not failed, "\n".join(map(str, failed))
+    assert {name for name, *_ in commands()} == set(ORDER)
 
 
 def test_the_readme_shows_what_the_scan_prints(cli):

@@ -115,6 +115,12 @@ def test_users_text_stays_text_in_markdown_and_junit():
     assert len(failures) == 6 and "<img src=x> [a](http://b.c)" in failures[1].get("message")
 
 
+def test_among_the_rest_a_column_that_is_no_input_is_named_once_and_not_quoted():
+    findings = [replace(FINDING, column="mentions", is_input=False, marker=f"slot {at}") for at in range(6)]
+    rest = repr(Scan("a", 9, ("a", "b"), ("text",), tuple(findings))).splitlines()[-1]
+    assert rest.endswith(': the column "mentions".)')
+
+
 def test_the_worst_three_lead_and_the_rest_are_counted(capsys, tmp_path):
     levels = ["leak"] * 5 + ["suspect"] * 20 + ["note"] * 9
     findings = [

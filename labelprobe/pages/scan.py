@@ -48,12 +48,15 @@ def counted(count: int, noun: str) -> str:
 
 
 def the_rest(scan: "Scan") -> str:
-    """The leaks and suspects after the worst few: how many there are, and the first by name."""
+    """The leaks and suspects after the worst few: how many there are, and the first by name.
+
+    Of a column that is no input the name is enough, since what to do with it is the same whatever it holds.
+    """
     if not (rest := serious(scan)[MOST_IN_FULL:]):
         return ""
     levels = and_list(counted(count, f"more {level}") for level, count in Counter(f.level for f in rest).items())
-    named = "; ".join(map(named_finding, rest[:MOST_IN_FULL]))
-    return f"{levels}{', led by' if rest[MOST_IN_FULL:] else ':'} {named}."
+    names = list(dict.fromkeys(named_finding(f) if f.is_input else f'the column "{f.column}"' for f in rest))
+    return f"{levels}{', led by' if names[MOST_IN_FULL:] else ':'} {'; '.join(names[:MOST_IN_FULL])}."
 
 
 def named_finding(found: "ScanFinding") -> str:
