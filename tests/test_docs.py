@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import tiny
 from nbclient import NotebookClient
 
 import labelprobe as lp
@@ -77,6 +78,20 @@ def test_stored_figures_can_be_drawn_again(tmp_path):
     assert drawn == stored != set()
 
 
+def stand_ins(folder, model):
+    """The code that gives a notebook of findings small data and models in place of the public ones."""
+    rows, pairs = tiny.frame(), tiny.pair_frame().rename(columns={"note": "explanation"})
+    sets = {"snips": rows, "snips-explained": rows.assign(explanation="it is " + rows.label), "esnli": pairs}
+    for name, table in sets.items():
+        (folder / name).mkdir(parents=True)
+        for split, part in table.groupby("split"):
+            part.drop(columns="split").to_csv(folder / name / f"{split}.csv", index=False)
+    return (
+        f"\nDATA, LARGER, ENCODER_DECODER = Path({str(folder)!r}), {model('llama')!r}, {model('t5')!r}"
+        "\nSEEDS, SHOTS = [42], 3\nSETTINGS |= {'train_per_class': 5, 'probe_rows': 2}"
+    )
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path, model, tmp_path):
     def figures():
@@ -86,5 +101,7 @@ def test_notebooks(path, model, tmp_path):
     stored = figures()
     notebook.cells[1].source += f"\nMODEL, ENCODER, SEEDS = {model('gpt2')!r}, {model('bert')!r}, [1, 2]"
     notebook.cells[1].source += f"\nSETTINGS |= {SMALL!r}"
+    if "../data" in notebook.cells[1].source:
+        notebook.cells[1].source += stand_ins(tmp_path / "data", model)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     assert figures() == stored > 0
