@@ -8,13 +8,13 @@ import tiny
 import torch
 
 import labelprobe as lp
-from labelprobe.experiments import job
 from labelprobe.models.training import Fit
+from labelprobe.probing import measuring
 from labelprobe.store import folder
 
 SETTINGS = {"cases": [0, 3, 8], "epochs": 2, "batch_size": 4, "progress": False}
 LIBRARIES = ["labelprobe.experiments.perturb", "peft", "transformers.models.gpt2.modeling_gpt2"]
-MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (job, "measured_files")}
+MOMENTS = {"step": (Fit, "step"), "write": (folder, "_write"), "measure": (measuring, "measured_files")}
 
 
 def die_after(owner, name, count):
