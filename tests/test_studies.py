@@ -110,8 +110,9 @@ def stand_in(entry, folder):
     names = list(names.values()) if isinstance(names, dict) else names
     labels = [[name] for name in names] + [names] if "label_separator" in entry else names
     text = "第{}段文本" if re.search("[\u3400-\u9fff]", "".join(names)) else "Text number {}."
-    numbers = Random(0).sample(range(1000), 6 * len(labels))  # In order, their last digit would tell the class.
-    rows = pd.DataFrame({"text": map(text.format, numbers), "explanation": "it is so", "label": labels * 6})
+    labels *= max(6, 24 // len(labels))  # Enough for demonstrations.
+    numbers = Random(0).sample(range(1000), len(labels))  # In order, their last digit would tell the class.
+    rows = pd.DataFrame({"text": map(text.format, numbers), "explanation": "it is so", "label": labels})
     return lp.load_task(rows)
 
 
