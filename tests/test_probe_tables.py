@@ -119,3 +119,17 @@ def test_the_linear_probe_finds_the_class_where_it_was_put_and_nowhere_else(mode
     assert accuracy["text", 0] == accuracy["text", 1] == 1
     assert accuracy["text", 2] == pytest.approx(1 / 3)
     assert accuracy["read position", 0] < 0.6
+
+
+@pytest.mark.parametrize(
+    ("agreement", "sentence"),
+    [
+        ([0.5, 0.4, 0.6, 0.7, 1], "settled late: it is the final one on 50% of texts before it reasons, and on 70%"),
+        ([0.5, 0.6, 0.95, 1, 1], "on 95% after 50% of its reasoning"),
+        ([0.95, 1, 1, 1, 1], "On 95% of texts it gives the same answer without"),
+    ],
+)
+def test_commitment_says_where_the_models_own_answer_is_settled(agreement, sentence):
+    cuts = pd.DataFrame({"kept": [0, 0.25, 0.5, 0.75, 1], "value": agreement})
+    table = pd.concat(cuts.assign(reasoning=name) for name in ("gold", "generated", "swapped"))
+    assert sentence in PROBES["commitment"].describe(None, table)

@@ -101,6 +101,11 @@ def _describe(run: Run, table: pd.DataFrame) -> str:
         sentences.append(
             f"On {generated[0]:.0%} of texts it gives the same answer without its own reasoning as with it."
         )
+    elif kept == 1:
+        sentences.append(
+            f"Its own answer is settled late: it is the final one on {generated.iloc[0]:.0%} of texts before it "
+            f"reasons, and on {generated.iloc[-2]:.0%} after {generated.index[-2]:.0%} of its reasoning."
+        )
     elif kept is not None:
         sentences.append(
             f"Its own answer is settled on {generated.iloc[0]:.0%} of texts before it reasons, and on "
