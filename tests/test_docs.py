@@ -88,7 +88,7 @@ def stand_ins(folder, model):
             part.drop(columns="split").to_csv(folder / name / f"{split}.csv", index=False)
     return (
         f"\nDATA, LARGER, ENCODER_DECODER = Path({str(folder)!r}), {model('llama')!r}, {model('t5')!r}"
-        "\nSEEDS, SHOTS = [42], 3\nSETTINGS |= {'train_per_class': 5, 'probe_rows': 2}"
+        "\nSEEDS, SHOTS, MORE_MATRICES = [42], 3, None\nSETTINGS |= {'train_per_class': 5, 'probe_rows': 2}"
     )
 
 
