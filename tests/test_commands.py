@@ -120,7 +120,9 @@ def standing_in(name, words, model):
             return word
         return model("llama" if "Instruct" in word else "gpt_neox" if "gpt" in word or "Smol" in word else "bert")
 
-    words = [tiny_model(word) for word in words]
+    # The studies in examples/ get only a dry run, so folders with the same layouts stand for theirs.
+    folders = {"out/esnli": "out/replies", "out/small": "out/demo"} if name == "probe" else {}
+    words = [tiny_model(folders.get(word, word)) for word in words]
     if "--model" not in words and (name in ("perturb", "matrix", "run") or "--prove" in words):
         words += ["--model", model("gpt_neox")]
     if name == "perturb" and "--dry-run" not in words:  # One model and one Case stand for all.
