@@ -92,6 +92,8 @@ def write_files(model):
                 )
     shutil.copytree("data", "my")
     shutil.copytree(ROOT / "examples", "examples")
+    shots = Path("examples/findings/snips-shots.toml")  # A tiny model has room for few demonstrations.
+    shots.write_text(shots.read_text().replace("shots = 14", "shots = 3"))
     Path("study.toml").write_text(
         'strategies = ["lab-dir-excl"]\n[settings]\nepochs = 1\ntrain_per_class = 2\neval_rows = 4'
     )
