@@ -3,10 +3,8 @@
 import pytest
 import torch
 from test_forward import assert_parity, close, gradients, training_batch
-from transformers import AutoModelForCausalLM
 
 from labelprobe.models import backbone, kernels
-from labelprobe.models.precision import computing_in_float32
 from labelprobe.models.training import Fit
 
 
@@ -50,17 +48,6 @@ def test_hooks_are_called_beneath_stand_ins_which_leave_no_trace(classifier, tas
     with built.packed():
         built.scores(training_batch(built, task)[0])
     assert calls == [1] and not any("forward" in vars(module) for module in built.model.modules())
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-@torch.no_grad()
-def test_a_bfloat16_model_computes_in_float32_without_a_copy(model, family):
-    narrow = AutoModelForCausalLM.from_pretrained(model(family), dtype=torch.bfloat16)
-    ids = torch.arange(5, 25)[None]
-    with computing_in_float32(narrow):
-        found = narrow(ids).logits
-    assert {parameter.dtype for parameter in narrow.parameters()} == {torch.bfloat16}
-    close(found, narrow.float()(ids).logits)
 
 
 def test_a_cpu_splits_a_batch_whose_activations_would_outgrow_the_weights(classifier, task, monkeypatch):

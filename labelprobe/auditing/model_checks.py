@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import groupby
 from math import inf, isclose, isfinite
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from labelprobe.auditing.result import Finding, rows_of
 from labelprobe.auditing.subject import IN_DECODER, Subject, boundary_of, places_of
 from labelprobe.encoding.vocabulary import IGNORED, Ids
 from labelprobe.models.backbone import editing_output
+from labelprobe.models.rounding import beyond_rounding, computing_in_float32
 from labelprobe.notices import Notice, first_line
 from perturbations import InputError
 
@@ -24,7 +26,7 @@ MOST_LINES, TOKEN_BUDGET = 4, 512  # What one check sends through the model.
 MOST_TARGETS = 16  # That the loss is run on.
 LAGS = (1, 0, 2, -1, 3)  # How far before its label a loss may read, the likeliest first.
 WATCHED = 8  # Positions whose logits must not move.
-# Padding changes the order of sums, and so the rounding. These shares of a vector's length are well above that.
+# Padding changes the order of sums, and so the rounding. That seldom moves a vector by these shares of its length.
 MOVED, MOVED_AT_16_BITS = 0.005, 0.1
 PAD_RUN = 3  # Two pad tokens in a row may be an end token and a start token that have its id.
 
@@ -397,9 +399,8 @@ def moves_with_padding(
             reads = pooled.get(example, [])
         else:
             reads = example.positions[[place - subject.shift for place in answer.places[:2]]].tolist()
-        with_padding, without = _read(subject, example, reads, True), _read(subject, example, reads, False)
-        moved = float((with_padding - without).norm() / without.norm())
-        if moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED):
+        moves = partial(_padding_moves, subject, example, reads)
+        if not (beyond_rounding(moves, computing_in_float32(subject.base)) if subject.rounds_coarsely else moves()):
             continue
         message = Notice("moves-with-padding", row=example.row, padding=example.padding)
         mask = example.batch.values.get("attention_mask")
@@ -410,6 +411,12 @@ def moves_with_padding(
         drawn = diagram(subject, f"row {example.row}", example.whole_line, dict.fromkeys(reads, answer.name(subject)))
         return Finding("misaligned", message, mend, rows_of(padded), drawn)
     return None
+
+
+def _padding_moves(subject: Subject, example: Supervised, places: list[int]) -> bool:
+    with_padding, without = _read(subject, example, places, True), _read(subject, example, places, False)
+    moved = float((with_padding - without).norm() / without.norm())
+    return not moved <= (MOVED_AT_16_BITS if subject.rounds_coarsely else MOVED)
 
 
 def padding_before_targets(subject: Subject, examples: Sequence[Supervised]) -> Finding | None:

@@ -21,6 +21,7 @@ from labelprobe.encoding.vocabulary import IGNORED, Ids, Vocabulary
 from labelprobe.models.backbone import find_layers
 from labelprobe.models.devices import forked_rng
 from labelprobe.models.foreign import is_classifier, unwrapped
+from labelprobe.models.rounding import rounds_coarsely
 from labelprobe.scanning.characters import UNSPACED
 from labelprobe.scanning.writing import shared_start
 
@@ -272,9 +273,7 @@ class Subject:
 
     @cached_property
     def rounds_coarsely(self) -> bool:
-        # A quantized layer computes in a dtype of its own.
-        dtypes = {self.base.dtype, *(getattr(module, "compute_dtype", None) for module in self.base.modules())}
-        return self.loop.autocast is not None or not dtypes <= {None, torch.float32, torch.float64}
+        return self.loop.autocast is not None or rounds_coarsely(self.base)
 
     @cached_property
     def layers(self) -> torch.nn.ModuleList | None:

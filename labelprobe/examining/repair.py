@@ -37,9 +37,10 @@ from labelprobe.experiments.executing import bars
 from labelprobe.experiments.plan import MarkerOptions
 from labelprobe.judgement import holds
 from labelprobe.models.classifier import Classifier, restore, score_all
-from labelprobe.models.foreign import rounding, working_copy
+from labelprobe.models.foreign import working_copy
 from labelprobe.models.heads.lab import OwnClassifier
 from labelprobe.models.methods import METHODS
+from labelprobe.models.rounding import rounds_coarsely
 from labelprobe.notices import Notice, keeping_notices, log, notices_so_far
 from labelprobe.probing.contrast import Predict, conditions_table, ranked
 from labelprobe.report.panels import short_model
@@ -274,7 +275,7 @@ def _saved(checkpoint: Checkpoint, trained: Classifier, folder: Path, rows: Spli
     checkpoint.release(trained)
     loaded = checkpoint.load(folder)
     # In 16 bits, saving rounds the weights, and the outcome shows what that costs.
-    if loaded.backbone.dtype == trained.backbone.dtype and rounding(loaded.backbone.model) < 1e-6:
+    if loaded.backbone.dtype == trained.backbone.dtype and not rounds_coarsely(loaded.backbone.model):
         found = score_all(loaded, loaded.encode(examples), plain=True).scores
         if not np.allclose(found, expected, rtol=1e-2, atol=1e-2):
             raise RunError(

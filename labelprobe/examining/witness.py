@@ -5,6 +5,7 @@ Our own logits must equal these before a number is given, and a repair's outcome
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile, zip_longest
 from typing import Any
 
@@ -19,17 +20,15 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.encoding.served import Source
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.classifier import Classifier
-from labelprobe.models.foreign import rounding
 from labelprobe.models.generation import generate
 from labelprobe.models.heads.lab import OwnClassifier
+from labelprobe.models.rounding import rounding_step
 from labelprobe.models.rows import by_budget
 from perturbations import InputError
 from perturbations.errors import listing
 
 TOLERANCE = 1e-3  # Of the largest logit. Padding and the order of sums move a float32 one by far less.
-# In 16 bits the limit is so many of the dtype's steps. A row alone differs only in how its last product is rounded,
-# and one in a batch in how all of them are.
-STEPS_ALONE, STEPS_IN_BATCH = 2, 16
+STEPS = 2  # In 16 bits the limit is so many of the dtype's steps, which is how a last product may be rounded.
 REPLIES_CHECKED, TOKENS_CHECKED = 2, 16
 
 
@@ -40,8 +39,15 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
     inputs = [encoded for encoded in inputs if classifier.prompt.pools or not _source(encoded).is_cut]
     if not inputs:
         return
+    tolerance = max(TOLERANCE, STEPS * rounding_step(classifier.backbone.model))
+    checks = [_other_logits, _other_reply] if classifier.spec.generates else [_other_logits]
+    for check in checks:
+        if refusal := classifier.backbone.beyond_rounding(partial(check, classifier, inputs, tolerance)):
+            raise refusal
+
+
+def _other_logits(classifier: Classifier, inputs: Sequence[Encoded], tolerance: float) -> InputError | None:
     batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
-    step = rounding(classifier.backbone.model)
     for encoded, ours in zip(inputs, batch, strict=True):
         source, arguments = _source(encoded), _tokenized(classifier, [_source(encoded)])
         if not source.length:
@@ -52,32 +58,31 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
             tokens = [listing(classifier.vocabulary.tokens(each[at : at + 1])) or "none" for each in (ids, encoded.ids)]
             raise _refusal(classifier, source, f"token {at + 1} is {tokens[0]} in Transformers, and {tokens[1]} here")
         theirs = _plain_logits(classifier, encoded, arguments)
-        if _are_close(ours, theirs, STEPS_ALONE * step):
+        if _are_close(ours, theirs, tolerance):
             continue
         alone = classifier.readout.logits(classifier, [classifier.visible(encoded)], False)[0]
-        if not _are_close(alone, theirs, STEPS_ALONE * step):
-            unused = arguments.keys() - classifier.backbone.pad([classifier.row(encoded, (0,))]).arguments.keys()
-            cause = "Its forward pass, or its adapter, does more than its layers and its head"
-            cause = f"Its tokenizer also gives it {listing(sorted(unused))}" if unused else cause
-        elif not _are_close(ours, theirs, STEPS_IN_BATCH * step):
+        if _are_close(alone, theirs, tolerance):
             cause = "They agree for the row alone, so the model's output changes with padding"
+        elif unused := arguments.keys() - classifier.backbone.pad([classifier.row(encoded, (0,))]).arguments.keys():
+            cause = f"Its tokenizer also gives it {listing(sorted(unused))}"
         else:
-            continue
+            cause = "Its forward pass, or its adapter, does more than its layers and its head"
         gap = float((ours - theirs).abs().max())
-        raise _refusal(classifier, source, f"the tokens agree, and the logits differ by {gap:.2g}. {cause}")
-    if classifier.spec.generates:
-        _check_replies(classifier, list(map(classifier.prompt.question, inputs[:REPLIES_CHECKED])), step)
+        return _refusal(classifier, source, f"the tokens agree, and the logits differ by {gap:.2g}. {cause}")
+    return None
 
 
-def _check_replies(classifier: Classifier, questions: Sequence[Encoded], step: float) -> None:
+def _other_reply(classifier: Classifier, inputs: Sequence[Encoded], tolerance: float) -> InputError | None:
     """Each token that we generate must be the model's likeliest, to rounding, in a pass with no cache."""
+    questions = list(map(classifier.prompt.question, inputs[:REPLIES_CHECKED]))
     replies = generate(classifier, questions, TOKENS_CHECKED, classifier.prompt.ends)
     for asked, reply in zip(questions, replies, strict=True):
         arguments = _continued(asked, _tokenized(classifier, [_source(asked)]), asked.ids + reply[:-1])
         logits = classifier.model(**arguments).logits[0, -len(reply) :].float().cpu()
-        if not _are_close(logits[range(len(reply)), list(reply)], logits.max(dim=-1).values, STEPS_IN_BATCH * step):
+        if not _are_close(logits[range(len(reply)), list(reply)], logits.max(dim=-1).values, tolerance):
             words = listing([classifier.vocabulary.decode(reply)])
-            raise _refusal(classifier, _source(asked), f"it writes {words} here, and something else in Transformers")
+            return _refusal(classifier, _source(asked), f"it writes {words} here, and something else in Transformers")
+    return None
 
 
 @torch.no_grad()
@@ -189,8 +194,8 @@ def _continued(encoded: Encoded, arguments: dict[str, Tensor], ids: Ids) -> dict
     }
 
 
-def _are_close(ours: Tensor, theirs: Tensor, rounded: float) -> bool:
-    return bool((ours - theirs).abs().max() <= max(TOLERANCE, rounded) * theirs.abs().max().clamp(min=1))
+def _are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    return bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max().clamp(min=1))
 
 
 def _refusal(classifier: Classifier, source: Source, where: str) -> InputError:

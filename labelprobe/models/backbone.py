@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -14,6 +14,13 @@ from labelprobe.encoding.pretrained import Pretrained, loading
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.devices import choose_device, choose_dtype, loading_options
 from labelprobe.models.kernels import Forward, at_places, faster_linear, float32_product, multiplies, patched
+from labelprobe.models.rounding import (
+    Difference,
+    beyond_rounding,
+    computes_in_float32,
+    computing_in_float32,
+    rounds_coarsely,
+)
 from labelprobe.models.rows import Inputs, Row
 from labelprobe.models.virtual import VirtualTokens
 from perturbations import InputError
@@ -92,6 +99,7 @@ class Backbone:
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.quantized: bool = getattr(model, "is_quantized", False)
         self.pad_id: int = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+        self.rounds_coarsely = rounds_coarsely(model)
         self._widens = self.device.type == "cpu" and not multiplies(dtype)
         self.linear = _linear_modules(self.model)
         for module in map(_beneath_adapter, self.linear.values()):
@@ -102,6 +110,8 @@ class Backbone:
 
     def faster_linear(self) -> dict[nn.Module, Forward]:
         """Not for weights that train: these would pass them no gradient."""
+        if computes_in_float32(self.model):
+            return {}
         return {module: forward for module, forward in self._faster_linear.items() if not module.weight.requires_grad}
 
     @cached_property
@@ -300,8 +310,21 @@ class Backbone:
 
     def error(self, found: Tensor, expected: Tensor) -> float:
         """How far apart two outputs are, where up to 1 is rounding for this dtype."""
-        tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
+        tolerance = 5e-2 if self.rounds_coarsely else 1e-4
         return float(((found - expected).norm() / expected.norm() / tolerance).nan_to_num(torch.inf))
+
+    def beyond_rounding(self, differs: Callable[[], Difference]) -> Difference:
+        """What `differs` finds between two ways to compute one thing. In 16 bits, float32 must find it too."""
+        return beyond_rounding(differs, self.in_float32()) if self.rounds_coarsely else differs()
+
+    def agree(self, found: Callable[[], Tensor], expected: Callable[[], Tensor]) -> bool:
+        return not self.beyond_rounding(lambda: self.error(found(), expected()) > 1)
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        is_flash = "flash" in str(self.model.config.get_text_config()._attn_implementation)  # It takes only 16 bits.
+        with computing_in_float32(self.model), self.attention("sdpa") if is_flash else nullcontext():
+            yield
 
     @contextmanager
     def _running(self, inputs: Inputs) -> Iterator[dict[str, Any]]:
@@ -381,7 +404,7 @@ class Backbone:
         tokens = torch.tensor(self.sample_ids(3), device=self.device)
         for way in (Backbone._narrow_logits, Backbone._spread_logits):
             with suppress(Exception):  # A head built another way fails in a way of its own.
-                if self.error(way(self, inputs, tokens), self._own_logits(inputs, tokens)) <= 1:
+                if self.agree(partial(way, self, inputs, tokens), partial(self._own_logits, inputs, tokens)):
                     return way
         return Backbone._own_logits
 

@@ -126,7 +126,7 @@ class Pack:
         outputs = []
         for block in self.blocks:
             q, k, v = gather(query, block.queries), gather(key, block.keys), gather(value, block.keys)
-            mask = block.mask.to(q.device)
+            mask = block.mask.to(q)
             k, v = per_query_head(k, q), per_query_head(v, q)
             if drop and q.is_cpu:
                 weights = torch.add(mask, q @ k.mT, alpha=scale).softmax(dim=-1)
@@ -232,7 +232,7 @@ class WholeLine:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, drop: float) -> Tensor:
         key, value = per_query_head(key, query), per_query_head(value, query)
-        return fused_attention(query, key, value, self.mask.to(query.device), scale, drop).transpose(1, 2).contiguous()
+        return fused_attention(query, key, value, self.mask.to(query), scale, drop).transpose(1, 2).contiguous()
 
 
 class FastPath:
@@ -338,27 +338,31 @@ def verified_fast_path(
     """The fast path if it matches the padded pass on inputs of up to `longest` tokens; else None and why not."""
     if backbone.architecture.has_target:
         return None, "it has two stacks"
-    rows = _test_rows(backbone, longest)
-    expected = torch.cat([read_out(backbone.pad([row])) for row in rows])
-    errors = {}
-    try:
-        # RoBERTa and its kin count positions from after the padding id.
-        for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
-            path = FastPath(backbone, first_position, longest + backbone.virtual_tokens)
-            path.find_tail(rows[:1])
-            with path.active():
-                errors[path] = backbone.error(read_out(path.pack(rows)), expected)
-                mixes = _mixes_rows(path, read_out, longest)
-    except NotImplementedError as error:
-        return None, str(error)
-    except Exception as error:  # Code that does not use Transformers' attention interface fails in its own way.
-        if is_out_of_memory(error):
-            raise
-        return None, "it cannot take packed input"
-    if mixes:
-        return None, "packed rows affect one another"
-    best = min(errors, key=errors.__getitem__)
-    return (best, "") if errors[best] <= 1 else (None, "its outputs change when input is packed")
+    rows, paths = _test_rows(backbone, longest), dict[FastPath, float]()
+
+    def fault() -> str:
+        expected = torch.cat([read_out(backbone.pad([row])) for row in rows])
+        paths.clear()
+        try:
+            # RoBERTa and its kin count positions from after the padding id.
+            for first_position in (0, backbone.pad_id + 1) if backbone.pad_id == 1 else (0,):
+                path = FastPath(backbone, first_position, longest + backbone.virtual_tokens)
+                path.find_tail(rows[:1])
+                with path.active():
+                    paths[path] = backbone.error(read_out(path.pack(rows)), expected)
+                    mixes = _mixes_rows(path, read_out, longest)
+        except NotImplementedError as error:
+            return str(error)
+        except Exception as error:  # Code that does not use Transformers' attention interface fails in its own way.
+            if is_out_of_memory(error):
+                raise
+            return "it cannot take packed input"
+        if mixes:
+            return "packed rows affect one another"
+        return "" if min(paths.values()) <= 1 else "its outputs change when input is packed"
+
+    reason = backbone.beyond_rounding(fault)
+    return (None, reason) if reason else (min(paths, key=paths.__getitem__), "")
 
 
 def _mixes_rows(path: FastPath, read_out: Callable[[Inputs], Tensor], longest: int) -> bool:

@@ -95,12 +95,6 @@ def needs_float32(base: Any, asked: str | None) -> bool:
     return is_slow and sum(weights.nbytes for weights in base.parameters()) <= SMALL_BYTES
 
 
-def rounding(base: Any) -> float:
-    """The relative step between two numbers of the coarsest dtype that the model computes in."""
-    dtypes = {base.dtype, *(getattr(module, "compute_dtype", None) or base.dtype for module in base.modules())}
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
-
-
 def load_foreign(
     name: str,
     adapter: str | Path | None,

@@ -101,10 +101,13 @@ def faster_linear(linear: Iterable[Any], copies: bool = True) -> dict[nn.Module,
 
     `copies` allows copies of the weights, which do not follow a later change to them.
     """
-    # A subclass may compute something else.
-    plain = [module for module in linear if type(module).__name__ in ("Linear", "Conv1D") and module.weight.is_cpu]
+    on_cpu = [module for module in linear if module.weight.is_cpu]
+    plain = list(filter(is_plain_linear, on_cpu))
     prepacks = copies and sum(module.weight.nbytes for module in plain) <= MOST_PREPACKED_BYTES
     forwards = dict[nn.Module, Forward]()
+    for module in on_cpu:
+        if type(module).__name__ == "Linear4bit" and not multiplies(module.compute_dtype):
+            forwards[module] = partial(_widened_four_bits, module)
     for module in plain:
         if not multiplies(module.weight.dtype):
             forwards[module] = partial(_widened, module)
@@ -124,12 +127,27 @@ def prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _matrix(linear: Any) -> Float[Tensor, "output input"]:
+def is_plain_linear(module: nn.Module) -> bool:
+    """A subclass may compute something else, as PEFT's wrapper of the same name does."""
+    from transformers.pytorch_utils import Conv1D
+
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def matrix_of(linear: Any) -> Float[Tensor, "output input"]:
     return linear.weight.detach() if isinstance(linear, nn.Linear) else linear.weight.detach().T
 
 
 def _widened(linear: Any, states: Tensor) -> Tensor:
-    product = float32_product(states, _matrix(linear))
+    product = float32_product(states, matrix_of(linear))
+    return (product if linear.bias is None else product + linear.bias).to(states.dtype)
+
+
+def _widened_four_bits(linear: Any, states: Tensor) -> Tensor:
+    """bitsandbytes unpacks a weight to the type of the states that it is given."""
+    from bitsandbytes import matmul_4bit
+
+    product = matmul_4bit(states.float(), linear.weight, linear.weight.quant_state)
     return (product if linear.bias is None else product + linear.bias).to(states.dtype)
 
 
@@ -144,7 +162,7 @@ class _OneDnn:
         return _OneDnnProduct.apply(states, self)
 
     def product(self, states: Tensor, backward: bool) -> Tensor:
-        weight = _matrix(self.linear).T if backward else _matrix(self.linear)
+        weight = matrix_of(self.linear).T if backward else matrix_of(self.linear)
         if self.prepacks and backward not in self._packed:
             self._packed[backward] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_TOKENS)
         bias = None if backward else self.linear.bias

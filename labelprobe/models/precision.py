@@ -1,10 +1,10 @@
 """What `--dtype auto` stands for: bfloat16 where the device is faster in it, and it rounds no model too much."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.models.backbone import shared_backbone
@@ -50,7 +50,7 @@ def rounding(pretrained: Pretrained, device_name: str, quantize: str | None = No
         backbone = shared_backbone(pretrained, device_name, dtype, quantize)
         length = min(32, pretrained.max_length or 32)
         rows = [backbone.sample_row(backbone.sample_ids(length, seed), range(length)) for seed in (0, 1)]
-        with computing_in_float32(backbone.model) if widened else nullcontext():
+        with backbone.in_float32() if widened else nullcontext():
             return backbone.hidden(backbone.pad(rows))
 
     def exact_states() -> Tensor:
@@ -59,7 +59,7 @@ def rounding(pretrained: Pretrained, device_name: str, quantize: str | None = No
         if saved in ("bfloat16", "float16"):
             try:
                 return states(saved, widened=True)
-            except (RuntimeError, InputError) as error:  # It overflows, or a module multiplies by another's weight.
+            except (RuntimeError, InputError) as error:  # It overflows, or a kernel takes only 16 bits.
                 if is_out_of_memory(error):
                     raise
         return states("float32")
@@ -78,27 +78,3 @@ def rounding(pretrained: Pretrained, device_name: str, quantize: str | None = No
         return float((states("bfloat16") - exact).norm() / (exact - exact.mean(dim=0)).norm())
     except Exception:  # A model that cannot run in bfloat16 fails in a way of its own.
         return torch.inf
-
-
-@contextmanager
-def computing_in_float32(model: nn.Module) -> Iterator[None]:
-    """A block for passes without gradients, in which a module's weights are float32 for as long as it runs."""
-    narrow: dict[nn.Parameter, Tensor] = {}
-
-    def widen(module: nn.Module, _: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                parameter.data = narrow.setdefault(parameter, parameter.data).float()
-
-    def restore(module: nn.Module, *_: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            parameter.data = narrow.pop(parameter, parameter.data)
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):  # Only its few rows that are looked up.
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: output.float()))
-            else:
-                hooks.enter_context(module.register_forward_pre_hook(widen))
-                hooks.enter_context(module.register_forward_hook(restore, always_call=True))
-        yield

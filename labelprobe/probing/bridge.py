@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy, deepcopy
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -20,6 +20,7 @@ from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.foreign import is_classifier
 from labelprobe.models.kernels import faster_linear, faster_modules, patched
+from labelprobe.models.rounding import computes_in_float32
 from labelprobe.probing.contrast import Contrast, agree
 from labelprobe.probing.probe import Unavailable
 
@@ -193,13 +194,18 @@ class Bridge:
             names["residual", self.layers] = f"blocks.{self.layers - 1}.hook_out"
             self._points = {site: bridge.hook_dict[name] for site, name in names.items()}
             self._stack = cast(nn.ModuleList, find_layers(model))
-            found, expected = twin.logits(check.true), classifier.logits(check.true)
-        if not agree(classifier, found, expected):
-            difference = float((found - expected).abs().max())
+            difference = twin.backbone.beyond_rounding(partial(self._difference, classifier, check))
+        if difference:
             raise Unavailable("bridge-differs", difference=difference)
         self.sparing: Sparing | None = Sparing(self._stack, self._points)
-        if not self._spares_soundly(check):
+        if twin.backbone.beyond_rounding(lambda: not self._spares_soundly(check)):
             self.sparing = None
+
+    def _difference(self, original: Classifier, check: Contrast) -> float:
+        """Between the two models' logits, or 0 if they agree."""
+        with original.backbone.in_float32() if computes_in_float32(self.classifier.model) else nullcontext():
+            found, expected = self.classifier.logits(check.true), original.logits(check.true)
+        return 0 if agree(original, found, expected) else float((found - expected).abs().max())
 
     def record(self, contrast: Contrast, inputs: Sequence[Encoded]) -> Pass:
         activations: dict[Site, Tensor] = {}

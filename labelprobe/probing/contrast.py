@@ -196,7 +196,7 @@ def distinct(classifier: Classifier, logits: Float[Tensor, "... choice"]) -> Flo
 
 def agree(classifier: Classifier, found: Tensor, expected: Tensor, strictness: float = 1) -> bool:
     """Whether two ways to compute scores differ by no more than rounding in the model's dtype."""
-    tolerance = TOLERANCE / strictness if classifier.backbone.dtype == torch.float32 else HALF_TOLERANCE
+    tolerance = HALF_TOLERANCE if classifier.backbone.rounds_coarsely else TOLERANCE / strictness
     return torch.allclose(found, expected, rtol=tolerance / 10, atol=tolerance)
 
 

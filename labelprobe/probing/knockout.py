@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -29,22 +30,26 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
 
     Layers that have no attention keep their numbers, and are passed over.
     """
-    from labelprobe.probing.contrast import agree
-
     bench.require_plain_positions()
     classifier = bench.classifier
     layers = classifier.backbone.model.config.get_text_config().num_hidden_layers
     tables = []
     for batch in bench.contrast(texts).batches():
-        intact = batch.scores(classifier, batch.true)
+        if classifier.backbone.beyond_rounding(partial(_differs_unblocked, classifier, batch, layers)):
+            raise Unavailable("attention-not-plain")
         for first in (layers, *classifier.backbone.attending_layers[::-1]):
             true, swapped = (_blocked(classifier, batch, inputs, first) for inputs in (batch.true, batch.swapped))
-            if first == layers and not agree(classifier, true, intact):
-                raise Unavailable("attention-not-plain")
             tables.append(batch.table(batch.swap_follow(true, swapped), measure="swap_follow", from_layer=first))
             effect = batch.margin(true) - batch.margin(swapped)
             tables.append(batch.table(effect, measure="label effect", from_layer=first))
     return pd.concat(tables).sort_values("from_layer", kind="stable")
+
+
+def _differs_unblocked(classifier: Classifier, contrast: Contrast, layers: int) -> bool:
+    from labelprobe.probing.contrast import agree
+
+    unblocked = _blocked(classifier, contrast, contrast.true, layers)
+    return not agree(classifier, unblocked, contrast.scores(classifier, contrast.true))
 
 
 def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encoded], first: int) -> Tensor:

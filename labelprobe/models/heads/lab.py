@@ -71,7 +71,7 @@ class OwnClassifier(Lab):
         pooled = backbone.architecture.pooled_position
         rows = [backbone.sample_row(backbone.sample_ids(length, length), (pooled(length),)) for length in (4, 6)]
         try:
-            return backbone.error(_at_reads(backbone, backbone.pad(rows)), _pooled(backbone, rows)) <= 1
+            return backbone.agree(lambda: _at_reads(backbone, backbone.pad(rows)), lambda: _pooled(backbone, rows))
         except Exception:  # A head built another way fails in a way of its own.
             return False
 

@@ -41,8 +41,9 @@ class PromptTuning(Adapter):
         super().__init__(backbone, spec, prompt)
         self.parameters()["prompt_embeddings"].copy_(first)
         # The saved adapter must give the run's scores under PEFT's own forward pass.
-        theirs = self.model(**inputs.arguments).logits[:, -1].float()
-        if backbone.error(backbone.logits(backbone.pad([row])), theirs) > 1:
+        if not backbone.agree(
+            lambda: backbone.logits(backbone.pad([row])), lambda: self.model(**inputs.arguments).logits[:, -1].float()
+        ):
             raise NotImplementedError
 
     @staticmethod
