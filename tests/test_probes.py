@@ -181,6 +181,21 @@ def test_a_spared_pass_gives_the_tables_of_a_whole_one(model, task, tmp_path, no
     assert min(rows) <= 6 < max(rows)
 
 
+@pytest.mark.parametrize(("family", "is_shared"), [("llama", True), ("bert", True), ("gpt2", False)])
+def test_patching_shares_the_weights_and_equals_that_of_the_merged_model(
+    model, task, tmp_path, no_report, monkeypatch, family, is_shared
+):
+    run = lp.perturb(task, model=model(family), cases=[8], epochs=1, lr=1e-2, out=tmp_path, progress=False).get(case=8)
+    with torch.no_grad():
+        table = PROBES["patching"].measure(bench := Bench(run, ProbeOptions()), 3)
+        ours, bridged = (
+            {p.data_ptr() for p in c.model.parameters()} for c in (bench.classifier, bench.bridge.classifier)
+        )
+        assert (bridged <= ours) == is_shared
+        monkeypatch.setattr(Bridge, "_unmerged", lambda *_: None)
+        pd.testing.assert_frame_equal(table, PROBES["patching"].measure(Bench(run, ProbeOptions()), 3), atol=2e-5)
+
+
 def test_sparing_is_given_up_where_it_would_change_the_scores(model, task, tmp_path, no_report, monkeypatch):
     run = lp.perturb(task, model=model("llama"), cases=[1], epochs=1, out=tmp_path, progress=False).get(case=1)
     blind = Bridge._mattering

@@ -153,7 +153,8 @@ def test_an_encoder_decoders_attention_and_gradients_are_its_own(classifier, tas
         ("llama", {"method": "prefix"}, {"patching", "knockout"}),
         ("gpt2", {"method": "frozen"}, {"onset"}),
         ("llama", {"dtype": "bfloat16"}, set()),
-        ("llama", {"quantize": "4bit"}, {"patching"}),
+        ("llama", {"quantize": "4bit"}, set()),
+        ("gpt2", {"quantize": "4bit"}, {"patching"}),
     ],
 )
 def test_each_probe_runs_or_says_why_not(model, task, tmp_path, no_report, family, settings, skipped):

@@ -84,7 +84,9 @@ def test_a_deep_model_with_an_adapter_is_examined_with_every_probe(deep, tmp_pat
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt", "prefix"])
-def test_a_deep_model_trains_on_the_fast_path(deep, task, tmp_path, method):
+def test_a_deep_model_trains_on_the_fast_path(deep, task, tmp_path, monkeypatch, method):
+    if method == "lora":  # The packed pass and the padded one then sum in different orders, as on a GPU.
+        monkeypatch.setattr("labelprobe.models.backbone.multiplies", lambda _: True)
     settings = {"dtype": "bfloat16", "epochs": 1, "probe_rows": 2, "device": "cpu", "progress": False}
     (run,) = lp.perturb(task, model=deep, method=method, cases=[], out=tmp_path, **settings).runs
     assert run.record.fitting.plain_reason == ""

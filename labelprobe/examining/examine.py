@@ -6,9 +6,8 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from labelprobe.data.loading import TICKETS, read_held_out, using_columns, without_made_splits
-from labelprobe.data.task import Task
-from labelprobe.examining.inputs import Examined, InputKeywords, as_served, split_keywords
+from labelprobe.data.loading import TICKETS
+from labelprobe.examining.inputs import Examined, InputKeywords, as_served, held_out_task, split_keywords
 from labelprobe.examining.marker_checks import check_marker
 from labelprobe.experiments.command import call, reading_arguments
 from labelprobe.experiments.job import unmeasured
@@ -87,11 +86,7 @@ def examine(
     names = [name for name in probe_names(probes) if not PROBES[name].needs_training]
     probing = ProbeOptions.checked({"texts": texts, "split": split})
     arguments = reading_arguments(task, reading)
-    named = layout.columns if isinstance(layout, Layout) else ()
-    if isinstance(task, Task):
-        task = using_columns(without_made_splits(task), named)
-    else:
-        task = read_held_out(TICKETS if wanted and task is None else task, reading, named)
+    task = held_out_task(TICKETS if wanted and task is None else task, reading, layout)
     asked = {"layout": layout, "marker": marker, "marker_column": marker_column, "model_classes": model_classes}
     command = call("examine", task.name, **asked, probes=probes, **settings)
     loaded = working_copy(model, tokenizer, adapter, device, trust_remote_code, quantize)

@@ -1,7 +1,7 @@
 """How a model that was trained elsewhere is given a row, and which of its outputs or words is each class."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from labelprobe.auditing.subject import places_of
-from labelprobe.data.loading import DataKeywords
+from labelprobe.data.loading import DataKeywords, read_held_out, using_columns, without_made_splits
 from labelprobe.data.metrics import Targets
 from labelprobe.data.splits import stratified_rows
 from labelprobe.data.task import WHOLE_REPLY, Split, Task
@@ -165,11 +165,26 @@ def split_keywords(data: Any, options: Mapping[str, Any]) -> tuple[DataKeywords,
     return cast(DataKeywords, {"raw": True, **reading}), settings
 
 
+def named_columns(layout: Layout | None) -> Collection[str]:
+    if not isinstance(layout, Layout | None):
+        raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
+    return layout.columns if layout else ()
+
+
+def held_out_task(data: Any, reading: DataKeywords, layout: Layout | None) -> Task:
+    """A Task or a source, with only the splits that the data itself gives."""
+    if isinstance(data, Task):
+        return using_columns(without_made_splits(data), named_columns(layout))
+    return read_held_out(data, reading, named_columns(layout))
+
+
 def marker_or_label(
     layout: Layout | None, marker: str | None, marker_column: str | None, served_as: str | None, eval: Any
 ) -> MarkerOptions:
     """Where nothing is named, the scan's marker, unless the template itself shows the class."""
-    has_label = layout and layout.shows_class and not layout.reply and not served_as and eval is None
+    has_label = (
+        isinstance(layout, Layout) and layout.shows_class and not layout.reply and not served_as and eval is None
+    )
     return MarkerOptions(marker or (None if marker_column or has_label else "auto"), marker_column, served_as, eval)
 
 
@@ -204,8 +219,6 @@ def as_served(
     that is still in training cannot show that, so then it is the one that suits the rows that it is `taught`.
     `arguments` name the data on a command line, for advice.
     """
-    if not isinstance(layout, Layout | None):
-        raise InputError('layout takes a Layout, such as Layout("mine", "{text} Answer: {label}").')
     reader = _Reader(loaded, settings, model_classes, taught)
     architecture, replies = reader.pretrained.architecture, None
     if reader.writes and not (layout and layout.reply) and _has_replies(task):

@@ -15,7 +15,7 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 
-from labelprobe.data.loading import load_unsplit
+from labelprobe.data.loading import load_unsplit, using_columns
 from labelprobe.data.metrics import NO_LABEL, percentile_interval, resampled_macro_f1
 from labelprobe.data.splits import HELD_OUT_SHARE, repeats, stratified_rows, whole_texts
 from labelprobe.data.task import Split, Task
@@ -28,6 +28,7 @@ from labelprobe.examining.inputs import (
     as_served,
     is_unnamed,
     marker_or_label,
+    named_columns,
     split_keywords,
 )
 from labelprobe.examining.marker_checks import check_marker
@@ -129,8 +130,10 @@ def repair(
     else:
         wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         reading, settings = split_keywords(source, options)
-        named = layout.columns if isinstance(layout, Layout) else ()
-        task, unseen = _with_unseen_rows(source if isinstance(source, Task) else load_unsplit(source, named, **reading))
+        named = named_columns(layout)
+        task, unseen = _with_unseen_rows(
+            using_columns(source, named) if isinstance(source, Task) else load_unsplit(source, named, **reading)
+        )
         opened = partial(working_copy, device=device, trust_remote_code=trust_remote_code)
         reference, marking = None, None
         if retrained is not None:  # It is scored first, so that only one model is in memory at a time.

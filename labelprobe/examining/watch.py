@@ -16,9 +16,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from labelprobe.auditing.subject import same_random_state
-from labelprobe.data.loading import read_held_out, without_made_splits
-from labelprobe.data.task import Task
-from labelprobe.examining.inputs import InputKeywords, as_served, marker_or_label, split_keywords
+from labelprobe.examining.inputs import InputKeywords, as_served, held_out_task, marker_or_label, split_keywords
 from labelprobe.examining.marker_checks import check_inputs
 from labelprobe.models.foreign import Loaded, unwrapped, working_copy
 from labelprobe.notices import Notice, keeping_notices, log
@@ -70,8 +68,7 @@ class WatchCallback(TrainerCallback):
             raise InputError("WatchCallback measures the weights that are in training, as they are. Leave out dtype.")
         reading, self._settings = split_keywords(data, options)
         self._wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
-        named = layout.columns if isinstance(layout, Layout) else ()
-        self._task = without_made_splits(data) if isinstance(data, Task) else read_held_out(data, reading, named)
+        self._task = held_out_task(data, reading, layout)
         self._layout, self._tokenizer, self._model_classes = layout, tokenizer, model_classes
         self._rows, self._every = rows, every
         self._checks: list[dict[str, float]] = []

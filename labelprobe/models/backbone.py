@@ -433,12 +433,20 @@ def _load(
 
 def _linear_modules(model: Any) -> dict[str, Any]:
     """All but the projection onto the vocabulary. One that has an adapter on it counts as one."""
+    adapted = filter(is_adapted, model.modules())
+    left_out = {model.get_output_embeddings(), *(part for m in adapted for part in list(m.modules())[1:])}
+    return {name: module for name, module in model.named_modules() if module not in left_out and is_linear(module)}
+
+
+def is_linear(module: nn.Module) -> bool:
+    """With an adapter on it or without."""
     from transformers.pytorch_utils import Conv1D
 
-    adapted = [module for module in model.modules() if _beneath_adapter(module) is not module]
-    left_out = {model.get_output_embeddings(), *(part for m in adapted for part in list(m.modules())[1:])}
-    modules = {name: module for name, module in model.named_modules() if module not in left_out}
-    return {name: m for name, m in modules.items() if isinstance(_beneath_adapter(m), nn.Linear | Conv1D)}
+    return isinstance(_beneath_adapter(module), nn.Linear | Conv1D)
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return _beneath_adapter(module) is not module
 
 
 def _beneath_adapter(module: nn.Module) -> nn.Module:

@@ -106,7 +106,7 @@ def faster_linear(linear: Iterable[Any], copies: bool = True) -> dict[nn.Module,
     prepacks = copies and sum(module.weight.nbytes for module in plain) <= MOST_PREPACKED_BYTES
     forwards = dict[nn.Module, Forward]()
     for module in on_cpu:
-        if type(module).__name__ == "Linear4bit" and not multiplies(module.compute_dtype):
+        if hasattr(module, "quant_state") and not multiplies(module.compute_dtype):
             forwards[module] = partial(_widened_four_bits, module)
     for module in plain:
         if not multiplies(module.weight.dtype):

@@ -59,14 +59,14 @@ def computes_in_float32(model: nn.Module) -> bool:
 def computing_in_float32(model: Any) -> Iterator[None]:
     """A block for passes without gradients, in which a Transformers model computes as its float32 copy would."""
     modules, projection = list(model.modules()), model.get_output_embeddings()
-    # These are too large to be turned whole.
-    vocabularies = {*(m for m in modules if isinstance(m, nn.Embedding)), *(projection.modules() if projection else ())}
+    embeddings = {model.get_input_embeddings(), *(module for module in modules if isinstance(module, nn.Embedding))}
+    vocabularies = {*embeddings, *(projection.modules() if projection else ())}  # Too large to be turned whole.
     linear = {module: partial(_linear, matrix_of(module), module.bias) for module in filter(is_plain_linear, modules)}
     with patched(linear), ExitStack() as stack:
         parts = {part: partial(_without_autocast, part.forward, model.device.type) for part in model.children()}
         stack.enter_context(patched(parts))
         for module in modules:
-            if isinstance(module, nn.Embedding):
+            if module in embeddings:
                 stack.enter_context(module.register_forward_hook(lambda _, __, output: output.float()))
             if module not in vocabularies:
                 stack.enter_context(_setting(module, "_parameters", _Float32Parameters(module._parameters)))

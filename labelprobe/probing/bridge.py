@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from labelprobe.encoding.pretrained import Pretrained
 from labelprobe.encoding.prompt import Encoded
-from labelprobe.models.backbone import editing_output, find_layers, states_of
+from labelprobe.models.backbone import editing_output, find_layers, is_adapted, is_linear, states_of
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.foreign import is_classifier
+from labelprobe.models.foreign import is_classifier, sharing_weights
 from labelprobe.models.kernels import faster_linear, faster_modules, patched
 from labelprobe.models.rounding import computes_in_float32
 from labelprobe.probing.contrast import Contrast, agree
@@ -68,7 +68,7 @@ class Sparing:
         from transformers.activations import NewGELUActivation
 
         self.layers, self.points = list(layers), points
-        linear = [m for m in layers.modules() if type(m).__name__ in ("Linear", "Conv1D")]
+        linear = [m for m in layers.modules() if is_linear(m)]
         activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
         faster = faster_linear(linear, copies=False) | faster_modules(activations, next(layers.parameters()).device)
         self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m.forward) for m in (*linear, *activations)}
@@ -146,17 +146,20 @@ class StoredClassifier(Classifier):
 
         It has the adapter merged in, and shares all other weights with `model`, so change none of them in place.
         """
-        return _booted(self)[0]
+        return _booted(self, _merged(self))[0]
 
 
-def _booted(classifier: Classifier) -> tuple[Any, Any]:
-    """The bridge, and the Transformers model under it. That is a copy, as TransformerLens alters its model."""
-    backbone, pretrained = classifier.backbone, classifier.backbone.pretrained
-    if backbone.virtual_tokens:
+def _merged(classifier: Classifier) -> Any:
+    if classifier.backbone.virtual_tokens:
         raise Unavailable("virtual-tokens")
-    if backbone.quantized:
+    if classifier.backbone.quantized:
         raise Unavailable("quantized")
-    model = classifier.method.merged().eval()
+    return classifier.method.merged()
+
+
+def _booted(classifier: Classifier, model: Any) -> tuple[Any, Any]:
+    """The bridge, and the Transformers `model` under it. That is a copy, as TransformerLens alters its model."""
+    pretrained = classifier.backbone.pretrained
     # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
     # If that function moves, this fails, and so the probe is left out rather than anything installed.
     with _failing_as_unavailable(classifier), _quiet(), patch(PROCESSOR_LOADER, lambda *_: None):
@@ -186,7 +189,7 @@ class Bridge:
     def __init__(self, classifier: Classifier, check: Contrast) -> None:
         self.classifier = twin = copy(classifier)
         twin.backbone, twin.fast = copy(classifier.backbone), None
-        bridge, model = _booted(classifier)
+        bridge, model = self._unmerged(classifier, check) or _booted(classifier, _merged(classifier))
         twin.model = twin.backbone.model = model
         with _failing_as_unavailable(classifier):
             self.layers = len(bridge.blocks)
@@ -200,6 +203,26 @@ class Bridge:
         self.sparing: Sparing | None = Sparing(self._stack, self._points)
         if twin.backbone.beyond_rounding(lambda: not self._spares_soundly(check)):
             self.sparing = None
+
+    def _unmerged(self, original: Classifier, check: Contrast) -> tuple[Any, Any] | None:
+        """A bridge on the original's own weights, with any adapter beside them, which costs no room and rounds nothing.
+
+        None where TransformerLens passes an adapter by. It does when it splits a matrix that gives queries, keys and
+        values at once.
+        """
+        twin, model = self.classifier, sharing_weights(original.backbone.model).eval()
+        uncalled = {module for module in model.modules() if is_adapted(module) and is_linear(module)}
+        uncalled -= {model.get_output_embeddings()}
+        try:
+            booted = _booted(original, model)
+            twin.model = twin.backbone.model = model
+            with _failing_as_unavailable(original), ExitStack() as hooks:
+                for module in uncalled:
+                    hooks.enter_context(module.register_forward_hook(lambda called, *_: uncalled.discard(called)))
+                twin.logits(check.true)
+        except Unavailable:
+            return None
+        return None if uncalled else booted
 
     def _difference(self, original: Classifier, check: Contrast) -> float:
         """Between the two models' logits, or 0 if they agree."""
