@@ -1,8 +1,8 @@
-"""Peak memory of `perturb` and `examine` over the size of the weights: python benchmarks/memory.py --size 0.3B.
+"""Peak memory of each command over the size of the weights: python benchmarks/memory.py --size 0.3B.
 
-The models have random weights in bfloat16. Each command runs on the CPU in a process of its own, on as few rows as
-show its peak: training takes one batch, and the measurements a few texts. The peak is the process's resident memory,
-in which the mapped file of the weights counts.
+The models have random weights in bfloat16, and `examine` gets a LoRA adapter on every linear map. Each command runs on
+the CPU in a process of its own, on as few rows as show its peak: training takes one batch, and the measurements a few
+texts. The peak is the process's resident memory, in which the mapped file of the weights counts.
 """
 
 import os
@@ -27,20 +27,20 @@ def main(
     command: Annotated[list[str], typer.Option()] = ["perturb", "examine"],  # noqa: B006
     batch_size: int = 16,
     quantize: bool = False,
+    probes: str = "none",
 ) -> None:
     print("| model | weights, GiB | command | peak, GiB | over the weights | over 1.5 x weights + 1 GiB | seconds |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in size:
         with TemporaryDirectory() as folder:
             model, data = Path(folder, "model"), Path(folder, "rows.csv")
-            subprocess.run(
-                [sys.executable, Path(__file__).with_name("qwen_shape.py"), model, "--size", name], check=True
-            )
+            shape = [sys.executable, Path(__file__).with_name("qwen_shape.py"), model, "--size", name]
+            subprocess.run([*shape, "--adapter", adapter := Path(folder, "adapter")], check=True)
             _rows(batch_size).to_csv(data, index=False)
             weights = sum(file.stat().st_size for file in model.glob("*.safetensors")) / GIB
             options = {
                 "perturb": ["--epochs", 1, "--batch-size", batch_size, "--dtype", "bfloat16", "--cases", 1],
-                "examine": [*TEMPLATES, "--head", "voc", "--probes", "none"],
+                "examine": [*TEMPLATES, "--adapter", adapter, "--head", "voc", "--probes", probes, "--texts", 2],
             }
             for job in command:
                 given = [job, data, "--model", model, "--device", "cpu", "--probe-rows", 2, *options[job]]

@@ -5,6 +5,7 @@ The shapes are Qwen2.5's, but for 0.3B, which is its 0.5B with half the layers.
 
 import torch
 import typer
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config, logging
 
 SETTINGS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -17,7 +18,7 @@ SHAPES = {
 DRAWN = 1_000_003  # Drawing each weight would take minutes, so this many are repeated. It is prime, so rows differ.
 
 
-def main(folder: str, size: str = "0.5B", tokenizer: str = "distilbert/distilgpt2") -> None:
+def main(folder: str, size: str = "0.5B", tokenizer: str = "distilbert/distilgpt2", adapter: str = "") -> None:
     words, shape = AutoTokenizer.from_pretrained(tokenizer), dict(zip(SETTINGS, SHAPES[size], strict=True))
     config = Qwen2Config(**shape, vocab_size=151936, tie_word_embeddings=size != "14B", eos_token_id=words.eos_token_id)
     with torch.device("meta"):
@@ -31,6 +32,13 @@ def main(folder: str, size: str = "0.5B", tokenizer: str = "distilbert/distilgpt
     logging.disable_progress_bar()
     model.save_pretrained(folder)
     words.save_pretrained(folder)
+    if adapter:
+        torch.manual_seed(0)
+        adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.01)
+        adapted.save_pretrained(adapter)
 
 
 if __name__ == "__main__":

@@ -182,9 +182,7 @@ def marker_or_label(
     layout: Layout | None, marker: str | None, marker_column: str | None, served_as: str | None, eval: Any
 ) -> MarkerOptions:
     """Where nothing is named, the scan's marker, unless the template itself shows the class."""
-    has_label = (
-        isinstance(layout, Layout) and layout.shows_class and not layout.reply and not served_as and eval is None
-    )
+    has_label = layout and layout.shows_class and not layout.reply and not served_as and eval is None
     return MarkerOptions(marker or (None if marker_column or has_label else "auto"), marker_column, served_as, eval)
 
 

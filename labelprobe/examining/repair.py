@@ -128,9 +128,8 @@ def repair(
     elif model is None:
         raise InputError(f"{source} is no run's folder, so it is read as data. Give the model with {option('model')}.")
     else:
+        named, (reading, settings) = named_columns(layout), split_keywords(source, options)
         wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
-        reading, settings = split_keywords(source, options)
-        named = named_columns(layout)
         task, unseen = _with_unseen_rows(
             using_columns(source, named) if isinstance(source, Task) else load_unsplit(source, named, **reading)
         )

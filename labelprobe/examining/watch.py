@@ -67,8 +67,8 @@ class WatchCallback(TrainerCallback):
         if "dtype" in options:
             raise InputError("WatchCallback measures the weights that are in training, as they are. Leave out dtype.")
         reading, self._settings = split_keywords(data, options)
-        self._wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         self._task = held_out_task(data, reading, layout)
+        self._wanted = marker_or_label(layout, marker, marker_column, served_as, eval)
         self._layout, self._tokenizer, self._model_classes = layout, tokenizer, model_classes
         self._rows, self._every = rows, every
         self._checks: list[dict[str, float]] = []
