@@ -1,7 +1,9 @@
 """Users' models: what is refused, before any training, and with what way out."""
 
 import json
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import tiny
@@ -9,6 +11,7 @@ from huggingface_hub import errors
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import labelprobe as lp
+from labelprobe.encoding import pretrained
 
 
 @pytest.fixture
@@ -113,3 +116,27 @@ def test_long_texts_are_cut_to_the_models_limit_and_counted(model, tmp_path, no_
     assert max(len(encoded.ids) for encoded in run.record.prompt.every_form((9,) * 999)) == 192
     assert any("11 of 33 texts (33.3%) are cut" in notice for notice in run.record.notices)
     assert run.record.measures["test"].truncated_share == pytest.approx(1 / 3)
+
+
+def test_a_large_model_folder_is_read_once_until_it_changes(model, tmp_path, monkeypatch):
+    def revision():
+        pretrained._file_hash.cache_clear()  # As in a new process.
+        return pretrained.open_pretrained(str(folder)).revision
+
+    folder = shutil.copytree(model("gpt2"), tmp_path / "model")
+    first = revision()
+    monkeypatch.setattr(pretrained, "LARGE_BYTES", 0)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
+    assert revision() == first
+    with mock.patch("hashlib.file_digest", side_effect=AssertionError):
+        assert revision() == first
+    for kept in tmp_path.glob("cache/**/hashes/*"):
+        kept.write_text(kept.read_text()[:9])
+    assert revision() == first
+    weights = folder / "model.safetensors"
+    earlier = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
+    os.utime(weights, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+    changed = revision()
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", weights)  # No folder can be made there.
+    assert first != changed == revision()

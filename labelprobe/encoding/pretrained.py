@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import version
@@ -19,6 +20,7 @@ from perturbations import InputError
 from perturbations.errors import option
 
 MODEL_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".safetensors", ".bin")
+LARGE_BYTES = 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +148,18 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 @lru_cache(maxsize=1024)
 def _file_hash(path: Path, stamp: tuple[int, int, int]) -> str:
-    """`stamp` is there for the cache alone: a changed file is hashed again."""
+    """A changed file has another `stamp`. A large file's hash is kept on disk, since reading it may take minutes."""
+    from huggingface_hub import cached_assets_path
+
+    kept = None
+    if stamp[0] >= LARGE_BYTES:
+        with suppress(OSError, ValueError):  # Nothing is kept yet, or the cache cannot be written.
+            kept = cached_assets_path("labelprobe", subfolder="hashes") / digest(str(path), stamp)
+            if found := re.fullmatch(r"[0-9a-f]{64}", kept.read_text()):
+                return found[0]
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        hashed = hashlib.file_digest(file, "sha256").hexdigest()
+    if kept:
+        with suppress(OSError):
+            kept.write_text(hashed)
+    return hashed
