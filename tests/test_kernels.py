@@ -1,11 +1,19 @@
 """The stand-ins against the modules that they stand in for, whichever of them this CPU would take."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 from test_forward import assert_parity, close, gradients, training_batch
 
+import labelprobe as lp
 from labelprobe.models import backbone, kernels
 from labelprobe.models.training import Fit
+from labelprobe.probing import PROBES
+from labelprobe.probing.bench import Bench
+from labelprobe.probing.bridge import Bridge
+from labelprobe.probing.probe import ProbeOptions
 
 
 @pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN's x86 kernels")
@@ -70,3 +78,24 @@ def test_a_cpu_splits_a_batch_whose_activations_would_outgrow_the_weights(classi
     most, found = held_and_gradients()
     assert most < whole / 3
     close(found, expected)
+
+
+@pytest.mark.parametrize("probe", ["attribution", "patching"])
+def test_a_probe_holds_the_activations_of_fewer_tokens_in_a_large_model(model, task, tmp_path, no_report, probe):
+    def table_and_held(tokens):
+        bench, held = Bench(run, ProbeOptions()), [0]
+        bench.classifier.backbone.gradient_tokens = tokens
+        with torch.no_grad(), mock.patch.object(Bridge, "record", autospec=True, side_effect=Bridge.record) as record:
+            bench.classifier.backbone.embeddings[0].register_forward_hook(
+                lambda _, ids, __: held.append(ids[0].numel() * torch.is_grad_enabled())
+            )
+            table = PROBES[probe].measure(bench, 4)
+        held += [sum(len(encoded.ids) for encoded in call.args[2]) for call in record.call_args_list[1:]]
+        return table.groupby([column for column in ("part", "role", "measure") if column in table]).value.sum(), max(
+            held
+        )
+
+    run = lp.perturb(task, model=model("llama"), cases=[1], epochs=1, out=tmp_path, progress=False).get(case=1)
+    (whole, most), (split, fewer) = table_and_held(10**6), table_and_held(90)
+    assert fewer <= 90 < most
+    np.testing.assert_allclose(split, whole, atol=1e-3)

@@ -174,7 +174,7 @@ class Backbone:
 
     @cached_property
     def gradient_tokens(self) -> int:
-        """The most tokens that a pass with gradients takes on a CPU, which gives no error when memory runs out."""
+        """The most tokens that a pass with gradients takes where running out of memory gives no error, as on a CPU."""
         matrices: list[Any] = [_beneath_adapter(module) for module in self.layer_maps.values()]
         sizes = [m.in_features + m.out_features if isinstance(m, nn.Linear) else m.nx + m.nf for m in matrices]
         room = max(LEAST_ACTIVATION_BYTES, ACTIVATION_SHARE * sum(p.nbytes for p in self.model.parameters()))

@@ -49,8 +49,7 @@ def _attribute(classifier: Classifier, pair: Contrast, centres: list[Tensor]) ->
     import torch
     from captum.attr import IntegratedGradients
 
-    from labelprobe.models.classifier import CPU_TOKENS
-    from labelprobe.probing.contrast import log_odds
+    from labelprobe.probing.contrast import held_tokens, log_odds
 
     (encoded,), modules, device = pair.true, classifier.backbone.embeddings, centres[0].device
     lengths = [length for length in (encoded.target, len(encoded.ids) - encoded.target) if length]
@@ -74,10 +73,11 @@ def _attribute(classifier: Classifier, pair: Contrast, centres: list[Tensor]) ->
         special = torch.tensor([role is Role.SPECIAL for role in encoded.roles], device=device)
         baseline = torch.where(special[:, None], actual, mean)
         total = float(forward(actual) - forward(baseline))
+    at_once = max(1, held_tokens(classifier) // len(encoded.ids))
     for steps in STEPS:
         with torch.enable_grad():
             attributed = IntegratedGradients(forward).attribute(
-                actual, baseline, n_steps=steps, internal_batch_size=max(1, CPU_TOKENS // len(encoded.ids))
+                actual, baseline, n_steps=steps, internal_batch_size=at_once
             )
         values = attributed[0].sum(dim=-1).detach().cpu().numpy().astype(np.float64)
         error = values.sum() - total

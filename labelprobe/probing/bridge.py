@@ -70,8 +70,12 @@ class Sparing:
         self.layers, self.points = list(layers), points
         linear = [m for m in layers.modules() if is_linear(m)]
         activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
-        faster = faster_linear(linear, copies=False) | faster_modules(activations, next(layers.parameters()).device)
-        self.forwards: dict[nn.Module, Edit] = {m: faster.get(m, m.forward) for m in (*linear, *activations)}
+        self._faster = faster_linear(linear, copies=False) | faster_modules(
+            activations, next(layers.parameters()).device
+        )
+        inner = {part for m in filter(is_adapted, linear) for part in m.modules() if part is not m}
+        steered = [m for m in (*linear, *activations) if m not in inner]
+        self.forwards: dict[nn.Module, Edit] = {m: self._faster.get(m, m.forward) for m in steered}
         self._attended, self._live = False, torch.zeros(0, 0, dtype=torch.bool)
 
     @contextmanager
@@ -128,7 +132,8 @@ class Sparing:
 
     @contextmanager
     def _steering(self, forward: Callable[..., Tensor], note: Callable[[Site, Tensor], None]) -> Iterator[None]:
-        with patched({module: partial(forward, module) for module in self.forwards}), ExitStack() as stack:
+        steered = {module: partial(forward, module) for module in self.forwards}
+        with patched(self._faster | steered), ExitStack() as stack:
             for site in ((kind, at) for at in range(len(self.layers)) for kind in ("residual", "heads")):
                 hook = self.points[site].register_forward_hook(lambda _, __, output, site=site: note(site, output))
                 stack.enter_context(hook)

@@ -169,6 +169,11 @@ def shown_role(classifier: Classifier) -> Role:
     return Role.LABEL if classifier.marking else classifier.prompt.carrier
 
 
+def held_tokens(classifier: Classifier) -> int:
+    """The most tokens in a probe's pass that keeps every layer's activations, as one with gradients does."""
+    return min(CPU_TOKENS, classifier.backbone.gradient_tokens)
+
+
 def with_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> Classifier:
     """A classifier on the same model, whose fast path has been checked for inputs as long as these."""
     twin, longest = copy(classifier), max(len(e.ids) for e in inputs) + max(map(len, classifier.prompt.targets))

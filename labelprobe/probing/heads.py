@@ -20,7 +20,7 @@ from labelprobe.encoding.prompt import Encoded
 from labelprobe.models.backbone import Backbone, find_layers
 from labelprobe.models.classifier import CPU_TOKENS, Classifier
 from labelprobe.models.rows import Inputs, Row
-from labelprobe.probing.contrast import Contrast, with_fast_path
+from labelprobe.probing.contrast import Contrast, held_tokens, with_fast_path
 from labelprobe.probing.probe import HeadPlace, Unavailable
 
 Outputs = Float[Tensor, "read layer head dim"]
@@ -95,7 +95,7 @@ class Heads:
     def gradients(self, contrast: Contrast, inputs: Sequence[Encoded]) -> list[Outputs]:
         """Of each text's log-odds of the gold class against the wrong one, with respect to `outputs`."""
         found: list[Outputs] = []
-        for texts in self._batches(inputs, 1):
+        for texts in self._batches(inputs, 1, held_tokens(self.classifier)):
             batch, some = contrast.take(texts), [inputs[at] for at in texts]
             reads, device = _read_counts(batch, some), self.classifier.backbone.device
             shape = sum(reads), len(self.projections), self.count, self.width // self.count
@@ -106,7 +106,7 @@ class Heads:
                 found += torch.autograd.grad(margins.sum(), zeros)[0].cpu().split(reads)
         return found
 
-    def _batches(self, inputs: Sequence[Encoded], copies: int) -> Iterator[list[int]]:
+    def _batches(self, inputs: Sequence[Encoded], copies: int, budget: int = CPU_TOKENS) -> Iterator[list[int]]:
         """Places among `copies` of each input in turn, in groups whose unshared tokens fit in a batch."""
         architecture, is_packed = self.classifier.prompt.architecture, self.classifier.fast is not None
         group: list[int] = []
@@ -115,7 +115,7 @@ class Heads:
             length = len(self.classifier.prompt.visible(encoded))
             shared = architecture.shareable(encoded.reads[0][0]) if is_packed else 0
             for number in range(copies):
-                if group and tokens + length - shared > CPU_TOKENS:
+                if group and tokens + length - shared > budget:
                     yield group
                     group, tokens = [], 0
                 tokens += length - (min(encoded.prefix, shared) if number == 0 or not group else shared)

@@ -29,11 +29,12 @@ WHOLE_NUMBERS = {"layer": "Int64", "head": "Int64"}  # Some parts have neither.
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     """`value` is how far a patch moves the log-odds of the true label against the wrong one."""
+    from labelprobe.probing.contrast import held_tokens
     from labelprobe.probing.heads import Heads
 
     bridge, contrast, tables = bench.bridge, bench.contrast(texts, aligned=True), []
     parts = _parts(contrast)
-    for batch in contrast.batches():
+    for batch in contrast.batches(held_tokens(bench.classifier)):
         true, swapped = bridge.record(batch, batch.true), bridge.record(batch, batch.swapped)
         start = batch.margin(swapped.scores)
         tables.append(batch.table(batch.margin(true.scores) - start, part="label"))
