@@ -9,6 +9,7 @@ from labelprobe.encoding.replies import OWN_REPLY
 from labelprobe.encoding.served import Serving
 from labelprobe.encoding.vocabulary import Vocabulary
 from labelprobe.models.heads.head import Head
+from labelprobe.notices import Notice
 from labelprobe.spec import RunSpec
 from perturbations import InputError, Role
 from perturbations.templates import Part, parse_reply
@@ -55,6 +56,11 @@ class ServedCompiler(Compiler):
             skipped=skipped,
         )
         self.prompt = replace(self.prompt, serving=serving)
+
+    @property
+    def notices(self) -> list[Notice]:
+        """Its answers are those that it was taught, so it is no help to be told of better ones."""
+        return [notice for notice in super().notices if notice.code != "answers-of-unequal-length"]
 
     def _split(self, parts: list[Part], training: bool) -> tuple[list[Part], tuple[Piece, ...]]:
         """What the tokenizer is given, and the tokens that follow: a target, a reply, or those from the answer on."""

@@ -237,13 +237,16 @@ def as_served(
     frames = [{"layout": layout}] if layout else reader.usual_frames(bool(speakers))
     best = reader.best(reader.planner(task, marking, speakers, arguments), frames, replies)
 
-    check_against_transformers(best.classifier, _to_check(best.classifier, best.planned.task))
-    assumed = _assumptions(best, has_template=layout is not None, is_taught=taught is not None)
+    classifier, splits = best.classifier, best.planned.task.splits
+    held_out = [each for name in best.planned.task.held_out for each in classifier.as_trained(splits[name].examples)]
+    _try_fast_path(classifier, held_out)
+    check_against_transformers(classifier, _to_check(classifier, best.planned.task))
+    assumed = _assumptions(best, held_out, has_template=layout is not None, is_taught=taught is not None)
     for notice in (*best.planned.plan.notices, *best.notices, *assumed):
         if notice not in notices_so_far(*task.notices):
             log.warning(notice)
     plan = best.planned.plan.model_copy(update={"notices": notices_so_far(*best.planned.plan.notices)})
-    return Examined(best.planned._replace(plan=plan), best.classifier)
+    return Examined(best.planned._replace(plan=plan), classifier)
 
 
 class _Reader:
@@ -427,6 +430,13 @@ def _some_rows(task: Task, count: int) -> Split:
     return split.take(stratified_rows(split, count))
 
 
+def _try_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
+    """A swap may put the longest marker or reply in the longest row. The masks of very long rows take too much room."""
+    longest = 2 * max(len(encoded.ids) for encoded in inputs) + max(map(len, classifier.prompt.targets))
+    if longest <= classifier.spec.micro_batch_tokens:
+        classifier.try_fast_path(longest)
+
+
 def _to_check(classifier: Classifier, task: Task) -> list[Encoded]:
     """A few rows as trained and as used. A classifier also gets its longest, which its tokenizer may cut."""
     split = task.splits[task.held_out[0]]
@@ -507,7 +517,7 @@ def _spellings(spec: RunSpec, task: Task) -> Iterator[RunSpec]:
         yield spec.model_copy(update={"wording": spec.wording | {"codes": list(ascii_uppercase)}})
 
 
-def _assumptions(reading: _Reading, has_template: bool, is_taught: bool) -> Iterator[Notice]:
+def _assumptions(reading: _Reading, inputs: Sequence[Encoded], has_template: bool, is_taught: bool) -> Iterator[Notice]:
     classifier, task = reading.classifier, reading.planned.task
     spec, prompt = classifier.spec, classifier.prompt
     if not has_template and prompt.architecture.has_target:
@@ -523,7 +533,6 @@ def _assumptions(reading: _Reading, has_template: bool, is_taught: bool) -> Iter
         yield Notice("labels-assumed", labels=listing(written, 3))
     if reading.fit < LEAST_MASS and not prompt.pools:
         yield Notice("labels-not-taught" if is_taught else "labels-improbable", share=reading.fit)
-    inputs = [encoded for name in task.held_out for encoded in classifier.as_trained(task.splits[name].examples)]
     if cut := sum(bool(encoded.source and encoded.source.is_cut) for encoded in inputs):
         code = "inputs-cut-by-tokenizer" if prompt.pools else "inputs-cut-before-cue"
         yield Notice(code, model=spec.model, cut=cut, inputs=len(inputs), limit=spec.max_length)

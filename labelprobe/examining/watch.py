@@ -122,9 +122,7 @@ class WatchCallback(TrainerCallback):
         )
         split = planned.task.splits[planned.task.held_out[0]]
         check_inputs(classifier, split, self._wanted)
-        gauge = Gauge(classifier, split, planned.task.classes)
-        classifier.try_fast_path(gauge.longest + max(map(len, classifier.prompt.targets)))
-        return gauge
+        return Gauge(classifier, split, planned.task.classes)
 
     def _check(self, args: Any, state: Any, control: Any) -> None:
         assert self._gauge is not None

@@ -34,7 +34,10 @@ REPLIES_CHECKED, TOKENS_CHECKED = 2, 16
 
 @torch.no_grad()
 def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
-    """Refuse the model unless our logits for a batch equal its own for each row alone, as do the replies written."""
+    """Refuse the model unless our logits for a batch equal its own for each row alone, as do the replies written.
+
+    A fast path that fails this is given up, and the plain one is held to the same test.
+    """
     # Transformers has no way of its own to cut a language model's text and keep its cue.
     inputs = [encoded for encoded in inputs if classifier.prompt.pools or not _source(encoded).is_cut]
     if not inputs:
@@ -42,12 +45,17 @@ def check_against_transformers(classifier: Classifier, inputs: Sequence[Encoded]
     tolerance = max(TOLERANCE, STEPS * rounding_step(classifier.backbone.model))
     checks = [_other_logits, _other_reply] if classifier.spec.generates else [_other_logits]
     for check in checks:
-        if refusal := classifier.backbone.beyond_rounding(partial(check, classifier, inputs, tolerance)):
+        differs = partial(classifier.backbone.beyond_rounding, partial(check, classifier, inputs, tolerance))
+        if (refusal := differs()) and classifier.fast:
+            classifier.fast, classifier.plain_reason = None, "its outputs change when input is packed"
+            refusal = differs()
+        if refusal:
             raise refusal
 
 
 def _other_logits(classifier: Classifier, inputs: Sequence[Encoded], tolerance: float) -> InputError | None:
-    batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
+    with classifier.packed():
+        batch = classifier.readout.logits(classifier, list(map(classifier.visible, inputs)), False)
     for encoded, ours in zip(inputs, batch, strict=True):
         source, arguments = _source(encoded), _tokenized(classifier, [_source(encoded)])
         if not source.length:

@@ -15,12 +15,11 @@ ATTENDED_SHARE = 0.25  # Of the rows. Attention varies less from row to row than
 
 
 class Gauge:
-    """The rows of `split` are encoded once. `longest` is the length of the longest input."""
+    """The rows of `split` are encoded once."""
 
     def __init__(self, classifier: Classifier, split: Split, classes: tuple[str, ...]) -> None:
         self.classifier, self.split, self.classes = classifier, split, classes
         self.inputs = _, by_condition = condition_inputs(classifier, split)
-        self.longest = max(len(encoded.ids) for batch in by_condition.values() for encoded in batch)
         some = stratified_rows(split, max(1, round(ATTENDED_SHARE * len(split))))
         self.attended = [classifier.visible(by_condition["present"][row]) for row in some]
 
