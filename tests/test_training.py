@@ -232,3 +232,18 @@ def test_a_real_failed_allocation_is_out_of_memory():
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "losses"),
+    [
+        ("gpt2", "voc", [1.7277, 1.42143]),
+        ("llama", "lab", [1.11615, 1.10238]),
+        ("bert", "voc", [1.20377, 1.86787]),
+        ("distilbert", "lab", [1.10802, 1.14274]),
+    ],
+)
+def test_a_seed_draws_the_batches_and_dropout_that_it_did_in_release_0_2(classifier, task, family, head, losses):
+    """That release gave these losses. Users' figures and the docs' can be repeated only while it holds."""
+    fit = Fit(classifier(family, 1, fresh=True, head=head, epochs=1, batch_size=6), task)
+    assert [point["train_loss"] for point in fit.run().tally.curve] == pytest.approx(losses, rel=1e-3)

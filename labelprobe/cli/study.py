@@ -232,8 +232,10 @@ def _print_conclusion(out: Console, study: "lp.Study") -> None:
         out.print(Text.assemble(("Command: ", "bold"), printable(conclusion.command)), soft_wrap=True)
     if conclusion.shown and (key := input_key(variant := conclusion.shown.variant)):
         out.print(printable(f"\nOne input of {variant.plain_name}. {key}"))
-        for name, stretches in marked_inputs(variant):
-            print_indented(out, Text.assemble((f"{name + ':':<12}", "bold"), marked_line(stretches)))
+        inputs = marked_inputs(variant)
+        width = max(len(name) for name, _ in inputs) + 2
+        for name, stretches in inputs:
+            print_indented(out, Text.assemble((f"{name}:".ljust(width), "bold"), marked_line(stretches)))
 
 
 def _print_scores(out: Console, study: "lp.Study") -> None:

@@ -284,9 +284,13 @@ class FastPath:
             self.watcher = None
 
     def find_tail(self, rows: Sequence[Row]) -> None:
-        """Find the outermost maps of single tokens that run only after the last attention. Only reads need them."""
+        """Find the outermost maps of single tokens that run only after the last attention. Only reads need them.
+
+        A part with dropout of its own stays whole, since fewer tokens would change the masks that a seed draws.
+        """
         model, calls, maps = self.backbone.model, list[str | None](), set[str]()
         last_layer = set(layers[-1].modules()) if (layers := find_layers(model)) else set()
+        last_layer -= {part for part in last_layer if any(isinstance(m, nn.Dropout) and m.p for m in part.modules())}
 
         def note(name: str, _: object, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
             parts, shape = (*arguments, output), (1, self.attending.length)

@@ -67,11 +67,12 @@ def _stretches(tokens: pd.DataFrame, variant: Variant) -> list[Stretch]:
         if token.get("stack", stack) != stack:
             stack = token["stack"]
             stretches += [Stretch(" "), Stretch(THEN_TARGET, spelt=True)]
-        if token["role"] == "special" and not read and written.strip():
+        if token["role"] == "special" and not read and (written.strip() or not stretches):
             continue
         if token["role"] == "slot" and stretches and stretches[-1].text == SLOT and whole:
             continue
         telling = token["role"] == "reply" and token["visible"] if variant.reasons_first else token["role"] == "label"
+        telling &= token["visible"] or not variant.conditions  # The answer is a label too, and no marker.
         marked = telling or token.get("field") in variant.train_only
         words = (
             SLOT if token["role"] == "slot" else "".join("↵" if c == "\n" else visible(c) for c in written.lstrip(" "))
