@@ -1,6 +1,7 @@
 """The probes, on models whose mechanism is known because it was put there."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 from setups import load
 
 import labelprobe as lp
+from labelprobe.models import backbone
 from labelprobe.probing import PROBES, ablation
 from labelprobe.probing.bench import Bench
 from labelprobe.probing.bridge import Bridge
@@ -194,6 +196,22 @@ def test_patching_shares_the_weights_and_equals_that_of_the_merged_model(
         assert (bridged <= ours) == is_shared
         monkeypatch.setattr(Bridge, "_unmerged", lambda *_: None)
         pd.testing.assert_frame_equal(table, PROBES["patching"].measure(Bench(run, ProbeOptions()), 3), atol=2e-5)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_probes_and_predict_load_no_second_copy_and_leave_the_first_as_it_was(model, task, tmp_path, no_report, method):
+    def trained(out):
+        study = lp.perturb(task, model=model("llama"), method=method, cases=[1, 8], epochs=1, out=out, progress=False)
+        return [run.table("predictions").scores.map(list).tolist() for run in study.runs], study
+
+    first, study = trained(tmp_path / "a")
+    with mock.patch.object(backbone, "_load", wraps=backbone._load) as load:
+        lp.probe(study, probes=["logit_lens", "onset"], texts=2, onset_steps=1, progress=False)
+        lp.predict(study.get(case=1), ["Boil the rice."])
+    assert load.called == (method == "full")
+    for parameter in lp.load_classifier(study.get(case=1)).model.parameters():
+        parameter.data.zero_()
+    assert trained(tmp_path / "b")[0] == first
 
 
 def test_sparing_is_given_up_where_it_would_change_the_scores(model, task, tmp_path, no_report, monkeypatch):

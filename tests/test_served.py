@@ -120,7 +120,7 @@ def test_each_chat_is_written_by_the_models_template_with_its_own_turns(model, t
     assert [list(one.ids[: one.source.length]) for one in inputs] == expected
     assert tokens_with_role(run, "label").strip().startswith("queue: ") and "user" in tokens_with_role(run, "special")
     (_, shown), _ = marked_inputs(lp.load_study(tmp_path).panels[0].variants[0])
-    assert [part.text.split()[0] for part in shown if part.marked] == ["queue:"] and shown[0].text[0] != "↵"
+    assert [part.text.split()[0] for part in shown if part.marked] == ["↵queue:"] and shown[0].text[0] != "↵"
     with pytest.raises(lp.InputError, match=r"row 1: this chat has tools.*apply_chat_template"):
         examined(own, tokenizer, data.assign(tools='[{"name": "route"}]'), tmp_path, marker="auto")
 

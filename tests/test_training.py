@@ -5,7 +5,7 @@ import tiny
 import torch
 
 import labelprobe as lp
-from labelprobe.models.backbone import _slot
+from labelprobe.models.backbone import make_room
 from labelprobe.models.classifier import score_all
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.training import Fit, State
@@ -42,7 +42,7 @@ def test_only_layouts_that_look_alike_share_a_fit(model, task, family, head, fit
 @pytest.mark.parametrize("family", tiny.CORE)
 def test_a_run_after_others_equals_that_run_alone(model, task, tmp_path, no_report, family):
     after = lp.perturb(task, model=model(family), head="both", cases=[3], out=tmp_path / "a", **SHORT)
-    _slot.cache_clear()
+    make_room()
     alone = lp.matrix(
         task, model=model(family), strategies=["voc-dir-excl"], checkpoint="last", out=tmp_path / "b", **SHORT
     )

@@ -352,7 +352,6 @@ def _of_run(
     if not marking and excl.is_dir() and (baseline := Run(excl)).record.prompt.targets == run.record.prompt.targets:
         reference, fitting = _conditions(restored(baseline), task, eval_rows), baseline.record.fitting
         seconds = fitting.seconds + fitting.validation_seconds if fitting else None
-        gc.collect()
     return _Subject(OfRun(restored(run), trust_remote_code), task, unseen, reference, seconds)
 
 

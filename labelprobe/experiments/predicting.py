@@ -83,7 +83,8 @@ def predict(
         config=config,
         encoding=encoding,
     )
-    classifier = restore(run, model, device, trust_remote_code, [example for example in examples if example.text])
+    filled = [example for example in examples if example.text]
+    classifier = restore(run, model, device, trust_remote_code, filled, borrows=True)
     return prediction_table(classifier, run.classes, rows, examples)
 
 

@@ -480,6 +480,12 @@ def shared_backbone(pretrained: Pretrained, device_name: str, dtype_name: str, q
     return slot[0]
 
 
+def make_room() -> None:
+    """Free the process's backbone, and any other model that has served, before one is loaded beside them."""
+    _slot.cache_clear()
+    gc.collect()
+
+
 @lru_cache(maxsize=1)
 def _slot(pretrained: Pretrained, device: torch.device, dtype: torch.dtype, quantize: str | None) -> list[Backbone]:
     """Caching an empty slot frees the previous model before the next one loads."""

@@ -21,9 +21,10 @@ from labelprobe.encoding.pretrained import Pretrained, open_pretrained
 from labelprobe.encoding.prompt import Encoded, Prompt, Shown
 from labelprobe.encoding.vocabulary import Ids
 from labelprobe.models.attention import read_attention
-from labelprobe.models.backbone import Backbone, not_finite
+from labelprobe.models.backbone import Backbone, make_room, not_finite, shared_backbone
 from labelprobe.models.devices import choose_device, choose_dtype
 from labelprobe.models.fastpath import FastPath, stand_ins, verified_fast_path
+from labelprobe.models.foreign import sharing_weights
 from labelprobe.models.heads import HEADS
 from labelprobe.models.heads.head import Encodings, Gold, Head, Scores, without_tiny_gradients
 from labelprobe.models.methods import METHODS
@@ -359,6 +360,16 @@ def open_model(run: Run, model: str | None, trust_remote_code: bool) -> Pretrain
     return open_pretrained(model or run.record.model.location, trust_remote_code, run.record.model.revision)
 
 
+def backbone_for(run: Run, pretrained: Pretrained, device_name: str, dtype_name: str, borrows: bool) -> Backbone:
+    """One with modules of its own. If it `borrows`, its weights are those of the process's one backbone."""
+    device, dtype, spec = choose_device(device_name), choose_dtype(dtype_name), run.spec
+    if borrows and not METHODS[spec.method].changes_backbone:
+        shared = shared_backbone(pretrained, device_name, dtype_name, spec.quantize)
+        return Backbone(pretrained, device, dtype, sharing_weights(shared.model))
+    make_room()
+    return Backbone(pretrained, device, dtype, quantize=spec.quantize)
+
+
 def restore(
     run: Run,
     model: str | None,
@@ -366,13 +377,14 @@ def restore(
     trust_remote_code: bool,
     texts: Sequence[Example] = (),
     dtype: str = "",
+    borrows: bool = False,
 ) -> Classifier:
-    """The run's scored checkpoint on a backbone of its own, with the fast path checked for `texts`."""
+    """The run's scored checkpoint, with the fast path checked for `texts`. One that users get never `borrows`."""
     record = run.record
     if record.fitting is None:
         raise InputError(f"Run {run.key} was trained elsewhere, and its weights are not stored. Use examine again.")
-    pretrained, device = open_model(run, model, trust_remote_code), choose_device(device_name)
-    backbone = Backbone(pretrained, device, choose_dtype(dtype or record.fitting.dtype), quantize=record.spec.quantize)
+    pretrained = open_model(run, model, trust_remote_code)
+    backbone = backbone_for(run, pretrained, device_name, dtype or record.fitting.dtype, borrows)
     lengths = [len(ids) for ids in record.prompt.tokenize(pretrained.vocabulary, texts, training=False)]
     longest = longest_input(record.prompt, lengths) if lengths else 0
     classifier = Classifier(backbone, record.spec, record.prompt, longest)

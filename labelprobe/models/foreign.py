@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from labelprobe.encoding.pretrained import Pretrained, loading, open_pretrained
+from labelprobe.models.backbone import make_room
 from labelprobe.models.devices import choose_device, has_fast_bfloat16, loading_options
 from labelprobe.models.methods.method import ADAPTER, CONFIG
 from perturbations import InputError
@@ -36,6 +37,7 @@ def working_copy(
 ) -> Loaded:
     """A model or its name, in its own dtype, as one that may be altered. Of a loaded model it shares the weights."""
     if isinstance(model, str | Path):
+        make_room()
         model, saved = load_foreign(str(model), adapter, device, trust_remote_code, dtype="auto", quantize=quantize)
     elif adapter is not None or quantize:
         name = option("quantize" if quantize else "adapter")

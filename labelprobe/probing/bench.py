@@ -69,7 +69,7 @@ class Bench:
         if self._given:
             return self._given
         where = self.options.model, self.options.device, self.options.trust_remote_code
-        classifier = restore(self.run, *where, dtype=self.options.dtype or "")
+        classifier = restore(self.run, *where, dtype=self.options.dtype or "", borrows=True)
         classifier.marking = run_marking(self.run.record.marking, self.run.task)
         return classifier
 

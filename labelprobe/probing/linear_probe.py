@@ -54,9 +54,9 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         if weights is None:
             continue
         with weights, stand_ins(classifier.backbone):
-            features = _features(bench, inputs).numpy().astype(np.float64)
+            features = _features(bench, inputs).numpy()
         for layer, at in np.ndindex(features.shape[1:3]):
-            known, new = np.split(features[:, layer, at], [len(fitting)])
+            known, new = np.split(features[:, layer, at].astype(np.float64), [len(fitting)])
             ridge = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 5, 6))).fit(known, targets)
             right = (ridge.predict(new).reshape(held_out.targets.shape) == held_out.targets).all(axis=1)
             keys = {"model": model, "site": ("read position", "text")[at], "layer": layer, "measure": "accuracy"}

@@ -27,9 +27,8 @@ def _sampled_steps(last: int) -> list[int]:
 
 def _measure(bench: Bench, texts: int) -> pd.DataFrame:
     """Take the run's first steps again, measuring on the way, and then measure its stored checkpoints."""
-    from labelprobe.models.backbone import Backbone
-    from labelprobe.models.classifier import Classifier, longest_in, open_model
-    from labelprobe.models.devices import choose_device, choose_dtype
+    from labelprobe.models.classifier import Classifier, backbone_for, longest_in, open_model
+    from labelprobe.models.devices import choose_device
     from labelprobe.models.training import Fit
     from labelprobe.probing.contrast import Contrast
 
@@ -43,7 +42,7 @@ def _measure(bench: Bench, texts: int) -> pd.DataFrame:
         log.warning(Notice("replay-on-other-device", run=run.key, device=fitting.device))
     elif device.type == "cuda":
         log.warning(Notice("replay-on-gpu"))
-    backbone = Backbone(pretrained, device, choose_dtype(fitting.dtype), quantize=run.spec.quantize)
+    backbone = backbone_for(run, pretrained, options.device, fitting.dtype, borrows=True)
     steps, prompt = min(options.onset_steps, fitting.steps), run.record.prompt
     with Classifier(backbone, run.spec, prompt, longest_in(run.task, prompt, pretrained)) as classifier:
         classifier.marking = run_marking(run.record.marking, run.task)

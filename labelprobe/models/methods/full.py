@@ -21,6 +21,7 @@ class Full(Method):
 
     name, lr, folder, unused = "full", 5e-5, "model", ADAPTER_SETTINGS
     needs_float32 = True  # bfloat16 would round most updates away.
+    changes_backbone = True
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt) -> None:
         if backbone.quantized:

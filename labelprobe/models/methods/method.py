@@ -41,10 +41,11 @@ class Method:
     """Made on a backbone, which it may alter until `close`. This base trains nothing, as for a model from elsewhere.
 
     `folder` names the weights' place in a run, and `unused` the settings that mean nothing to this method.
+    With `changes_backbone`, the pretrained weights themselves are written to.
     """
 
     name, lr, folder = "", RunSpec().lr, "adapter"
-    trains, needs_float32 = True, False
+    trains, needs_float32, changes_backbone = True, False, False
     unused: tuple[str, ...] = ("virtual_tokens",)
 
     def __init__(self, backbone: Backbone, spec: RunSpec, prompt: Prompt, model: Any = None) -> None:
