@@ -1,6 +1,8 @@
 """Every command with `--device auto` on an accelerator. test_devices.py runs this file in a process of its own."""
 
 import json
+import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,11 +17,15 @@ from ticket_rows import tickets
 from transformers import AutoModelForSequenceClassification
 
 import labelprobe as lp
+from labelprobe.experiments.probe import probe_runs
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 from labelprobe.models.devices import choose_device, has_fused_optimizer, loading_options
 from labelprobe.models.generation import generate
+from labelprobe.models.rounding import computing_in_float32
 from labelprobe.models.training import Fit
+from labelprobe.probing import PROBES
+from labelprobe.probing.probe import ProbeOptions
 
 SHORT = {"epochs": 1, "batch_size": 9, "probe_rows": 2, "progress": False}
 MARKER = r"\nqueue: (\w+)"
@@ -147,3 +153,46 @@ def test_a_spread_model_computes_what_it_does_on_one_device(classifier, task, se
     if whole.readout.fills_slot:
         assert generate(spread, questions(whole, task), 3, ()) == generate(whole, questions(whole, task), 3, ())
     assert Fit(spread, task).run().tally.step
+
+
+def test_a_spread_bfloat16_model_computes_in_float32_and_is_examined(model, tmp_path):
+    own, tokenizer = load(model("llama"), dtype=torch.bfloat16)
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0"), "sim:0")
+    spread = dispatch_model(own, places | dict.fromkeys(("model.layers.1", "model.norm", "lm_head"), "sim:1"))
+    ids = torch.arange(5, 25)[None]
+    with torch.no_grad(), computing_in_float32(spread):
+        found = spread(ids.to("sim:0")).logits.cpu()
+    close(found, load(model("llama"), dtype=torch.bfloat16)[0].float()(ids).logits.detach())
+    options = {"marker": MARKER, "probes": [], "probe_rows": 2, "texts": 2, "eval_rows": 6, "progress": False}
+    (run,) = lp.examine(spread, tokenizer, tickets(rows=60), out=tmp_path, **options).runs
+    assert run.spec.dtype == "bfloat16" and run.record.measures["test"].rows == 6
+
+
+@pytest.fixture
+def spread_model(tmp_path, monkeypatch):
+    """The folder of a model that takes two devices."""
+    folder = tiny.save_model("llama", tmp_path / "deep", num_hidden_layers=4, hidden_size=64, intermediate_size=256)
+    monkeypatch.setattr(second_device.backend, "free_bytes", (tmp_path / "deep/model.safetensors").stat().st_size)
+    return folder
+
+
+def test_a_spread_run_gets_the_probes_of_the_cpu(spread_model, task, tmp_path):
+    lp.perturb(task, model=spread_model, cases=[1], together=2, out=tmp_path / "there", **SHORT)
+    shutil.copytree(tmp_path / "there", tmp_path / "here")
+    names, runs = [name for name in PROBES if name not in ("commitment", "onset")], []
+    for out, device in (("there", "auto"), ("here", "cpu")):
+        runs.append(run := lp.load_study(tmp_path / out).get(case=1))
+        probe_runs([run], names, ProbeOptions(texts=2, device=device), progress=False)
+    assert {parameter.device.index for parameter in lp.load_classifier(runs[0]).model.parameters()} == {0, 1}
+    assert runs[0].skipped_probes() == []
+    for name in names:
+        np.testing.assert_allclose(*(run.probe_table(name).value for run in runs), atol=1e-2, err_msg=name)
+
+
+def test_a_spread_model_is_audited_and_repaired(cli, spread_model, tmp_path):
+    rows = supervised(load(spread_model)[1], completions("It is {label}. {text} Answer:"))
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "leak" in cli("audit", tmp_path / "rows.jsonl", "--model", spread_model, status=1).output
+    options = {"marker": MARKER, "retrain": True, "base": spread_model, "train_rows": 16, "progress": False}
+    with mock.patch("labelprobe.examining.cure.MOST_EPOCHS", 1):
+        assert lp.repair(tickets(rows=60), model=spread_model, out=tmp_path / "cured", **options).method

@@ -54,7 +54,7 @@ def read_mask(contrast: Contrast, like: Tensor) -> Positions:
 def putting(source: Tensor, mask: Tensor) -> Edit:
     """`mask` covers the activation's leading axes."""
     mask = mask.reshape(*mask.shape, *[1] * (source.ndim - mask.ndim))
-    return lambda activation: torch.where(mask, source, activation)
+    return lambda activation: torch.where(mask.to(activation.device), source, activation)
 
 
 class Sparing:
@@ -99,7 +99,7 @@ class Sparing:
         """Enter this after the edits' hooks are on. A layer matters at `seen`, and the last one only at `read`."""
 
         def forward(module: nn.Module, states: Tensor) -> Tensor:
-            live = self._live
+            live = self._live.to(states.device)
             if states.shape[:-1] != live.shape or (not self._attended and module not in known.feeding):
                 return self.forwards[module](states)
             if not self._attended and not live.any():
@@ -113,14 +113,14 @@ class Sparing:
             kind, layer = site
             self._attended, moved = (
                 kind == "heads",
-                (activation.flatten(2) != known.activations[site].flatten(2)).any(2),
+                (activation.flatten(2) != known.activations[site].flatten(2)).any(2).to(seen.device),
             )
             if self._attended:
                 moved |= self._live | (("mlp", layer) in edited)
             self._live = moved & (read if self._attended and layer == len(self.layers) - 1 else seen)
 
         def fill(layer: int, states: Tensor) -> Tensor:
-            return torch.where(self._live[..., None], states, states_of(known.outputs[layer]))
+            return torch.where(self._live[..., None].to(states.device), states, states_of(known.outputs[layer]))
 
         if ("residual", len(self.layers)) in edited:  # That edit is made inside the layer, where `fill` would undo it.
             yield
@@ -164,7 +164,9 @@ def _merged(classifier: Classifier) -> Any:
 
 def _booted(classifier: Classifier, model: Any) -> tuple[Any, Any]:
     """The bridge, and the Transformers `model` under it. That is a copy, as TransformerLens alters its model."""
-    pretrained = classifier.backbone.pretrained
+    pretrained, kind = classifier.backbone.pretrained, classifier.backbone.device.type
+    if places := getattr(model, "hf_device_map", None):  # TransformerLens takes a bare number for an NVIDIA GPU.
+        model.hf_device_map = {name: f"{kind}:{at}" if isinstance(at, int) else at for name, at in places.items()}
     # TransformerLens would fetch a multimodal model's image processor, and pip-install torchvision for it.
     # If that function moves, this fails, and so the probe is left out rather than anything installed.
     with _failing_as_unavailable(classifier), _quiet(), patch(PROCESSOR_LOADER, lambda *_: None):

@@ -75,7 +75,7 @@ def _blocked(classifier: Classifier, contrast: Contrast, inputs: Sequence[Encode
     def attend(
         _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any
     ) -> tuple[Tensor, None]:
-        mask = without if numbers[len(calls)] >= first else sees
+        mask = (without if numbers[len(calls)] >= first else sees).to(query.device)
         calls.append(None)
         mixed = scaled_dot_product_attention(query, key, value, mask, scale=options.get("scaling"), enable_gqa=True)
         return mixed.transpose(1, 2).contiguous(), None

@@ -72,6 +72,7 @@ def _patches(bridge: Bridge, contrast: Contrast, parts: Sequence[Part], true: Pa
 
     def restore(site: Site, mask: Tensor) -> dict[Site, Edit]:
         # Where the two passes agree already, as before a decoder's label, the effect is zero without a pass.
+        mask = mask.to(true.activations[site].device)
         if torch.equal(true.activations[site][mask], swapped.activations[site][mask]):
             return {}
         return {site: putting(true.activations[site], mask)}
