@@ -15,7 +15,7 @@ from labelprobe.probing import PROBES, ablation
 from labelprobe.probing.bench import Bench
 from labelprobe.probing.bridge import Bridge
 from labelprobe.probing.contrast import Contrast
-from labelprobe.probing.probe import ProbeOptions
+from labelprobe.probing.probe import ProbeOptions, Unavailable
 from labelprobe.report.narrator import mechanism
 from perturbations import CASES, Layout
 
@@ -194,7 +194,9 @@ def test_patching_shares_the_weights_and_equals_that_of_the_merged_model(
             {p.data_ptr() for p in c.model.parameters()} for c in (bench.classifier, bench.bridge.classifier)
         )
         assert (bridged <= ours) == is_shared
-        monkeypatch.setattr(Bridge, "_unmerged", lambda *_: None)
+        monkeypatch.setattr(
+            "labelprobe.probing.bridge.sharing_weights", mock.Mock(side_effect=Unavailable("quantized"))
+        )
         pd.testing.assert_frame_equal(table, PROBES["patching"].measure(Bench(run, ProbeOptions()), 3), atol=2e-5)
 
 

@@ -8,7 +8,7 @@ from test_forward import assert_parity
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import labelprobe as lp
-from labelprobe.models import devices
+from labelprobe.models import devices, kernels
 from labelprobe.models.backbone import Backbone
 from labelprobe.models.classifier import Classifier
 
@@ -43,6 +43,16 @@ def test_the_adapter_gives_its_scores_on_the_model_as_qlora_loads_it(model, task
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     np.testing.assert_allclose(scores(quantization_config=four_bits, device_map="cpu"), stored, atol=1e-3)
     assert not np.allclose(scores(), stored, atol=1e-2)
+
+
+@torch.no_grad()
+def test_four_bits_in_bfloat16_on_a_cpu_with_no_such_product(planned, monkeypatch):
+    monkeypatch.setattr(kernels, "multiplies", lambda dtype: dtype == torch.float32)
+    backbone = Backbone(planned("qwen2").pretrained, torch.device("cpu"), torch.bfloat16, quantize="4bit")
+    layer, states = backbone.model.model.layers[0].self_attn.q_proj, torch.randn(3, 32).bfloat16()
+    layer.bias.normal_()
+    torch.testing.assert_close(backbone.faster_linear()[layer](states), layer(states), atol=0.05, rtol=0.02)
+    assert layer.compute_dtype == torch.bfloat16
 
 
 def test_what_cannot_be_quantized(model, task, tmp_path, monkeypatch):

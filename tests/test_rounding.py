@@ -62,10 +62,11 @@ def test_so_does_a_four_bit_one(deep):
     assert narrow.model.layers[0].mlp.up_proj.compute_dtype == torch.bfloat16
 
 
-def test_a_difference_stands_if_float32_cannot_be_tried(model):
+@pytest.mark.parametrize("error", [RuntimeError, lp.InputError])
+def test_a_difference_stands_if_float32_cannot_be_tried(model, error):
     def differs():
         if next(tries):
-            raise RuntimeError("FlashAttention only supports fp16 and bf16")
+            raise error("FlashAttention only supports fp16 and bf16")
         return "a difference"
 
     tries = iter([0, 1])

@@ -1,5 +1,7 @@
 """A model that was trained elsewhere gets the scores that plain Transformers gives it, or none."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,7 @@ from transformers import (
 import labelprobe as lp
 from labelprobe.encoding.architectures import Decoder
 from labelprobe.encoding.vocabulary import Vocabulary
+from labelprobe.models.fastpath import FastPath
 from labelprobe.report.inputs import marked_inputs
 from perturbations import Layout
 
@@ -165,6 +168,23 @@ def test_a_model_that_we_cannot_run_as_transformers_does_is_refused(model, tmp_p
     with pytest.raises(lp.InputError, match=r'token 3 is "\[MASK\]" in Transformers'):
         examined(classifier(model("bert"))[0], tokenizer, ROWS, tmp_path, PLAIN)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_fast_path_scores_a_model_only_if_it_gives_the_logits_of_transformers(model, tmp_path, monkeypatch):
+    def packed_lines(out):
+        with mock.patch.object(FastPath, "pack", autospec=True, side_effect=FastPath.pack) as pack:
+            assert_own_logits(
+                examined(own, tokenizer, rows, out, PLAIN), own, tokenizer, rows.premise[TEST.index], TEST.text
+            )
+        return max(len(call.args[1]) for call in pack.call_args_list)
+
+    own, tokenizer = classifier(model("bert"))
+    tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    rows = ROWS.rename(columns={"text": "hypothesis"}).assign(premise=tiny.EVERYDAY.text[:90].tolist())
+    assert packed_lines(tmp_path / "a") > 10
+    # A fault that the fast path's own check cannot see, since its rows have no segment ids.
+    monkeypatch.setattr("labelprobe.models.fastpath.Line.types", property(lambda _: [], lambda *_: None), raising=False)
+    assert packed_lines(tmp_path / "b") <= 10
 
 
 @pytest.fixture(scope="module")

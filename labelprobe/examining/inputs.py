@@ -435,6 +435,7 @@ def _try_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
     longest = 2 * max(len(encoded.ids) for encoded in inputs) + max(map(len, classifier.prompt.targets))
     if longest <= classifier.spec.micro_batch_tokens:
         classifier.try_fast_path(longest)
+        classifier.plain_reason = ""  # Generation and probes try again, with the length that they need.
 
 
 def _to_check(classifier: Classifier, task: Task) -> list[Encoded]:

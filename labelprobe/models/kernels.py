@@ -144,11 +144,12 @@ def _widened(linear: Any, states: Tensor) -> Tensor:
 
 
 def _widened_four_bits(linear: Any, states: Tensor) -> Tensor:
-    """bitsandbytes unpacks a weight to the type of the states that it is given."""
-    from bitsandbytes import matmul_4bit
-
-    product = matmul_4bit(states.float(), linear.weight, linear.weight.quant_state)
-    return (product if linear.bias is None else product + linear.bias).to(states.dtype)
+    """bitsandbytes unpacks the weight to the type that the layer computes in."""
+    narrow, linear.compute_dtype = linear.compute_dtype, torch.float32
+    try:
+        return type(linear).forward(linear, states)
+    finally:
+        linear.compute_dtype = narrow
 
 
 class _OneDnn:

@@ -5,7 +5,7 @@ fixed tolerance parts rounding from a fault.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from labelprobe.models.devices import is_out_of_memory
 from labelprobe.models.kernels import Forward, float32_product, is_plain_linear, matrix_of, patched
+from perturbations import InputError
 
 Difference = TypeVar("Difference")
 
@@ -35,7 +36,7 @@ def beyond_rounding(differs: Callable[[], Difference], in_float32: AbstractConte
     try:
         with in_float32:
             return differs()
-    except RuntimeError as error:  # A kernel that takes only 16 bits.
+    except (RuntimeError, InputError) as error:  # A kernel that takes only 16 bits.
         if is_out_of_memory(error):
             raise
         return found
@@ -90,5 +91,5 @@ def _linear(matrix: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
 
 
 def _without_autocast(forward: Forward, device: str, *arguments: Any, **options: Any) -> Any:
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else ExitStack():
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         return forward(*arguments, **options)

@@ -70,9 +70,8 @@ class Sparing:
         self.layers, self.points = list(layers), points
         linear = [m for m in layers.modules() if is_linear(m)]
         activations = [m for m in layers.modules() if type(m).__module__ == NewGELUActivation.__module__]
-        self._faster = faster_linear(linear, copies=False) | faster_modules(
-            activations, next(layers.parameters()).device
-        )
+        device = next(layers.parameters()).device
+        self._faster = faster_linear(linear, copies=False) | faster_modules(activations, device)
         inner = {part for m in filter(is_adapted, linear) for part in m.modules() if part is not m}
         steered = [m for m in (*linear, *activations) if m not in inner]
         self.forwards: dict[nn.Module, Edit] = {m: self._faster.get(m, m.forward) for m in steered}
@@ -111,10 +110,8 @@ class Sparing:
 
         def note(site: Site, activation: Tensor) -> None:
             kind, layer = site
-            self._attended, moved = (
-                kind == "heads",
-                (activation.flatten(2) != known.activations[site].flatten(2)).any(2).to(seen.device),
-            )
+            self._attended = kind == "heads"
+            moved = (activation.flatten(2) != known.activations[site].flatten(2)).any(2).to(seen.device)
             if self._attended:
                 moved |= self._live | (("mlp", layer) in edited)
             self._live = moved & (read if self._attended and layer == len(self.layers) - 1 else seen)
@@ -151,7 +148,7 @@ class StoredClassifier(Classifier):
 
         It has the adapter merged in, and shares all other weights with `model`, so change none of them in place.
         """
-        return _booted(self, _merged(self))[0]
+        return _booted(self, _merged(self))
 
 
 def _merged(classifier: Classifier) -> Any:
@@ -162,8 +159,8 @@ def _merged(classifier: Classifier) -> Any:
     return classifier.method.merged()
 
 
-def _booted(classifier: Classifier, model: Any) -> tuple[Any, Any]:
-    """The bridge, and the Transformers `model` under it. That is a copy, as TransformerLens alters its model."""
+def _booted(classifier: Classifier, model: Any) -> Any:
+    """The bridge on a copy of the classifier's Transformers `model`, which TransformerLens alters."""
     pretrained, kind = classifier.backbone.pretrained, classifier.backbone.device.type
     if places := getattr(model, "hf_device_map", None):  # TransformerLens takes a bare number for an NVIDIA GPU.
         model.hf_device_map = {name: f"{kind}:{at}" if isinstance(at, int) else at for name, at in places.items()}
@@ -177,7 +174,8 @@ def _booted(classifier: Classifier, model: Any) -> tuple[Any, Any]:
             hf_model=_as_language_model(model, pretrained) if is_classifier(model) else model,
             tokenizer=deepcopy(classifier.tokenizer),
         )
-    return bridge.eval(), model.eval()
+    model.eval()
+    return bridge.eval()
 
 
 @contextmanager
@@ -196,40 +194,30 @@ class Bridge:
     def __init__(self, classifier: Classifier, check: Contrast) -> None:
         self.classifier = twin = copy(classifier)
         twin.backbone, twin.fast = copy(classifier.backbone), None
-        bridge, model = self._unmerged(classifier, check) or _booted(classifier, _merged(classifier))
+        try:  # With an adapter beside the original's own weights, it takes no room and nothing is rounded.
+            self._boot(classifier, sharing_weights(classifier.backbone.model), check)
+        except Unavailable:
+            self._boot(classifier, _merged(classifier), check)
+        self.sparing: Sparing | None = Sparing(self._stack, self._points)
+        if twin.backbone.beyond_rounding(lambda: not self._spares_soundly(check)):
+            self.sparing = None
+
+    def _boot(self, original: Classifier, model: Any, check: Contrast) -> None:
+        """TransformerLens passes an adapter by where it splits a matrix that gives queries, keys and values at once."""
+        twin, uncalled = self.classifier, set(filter(is_adapted, (find_layers(model) or model).modules()))
         twin.model = twin.backbone.model = model
-        with _failing_as_unavailable(classifier):
+        bridge = _booted(original, model)
+        with _failing_as_unavailable(original), ExitStack() as hooks:
             self.layers = len(bridge.blocks)
             names = {(kind, at): f"blocks.{at}.{hook}" for kind, hook in HOOKS.items() for at in range(self.layers)}
             names["residual", self.layers] = f"blocks.{self.layers - 1}.hook_out"
             self._points = {site: bridge.hook_dict[name] for site, name in names.items()}
             self._stack = cast(nn.ModuleList, find_layers(model))
-            difference = twin.backbone.beyond_rounding(partial(self._difference, classifier, check))
-        if difference:
+            for module in uncalled:
+                hooks.enter_context(module.register_forward_hook(lambda called, *_: uncalled.discard(called)))
+            difference = twin.backbone.beyond_rounding(partial(self._difference, original, check))
+        if difference or uncalled:
             raise Unavailable("bridge-differs", difference=difference)
-        self.sparing: Sparing | None = Sparing(self._stack, self._points)
-        if twin.backbone.beyond_rounding(lambda: not self._spares_soundly(check)):
-            self.sparing = None
-
-    def _unmerged(self, original: Classifier, check: Contrast) -> tuple[Any, Any] | None:
-        """A bridge on the original's own weights, with any adapter beside them, which costs no room and rounds nothing.
-
-        None where TransformerLens passes an adapter by. It does when it splits a matrix that gives queries, keys and
-        values at once.
-        """
-        twin, model = self.classifier, sharing_weights(original.backbone.model).eval()
-        uncalled = {module for module in model.modules() if is_adapted(module) and is_linear(module)}
-        uncalled -= {model.get_output_embeddings()}
-        try:
-            booted = _booted(original, model)
-            twin.model = twin.backbone.model = model
-            with _failing_as_unavailable(original), ExitStack() as hooks:
-                for module in uncalled:
-                    hooks.enter_context(module.register_forward_hook(lambda called, *_: uncalled.discard(called)))
-                twin.logits(check.true)
-        except Unavailable:
-            return None
-        return None if uncalled else booted
 
     def _difference(self, original: Classifier, check: Contrast) -> float:
         """Between the two models' logits, or 0 if they agree."""
