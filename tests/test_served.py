@@ -61,6 +61,12 @@ def test_a_pair_has_its_segment_ids(model, tmp_path):
     assert run.skipped_probes() == []
 
 
+def test_a_text_may_hold_the_padding_token(model, tmp_path):
+    own, tokenizer = classifier(model("roberta"))
+    rows = ROWS.assign(text=ROWS.text.mask(ROWS.index == TEST.index[7], "a <pad> b"))
+    assert_own_logits(examined(own, tokenizer, rows, tmp_path, PLAIN), own, tokenizer, rows.text[TEST.index])
+
+
 def test_an_added_token_is_one_token_and_is_the_marker(model, tmp_path):
     own, tokenizer = classifier(model("bert"))
     tokenizer.add_tokens([f"<{desk}>" for desk in DESKS.values()], special_tokens=True)

@@ -436,6 +436,9 @@ def _try_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> None:
     if longest <= classifier.spec.micro_batch_tokens:
         classifier.try_fast_path(longest)
         classifier.plain_reason = ""  # Generation and probes try again, with the length that they need.
+    skips_padding = classifier.fast and classifier.fast.first_position  # RoBERTa gives that token no position.
+    if skips_padding and any(classifier.backbone.pad_id in encoded.ids for encoded in inputs):
+        classifier.fast, classifier.plain_reason = None, "a text holds its padding token"
 
 
 def _to_check(classifier: Classifier, task: Task) -> list[Encoded]:
