@@ -6,7 +6,6 @@ It says nothing of speed, or of a real device's kernels.
 """
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 KIND, COUNT = "sim", 2
@@ -96,8 +95,20 @@ class OnDevice(torch.Tensor):
         return self.values.untyped_storage()
 
 
+def _mapped(function, nested):
+    """With `function` applied to each tensor. PyTorch's pytree would take longer than the operations do."""
+    if isinstance(nested, torch.Tensor):
+        return function(nested)
+    if isinstance(nested, dict):
+        return {key: _mapped(function, part) for key, part in nested.items()}
+    if isinstance(nested, (list, tuple)):
+        return type(nested)([_mapped(function, part) for part in nested])
+    return nested
+
+
 def _tensors(*nested):
-    return [leaf for leaf in pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+    _mapped((found := []).append, nested)
+    return found
 
 
 def _compute(operation, *arguments, **options):
@@ -122,8 +133,8 @@ def _compute(operation, *arguments, **options):
             return changed[id(result)]
         return OnDevice(result, device) if device.type == KIND else result
 
-    arguments, options = pytree.tree_map_only(torch.Tensor, on_cpu, (arguments, options))
-    return pytree.tree_map_only(torch.Tensor, placed, operation(*arguments, **options))
+    arguments, options = _mapped(on_cpu, (arguments, options))
+    return _mapped(placed, operation(*arguments, **options))
 
 
 def _copy_from(source, target, non_blocking=False):

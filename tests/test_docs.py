@@ -101,6 +101,8 @@ def test_notebooks(path, model, tmp_path):
     stored = figures()
     notebook.cells[1].source += f"\nMODEL, ENCODER, SEEDS = {model('gpt2')!r}, {model('bert')!r}, [1, 2]"
     notebook.cells[1].source += f"\nSETTINGS |= {SMALL!r}"
+    if not path.name.startswith("01"):  # Reports would take most of the time, and no notebook reads one.
+        notebook.cells[1].source += "\nimport labelprobe.report.page as page; page.render_report = lambda *_, **__: ''"
     if "../data" in notebook.cells[1].source:
         notebook.cells[1].source += stand_ins(tmp_path / "data", model)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
