@@ -21,6 +21,15 @@ CPU_BLOCK, ACCELERATOR_BLOCK = 2**20, 2**26
 
 
 @contextmanager
+def attribute_set(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    earlier, vars(module)[name] = vars(module)[name], value
+    try:
+        yield
+    finally:
+        vars(module)[name] = earlier
+
+
+@contextmanager
 def patched(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     """A block in which these modules compute with these functions. Their hooks and attributes stay."""
     earlier = {module: vars(module).get("forward") for module in forwards}  # Accelerate puts its own there.
@@ -145,11 +154,8 @@ def _widened(linear: Any, states: Tensor) -> Tensor:
 
 def _widened_four_bits(linear: Any, states: Tensor) -> Tensor:
     """bitsandbytes unpacks the weight to the type that the layer computes in."""
-    narrow, linear.compute_dtype = linear.compute_dtype, torch.float32
-    try:
+    with attribute_set(linear, "compute_dtype", torch.float32):
         return type(linear).forward(linear, states)
-    finally:
-        linear.compute_dtype = narrow
 
 
 class _OneDnn:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from labelprobe.models.devices import is_out_of_memory
-from labelprobe.models.kernels import Forward, float32_product, is_plain_linear, matrix_of, patched
+from labelprobe.models.kernels import Forward, attribute_set, float32_product, is_plain_linear, matrix_of, patched
 from perturbations import InputError
 
 Difference = TypeVar("Difference")
@@ -70,19 +70,10 @@ def computing_in_float32(model: Any) -> Iterator[None]:
             if module in embeddings:
                 stack.enter_context(module.register_forward_hook(lambda _, __, output: output.float()))
             if module not in vocabularies:
-                stack.enter_context(_setting(module, "_parameters", _Float32Parameters(module._parameters)))
+                stack.enter_context(attribute_set(module, "_parameters", _Float32Parameters(module._parameters)))
             if getattr(module, "compute_dtype", None):  # That of a quantized layer.
-                stack.enter_context(_setting(module, "compute_dtype", torch.float32))
+                stack.enter_context(attribute_set(module, "compute_dtype", torch.float32))
         yield
-
-
-@contextmanager
-def _setting(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    earlier, vars(module)[name] = vars(module)[name], value
-    try:
-        yield
-    finally:
-        vars(module)[name] = earlier
 
 
 def _linear(matrix: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
