@@ -177,7 +177,7 @@ def held_tokens(classifier: Classifier) -> int:
 def with_fast_path(classifier: Classifier, inputs: Sequence[Encoded]) -> Classifier:
     """A classifier on the same model, whose fast path has been checked for inputs as long as these."""
     twin, longest = copy(classifier), max(len(e.ids) for e in inputs) + max(map(len, classifier.prompt.targets))
-    if not twin.plain_reason and not (twin.fast and twin.fast.longest >= longest):
+    if not twin.plain_reason and not (twin.fast and twin.fast.covers(longest)):
         twin.try_fast_path(longest)
     return twin
 
